@@ -1,0 +1,82 @@
+"""Run ours and the peers side by side on one core, and print the ratios.
+
+Usage: python -m examples.benchmarks [SUITE ...] [--write]
+"""
+
+import argparse
+import importlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+PAGE = HERE.parents[1] / "docs" / "performance.md"
+SUITES = sorted(path.stem for path in HERE.glob("*.py") if "\ndef rows(" in path.read_text("utf-8"))
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    scale, unit = next((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (0, "µs")) if seconds >= s)
+    return f"{seconds / (scale or 1e-6):.3g} {unit}".replace("1e+03", "1000")
+
+
+def print_table(suite: str) -> None:
+    print("| Work | Ours | Peer | Peer's time | Ratio | Target | Note |")
+    print("|---|--:|---|--:|--:|---|---|")
+    for row in importlib.import_module(f"{__package__}.{suite}").rows():
+        ratio = target = ""
+        if row.theirs is not None:
+            ratio = f"{row.theirs / row.ours:.2f}×"
+            if row.target is not None:
+                target = (
+                    f"{row.target:g}× {'met' if row.theirs / row.ours >= row.target else 'missed'}"
+                )
+        cells = [row.work, duration(row.ours), row.peer, duration(row.theirs), ratio, target]
+        print(f"| {' | '.join([*cells, row.note])} |", flush=True)
+
+
+def run_alone(suite: str) -> str:
+    """Run a suite in a process of its own, on one core, with BLAS free to pick its best kernel."""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+    command = [sys.executable, "-m", __package__, "--inside", suite]
+    lines = []
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, encoding="utf-8"
+    ) as run:
+        for line in run.stdout:
+            print(line, end="", flush=True)
+            lines.append(line)
+    if run.returncode:
+        sys.exit(f"The {suite} suite failed. Its peers come with: pip install '.[bench]'")
+    return "".join(line for line in lines if line.startswith("|"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--inside", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"unknown suite {', '.join(unknown)}: choose from {', '.join(SUITES)}")
+    if options.inside:
+        print_table(options.inside)
+        return
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    for suite in options.suites or SUITES:
+        print(f"\n## {suite}\n", flush=True)
+        table = run_alone(suite)
+        if options.write:
+            before, after = re.split(
+                f"(?s)<!-- {suite} -->.*<!-- /{suite} -->", PAGE.read_text("utf-8")
+            )
+            PAGE.write_text(f"{before}<!-- {suite} -->\n{table}<!-- /{suite} -->{after}", "utf-8")
+
+
+if __name__ == "__main__":
+    main()

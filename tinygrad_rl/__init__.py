@@ -1,0 +1,127 @@
+"""tinygrad_rl: the autodiff engine that shows its work."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tinygrad_rl.core import Parameter, Tensor, enable_grad, no_grad
+from tinygrad_rl.core.functional import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from tinygrad_rl.errors import (
+    ArgumentError,
+    CheckpointError,
+    DivergenceError,
+    DTypeError,
+    GradientError,
+    LimitError,
+    MissingExtraError,
+    NoGraphError,
+    ShapeError,
+    TinygradError,
+    TraceError,
+    UnknownNameError,
+    UnsupportedError,
+)
+from tinygrad_rl.ops.activations import (
+    leaky_relu,
+    log_softmax,
+    logsumexp,
+    relu,
+    sigmoid,
+    softmax,
+    softplus,
+)
+from tinygrad_rl.ops.custom import primitive
+from tinygrad_rl.ops.indexing import scatter_add
+
+if TYPE_CHECKING:
+    from tinygrad_rl import nn, optim, rl
+    from tinygrad_rl.checking import check_grad
+    from tinygrad_rl.compiler import jit
+    from tinygrad_rl.derivation import explain, explain_step
+    from tinygrad_rl.diagnosis import diagnose
+    from tinygrad_rl.drawing import draw
+    from tinygrad_rl.training import fit, load, plots, save, sweep
+
+__all__ = [
+    "ArgumentError",
+    "CheckpointError",
+    "DTypeError",
+    "DivergenceError",
+    "GradientError",
+    "LimitError",
+    "MissingExtraError",
+    "NoGraphError",
+    "Parameter",
+    "ShapeError",
+    "Tensor",
+    "TinygradError",
+    "TraceError",
+    "UnknownNameError",
+    "UnsupportedError",
+    "check_grad",
+    "diagnose",
+    "draw",
+    "enable_grad",
+    "explain",
+    "explain_step",
+    "fit",
+    "grad",
+    "hessian",
+    "jacobian",
+    "jit",
+    "jvp",
+    "leaky_relu",
+    "load",
+    "log_softmax",
+    "logsumexp",
+    "nn",
+    "no_grad",
+    "optim",
+    "plots",
+    "primitive",
+    "relu",
+    "rl",
+    "save",
+    "scatter_add",
+    "sigmoid",
+    "softmax",
+    "softplus",
+    "sweep",
+    "value_and_grad",
+    "vjp",
+]
+
+# These parts load on first use, so that importing the package costs little more than NumPy does.
+_LAZY_FUNCTIONS = {
+    "check_grad": "checking",
+    "jit": "compiler",
+    "explain": "derivation",
+    "explain_step": "derivation",
+    "diagnose": "diagnosis",
+    "draw": "drawing",
+    "fit": "training",
+    "load": "training",
+    "save": "training",
+    "sweep": "training",
+}
+_LAZY_MODULES = {
+    "nn": "nn",
+    "optim": "optim",
+    "rl": "rl",
+    "plots": "training.plots",
+    "testing": "testing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        value = importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
+    elif name in _LAZY_FUNCTIONS:
+        value = getattr(importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}"), name)
+    else:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,70 @@
+"""Reading a recorded graph, for the parts that check, explain and draw it."""
+
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+
+from tinygrad_rl.core.tensor import Tensor
+from tinygrad_rl.operation import Value
+
+
+def sources_of(node: Tensor) -> list[Tensor]:
+    """Return the inputs of a node that are Tensors."""
+    return [source for source in node.inputs if isinstance(source, Tensor)]
+
+
+def nodes_of(root: Tensor, *, since: int = 0) -> list[Tensor]:
+    """Return the root and all that it was computed from, oldest first.
+
+    Nodes whose ``order`` is below ``since`` are left out, with all behind them.
+    """
+    found = {root}
+    unvisited = [root]
+    while unvisited:
+        for source in unvisited.pop().inputs:
+            if isinstance(source, Tensor) and source not in found and source.order >= since:
+                found.add(source)
+                unvisited.append(source)
+    return sorted(found, key=attrgetter("order"))
+
+
+def dependents_of(root: Tensor, variables: Iterable[Tensor]) -> set[Tensor]:
+    """Return the variables, and the nodes up to the root that depend on one of them."""
+    reached = set(variables)
+    for node in nodes_of(root, since=min((x.order for x in reached), default=root.order)):
+        for source in node.inputs:
+            if isinstance(source, Tensor) and source in reached:
+                reached.add(node)
+                break
+    return reached
+
+
+def reaches_tracked_leaf(root: Tensor) -> bool:
+    """Tell whether a backward pass from the root would give any leaf a gradient."""
+    found = {root}
+    unvisited = [root] if root.requires_grad else []
+    while unvisited:
+        node = unvisited.pop()
+        if node.op is None:
+            return True
+        for source in node.inputs:
+            if isinstance(source, Tensor) and source.requires_grad and source not in found:
+                found.add(source)
+                unvisited.append(source)
+    return False
+
+
+def replay(nodes: Iterable[Tensor], changed: Mapping[Tensor, Value]) -> dict[Tensor, Value]:
+    """Run the forward pass again over nodes, oldest first, with some values replaced.
+
+    Return the new value of each node that the change reaches. The graph stays as it is.
+    """
+    values = dict(changed)
+    for node in nodes:
+        if node.op is None or node in changed or not any(x in values for x in sources_of(node)):
+            continue
+        inputs = [
+            values.get(source, saved) if isinstance(source, Tensor) else saved
+            for source, saved in zip(node.inputs, node._saved, strict=True)
+        ]
+        values[node] = node.op.forward(*inputs, **node.params)
+    return values

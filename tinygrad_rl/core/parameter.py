@@ -1,0 +1,86 @@
+"""The only values that change."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from numpy.typing import DTypeLike
+
+from tinygrad_rl.core.modes import RECORDING, no_grad
+from tinygrad_rl.core.tensor import Tensor
+from tinygrad_rl.errors import UnsupportedError
+from tinygrad_rl.operation import Value
+
+
+class Parameter(Tensor):
+    """A leaf whose value can be replaced. Graphs built earlier keep the value that they used.
+
+    >>> w = Parameter([0.3, 0.5], name="w")
+    >>> w.assign(w.data * 2)
+    >>> w.data
+    array([0.6, 1. ])
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        data: Any,
+        name: str | None = None,
+        *,
+        requires_grad: bool = True,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        with no_grad():
+            super().__init__(data, requires_grad, name, dtype=dtype)
+        self.stopped = None
+
+    def assign(self, value: Any) -> None:
+        """Replace the value by one of the same shape. The dtype stays."""
+        self._data = self._like_me(value, "assign")
+
+    def _update(self, symbol: str, value: Tensor) -> Self:
+        if RECORDING.get():
+            raise UnsupportedError(
+                f"p {symbol}= x is ambiguous on a Parameter. To change the weight, write "
+                f"p.assign(p.data {symbol} x), or do it under tg.no_grad(). To compute with it, "
+                f"write y = p {symbol} x."
+            )
+        self.assign(value)
+        return self
+
+    def __iadd__(self, other: Any) -> Self:
+        return self._update("+", self + other)
+
+    def __isub__(self, other: Any) -> Self:
+        return self._update("-", self - other)
+
+    def __imul__(self, other: Any) -> Self:
+        return self._update("*", self * other)
+
+    def __itruediv__(self, other: Any) -> Self:
+        return self._update("/", self / other)
+
+    def __ifloordiv__(self, other: Any) -> Self:
+        return self._update("//", self // other)
+
+    def __imod__(self, other: Any) -> Self:
+        return self._update("%", self % other)
+
+    def __ipow__(self, other: Any) -> Self:
+        return self._update("**", self**other)
+
+    def __imatmul__(self, other: Any) -> Self:
+        return self._update("@", self @ other)
+
+
+class Setting:
+    """A Python number that changes between steps, such as a learning rate or a step count.
+
+    ``jit`` reads it afresh on each call, where a change of any other number would mean a new trace.
+    """
+
+    __slots__ = ("__weakref__", "value")
+
+    def __init__(self, value: float) -> None:
+        self.value: Value = value

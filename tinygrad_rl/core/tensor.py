@@ -1,0 +1,302 @@
+"""The node of a graph, and the one function that makes nodes from nodes."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
+from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
+from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value
+from tinygrad_rl.ops.elementwise import identity, stop_gradient
+from tinygrad_rl.ops.failures import no_derivative, shape_error, would_drop_gradient
+from tinygrad_rl.ops.interface import ArrayInterface
+from tinygrad_rl.ops.operands import as_operand, holds_operand, real_array
+from tinygrad_rl.ops.registry import VALUE_ONLY
+
+# A node is always made after its inputs, so the order of creation is a topological order.
+_next_order = itertools.count().__next__
+_new = object.__new__
+
+
+def apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS) -> Tensor:
+    """Run a primitive, and record it if a gradient could flow through it."""
+    if (interceptor := INTERCEPTOR.get()) is not None:
+        return interceptor(op, operands, params)  # type: ignore[no-any-return]
+
+    values = []
+    tracked = False
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            values.append(operand._data)
+            if operand.requires_grad:
+                tracked = True
+        elif type(operand) is float or type(operand) is int or type(operand) is bool:
+            values.append(operand)  # left as it is, a Python number cannot widen a float32
+        else:
+            return apply(op, tuple([_as_input(x) for x in operands]), params)
+
+    node = _new(Tensor)
+    try:
+        node._data = op.forward(*values, **params) if params else op.forward(*values)
+    except ValueError as error:
+        raise shape_error(op, values, params, error) from None
+    node.order = _next_order()
+    node.name = node._grad = None
+    if tracked and op.differentiable and RECORDING.get():
+        node.requires_grad = True
+        node.op, node.inputs, node.params = op, operands, params
+        node._saved = values
+        node.stopped = None
+    else:
+        node._become_leaf(False, _why_stopped(op, operands, params, tracked))
+    return node
+
+
+def _as_input(operand: Any) -> Value:
+    return operand if type(operand) in (float, int, bool) else as_tensor(operand)
+
+
+def _why_stopped(op: Primitive, operands: Sequence[Value], params: Params, tracked: bool) -> Any:
+    if op is stop_gradient:
+        return params["reason"]
+    if tracked:
+        return "no_grad" if op.differentiable else None
+    for operand in operands:
+        if isinstance(operand, Tensor) and operand.stopped:
+            return operand.stopped
+    return None
+
+
+def as_tensor(data: Any) -> Tensor:
+    """Return a Tensor as it is, and anything else as a new one."""
+    return data if isinstance(data, Tensor) else Tensor(data)
+
+
+class Tensor(ArrayInterface):
+    """An array that never changes, and remembers how it was computed.
+
+    Shape () makes a scalar node. NumPy's functions, operators and methods work on it.
+
+    >>> x = Tensor(3.0, requires_grad=True)
+    >>> (x * x + x).backward()
+    >>> print(x.grad)
+    7.0
+    """
+
+    __slots__ = {
+        "__weakref__": None,
+        "_data": "The value: an array that nothing writes to, a NumPy scalar or a traced value.",
+        "_grad": "The gradient, which may share memory with other gradients.",
+        "_lent_grad": "The private copy of the gradient that the user was last given.",
+        "_saved": "The values that the inputs had when this node was computed.",
+        "inputs": "The operands of ``op``: Tensors and Python numbers. Edges point only this way.",
+        "name": "What derivations and pictures call this tensor, or None.",
+        "op": "The primitive that made this node, or None for a leaf.",
+        "order": "Grows with the time of creation.",
+        "params": "The settings of ``op``, such as ``axis``.",
+        "requires_grad": "Whether gradients flow to this tensor.",
+        "stopped": "What cut this value from its graph (such as 'detach'), or None.",
+    }
+    _rank = 1
+    _apply = staticmethod(apply)
+
+    _data: Value
+    _grad: Value
+    _lent_grad: Value
+    _saved: Sequence[Value]
+    inputs: tuple[Value, ...]
+    name: str | None
+    op: Primitive | None
+    order: int
+    params: Params
+    requires_grad: bool
+    stopped: str | None
+
+    def __init__(
+        self,
+        data: Any,
+        requires_grad: bool = False,
+        name: str | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if isinstance(data, (list, tuple)) and holds_operand(data):
+            data = as_operand(data)
+        if not isinstance(data, Operand):
+            data = real_array(data, dtype)
+        elif dtype is not None:
+            data = np.astype(data, dtype, copy=False)  # type: ignore[call-overload]
+        if requires_grad and data.dtype.kind != "f":
+            data = data.astype(np.float64)
+        self.name, self._grad, self.order = name, None, _next_order()
+        if not isinstance(data, Tensor):
+            self._data = data
+            self._become_leaf(requires_grad, None)
+            return
+        copy = identity(data)  # made from Tensors, this one stays on their graph
+        self._data, self.order = copy._data, copy.order
+        self._become_leaf(requires_grad or copy.requires_grad, copy.stopped)
+        self.op, self.inputs, self._saved = copy.op, copy.inputs, copy._saved
+
+    def _become_leaf(self, requires_grad: bool, stopped: str | None) -> None:
+        self.requires_grad, self.stopped = requires_grad, stopped
+        self.op, self.params = None, NO_PARAMS
+        self.inputs = self._saved = ()
+
+    @property
+    def data(self) -> Any:
+        """The value, as a read-only array or a NumPy scalar. It never changes later."""
+        data = self._data
+        if type(data) is not np.ndarray:
+            return data
+        data.setflags(write=False)
+        return data if data.ndim else data[()]
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        raise UnsupportedError(".data cannot be set. Change a Parameter with .assign(value).")
+
+    @property
+    def grad(self) -> Any:
+        """The gradient from ``backward``, or None. A leaf adds them up; others keep the latest."""
+        grad = self._grad
+        if type(grad) is np.ndarray and grad is not getattr(self, "_lent_grad", None):
+            grad = self._grad = self._lent_grad = real_array(grad)
+        return grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is not None:
+            is_zero = type(value) in (int, float) and value == 0  # micrograd's way to reset
+            value = self._like_me(np.zeros(self.shape) if is_zero else value, ".grad")
+        self._grad = value
+
+    def _like_me(self, value: Any, purpose: str) -> Value:
+        """Return a private copy of a value in this tensor's dtype. Refuse another shape."""
+        result = Tensor(value, dtype=self.dtype)._data
+        if result.shape != self.shape:
+            raise ShapeError(
+                f"{purpose} of {self.name or 'a tensor'} needs shape {self.shape}, "
+                f"and got shape {result.shape}."
+            )
+        return result
+
+    shape = property(operator.attrgetter("_data.shape"), doc="The length of each axis.")
+    dtype = property(operator.attrgetter("_data.dtype"), doc="The NumPy type of the elements.")
+    ndim = property(operator.attrgetter("_data.ndim"), doc="The number of axes.")
+    size = property(operator.attrgetter("_data.size"), doc="The number of elements.")
+
+    def backward(self, cotangent: Any = None) -> None:
+        """Add the gradient of this tensor to ``.grad`` of every leaf that it depends on.
+
+        With more than one element, ``cotangent`` gives the weight of each.
+        """
+        _backward.accumulate_gradients(self, cotangent)
+
+    def detach(self) -> Tensor:
+        """Return the same value, through which no gradient flows."""
+        return apply(stop_gradient, (self,), {"reason": "detach"})
+
+    def named(self, name: str) -> Tensor:
+        """Name this tensor for derivations and pictures. A node that has a name keeps it too."""
+        if not isinstance(name, str):
+            raise ArgumentError(f"A name must be text, and got {name!r}.")
+        with_name = self if self.name is None or self.op is None else apply(identity, (self,))
+        with_name.name = name
+        return with_name
+
+    def item(self) -> Any:
+        """Return the only element as a Python number."""
+        if self._data.size != 1:
+            raise ShapeError(
+                f"item() needs one element, and got shape {self.shape}. Pick one, as in t[0], "
+                "or use t.data for all."
+            )
+        return self._data.item()
+
+    def tolist(self) -> Any:
+        """Return the value as nested Python lists."""
+        return self._data.tolist()
+
+    # The ways out of the graph. Those that a user may take by accident refuse to drop a gradient.
+
+    def _plain(self) -> Value:
+        return self.data
+
+    def _call_without_rule(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params
+    ) -> Any:
+        refuse_tracked = function not in VALUE_ONLY and RECORDING.get()
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                if refuse_tracked and value.requires_grad:
+                    raise no_derivative(function, kwargs)
+                return value.data
+            return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+
+        if function.__name__ == "at" and isinstance(args[0], Tensor):
+            args[0][...] = None  # ufunc.at writes even to a read-only array: refuse as for t[i] = v
+        return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if self.requires_grad and RECORDING.get():
+            raise would_drop_gradient(
+                "Converting to a NumPy array (np.asarray, np.array, array.dot(t), np.sum([t, t]))",
+                "Join a list of Tensors with np.stack, and write array @ t.",
+            )
+        return np.array(self.data, dtype, copy=copy or None)
+
+    def __float__(self) -> float:
+        if self.requires_grad and RECORDING.get():
+            raise would_drop_gradient(
+                "float(t), as in math.exp(t),", "Use NumPy's functions, such as np.exp(t)."
+            )
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self._data)
+
+    def __bool__(self) -> bool:
+        return bool(self._data)
+
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self)
+        if self.size == 1:
+            return format(self.item(), spec)
+        return np.array2string(self._data, formatter={"all": lambda x: format(x, spec)})
+
+    def __repr__(self) -> str:
+        prefix = f"{type(self).__name__}("
+        details = {
+            f", dtype={self.dtype}": self.dtype not in (np.float64, np.int64, np.bool_),
+            f", name={self.name!r}": self.name is not None,
+            f", op={self.op.name}" if self.op else ", requires_grad=True": self.requires_grad,
+        }
+        shown = self._data
+        if not isinstance(shown, Operand):
+            shown = np.array2string(np.asarray(shown), separator=", ", prefix=prefix)
+        return f"{prefix}{shown}{''.join(text for text, holds in details.items() if holds)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.op is not None:
+            raise UnsupportedError(
+                f"A Tensor computed by {self.op.name} cannot be copied or pickled, since the copy "
+                "would pass no gradient to the original's leaves. Use t.detach() for the value."
+            )
+        state = {"requires_grad": self.requires_grad, "name": self.name, "grad": self._grad}
+        return type(self), (self._data,), (getattr(self, "__dict__", None), state)
+
+
+# The walk needs the class above, and Tensor.backward needs the walk.
+from tinygrad_rl.core import backward as _backward  # noqa: E402

@@ -1,0 +1,106 @@
+"""What an operation is, and the table of the built-in ones.
+
+A rule is a plain NumPy expression, so the same rule runs on arrays (first derivatives), on Tensors
+(higher derivatives) and on traced values (``jit``).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal, TypeAlias
+
+#: An array, a NumPy or Python number, or an ``Operand``: whatever a rule can compute with.
+Value: TypeAlias = Any
+#: The settings of one call, such as ``axis``. No gradient flows to them.
+Params: TypeAlias = Mapping[str, Any]
+#: ``rule(g, out, *inputs, **params)``, where g is the gradient that has reached ``out``.
+Rule: TypeAlias = Callable[..., Value]
+#: ``elementwise``: each output element depends on the input elements broadcast to its position.
+#: ``move``: each output element is a copy of an input element, or a plain sum of some.
+Kind: TypeAlias = Literal["elementwise", "move", "reduction", "linalg", "random", "custom"]
+
+NO_PARAMS: Params = MappingProxyType({})
+
+
+class Operand:
+    """A value that takes over the primitives that are called on it."""
+
+    __slots__ = ()
+
+    #: Where several kinds of operand meet in one call, the highest rank handles it.
+    _rank: ClassVar[int] = 0
+
+    @staticmethod
+    def _apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS) -> Any:
+        """Run a primitive on operands, of which at least one is of this class."""
+        raise NotImplementedError
+
+    def _plain(self) -> Value:
+        """Return the value with no gradient attached, for use as an index or a flag."""
+        raise NotImplementedError
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Primitive:
+    """An operation with a derivative rule of its own.
+
+    ``vjp`` is a tuple with one rule for each input (None where no gradient flows), or one rule
+    that returns the gradients of all inputs. A rule need not undo broadcasting or cast.
+    """
+
+    name: str
+    forward: Callable[..., Value]
+    vjp: tuple[Rule | None, ...] | Rule
+    kind: Kind
+    #: How a formula writes the operation: "σ", "+".
+    symbol: str
+    #: How a formula writes the derivative by each input. {0}, {1} and {2} stand for the inputs and
+    #: {out} for the output. With none, a derivation writes symbol'(x) or ∂symbol/∂x.
+    slopes: tuple[str, ...] = ()
+    #: For an operation that chooses: ``chosen(position, *inputs)`` marks where an input was taken.
+    chosen: Callable[..., Value] | None = None
+    #: False if no input has a rule, so that the result needs no place in a graph.
+    differentiable: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.differentiable = callable(self.vjp) or any(self.vjp)
+
+    def __call__(self, *operands: Value, **params: Any) -> Value:
+        handler = handler_of(operands)
+        if handler is None:
+            return self.forward(*operands, **params)
+        return handler._apply(self, operands, params)
+
+    def __repr__(self) -> str:
+        return f"<primitive {self.name}>"
+
+
+def handler_of(operands: Sequence[Value]) -> Operand | None:
+    """Return the operand that handles a call, or None if all are plain values."""
+    handler = None
+    for operand in operands:
+        if isinstance(operand, Operand) and (handler is None or operand._rank > handler._rank):
+            handler = operand
+    return handler
+
+
+#: Every built-in primitive, by name. The tests and the list in the docs are driven by it.
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+def builtin(
+    name: str,
+    forward: Callable[..., Value],
+    *rules: Rule | None,
+    kind: Kind = "elementwise",
+    joint: Rule | None = None,
+    symbol: str | None = None,
+    slopes: tuple[str, ...] = (),
+    chosen: Callable[..., Value] | None = None,
+) -> Primitive:
+    """Declare a built-in primitive, with a rule for each input or a ``joint`` one for all."""
+    op = Primitive(name, forward, joint or rules, kind, symbol or name, slopes, chosen)
+    PRIMITIVES[name] = op
+    return op

@@ -1,0 +1,141 @@
+"""Activations, and the functions that need care to stay finite."""
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.operation import Value, builtin
+from tinygrad_rl.ops.elementwise import LN2, ufunc
+from tinygrad_rl.ops.operands import as_operand
+from tinygrad_rl.ops.reductions import Axis, axes_of, keep_dims
+from tinygrad_rl.ops.registry import implements
+
+
+def _stable_sigmoid(x: Value) -> Value:
+    # Past the cap the result rounds to 1 anyway, and below it exp cannot overflow.
+    e = np.exp(np.minimum(x, 10.0 if x.dtype.itemsize == 2 else 40.0))
+    return e / (1 + e)
+
+
+def _leak(values: Value, x: Value, slope: float) -> Value:
+    return np.where(x > 0, values, values * slope)
+
+
+def _shift(x: Value, axis: tuple[int, ...]) -> Value:
+    """Return the largest element, by which exp is scaled down; 0 if it is not finite."""
+    peak = np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
+    return np.where(np.isfinite(peak), peak, 0)
+
+
+def _log_total(shifted: Value, axis: tuple[int, ...]) -> Value:
+    with np.errstate(divide="ignore", over="ignore"):  # a row of −inf, or one that holds +inf
+        return np.log(np.add.reduce(np.exp(shifted), axis, keepdims=True))
+
+
+def _stable_logsumexp(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
+    shift = _shift(x, axis)
+    result = _log_total(x - shift, axis) + shift
+    return result if keepdims else result.squeeze(axis)
+
+
+def _stable_softmax(x: Value, axis: tuple[int, ...]) -> Value:
+    e = np.exp(x - _shift(x, axis))
+    total = np.add.reduce(e, axis, keepdims=True)
+    return e / (total + (total == 0))  # a row with every entry masked gives zeros
+
+
+def _stable_log_softmax(x: Value, axis: tuple[int, ...]) -> Value:
+    shifted = x - _shift(x, axis)
+    total = _log_total(shifted, axis)
+    return shifted - np.where(total == -np.inf, 0, total)
+
+
+def _weight_of(a: Value, b: Value) -> Value:
+    """Return exp(a) / (exp(a) + exp(b)), which is 0 for a masked a."""
+    return np.where(a == -np.inf, 0, _sigmoid(a - b))
+
+
+_sigmoid = builtin("sigmoid", _stable_sigmoid, lambda g, y, x: g * y * (1 - y), symbol="σ")
+_relu = builtin("relu", lambda x: np.maximum(x, 0), lambda g, y, x: g * (x > 0))
+_leaky_relu = builtin(
+    "leaky_relu", lambda x, slope: _leak(x, x, slope), lambda g, y, x, slope: _leak(g, x, slope)
+)
+_softplus = builtin(
+    "softplus",
+    lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
+    lambda g, y, x: g * _sigmoid(x),
+    slopes=("σ({0})",),
+)
+logaddexp = ufunc(
+    np.logaddexp, lambda g, y, a, b: g * _weight_of(a, b), lambda g, y, a, b: g * _weight_of(b, a)
+)
+implements(np.logaddexp2)(lambda a, b: logaddexp(a * LN2, b * LN2) / LN2)
+_logsumexp = builtin(
+    "logsumexp",
+    _stable_logsumexp,
+    lambda g, y, x, axis, keepdims: keep_dims(g, x, axis) * _softmax(x, axis=axis),
+    kind="reduction",
+)
+_softmax = builtin(
+    "softmax",
+    _stable_softmax,
+    lambda g, y, x, axis: y * (g - (g * y).sum(axis, keepdims=True)),
+    kind="reduction",
+)
+_log_softmax = builtin(
+    "log_softmax",
+    _stable_log_softmax,
+    lambda g, y, x, axis: g - np.exp(y) * g.sum(axis, keepdims=True),
+    kind="reduction",
+)
+
+
+def _floats(x: Any) -> Value:
+    x = as_operand(x)
+    return x if x.dtype.kind == "f" else x.astype(np.float64)
+
+
+def sigmoid(x: Any) -> Value:
+    """Return σ(x) = 1 / (1 + exp(−x)), with no overflow.
+
+    >>> sigmoid([-1000.0, 0.0, 1000.0])
+    array([0. , 0.5, 1. ])
+    """
+    return _sigmoid(_floats(x))
+
+
+def relu(x: Any) -> Value:
+    """Return max(x, 0). Its slope at 0 is 0."""
+    return _relu(as_operand(x))
+
+
+def leaky_relu(x: Any, slope: float = 0.01) -> Value:
+    """Return x where x > 0, and slope · x elsewhere."""
+    return _leaky_relu(_floats(x), slope=slope if type(slope) is float else float(slope))
+
+
+def softplus(x: Any) -> Value:
+    """Return log(1 + exp(x)), with no overflow."""
+    return _softplus(_floats(x))
+
+
+def logsumexp(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """Return log Σ exp(x), with no overflow. An entry of −inf counts as absent."""
+    x = _floats(x)
+    return _logsumexp(x, axis=axes_of(x, axis), keepdims=keepdims)
+
+
+def softmax(x: Any, axis: Axis = -1) -> Value:
+    """Return exp(x) / Σ exp(x). An entry of −inf gets probability 0.
+
+    >>> softmax([0.0, -np.inf, 0.0])
+    array([0.5, 0. , 0.5])
+    """
+    x = _floats(x)
+    return _softmax(x, axis=axes_of(x, axis))
+
+
+def log_softmax(x: Any, axis: Axis = -1) -> Value:
+    """Return x − log Σ exp(x), which stays accurate where softmax rounds to 0."""
+    x = _floats(x)
+    return _log_softmax(x, axis=axes_of(x, axis))

@@ -1,0 +1,116 @@
+"""Elementwise operations that choose between their inputs."""
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.operation import Value, builtin
+from tinygrad_rl.ops.elementwise import ufunc
+from tinygrad_rl.ops.operands import as_operand, as_weak_operand
+from tinygrad_rl.ops.registry import implements
+
+
+def _share_if_larger(g: Value, a: Value, b: Value) -> Value:
+    """Give all of g where a > b, and half of it on a tie."""
+    return g * ((a > b).astype(g.dtype) + (a >= b)) * 0.5
+
+
+maximum = ufunc(
+    np.maximum,
+    lambda g, y, a, b: _share_if_larger(g, a, b),
+    lambda g, y, a, b: _share_if_larger(g, b, a),
+    symbol="max",
+)
+minimum = ufunc(
+    np.minimum,
+    lambda g, y, a, b: _share_if_larger(g, b, a),
+    lambda g, y, a, b: _share_if_larger(g, a, b),
+    symbol="min",
+)
+clamp = builtin(
+    "clip",
+    lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    lambda g, y, x, low, high: g * (y == x),
+    lambda g, y, x, low, high: g * ((x < low) & (low <= high)),
+    lambda g, y, x, low, high: g * ((y != x) & ((x > high) | (low > high))),
+)
+select = builtin(
+    "where",
+    np.where,
+    None,
+    lambda g, y, condition, a, b: np.where(condition, g, 0),
+    lambda g, y, condition, a, b: np.where(condition, 0, g),
+    chosen=lambda position, condition, a, b: condition if position == 1 else ~condition,
+)
+
+
+@implements(np.where)
+def where(condition: Any, *branches: Any) -> Value:
+    """Take the first branch where the condition holds, and the second elsewhere."""
+    flags = as_operand(condition) != 0
+    return select(flags, *map(as_weak_operand, branches)) if branches else np.nonzero(flags)
+
+
+@implements(np.clip)
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Value:
+    """Limit values to a range. On a bound, the gradient goes to the input."""
+    a = as_operand(a)
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    if a.dtype.kind in "iu":
+        lowest, highest = _integer_range(a.dtype)
+    else:
+        lowest, highest = -np.inf, np.inf
+    return clamp(
+        a,
+        lowest if low is None else as_weak_operand(low),
+        highest if high is None else as_weak_operand(high),
+    )
+
+
+def _integer_range(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """Return bounds that clip no integer of a dtype, and do not turn it into a float."""
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+@implements(np.fmax)
+def fmax(a: Value, b: Value) -> Value:
+    """The maximum that passes over NaN."""
+    return where(np.isnan(a), b, where(np.isnan(b), a, maximum(a, b)))
+
+
+@implements(np.fmin)
+def fmin(a: Value, b: Value) -> Value:
+    """The minimum that passes over NaN."""
+    return -fmax(-a, -b)
+
+
+@implements(np.copysign)
+def copysign(a: Value, b: Value) -> Value:
+    """The size of a with the sign of b."""
+    return where(np.signbit(b), -abs(a), abs(a))
+
+
+@implements(np.select)
+def select_first(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
+    """Take each element from the first choice whose condition holds."""
+    result = default
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        result = where(condition, choice, result)
+    return result
+
+
+@implements(np.nan_to_num)
+def nan_to_num(
+    x: Value, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Value:
+    """Replace NaN and the infinities by finite numbers."""
+    if x.dtype.kind != "f":
+        return x
+    largest = np.finfo(x.dtype).max
+    return select_first(
+        [np.isnan(x), x == np.inf, x == -np.inf],
+        [nan, largest if posinf is None else posinf, -largest if neginf is None else neginf],
+        x,
+    )

@@ -1,0 +1,66 @@
+"""Wording for operations that cannot be done."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.errors import ShapeError, UnsupportedError
+from tinygrad_rl.operation import PRIMITIVES, Params, Primitive, Value
+
+_ADVICE = {
+    "matmul": "The last axis of the first must be as long as the rows of the second are many.",
+    "concatenate": "They must agree on every axis but the one that is joined.",
+    "stack": "They must all be the same.",
+}
+_BROADCAST_ADVICE = "Counted from the last axis, lengths must be equal or 1 to broadcast."
+
+
+def shape_error(op: Primitive, values: Sequence[Value], params: Params, error: Exception) -> Any:
+    """Return a ShapeError that names the shapes, or the error itself if shapes are not at fault."""
+    shapes = [np.shape(value) for value in values]
+    advice = _ADVICE.get(op.name) if PRIMITIVES.get(op.name) is op else None
+    if type(error) is not ValueError or op.kind == "custom":
+        return error
+    if op.kind == "elementwise":
+        if "broadcast" not in str(error):
+            return error
+        advice = _BROADCAST_ADVICE
+    shown = shapes if len(shapes) <= 3 else list(dict.fromkeys(shapes))[:4]
+    given = ("shapes " if len(shapes) > 1 else "shape ") + " and ".join(map(str, shown))
+    settings = "".join(f", {key}={params[key]}" for key in ("shape", "axis") if key in params)
+    return ShapeError(f"{op.name} got {given}{settings}. {advice or f'NumPy says: {error}'}")
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """Return a function's name as a user would type it: np.fft.fft, np.add.at."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, np.ufunc):
+        return f"{name_of(owner)}.{function.__name__}"
+    module = getattr(function, "__module__", None) or ""
+    if getattr(np, function.__name__, None) is function:
+        module = "numpy"
+    return f"{module.replace('numpy', 'np', 1)}.{function.__name__}".lstrip(".")
+
+
+def would_drop_gradient(call: str, advice: str = "") -> UnsupportedError:
+    """Return the error for a call that would cut a tracked Tensor from its graph."""
+    return UnsupportedError(
+        f"{call} would drop the gradient of a tracked Tensor. {advice}{' ' if advice else ''}"
+        "For the value alone, use t.data or t.item(). To give an operation a derivative, use "
+        "tg.primitive."
+    )
+
+
+def no_derivative(function: Callable[..., Any], kwargs: Params) -> UnsupportedError:
+    """Return the error for a NumPy function, or a variant of one, that has no rule."""
+    call = name_of(function)
+    if "out" in kwargs:
+        return would_drop_gradient(
+            f"{call}(..., out=array), as in array += t,", "Write array = array + t."
+        )
+    settings = "".join(
+        f", {key}={value!r}" if isinstance(value, (str, int, float)) else f", {key}=..."
+        for key, value in kwargs.items()
+    )
+    return would_drop_gradient(f"{call}(...{settings}) has no derivative rule, so it")

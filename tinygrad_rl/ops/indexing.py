@@ -1,0 +1,140 @@
+"""Reading elements by position, and its mirror image: adding them back in place."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from tinygrad_rl.errors import ShapeError
+from tinygrad_rl.operation import Operand, Value, builtin
+from tinygrad_rl.ops.operands import as_operand, holds_operand
+from tinygrad_rl.ops.registry import implements
+from tinygrad_rl.ops.shapes import Shape, broadcast_to, ravel
+
+Index = tuple[Any, ...]
+
+_BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
+
+
+def _add_at(total: Value, index: Index, update: Value) -> None:
+    if all(type(part) in _BASIC or part.dtype.kind == "b" or not part.ndim for part in index):
+        total[index] += update  # no position can repeat
+    elif len(index) == 1 and total.ndim > 1:
+        # Whole rows, as in an embedding. np.add.at is many times quicker on one axis.
+        width = math.prod(total.shape[1:])
+        starts = index[0].astype(np.intp).reshape(-1, 1) * width
+        np.add.at(total.reshape(-1), (starts + np.arange(width)).ravel(), update.ravel())
+    else:
+        np.add.at(total, index, update)
+
+
+def _scatter(*updates: Value, indices: Sequence[Index], shape: Shape) -> Value:
+    total = np.zeros(shape, updates[0].dtype)
+    for index, update in zip(indices, updates, strict=True):
+        _add_at(total, index, update)
+    return total
+
+
+gather = builtin(
+    "index",
+    lambda x, index: x[index],
+    lambda g, y, x, index: scatter(g, indices=(index,), shape=x.shape),
+    kind="move",
+)
+#: Zeros of a shape, with each update added at its index.
+scatter = builtin(
+    "scatter",
+    _scatter,
+    joint=lambda g, y, *updates, indices, shape: [gather(g, index=index) for index in indices],
+    kind="move",
+)
+
+
+def _snapshot(part: Any) -> Any:
+    if type(part) in _BASIC:
+        return part
+    if isinstance(part, (list, tuple)) and holds_operand(part):
+        part = as_operand(part)
+    if isinstance(part, Operand):
+        return part._plain()
+    positions = np.array(part)
+    empty_list = positions.size == 0 and not isinstance(part, np.ndarray)
+    return positions.astype(np.intp) if empty_list else positions
+
+
+def as_index(index: Any) -> Index:
+    """Return an index as a tuple that later edits of the user's arrays cannot reach."""
+    return tuple(map(_snapshot, index)) if type(index) is tuple else (_snapshot(index),)
+
+
+def getitem(a: Value, index: Any) -> Value:
+    """Return ``a[index]``, for every form of index that NumPy knows."""
+    return gather(a, index=as_index(index))
+
+
+def along(axis: int, part: Any) -> Index:
+    """Return the index that applies ``part`` to one axis, counted from the front."""
+    return (*(slice(None),) * axis, part)
+
+
+def scatter_add(x: Any, index: Any, values: Any) -> Value:
+    """Return a copy of x with values added at an index. Repeated positions add up.
+
+    >>> scatter_add(np.zeros(3), [2, 0, 2], [1.0, 2.0, 3.0])
+    array([2., 0., 4.])
+    """
+    x, index = as_operand(x), as_index(index)
+    picked = gather(x, index=index)
+    if type(values) in (int, float):
+        values = np.asarray(values, np.result_type(x.dtype, values))
+    values = as_operand(values)
+    try:
+        updates = broadcast_to(values, picked.shape)
+    except ValueError:
+        raise ShapeError(
+            f"scatter_add got values of shape {values.shape} for an index that picks "
+            f"shape {picked.shape}. The values must broadcast to that."
+        ) from None
+    return x + scatter(updates, indices=(index,), shape=x.shape)
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Value:
+    """Pick positions along an axis, or from the flattened array."""
+    a, positions = as_operand(a), _snapshot(indices)
+    if axis is None:
+        a, axis = ravel(a), 0
+    axis = normalize_axis_index(axis, a.ndim)
+    if np.result_type(getattr(positions, "dtype", int)).kind == "b":
+        positions = positions.astype(np.intp)
+    if mode == "wrap":
+        positions = positions % a.shape[axis]
+    elif mode == "clip":
+        positions = np.clip(positions, 0, a.shape[axis] - 1)
+    elif mode != "raise":
+        return NotImplemented
+    return gather(a, index=along(axis, positions))
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
+    """Pick, from each line along an axis, the positions that are given for that line."""
+    arr, positions = as_operand(arr), _snapshot(indices)
+    if axis is None:
+        arr, axis = ravel(arr), 0
+    if np.ndim(positions) != arr.ndim:
+        raise ShapeError(
+            f"take_along_axis got an array of shape {arr.shape} and indices of shape "
+            f"{np.shape(positions)}. They need the same number of axes: try indices[..., None]."
+        )
+    index: list[Any] = list(np.indices(arr.shape, sparse=True))
+    index[normalize_axis_index(axis, arr.ndim)] = positions
+    return gather(arr, index=tuple(index))
+
+
+@implements(np.sort)
+def sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    """Sort along an axis. Each gradient goes back to the element that was moved."""
+    return take_along_axis(a, np.argsort(a, axis=axis, kind=kind, stable=stable), axis)

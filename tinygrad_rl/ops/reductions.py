@@ -1,0 +1,159 @@
+"""Sums, extremes and statistics over axes."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from tinygrad_rl.operation import Value, builtin
+from tinygrad_rl.ops.choices import where
+from tinygrad_rl.ops.operands import as_operand
+from tinygrad_rl.ops.registry import implements
+from tinygrad_rl.ops.shapes import broadcast_to
+
+Axis: TypeAlias = int | tuple[int, ...] | None
+Axes: TypeAlias = tuple[int, ...]
+
+
+def axes_of(a: Value, axis: Axis) -> Axes:
+    """Return any spelling of ``axis`` as a tuple of axes counted from the front."""
+    if axis is None:
+        return tuple(range(a.ndim))
+    if type(axis) is int:
+        # Like NumPy's reductions, let axis 0 or −1 of a scalar mean the scalar.
+        return () if a.ndim == 0 and axis in (0, -1) else (normalize_axis_index(axis, a.ndim),)
+    return normalize_axis_tuple(axis, a.ndim)
+
+
+def keep_dims(reduced: Value, x: Value, axis: Axes) -> Value:
+    """Put back the axes that a reduction of x removed, so that the result broadcasts against x."""
+    if reduced.ndim in (0, x.ndim):
+        return reduced
+    return reduced.reshape(tuple([1 if k in axis else n for k, n in enumerate(x.shape)]))
+
+
+def _share_among_ties(g: Value, y: Value, x: Value, axis: Axes, keepdims: bool) -> Value:
+    winners = (x == keep_dims(y, x, axis)).astype(g.dtype)
+    return winners * (keep_dims(g, x, axis) / winners.sum(axis, keepdims=True))
+
+
+_sum = builtin(
+    "sum",
+    lambda x, axis, keepdims: np.add.reduce(x, axis, keepdims=keepdims),
+    lambda g, y, x, axis, keepdims: broadcast_to(keep_dims(g, x, axis), x.shape),
+    kind="move",
+    symbol="Σ",
+)
+_max = builtin(
+    "max",
+    lambda x, axis, keepdims: np.maximum.reduce(x, axis, keepdims=keepdims),
+    _share_among_ties,
+    kind="reduction",
+)
+_min = builtin(
+    "min",
+    lambda x, axis, keepdims: np.minimum.reduce(x, axis, keepdims=keepdims),
+    _share_among_ties,
+    kind="reduction",
+)
+
+
+def with_dtype(a: Value, dtype: Any) -> Value:
+    """Apply the ``dtype`` argument of a reduction."""
+    return a if dtype is None else a.astype(dtype)
+
+
+def count_of(a: Value, axis: Axes) -> int:
+    """Return how many elements go into each result of a reduction."""
+    return math.prod([a.shape[k] for k in axis])
+
+
+@implements(np.sum)
+def sum_(a: Value, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    """Add up over axes."""
+    return with_dtype(_sum(with_dtype(a, dtype), axis=axes_of(a, axis), keepdims=keepdims), dtype)
+
+
+@implements(np.max, np.amax)
+def max_(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """Return the largest element over axes. Ties share the gradient equally."""
+    return _max(a, axis=axes_of(a, axis), keepdims=keepdims)
+
+
+@implements(np.min, np.amin)
+def min_(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """Return the smallest element over axes. Ties share the gradient equally."""
+    return _min(a, axis=axes_of(a, axis), keepdims=keepdims)
+
+
+@implements(np.ptp)
+def ptp(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """Return the largest element minus the smallest."""
+    return max_(a, axis, keepdims=keepdims) - min_(a, axis, keepdims=keepdims)
+
+
+@implements(np.mean)
+def mean(a: Value, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    """Average over axes."""
+    a, axes = with_dtype(a, dtype), axes_of(a, axis)
+    if a.dtype.kind != "f":  # as NumPy does, add up in a type that cannot overflow
+        return with_dtype(mean(a, axes, np.float64, keepdims=keepdims), dtype)
+    if a.dtype.itemsize == 2:
+        return mean(a, axes, np.float32, keepdims=keepdims).astype(a.dtype)
+    return _sum(a, axis=axes, keepdims=keepdims) / count_of(a, axes)
+
+
+@implements(np.average)
+def average(a: Any, axis: Axis = None, weights: Any = None, *, keepdims: bool = False) -> Value:
+    """Return Σ w·a / Σ w."""
+    a = as_operand(a)
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    weights = as_operand(weights)
+    if weights.shape != a.shape:
+        if type(axis) is not int or weights.shape != (a.shape[axis],):
+            return NotImplemented
+        weights = weights.reshape((-1, *(1,) * (a.ndim - 1 - axis % a.ndim)))
+    total = sum_(broadcast_to(weights, a.shape), axis, keepdims=keepdims)
+    return sum_(a * weights, axis, keepdims=keepdims) / total
+
+
+@implements(np.var)
+def var(
+    a: Value, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Value:
+    """Return Σ (a − mean)² / (n − ddof)."""
+    a, axes = with_dtype(a, dtype), axes_of(a, axis)
+    squares = np.square(a - mean(a, axes, keepdims=True))
+    return _sum(squares, axis=axes, keepdims=keepdims) / max(count_of(a, axes) - float(ddof), 0)
+
+
+@implements(np.std)
+def std(
+    a: Value, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Value:
+    """Return the root of the variance. Equal values give 0, with gradient 0."""
+    a, axes = with_dtype(a, dtype), axes_of(a, axis)
+    # The mean of equal values can round away from them; their distance from the first cannot.
+    first = a[tuple(slice(1) if k in axes else slice(None) for k in range(a.ndim))]
+    offsets = a - first if a.dtype.kind == "f" else a
+    return root_of_total(var(offsets, axes, ddof=ddof, keepdims=keepdims))
+
+
+def root_of_total(total: Value, degree: float = 2) -> Value:
+    """Return the root of a sum of powers, with gradient 0 where the sum is 0."""
+    return where(total == 0, 0, np.sqrt(total) if degree == 2 else total ** (1 / degree))
+
+
+@implements(np.nansum)
+def nansum(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """Add up all but the NaNs."""
+    return sum_(where(np.isnan(a), 0, a), axis, keepdims=keepdims)
+
+
+@implements(np.nanmean)
+def nanmean(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """Average all but the NaNs."""
+    total = nansum(a, axis, keepdims=keepdims)
+    return total / sum_((~np.isnan(a)).astype(total.dtype), axis, keepdims=keepdims)
