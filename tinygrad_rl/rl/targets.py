@@ -1,0 +1,259 @@
+"""What a value should have been: the targets of temporal-difference learning, and their loss.
+
+A target is a constant to the gradient unless ``semi_gradient=False`` asks for the residual
+gradient. ``terminated`` means that no future follows. A time limit (``truncated``) is no such end:
+the next value still counts. The formulas are those of Sutton and Barto, Reinforcement Learning.
+"""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.ops.elementwise import stop_gradient
+from tinygrad_rl.rl import checks
+from tinygrad_rl.rl.qfunctions import select
+
+
+def td_target(
+    reward: Any,
+    next_value: Any,
+    terminated: Any,
+    discount: Any = 0.99,
+    *,
+    semi_gradient: bool = True,
+) -> Tensor:
+    """Return r + γ V(s'), or r alone where the episode terminated.
+
+    >>> td_target([1.0, 1.0], [5.0, 5.0], [False, True], discount=0.9).tolist()
+    [5.5, 1.0]
+    """
+    return _finish(_backup("td_target", reward, next_value, terminated, discount), semi_gradient)
+
+
+def q_target(
+    reward: Any, next_q: Any, terminated: Any, discount: Any = 0.99, *, semi_gradient: bool = True
+) -> Tensor:
+    """Return r + γ max_a Q(s', a), with the actions along the last axis.
+
+    >>> q_target(1.0, [2.0, 5.0], False, discount=0.9).item()
+    5.5
+    """
+    best = _action_values("q_target", next_q).max(axis=-1)
+    return _finish(_backup("q_target", reward, best, terminated, discount), semi_gradient)
+
+
+def double_q_target(
+    reward: Any,
+    next_q: Any,
+    chooser_q: Any,
+    terminated: Any,
+    discount: Any = 0.99,
+    *,
+    semi_gradient: bool = True,
+) -> Tensor:
+    """Return r + γ Q(s', argmax_a Q_chooser(s', a)): one network chooses, the other values.
+
+    >>> double_q_target(1.0, [2.0, 5.0], [7.0, 3.0], False, discount=0.5).item()
+    2.0
+    """
+    next_q, chooser_q = _action_values("double_q_target", next_q), as_tensor(chooser_q)
+    _same_shape("double_q_target", "next_q", next_q, "chooser_q", chooser_q)
+    chosen = select(next_q, np.argmax(chooser_q, axis=-1))
+    return _finish(_backup("double_q_target", reward, chosen, terminated, discount), semi_gradient)
+
+
+def sarsa_target(
+    reward: Any,
+    next_q: Any,
+    next_action: Any,
+    terminated: Any,
+    discount: Any = 0.99,
+    *,
+    semi_gradient: bool = True,
+) -> Tensor:
+    """Return r + γ Q(s', a'), for the action that is really taken next.
+
+    >>> sarsa_target(1.0, [2.0, 5.0], 0, False, discount=0.5).item()
+    2.0
+    """
+    taken = select(_action_values("sarsa_target", next_q), next_action)
+    return _finish(_backup("sarsa_target", reward, taken, terminated, discount), semi_gradient)
+
+
+def expected_sarsa_target(
+    reward: Any,
+    next_q: Any,
+    next_probabilities: Any,
+    terminated: Any,
+    discount: Any = 0.99,
+    *,
+    semi_gradient: bool = True,
+) -> Tensor:
+    """Return r + γ Σ_a π(a | s') Q(s', a).
+
+    >>> expected_sarsa_target(1.0, [2.0, 6.0], [0.75, 0.25], False, discount=0.5).item()
+    2.5
+    """
+    caller = "expected_sarsa_target"
+    next_q = _action_values(caller, next_q)
+    policy = _in_dtype(next_probabilities, next_q.dtype)
+    _same_shape(caller, "next_q", next_q, "next_probabilities", policy)
+    # An action that is masked with −inf has probability 0, and 0 · inf would be NaN.
+    mean = (policy * _zero_where((policy == 0) & (next_q == -np.inf), next_q)).sum(axis=-1)
+    return _finish(_backup(caller, reward, mean, terminated, discount), semi_gradient)
+
+
+def n_step_target(
+    rewards: Any,
+    next_values: Any,
+    terminated: Any,
+    discount: float = 0.99,
+    *,
+    n: int,
+    truncated: Any = False,
+    semi_gradient: bool = True,
+) -> Tensor:
+    """Return r_t + γ r_(t+1) + … + γⁿ V(s_(t+n)) for each step t, with time along the first axis.
+
+    ``next_values[t]`` is the value of the state that step t led to. A sum stops early at the end
+    of an episode or of the sequence.
+
+    >>> n_step_target([1.0, 2.0, 4.0], [0.0, 8.0, 16.0], False, discount=0.5, n=2).tolist()
+    [4.0, 8.0, 12.0]
+    """
+    caller = "n_step_target"
+    rewards, values, terminated, cut = _steps(caller, rewards, next_values, terminated, truncated)
+    returns = _backup(caller, rewards, values, terminated, discount)
+    for _ in range(min(checks.count("n", n), len(values)) - 1):
+        later = np.concatenate([returns[1:], values[-1:]])
+        returns = _backup(caller, rewards, np.where(cut, values, later), terminated, discount)
+    return _finish(returns, semi_gradient)
+
+
+def lambda_return(
+    rewards: Any,
+    next_values: Any,
+    terminated: Any,
+    discount: float = 0.99,
+    *,
+    trace_decay: float,
+    truncated: Any = False,
+    semi_gradient: bool = True,
+) -> Tensor:
+    """Return G_t = r_t + γ ((1 − λ) V(s_(t+1)) + λ G_(t+1)), with time along the first axis.
+
+    >>> lambda_return([1.0, 2.0], [4.0, 0.0], [False, True], discount=1, trace_decay=0.5).tolist()
+    [4.0, 2.0]
+    """
+    caller, decay = "lambda_return", checks.fraction("trace_decay", trace_decay)
+    rewards, values, terminated, cut = _steps(caller, rewards, next_values, terminated, truncated)
+    returns = [_backup(caller, rewards[-1], values[-1], terminated[-1], discount)]
+    for t in reversed(range(len(values) - 1)):
+        ahead = np.where(cut[t], values[t], (1 - decay) * values[t] + decay * returns[-1])
+        returns.append(_backup(caller, rewards[t], ahead, terminated[t], discount))
+    return _finish(np.stack(returns[::-1]), semi_gradient)
+
+
+def td_loss(prediction: Any, target: Any) -> Tensor:
+    """Return the mean of ½δ², where δ = target − prediction.
+
+    >>> td_loss([1.0, 2.0], [3.0, 2.0]).item()
+    1.0
+    """
+    prediction, target = as_tensor(prediction), as_tensor(target)
+    _same_shape("td_loss", "prediction", prediction, "target", target)
+    if not prediction.size:
+        raise ShapeError("td_loss got an empty batch, which has no mean.")
+    error = target - prediction
+    losses: Tensor = 0.5 * error**2
+    return losses.mean() if losses.ndim else losses
+
+
+def _backup(caller: str, reward: Any, next_value: Any, terminated: Any, discount: Any) -> Tensor:
+    """Return r + γ · next_value, with its gradient. One number may stand for a whole batch."""
+    next_value = _floats(next_value)
+
+    def fitted(name: str, value: Any, dtype: Any) -> Any:
+        if type(value) in (float, int, bool):
+            return value
+        value = _in_dtype(value, dtype)
+        if value.ndim:
+            _same_shape(caller, name, value, "next value", next_value)
+        return value
+
+    if isinstance(discount, numbers.Real):
+        discount = checks.fraction("discount", discount)
+    if type(terminated) is float and 0 < terminated < 1:
+        raise ArgumentError(f"{caller} got terminated={terminated}. It must be true or false.")
+    if terminated is not False:
+        next_value = _zero_where(fitted("terminated flag", terminated, np.bool_), next_value)
+    future = fitted("discount", discount, next_value.dtype) * next_value
+    return fitted("reward", reward, next_value.dtype) + future  # type: ignore[no-any-return]
+
+
+def _finish(target: Any, semi_gradient: bool) -> Tensor:
+    if semi_gradient:
+        return stop_gradient(target, reason="TD target")  # type: ignore[no-any-return]
+    return as_tensor(target).named("residual target")
+
+
+def _zero_where(condition: Any, values: Tensor) -> Any:
+    """Choose, where multiplying by 0 would let a NaN or an inf through."""
+    return np.where(condition, 0, values)
+
+
+def _floats(values: Any) -> Tensor:
+    tensor = as_tensor(values)
+    return tensor if tensor.dtype.kind == "f" else _in_dtype(tensor, np.float64)
+
+
+def _in_dtype(values: Any, dtype: Any) -> Tensor:
+    """Follow the network's dtype, so that float64 rewards do not widen a float32 graph."""
+    if isinstance(values, Tensor) and values.dtype == dtype:
+        return values
+    return Tensor(values, dtype=dtype)
+
+
+def _action_values(caller: str, next_q: Any) -> Tensor:
+    values = _floats(next_q)
+    if not values.ndim or not values.shape[-1]:
+        raise ShapeError(
+            f"{caller} needs a value for each action along the last axis, and got shape "
+            f"{values.shape}. For one next value, use td_target."
+        )
+    return values
+
+
+def _steps(caller: str, rewards: Any, values: Any, terminated: Any, truncated: Any) -> Any:
+    """Return rewards, values and both flags in one shape, the last step marked as truncated."""
+    values = _floats(values)
+    rewards = _in_dtype(rewards, values.dtype)
+    _same_shape(caller, "rewards", rewards, "next_values", values)
+    if not values.ndim or not len(values):
+        raise ShapeError(f"{caller} needs one or more steps, and got shape {values.shape}.")
+    last = np.zeros(values.shape, bool)
+    last[-1] = True
+    flags = []
+    for name, given in (("terminated", terminated), ("truncated", truncated)):
+        flag = as_tensor(given)
+        if flag.ndim:
+            _same_shape(caller, name, flag, "next_values", values)
+        flags.append(np.broadcast_to(flag != 0, values.shape))
+    return rewards, values, flags[0], flags[1] | last
+
+
+def _same_shape(caller: str, name: str, a: Tensor, other: str, b: Tensor) -> None:
+    if a.shape == b.shape:
+        return
+    advice = "They must be the same."
+    for label, longer, shorter in ((name, a, b), (other, b, a)):
+        if longer.shape == (*shorter.shape, 1):
+            both = np.broadcast_shapes(a.shape, b.shape)
+            index = ", ".join([*":" * shorter.ndim, "0"])
+            advice = f"They would broadcast to {both}. Use {label.replace(' ', '_')}[{index}]."
+    raise ShapeError(
+        f"{caller} got a {name} of shape {a.shape} and a {other} of shape {b.shape}. {advice}"
+    )
