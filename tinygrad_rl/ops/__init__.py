@@ -6,9 +6,14 @@ from tinygrad_rl.ops import (
     elementwise,
     indexing,
     joining,
+    linalg,
     matmul,
+    ordering,
+    patterns,
+    products,
     reductions,
     sampling,
+    scans,
     shapes,
 )
 
@@ -18,8 +23,13 @@ __all__ = [
     "elementwise",
     "indexing",
     "joining",
+    "linalg",
     "matmul",
+    "ordering",
+    "patterns",
+    "products",
     "reductions",
     "sampling",
+    "scans",
     "shapes",
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.operation import Value, builtin
+from tinygrad_rl.operation import Primitive, Value, builtin
 from tinygrad_rl.ops.elementwise import LN2, ufunc
 from tinygrad_rl.ops.operands import as_operand
 from tinygrad_rl.ops.reductions import Axis, axes_of, keep_dims
@@ -76,7 +76,7 @@ _logsumexp = builtin(
     lambda g, y, x, axis, keepdims: keep_dims(g, x, axis) * _softmax(x, axis=axis),
     kind="reduction",
 )
-_softmax = builtin(
+_softmax: Primitive = builtin(
     "softmax",
     _stable_softmax,
     lambda g, y, x, axis: y * (g - (g * y).sum(axis, keepdims=True)),

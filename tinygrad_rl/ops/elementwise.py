@@ -140,7 +140,7 @@ implements(np.deg2rad, np.radians)(lambda x: x * (math.pi / 180))
 implements(np.rad2deg, np.degrees)(lambda x: x * (180 / math.pi))
 implements(np.divmod)(lambda a, b: (floor_divide(a, b), remainder(a, b)))
 implements(np.modf)(lambda x: (x - trunc(x), trunc(x)))
-implements(np.float_power)(lambda x, n: power(astype(as_operand(x), np.float64), n))
+implements(np.float_power)(lambda x, n: power(as_operand(x).astype(np.float64), n))
 
 
 @implements(np.astype)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_rl.errors import ShapeError
-from tinygrad_rl.operation import Operand, Value, builtin
+from tinygrad_rl.operation import Operand, Primitive, Value, builtin
 from tinygrad_rl.ops.operands import as_operand, holds_operand
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import Shape, broadcast_to, ravel
@@ -44,7 +44,7 @@ gather = builtin(
     kind="move",
 )
 #: Zeros of a shape, with each update added at its index.
-scatter = builtin(
+scatter: Primitive = builtin(
     "scatter",
     _scatter,
     joint=lambda g, y, *updates, indices, shape: [gather(g, index=index) for index in indices],
@@ -132,9 +132,3 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
     index: list[Any] = list(np.indices(arr.shape, sparse=True))
     index[normalize_axis_index(axis, arr.ndim)] = positions
     return gather(arr, index=tuple(index))
-
-
-@implements(np.sort)
-def sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
-    """Sort along an axis. Each gradient goes back to the element that was moved."""
-    return take_along_axis(a, np.argsort(a, axis=axis, kind=kind, stable=stable), axis)

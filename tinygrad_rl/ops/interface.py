@@ -19,6 +19,8 @@ from tinygrad_rl.ops.registry import DIFFERENTIABLE
 if TYPE_CHECKING:
     from tinygrad_rl.ops.shapes import Shape
 
+_Operator = Callable[[Any, Any], Any]
+
 #: ``np.add.reduce`` and its kin are other spellings of these functions.
 _UFUNC_METHODS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
     (np.add, "reduce"): np.sum,
@@ -48,7 +50,7 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _operators(op: Primitive) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _operators(op: Primitive) -> tuple[_Operator, _Operator]:
     """Return the methods behind ``t + x`` and ``x + t``."""
 
     def direct(self: ArrayInterface, other: Any) -> Any:

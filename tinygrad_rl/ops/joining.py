@@ -29,7 +29,7 @@ _concatenate = builtin(
 _stack = builtin(
     "stack",
     lambda *parts, axis: np.stack(parts, axis) if axis else np.array(parts),
-    joint=lambda g, y, *parts, axis: unstack(g, axis=axis),
+    joint=lambda g, y, *parts, axis: [g[along(axis, k)] for k in range(len(parts))],
     kind="move",
 )
 

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from tinygrad_rl.errors import DTypeError, ShapeError
 from tinygrad_rl.operation import Operand, Value
 
-_READY = (Operand, np.ndarray, np.generic)
+_READY = (Operand, np.floating)
 
 
 def real_array(data: Any, dtype: DTypeLike | None = None) -> Value:
@@ -48,7 +48,7 @@ def holds_operand(data: Any) -> bool:
 
 def as_operand(data: Any) -> Value:
     """Return something with a shape and a dtype. A list of Tensors is stacked, not cut."""
-    if isinstance(data, _READY):
+    if isinstance(data, _READY) or (type(data) is np.ndarray and data.dtype.kind in "fiub"):
         return data
     if isinstance(data, (list, tuple)) and holds_operand(data):
         return np.stack([as_operand(row) for row in data])

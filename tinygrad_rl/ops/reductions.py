@@ -69,6 +69,12 @@ def count_of(a: Value, axis: Axes) -> int:
     return math.prod([a.shape[k] for k in axis])
 
 
+def merged_last(a: Value, axis: Axes) -> Value:
+    """Return the array with the given axes merged into one, which comes last."""
+    kept = [k for k in range(a.ndim) if k not in axis]
+    return a.transpose((*kept, *axis)).reshape((*[a.shape[k] for k in kept], count_of(a, axis)))
+
+
 @implements(np.sum)
 def sum_(a: Value, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     """Add up over axes."""

@@ -1,0 +1,164 @@
+"""Right values at the points where other engines go wrong, and our conventions at kinks."""
+
+import numpy as np
+import pytest
+
+import tinygrad_rl as tg
+
+inf, nan = np.inf, np.nan
+
+
+def gradients(f, *inputs):
+    """Return the gradients of the sum of f, after checking that both routes agree on them."""
+    leaves = [tg.Tensor(x, requires_grad=True) for x in inputs]
+    np.sum(f(*leaves)).backward()
+    nested = tg.grad(lambda *x: np.sum(f(*x)) + tg.Parameter(0.0), range(len(inputs)))(*inputs)
+    for leaf, on_tensors in zip(leaves, nested, strict=True):
+        np.testing.assert_allclose(on_tensors, leaf.grad, atol=1e-12, strict=True)
+    return [leaf.grad for leaf in leaves]
+
+
+def ramp(*shape):
+    return np.arange(np.prod(shape), dtype=float).reshape(shape)
+
+
+def used_twice(x):
+    u = x * x
+    return u * u + u
+
+
+ONE_INPUT = {
+    "node used twice": (used_twice, 3.0, 114),
+    "broadcasting": (lambda x: x * [[1, 2, 3]], np.ones((2, 1)), [[6], [6]]),
+    "negative axis": (
+        lambda x: np.tensordot(x, ramp(3, 2), ([-1], [0])),
+        np.ones((2, 3)),
+        [[1, 5, 9], [1, 5, 9]],
+    ),
+    "matrix times vector": (lambda x: x @ [1, 2], np.ones((2, 2)), [[1, 2], [1, 2]]),
+    "vector times matrix": (lambda x: [1, 2] @ x, np.ones((2, 2)), [[1, 1], [2, 2]]),
+    "empty axis": (lambda x: x[:, None] + np.zeros((2, 0)), [1.0, 2.0], [0, 0]),
+    "repeated index": (lambda x: x[[2, 0, 2, 2]], np.ones(3), [1, 0, 3]),
+    "repeated row": (lambda x: x[[-1, 0, 1]], np.ones((2, 2)), [[1, 1], [2, 2]]),
+    "repeated subscript": (lambda x: np.einsum("ii,i->", x, [2, 5]), np.eye(2), [[2, 0], [0, 5]]),
+    "square of a negative": (lambda x: x**2, -3.0, -6),
+    "zeroth power at 0": (lambda x: x**0, 0.0, 0),
+    "integer input": (lambda x: x / 2, 3, 0.5),
+    "norm at 0": (np.linalg.norm, [0.0, 0.0], [0, 0]),
+    "3-norm at 0": (lambda x: np.linalg.norm(x, 3), [0.0, 0.0], [0, 0]),
+    "norm with a zero row": (
+        lambda x: np.linalg.norm(x, axis=1),
+        [[0, 0], [3, 4]],
+        [[0, 0], [0.6, 0.8]],
+    ),
+    "hypot at 0": (lambda x: np.hypot(x[0], x[1]), [0.0, 0.0], [0, 0]),
+    "std of equal values": (np.std, [2, 2, 2], [0, 0, 0]),
+    "std of equal values whose mean rounds": (np.std, [0.1, 0.1, 0.1], [0, 0, 0]),
+    "product with a zero": (np.prod, [4, 0, 5], [0, 20, 0]),
+    "product with two zeros": (np.prod, [4, 0, 0], [0, 0, 0]),
+    "product that underflows": (np.prod, [1e-200, 1e-200], [1e-200, 1e-200]),
+    "running product with zeros": (np.cumprod, [2, 0, 3, 5, 0], [1, 38, 0, 0, 0]),
+    "singular det": (np.linalg.det, [[1, 2], [2, 4]], [[4, -2], [-2, 1]]),
+    "det of zeros": (np.linalg.det, np.zeros((3, 3)), np.zeros((3, 3))),
+    "det of one zero": (np.linalg.det, [[0.0]], [[1]]),
+    "tie with itself": (lambda x: np.max(np.stack([x, x])), 2.0, 1),
+    "ties in max": (np.max, [1, 3, 3, 3], [0, 1 / 3, 1 / 3, 1 / 3]),
+    "ties in min": (np.min, [1, 1, 3], [0.5, 0.5, 0]),
+    "tie in maximum": (lambda x: np.maximum(x, 1), [0, 1, 2], [0, 0.5, 1]),
+    "tie in minimum": (lambda x: np.minimum(1, x), [0, 1, 2], [1, 0.5, 0]),
+    "relu at 0": (tg.relu, [-1, 0, 1], [0, 0, 1]),
+    "abs at 0": (abs, [-1, 0, 1], [-1, 0, 1]),
+    "sign at 0": (np.sign, [-1, 0, 1], [0, 0, 0]),
+    "clip on a bound": (lambda x: np.clip(x, 0, 1), [-1, 0, 1, 2], [0, 1, 1, 0]),
+    "sqrt at 0": (np.sqrt, [0.0, -0.0], [inf, inf]),
+    "square of sqrt at 0": (lambda x: np.sqrt(x) ** 2, 0.0, nan),
+    "sigmoid far out": (tg.sigmoid, [-1000, 0, 1000], [0, 0.25, 0]),
+    "softplus far out": (tg.softplus, [-1000, 0, 1000], [0, 0.5, 1]),
+    "masked logsumexp": (tg.logsumexp, [0, -inf, 0], [0.5, 0, 0.5]),
+    "logsumexp with all masked": (tg.logsumexp, [-inf, -inf], [0, 0]),
+    "huge logsumexp": (tg.logsumexp, [1e300, 1e300], [0.5, 0.5]),
+    "masked logaddexp": (lambda x: np.logaddexp(x, [0, -inf, -inf]), [-inf, -inf, 0], [0, 0, 1]),
+    "masked softmax": (lambda x: tg.softmax(x)[0], [0, -inf, 0], [0.25, 0, -0.25]),
+    "masked log_softmax": (lambda x: tg.log_softmax(x)[0], [0, -inf, 0], [0.5, 0, -0.5]),
+    "softmax with all masked": (lambda x: tg.softmax(x)[0], [-inf, -inf], [0, 0]),
+}
+
+
+@pytest.mark.parametrize(("f", "x", "expected"), ONE_INPUT.values(), ids=ONE_INPUT)
+def test_gradient_is_right_and_raises_no_warning(f, x, expected):
+    np.testing.assert_allclose(gradients(f, x)[0], expected, rtol=1e-12, atol=1e-300)
+
+
+@pytest.mark.parametrize(
+    ("point", "value", "expected"),
+    [((0, 2), 0, (0, 0)), ((0, 1), 0, (1, 0)), ((0, 0), 1, (0, 0)), ((-2, 3), -8, (12, nan))],
+)
+def test_power_at_zero_and_below(point, value, expected):
+    assert (tg.Tensor(point[0], True) ** tg.Tensor(point[1], True)).item() == value
+    np.testing.assert_array_equal(gradients(lambda x, y: x**y, *point), expected)
+
+
+def test_mixed_second_derivative_of_power_at_exponent_zero():
+    assert tg.grad(tg.grad(lambda x, y: x**y, 0), 1)(4.0, 0.0) == 0.25
+
+
+def test_second_derivatives_survive_zeros_and_singular_matrices():
+    assert tg.hessian(np.prod)([4.0, 0.0, 0.0]).tolist() == [[0, 0, 0], [0, 0, 4], [0, 4, 0]]
+    of_ad_minus_bc = [[0, 0, 0, 1], [0, 0, -1, 0], [0, -1, 0, 0], [1, 0, 0, 0]]
+    assert tg.hessian(np.linalg.det)(np.zeros((2, 2))).reshape(4, 4).tolist() == of_ad_minus_bc
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_sigmoid_reaches_its_limits_and_is_accurate_near_zero(dtype):
+    y = tg.sigmoid(np.array([-1000, -8, 1000, nan], dtype))
+    expected = np.array([0, 3.3535013046647827e-4, 1, nan], dtype)
+    np.testing.assert_allclose(y, expected, rtol=4 * np.finfo(dtype).eps, strict=True)
+
+
+def shared_by_two_wheres(x):
+    root = np.sqrt(x)
+    return np.where(x > 5, root, 0) + np.where((x > 0) & (x < 5), 2 * root, 0)
+
+
+def also_used_unguarded(x):
+    root = np.sqrt(x)
+    return np.where(x > 0, root, 0) + root
+
+
+UNCHOSEN = {
+    "first branch": (lambda x: np.where(x > 0, np.sqrt(x), 0), [-4, 9], [0, 1 / 6]),
+    "second branch": (lambda x: np.where(x == 0, 0, x * np.log(x)), [0, 1], [0, 1]),
+    "overflow": (lambda x: np.where(x > 9, x, np.log(1 + np.exp(x))), [1000, 0], [1, 0.5]),
+    "scalar": (lambda x: np.where(x > 0, np.sqrt(x), x), -4, 1),
+    "nested": (
+        lambda x: np.where(x > 0, np.where(x < 5, np.sqrt(x * (5 - x)), x), 0),
+        [-1, 1, 6],
+        [0, 0.75, 1],
+    ),
+    "broadcast branch": (lambda x: np.where([[0, 1], [0, 0]], np.sqrt(x), 0), [-4, 9], [0, 1 / 6]),
+    "broadcast condition": (lambda x: np.where(False, np.sqrt(x), 0), [-4, 9], [0, 0]),
+    "through moves": (
+        lambda x: np.where([[True], [False]], np.stack(list(np.sqrt(x)[::-1]))[:, None], 0),
+        [-4, 9],
+        [0, 1 / 6],
+    ),
+    "two wheres": (shared_by_two_wheres, [-4, 1, 9], [0, 1, 1 / 6]),
+    "a chosen NaN stays": (lambda x: np.where(x < 0, np.sqrt(x), 0), [-4, 9], [nan, 0]),
+    "another use stays": (also_used_unguarded, [-4, 9], [nan, 1 / 3]),
+    "times zero is no guard": (lambda x: (x > 0) * np.sqrt(x), [-4, 9], [nan, 1 / 6]),
+}
+
+
+@pytest.mark.parametrize(("f", "x", "expected"), UNCHOSEN.values(), ids=UNCHOSEN)
+@np.errstate(all="ignore")
+def test_only_what_where_did_not_choose_is_shielded(f, x, expected):
+    np.testing.assert_allclose(gradients(f, x)[0], expected)
+
+
+@np.errstate(all="ignore")
+def test_where_shields_higher_and_forward_derivatives_too():
+    def f(x):
+        return np.where(x > 0, np.sqrt(x), 0)
+
+    np.testing.assert_allclose(tg.hessian(lambda x: f(x).sum())([-4, 4]), [[0, 0], [0, -1 / 32]])
+    np.testing.assert_allclose(tg.jvp(f, [-4, 4], [1, 1])[1], [0, 0.25])
