@@ -1,0 +1,30 @@
+"""The graph seen element by element, and its chain rules as text, LaTeX and HTML."""
+
+from tinygrad_rl.derivation.derivation import Derivation, explain
+from tinygrad_rl.derivation.elements import Dense, ElementGraph
+from tinygrad_rl.derivation.factors import definition, slope_formula
+from tinygrad_rl.derivation.formula import Formula, Partial, Symbol, with_numbers
+from tinygrad_rl.derivation.paths import Factor, Path
+from tinygrad_rl.derivation.stops import NOTATIONS, Element, Stop
+from tinygrad_rl.derivation.typeset import ASCII, HTML, TEXT
+
+__all__ = [
+    "ASCII",
+    "HTML",
+    "NOTATIONS",
+    "TEXT",
+    "Dense",
+    "Derivation",
+    "Element",
+    "ElementGraph",
+    "Factor",
+    "Formula",
+    "Partial",
+    "Path",
+    "Stop",
+    "Symbol",
+    "definition",
+    "explain",
+    "slope_formula",
+    "with_numbers",
+]

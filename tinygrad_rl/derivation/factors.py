@@ -1,0 +1,257 @@
+"""Formulas for one step of the chain rule, read off the operations between two stops."""
+
+import ast
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.formula import (
+    ONE,
+    ZERO,
+    Call,
+    Formula,
+    Number,
+    Over,
+    Partial,
+    negated,
+    plus,
+    raised,
+    times,
+)
+from tinygrad_rl.derivation.jacobians import (
+    Cone,
+    Copy,
+    Elementwise,
+    MatrixProduct,
+    Reduction,
+    identity_rows,
+)
+from tinygrad_rl.derivation.stops import Element
+from tinygrad_rl.operation import PRIMITIVES, Primitive
+
+#: Past these sizes a formula no longer helps: characters, terms of a sum, and operations read.
+_LONGEST, _MOST_TERMS, _MOST_STEPS = 64, 4, 60
+
+_ARITHMETIC: dict[str, Callable[..., Formula]] = {
+    "add": plus,
+    "subtract": lambda a, b: plus(a, negated(b)),
+    "multiply": times,
+    "divide": lambda a, b: times(a, raised(b, Number(-1))),
+    "power": raised,
+    "negative": negated,
+    "square": lambda x: raised(x, Number(2)),
+    "reciprocal": lambda x: raised(x, Number(-1)),
+    "identity": lambda x: x,
+    "cast": lambda x: x,
+}
+_OPERATORS = {
+    **{ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"},
+    **{ast.Pow: "power", ast.USub: "negative"},
+}
+
+
+class _NoFormulaError(Exception):
+    """A value or a slope has no formula that is short enough to read."""
+
+
+@functools.cache
+def _parsed(template: str) -> ast.expr:
+    source = template.format("x0", "x1", "x2", out="out").replace("^", "**")
+    return ast.parse(source.replace("·", "*").replace("−", "-"), mode="eval").body
+
+
+def _filled(tree: ast.expr, operand: Callable[[str], Formula]) -> Formula:
+    """Return the formula for a primitive's slope template, with its operands put in."""
+    match tree:
+        case ast.Name(id=name):
+            return operand(name)
+        case ast.Constant(value=int(value) | float(value)):
+            return Number(value)
+        case ast.BinOp(left, op, right):
+            return _ARITHMETIC[_OPERATORS[type(op)]](
+                _filled(left, operand), _filled(right, operand)
+            )
+        case ast.UnaryOp(op, inner):
+            return _ARITHMETIC[_OPERATORS[type(op)]](_filled(inner, operand))
+        case ast.Call(func=ast.Name(id=name), args=arguments):
+            return Call(name, tuple(_filled(argument, operand) for argument in arguments))
+    raise _NoFormulaError
+
+
+def _builtin_name(op: Primitive) -> str | None:
+    return op.name if PRIMITIVES.get(op.name) is op else None
+
+
+class Writer:
+    """Writes the formulas of one element, in terms of the stops before it."""
+
+    def __init__(self, graph: ElementGraph, element: Element) -> None:
+        self.graph, self.element = graph, element
+        #: Whether the formula holds a number or a choice that other elements need not share.
+        self.particular = False
+        self._steps = 0
+
+    def _step(self) -> None:
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise _NoFormulaError
+
+    def _number(self, array: object, flat: int) -> Formula:
+        values = np.asarray(array)
+        self.particular |= bool(values.size > 1 and values.min() != values.max())
+        return Number(float(values.flat[flat]))
+
+    def value(self, node: Tensor, flat: int) -> Formula:
+        """Return an element as its symbol, or else as its formula, or else as its number."""
+        if node in self.graph.stops:
+            return self.graph.stops[node].at(flat).symbol
+        if node.op is not None:
+            steps = self._steps
+            try:
+                formula = self.computed(node, flat)
+                if len(str(formula)) <= _LONGEST * 2 // 3:
+                    return formula
+            except _NoFormulaError:
+                self._steps = steps + 1
+            self.particular = True
+        return self._number(node._data, flat)
+
+    def _input(self, node: Tensor, position: int, flat: int) -> Formula:
+        source, saved = node.inputs[position], node._saved[position]
+        stop = self.graph.stops.get(source) if isinstance(source, Tensor) else None
+        if not isinstance(source, Tensor) or (stop is not None and stop.value is not saved):
+            return self._number(saved, flat)  # or a Parameter that changed between two uses
+        return self.value(source, int(flat))
+
+    def computed(self, node: Tensor, flat: int) -> Formula:
+        """Return the formula by which an element of a node was computed."""
+        self._step()
+        jacobian = self.graph.jacobian(node)
+        name, positions = _builtin_name(jacobian.op), range(len(node.inputs))
+        if isinstance(jacobian, Copy):
+            position, origin = jacobian.origin(flat)
+            return ZERO if position < 0 else self._input(node, position, origin)
+        if isinstance(jacobian, Elementwise):
+            if name == "where":
+                self.particular = True
+                taken = 1 if np.broadcast_to(node._saved[0], node.shape).flat[flat] else 2
+                return self._input(node, taken, jacobian.columns(taken, flat))
+            if any(np.size(saved) > node.size for saved in node._saved):
+                raise _NoFormulaError
+            inputs = [self._input(node, k, jacobian.columns(k, flat)) for k in positions]
+            if name in _ARITHMETIC:
+                return _ARITHMETIC[name](*inputs)
+            return Call(jacobian.op.symbol, tuple(inputs))
+        if isinstance(jacobian, MatrixProduct) and node._saved[0].shape[-1] <= _MOST_TERMS:
+            pairs = zip(jacobian.columns(0, flat), jacobian.columns(1, flat), strict=True)
+            return plus(
+                *(times(self._input(node, 1, j), self._input(node, 0, i)) for i, j in pairs)
+            )
+        if isinstance(jacobian, Reduction):
+            members = np.flatnonzero(jacobian.owners == flat)
+            if len(members) <= _MOST_TERMS:
+                terms = tuple(self._input(node, 0, member) for member in members)
+                return plus(*terms) if name == "sum" else Call(jacobian.op.symbol, terms)
+        if name in ("softmax", "log_softmax"):
+            return Call(name, (self._symbol_of_input(node, flat),))
+        raise _NoFormulaError
+
+    def _symbol_of_input(self, node: Tensor, flat: int) -> Formula:
+        """softmax(z_21) means that element of softmax(z_2), so it needs a symbol to make sense."""
+        if node.inputs[0] not in self.graph.stops:
+            raise _NoFormulaError
+        return self._input(node, 0, flat)
+
+    def slope(self, node: Tensor, flat: int, cone: Cone) -> Formula:
+        """Return the slope of an element by the one element from which the cone starts."""
+        self._step()
+        jacobian, terms = self.graph.jacobian(node), []
+        for position, source in jacobian.sources.items():
+            if source not in cone:
+                continue
+            rows = jacobian.pull(position, identity_rows(np.array([flat])), cone[source])
+            for column, number in zip(rows.column, rows.slope, strict=True):
+                local = self._local(node, flat, position, int(column), float(number))
+                stop = source in self.graph.stops
+                terms.append(times(local, ONE if stop else self.slope(source, int(column), cone)))
+        return plus(*terms)
+
+    def _local(self, node: Tensor, flat: int, position: int, column: int, number: float) -> Formula:
+        """Return the slope of one operation's element by one element of one input."""
+        jacobian = self.graph.jacobian(node)
+        op, name = jacobian.op, _builtin_name(jacobian.op)
+        if isinstance(jacobian, MatrixProduct):
+            term = np.flatnonzero(jacobian.columns(position, flat) == column)[0]
+            return self._input(node, 1 - position, jacobian.columns(1 - position, flat)[term])
+        if op.kind == "move":
+            return Number(number)
+        if name in ("where", "max", "min", "maximum", "minimum", "clip"):  # taken or not
+            self.particular = True
+            return Number(number)
+        if name == "logsumexp":
+            return Call("softmax", (self._symbol_of_input(node, column),))
+        if name in ("softmax", "log_softmax"):
+            self.particular = True
+            named = name == "softmax" and node in self.graph.stops
+
+            def share(k: int) -> Formula:
+                if named:
+                    return self.value(node, k)
+                return Call("softmax", (self._symbol_of_input(node, k),))
+
+            rest = plus(Number(float(column == flat)), negated(share(column)))
+            return times(share(flat), rest) if name == "softmax" else rest
+        if not isinstance(jacobian, Elementwise):
+            raise _NoFormulaError
+
+        def operand(key: str) -> Formula:
+            if key == "out":
+                return self.value(node, flat)
+            return self._input(node, int(key[1]), jacobian.columns(int(key[1]), flat))
+
+        if name == "sigmoid" and self.graph.notation == "wiering" and node in self.graph.stops:
+            return _filled(_parsed("{out}·(1−{out})"), operand)
+        if name == "exp" and node in self.graph.stops:
+            return operand("out")
+        if op.slopes:
+            return _filled(_parsed(op.slopes[position]), operand)
+        if len(node.inputs) == 1:
+            return Call(op.symbol, (operand("x0"),), primed=True)
+        raise _NoFormulaError
+
+    @np.errstate(all="ignore")
+    def slope_by(self, lower: Element) -> Formula | None:
+        """Return ∂element/∂lower with no stop between, or None if it has no short formula."""
+        region = self.graph.region(self.element.stop)
+        if len(region) > 10 * _MOST_STEPS:
+            return None
+        try:
+            formula = self.slope(region[-1], self.element.flat, self.graph.cone(lower, region))
+        except _NoFormulaError:
+            return None
+        return formula if len(str(formula)) <= _LONGEST else None
+
+
+def slope_formula(graph: ElementGraph, upper: Element, lower: Element) -> Formula:
+    """Return ∂upper/∂lower, for elements of neighbouring stops: σ'(z_21), or w_211."""
+    return Writer(graph, upper).slope_by(lower) or Partial(upper.symbol, lower.symbol)
+
+
+@np.errstate(all="ignore")
+def definition(graph: ElementGraph, element: Element) -> Formula | None:
+    """Return how the forward pass computed an element, or None if that has no short formula."""
+    stop, dense = element.stop, graph.dense(element.stop)
+    if stop.node.op is None:
+        return None
+    if dense and dense.weight.shape[0] > _MOST_TERMS:
+        *example, j = (k + 1 for k in element.index)
+        term = times(dense.weight.labelled(["i", j]), dense.source.labelled([*example, "i"]))
+        return plus(Over(("i",), term), dense.bias[j - 1].symbol if dense.bias else ZERO)
+    try:
+        formula = Writer(graph, element).computed(stop.node, element.flat)
+    except _NoFormulaError:
+        return None
+    return formula if len(str(formula)) <= 2 * _LONGEST else None

@@ -1,0 +1,82 @@
+"""Finding the element that a name stands for, however it is typed: w_111, w111, w_{1,1,1}."""
+
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from tinygrad_rl.derivation.formula import Symbol
+from tinygrad_rl.derivation.stops import Element, Stop
+from tinygrad_rl.errors import UnknownNameError
+
+_MOST_LISTED = 12
+
+
+def matches(stops: Sequence[Stop], name: str) -> list[Element]:
+    """Return the elements that a name could stand for. An exact match hides looser ones."""
+    typed = _bare(name)
+    readings = list(_readings(name))
+    found = [
+        element
+        for stop in stops
+        if _bare(stop.symbol.base) in typed
+        for element in _candidates(stop, readings)
+        if any(_bare(str(form)) == typed for form in _shorter_forms(element.symbol))
+    ]
+    return [element for element in found if element.name == name.strip()] or found
+
+
+def find(stops: Sequence[Stop], name: str) -> Element:
+    """Return the one element of that name, or say which names there are."""
+    found = matches(stops, name)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        names = _listed([element.name for element in found])
+        raise UnknownNameError(f"{name!r} is ambiguous. Write one of: {names}.")
+    named = [stop for stop in stops if stop.value.size]
+    named.sort(key=lambda s: (s.symbol.base != name.strip()[:1], s.node.op is not None, s.invented))
+    raise UnknownNameError(
+        f"Nothing in this graph is called {name!r}. Positions count from 1, and the names are: "
+        f"{_listed([_range_of(stop) for stop in named[: _MOST_LISTED + 1]])}."
+    )
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_,^(){}$]", "", unicodedata.normalize("NFKC", name))
+
+
+def _readings(name: str) -> Iterator[list[int]]:
+    """Yield the lists of positions that the digits of a name may mean."""
+    without_call = re.sub(r"#\d+\s*$", "", unicodedata.normalize("NFKC", name))
+    groups = re.findall(r"[0-9]{1,18}", without_call)
+    yield list(map(int, groups))
+    for k in range(max(len(groups) - 2, 0), len(groups)):  # an example's number may follow
+        yield list(map(int, [*groups[:k], *groups[k], *groups[k + 1 :]]))
+
+
+def _candidates(stop: Stop, readings: Sequence[list[int]]) -> set[Element]:
+    axes = [*stop.written, *([0] if stop.batched and stop.shape[0] > 1 else [])]
+    found = set()
+    for numbers in readings:
+        if len(numbers) >= len(axes):
+            position = dict(zip(axes, numbers[len(numbers) - len(axes) :], strict=True))
+            index = tuple(position.get(axis, 1) - 1 for axis in range(len(stop.shape)))
+            if all(0 <= k < length for k, length in zip(index, stop.shape, strict=True)):
+                found.add(stop[index])
+    return found
+
+
+def _shorter_forms(symbol: Symbol) -> Iterator[Symbol]:
+    for scope in {symbol.scope, None}:
+        for call in {symbol.call, None}:
+            yield dataclasses.replace(symbol, scope=scope, call=call)
+
+
+def _range_of(stop: Stop) -> str:
+    first, last = stop.at(0).name, stop.at(stop.value.size - 1).name
+    return first if first == last else f"{first} to {last}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_LISTED]) + (" and more" if len(names) > _MOST_LISTED else "")

@@ -1,0 +1,221 @@
+"""All paths from one element to the output: their sum, their number and the largest of them.
+
+One sweep from the output finds, for each element, the sum and the largest of its paths. The largest
+paths are then read off, so the cost grows with the graph and not with the number of paths.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from heapq import heappop, heappush
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.derivation.differences import rerun
+from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.factors import slope_formula
+from tinygrad_rl.derivation.formula import ONE, Formula, Partial
+from tinygrad_rl.derivation.jacobians import Array, Rows, stacked
+from tinygrad_rl.derivation.stops import Element, Stop
+
+#: The most slopes that are followed back from one stop. Past it, the weakest elements are left out.
+MOST_SLOPES = 3_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """One step of a path: ∂upper/∂lower."""
+
+    upper: Element
+    lower: Element
+    value: float
+    _graph: ElementGraph = field(repr=False)
+    #: The two elements as the graph joins them, before stops that are copies were merged.
+    _joined: tuple[Element, Element] = field(repr=False)
+
+    @property
+    def partial(self) -> Partial:
+        """The step as the chain rule writes it: ∂y_11/∂z_11."""
+        return Partial(self.upper.symbol, self.lower.symbol)
+
+    @cached_property
+    def formula(self) -> Formula:
+        """What the step comes to: σ'(z_11). With no short formula, it is ``partial``."""
+        upper, lower = self._joined
+        formula = ONE if upper == lower else slope_formula(self._graph, upper, lower)
+        return self.partial if isinstance(formula, Partial) else formula
+
+    @property
+    def symbol(self) -> str:
+        """The formula as text."""
+        return str(self.formula)
+
+    def __repr__(self) -> str:
+        return f"<factor {self.symbol} = {self.value:.4g}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Path:
+    """One way by which a variable changes the output. Both tuples start at the output."""
+
+    factors: tuple[Factor, ...]
+    #: Every element on the way, also those that were merged into one stop.
+    elements: tuple[Element, ...] = field(repr=False)
+
+    @property
+    def value(self) -> float:
+        """The product of the factors."""
+        return math.prod(factor.value for factor in self.factors)
+
+
+def _log_size(slopes: Any) -> Any:
+    """Return log|slope|, kept finite: a path with a NaN comes first, and one with a 0 last."""
+    return np.fmax(np.fmin(np.log(np.abs(slopes)), 1e7), -1e4)
+
+
+class _Onward:
+    """For each element of a stop, what the paths from it to the output come to."""
+
+    __slots__ = ("best", "count", "size", "total")
+
+    def __init__(self, length: int) -> None:
+        self.total, self.size, self.count = np.zeros((3, length))
+        self.best = np.full(length, -np.inf)
+
+    def add(self, rows: Rows, upper: _Onward) -> None:
+        row, column, slope = rows
+        np.add.at(self.total, column, slope * upper.total[row])
+        np.add.at(self.size, column, np.abs(slope) * upper.size[row])
+        np.add.at(self.count, column, upper.count[row])
+        np.maximum.at(self.best, column, _log_size(slope) + upper.best[row])
+
+
+class Routes:
+    """The part of a graph through which one variable reaches the output."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, graph: ElementGraph, variable: Element, budget: int = MOST_SLOPES) -> None:
+        self.graph, self.variable, self.output = graph, variable, graph.output
+        self.cone = graph.cone(variable)
+        #: For each stop on the way, the slopes of later stops by it. The output comes first.
+        self.links: dict[Stop, dict[Stop, Rows]] = defaultdict(dict)
+        #: False if there were too many slopes to follow them all.
+        self.complete = True
+        self._budget = budget
+        self._onward: dict[Stop, _Onward] = {}
+        top, flat = self.output.stop, self.output.flat
+        if top.node in self.cone and self.cone[top.node].flat[flat]:
+            start = self._onward[top] = _Onward(top.value.size)
+            start.total[flat] = start.size[flat] = start.count[flat] = 1
+            start.best[flat] = 0
+        for stop in reversed(graph.stops.values()):
+            if stop in self._onward and stop is not variable.stop:
+                for lower, rows in self._slopes(stop).items():
+                    self.links[lower][stop] = rows
+                    if lower not in self._onward:
+                        self._onward[lower] = _Onward(lower.value.size)
+                    self._onward[lower].add(rows, self._onward[stop])
+        end = self._onward.get(variable.stop) or _Onward(variable.stop.value.size)
+        #: The sum of the paths, the sum of their sizes, and their number.
+        self.total, self.size, self.count = (
+            float(sums[variable.flat]) for sums in (end.total, end.size, end.count)
+        )
+        if not self.complete:
+            self._total_from_first_steps()
+
+    def elements_of(self, stop: Stop) -> Array:
+        """Return the flat positions of a stop that lie on a path."""
+        return np.flatnonzero(self._onward[stop].count)
+
+    def _slopes(self, stop: Stop) -> dict[Stop, Rows]:
+        elements = self.elements_of(stop)
+        if len(elements) > 16:
+            sample = elements[:: len(elements) // 8]
+            work = self.graph.slopes(stop, sample, self.cone)[1] / len(sample)
+            if work * len(elements) > self._budget:
+                self.complete = False
+                moved = np.ravel(self._moved[stop.node] - self._unmoved[stop.node])[elements]
+                promise = self._onward[stop].best[elements] + _log_size(moved)
+                most = max(int(self._budget / work / 4), 8)
+                elements = np.sort(elements[np.argsort(-promise)[:most]])
+        return self.graph.slopes(stop, elements, self.cone)[0]
+
+    @cached_property
+    def _moved(self) -> dict[Any, Any]:
+        return rerun(self.graph, self.variable, 1e-6)
+
+    @cached_property
+    def _unmoved(self) -> dict[Any, Any]:
+        return rerun(self.graph, self.variable, 0.0)
+
+    def _total_from_first_steps(self) -> None:
+        """Add up δ times the first factor, where the δ come from one backward sweep."""
+        graph, terms = self.graph, []
+        for stop in graph.stops.values():
+            if stop.node in self.cone and self.variable.stop in graph.sources(stop):
+                cone = graph.cone(self.variable, graph.region(stop))
+                delta = graph.gradient(stop).ravel()
+                elements = np.flatnonzero(cone.get(stop.node, False))
+                if len(elements) and (found := graph.slopes(stop, elements, cone)[0]):
+                    rows = found[self.variable.stop]
+                    terms.append(Rows(rows.row, rows.column, rows.slope * delta[rows.row]))
+        products = stacked(terms).slope
+        self.total, self.size = float(products.sum()), float(np.abs(products).sum())
+
+    def _steps_from(self, stop: Stop, flat: int, most: int) -> list[tuple[float, Any]]:
+        """Return the most promising steps toward the output, as (log size, step), best first."""
+        steps = []
+        for upper, rows in self.links[stop].items():
+            entries = np.flatnonzero(rows.column == flat)
+            sizes = _log_size(rows.slope[entries]) + self._onward[upper].best[rows.row[entries]]
+            for k in np.argsort(-sizes, kind="stable")[:most]:
+                step = (upper, int(rows.row[entries[k]]), float(rows.slope[entries[k]]))
+                steps.append((float(sizes[k]), step))
+        return sorted(steps, key=lambda pair: -pair[0])[:most]
+
+    def largest(self, most: int) -> Iterator[Path]:
+        """Yield up to ``most`` paths, the largest in size first."""
+        tie_break = itertools.count()
+        # A trail is (step, earlier trail). Each path leaves an earlier one at a single step.
+        start = ((self.variable.stop, self.variable.flat, 1.0), None)
+        queue: list[tuple[float, int, Any]] = [(0.0, next(tie_break), start)] if self.count else []
+        known: dict[tuple[Stop, int], list[tuple[float, Any]]] = {}
+        for _ in range(most):
+            if not queue:
+                return
+            loss, _, trail = heappop(queue)
+            while (here := trail[0][:2])[0] is not self.output.stop:
+                if here not in known:
+                    with np.errstate(all="ignore"):
+                        known[here] = self._steps_from(*here, most)
+                (best, step), *others = known[here]
+                for size, other in others:
+                    heappush(queue, (loss + best - size, next(tie_break), (other, trail)))
+                trail = (step, trail)
+            yield self._path(trail)
+
+    def _path(self, trail: Any) -> Path:
+        elements, slopes = [], []
+        while trail is not None:
+            (stop, flat, slope), trail = trail
+            elements.append(stop.at(flat))
+            slopes.append(slope)
+        steps = list(zip(elements, elements[1:], slopes, strict=False))
+        real = [step for step in steps if self.graph.copied_from(step[0]) is None]
+        real = real or [(self.variable, self.variable, 1.0)]
+        # Copies merge into one stop. It keeps the newest name that the user or a layer gave it.
+        names = [self.output]
+        for (_, lower, _), (upper, _, _) in itertools.pairwise(real):
+            names.append(upper if lower.stop.invented else lower)
+        names.append(self.variable)
+        factors = (
+            Factor(names[k], names[k + 1], slope, self.graph, (upper, lower))
+            for k, (upper, lower, slope) in enumerate(real)
+        )
+        return Path(tuple(factors), tuple(elements))

@@ -1,0 +1,229 @@
+"""The stops of a chain rule: which tensors they are, and what their elements are called."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.names import LayerName, Scope
+from tinygrad_rl.derivation.formula import Label, Symbol
+from tinygrad_rl.errors import ArgumentError
+
+NOTATIONS = ("yang-ying", "wiering")
+
+
+@dataclass(eq=False, slots=True)
+class Stop:
+    """A tensor at which the chain rule stops, with the value that the forward pass saw."""
+
+    node: Tensor
+    value: Any
+    #: The symbol of the whole tensor. An element's symbol adds its position.
+    symbol: Symbol
+    #: For a tensor that a layer named: "w", "b", "z" or "y", the layer's number and its network.
+    role: str | None = None
+    layer: int | None = None
+    scope: Scope | None = None
+    #: Whether the first axis counts the members of a batch.
+    batched: bool = False
+    #: The axes whose position is written. Others have length 1.
+    written: tuple[int, ...] = ()
+    #: Whether positions go in brackets, as in w_IH(1,2).
+    bracketed: bool = False
+    #: Whether we made the name up, because the tensor has none.
+    invented: bool = False
+
+    @property
+    def name(self) -> str:
+        """The name of the whole tensor, qualified as far as is needed: ``critic.w_1``."""
+        return str(self.symbol)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape  # type: ignore[no-any-return]
+
+    def __getitem__(self, index: int | tuple[int, ...]) -> Element:
+        """Return the element at a NumPy index, counted from 0."""
+        return Element(self, tuple(map(int, index if isinstance(index, tuple) else (index,))))
+
+    def at(self, flat: int) -> Element:
+        """Return the element at a position of the flattened tensor."""
+        return self[np.unravel_index(flat, self.shape) if self.shape else ()]  # type: ignore[index]
+
+    def labelled(self, labels: Sequence[Label], value: float | None = None) -> Symbol:
+        """Return the symbol with a position, counted from 1, or a letter on each axis."""
+        whole, shown = self.symbol, tuple(labels[axis] for axis in self.written)
+        example = labels[0] if self.batched and self.shape[0] > 1 else None
+        below, after = ((), shown) if self.bracketed else (shown, ())
+        return Symbol(
+            whole.base, whole.subscript + below, after, example, whole.scope, whole.call, value
+        )
+
+    def __repr__(self) -> str:
+        return f"<stop {self.name} of shape {self.shape}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Element:
+    """One number of a stop. Its index counts from 0, as in NumPy, and its symbol from 1."""
+
+    stop: Stop
+    index: tuple[int, ...]
+
+    @property
+    def flat(self) -> int:
+        return int(np.ravel_multi_index(self.index, self.stop.shape)) if self.index else 0
+
+    @property
+    def value(self) -> float:
+        return float(self.stop.value[self.index])
+
+    @property
+    def symbol(self) -> Symbol:
+        return self.stop.labelled([k + 1 for k in self.index], self.value)
+
+    @property
+    def name(self) -> str:
+        return str(self.symbol)
+
+    def __repr__(self) -> str:
+        return f"<element {self.name}>"
+
+
+def stops_of(
+    nodes: Sequence[Tensor], keep: Collection[Tensor], notation: str, root_name: str
+) -> dict[Tensor, Stop]:
+    """Return the stops among a graph's nodes, oldest first. The last node is the root."""
+    if notation not in NOTATIONS:
+        raise ArgumentError(f"Unknown notation {notation!r}. Use {' or '.join(NOTATIONS)}.")
+    root = nodes[-1]
+    seen = {}
+    for node in reversed(nodes):  # a Parameter may have changed since the forward pass
+        for source, saved in zip(node.inputs, node._saved, strict=True):
+            if isinstance(source, Parameter):
+                seen[source] = saved
+    every = root.name is None or not isinstance(root.name, LayerName)
+    every = every and not any(node.op and node.name for node in nodes[:-1])
+    taken = {node.name.partition("_")[0] for node in nodes if node.name}
+    step_letter, leaf_letter = _free("vst", taken), _free("upq", taken)
+    steps, leaves = itertools.count(1), itertools.count(1)
+
+    stops = {}
+    for node in nodes:
+        if node.name:
+            symbol = _symbol_for(node.name)
+        elif node is root:
+            symbol = Symbol(_free([root_name, "f", "out"], taken))
+        elif node in keep or (node.requires_grad and (every or node.op is None)):
+            letter, count = (step_letter, steps) if node.op else (leaf_letter, leaves)
+            symbol = Symbol(letter, (next(count),))
+        else:
+            continue
+        stops[node] = _stop(node, seen.get(node, node._data), symbol)
+    if notation == "wiering":
+        _rename_after_wiering(list(stops.values()))
+    _qualify([stop for stop in stops.values() if not stop.invented])
+    return stops
+
+
+def _free(choices: Sequence[str], taken: Collection[str]) -> str:
+    more = (choices[0] + "′" * count for count in itertools.count(1))
+    return next(name for name in itertools.chain(choices, more) if name not in taken)
+
+
+def _symbol_for(name: str) -> Symbol:
+    if isinstance(name, LayerName):
+        return Symbol(name.role, () if name.layer is None else (name.layer,))
+    match = re.fullmatch(r"([^\W\d_])_([A-Za-z0-9]+)", name)
+    return Symbol(match[1], (match[2],)) if match else Symbol(name)
+
+
+def _stop(node: Tensor, value: Any, symbol: Symbol) -> Stop:
+    stop, name = Stop(node, value, symbol, invented=not node.name), node.name
+    if isinstance(name, LayerName):
+        stop.scope = name.scope
+        if name.layer is not None:
+            stop.role, stop.layer = name.role, name.layer
+            stop.batched = not isinstance(node, Parameter) and value.ndim in (2, 4)
+    if stop.role or value.size > 1:
+        stop.written = tuple(range(stop.batched, value.ndim))
+    return stop
+
+
+#: Wiering's letters for a network of one layer and of two, by role and layer.
+_WIERING = {
+    1: {"y0": "X", "w1": "w", "b1": "b", "z1": "net", "y1": "Y"},
+    2: {
+        **{"y0": "I", "w1": "w_IH", "b1": "b_H", "z1": "net_H", "y1": "H"},
+        **{"w2": "w_HO", "b2": "b_O", "z2": "net_O", "y2": "O"},
+    },
+}
+
+
+def _rename_after_wiering(stops: Sequence[Stop]) -> None:
+    layers: dict[Scope | None, set[str]] = defaultdict(set)
+    depths: Counter[Scope | None] = Counter()
+    for stop in stops:
+        if stop.layer is not None:
+            layers[stop.scope].add(f"{stop.role}{stop.layer}")
+            if stop.role == "w":
+                depths[stop.scope] = max(depths[stop.scope], stop.layer)
+    for stop in stops:
+        if stop.layer is None:
+            continue
+        depth, key = depths[stop.scope], f"{stop.role}{stop.layer}"
+        if key == f"z{depth}" and f"y{depth}" not in layers[stop.scope]:
+            key = f"y{depth}"  # a linear output unit is its own net input
+        letters = _WIERING.get(depth, {}).get(key)
+        if letters is None:
+            base = {"y": "a", "z": "net"}.get(stop.symbol.base, stop.symbol.base)
+            stop.symbol = Symbol(base, stop.symbol.subscript)
+            continue
+        base, _, below = letters.partition("_")
+        stop.symbol, stop.bracketed = Symbol(base, (below,) if below else ()), bool(below)
+        if stop.layer == depth and stop.shape[-1:] == (1,):  # a lone output needs no number
+            stop.written = stop.written[:-1]
+
+
+def _qualify(stops: Sequence[Stop]) -> None:
+    """Tell equal names apart: by network, and within one network by the order of use."""
+    owners: dict[Symbol, dict[Scope | None, None]] = defaultdict(dict)
+    for stop in stops:
+        owners[stop.symbol][stop.scope] = None
+    clashing = {scope for scopes in owners.values() if len(scopes) > 1 for scope in scopes}
+    labels = _scope_labels([s.scope for s in stops if s.scope and s.scope in clashing])
+    groups: dict[tuple[Symbol, Scope | None], list[Stop]] = defaultdict(list)
+    for stop in stops:
+        groups[stop.symbol, stop.scope].append(stop)
+    for (symbol, scope), group in groups.items():
+        for call, stop in enumerate(group, 1):
+            stop.symbol = Symbol(
+                symbol.base,
+                symbol.subscript,
+                scope=labels.get(scope),
+                call=call if len(group) > 1 else None,
+            )
+
+
+def _scope_labels(scopes: Sequence[Scope]) -> dict[Scope | None, str]:
+    """Name each network by the shortest path that is its own, or else by a number."""
+    paths: dict[Scope, list[str]] = {}
+    for scope in dict.fromkeys(scopes):
+        paths[scope], outer = [scope.name or scope.kind], scope.parent
+        while outer is not None and outer.name:
+            paths[scope].insert(0, outer.name)
+            outer = outer.parent
+    short = Counter(path[-1] for path in paths.values())
+    names = {s: path[-1] if short[path[-1]] == 1 else ".".join(path) for s, path in paths.items()}
+    uses: Counter[str] = Counter(names.values())
+    numbers = {name: itertools.count(1) for name, count in uses.items() if count > 1}
+    return {
+        s: f"{name}{next(numbers[name])}" if name in numbers else name for s, name in names.items()
+    }

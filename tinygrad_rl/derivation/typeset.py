@@ -1,0 +1,222 @@
+"""Formulas as Unicode text, ASCII and HTML. A style is called with a formula or with words."""
+
+import html
+import math
+import unicodedata
+
+from tinygrad_rl.derivation.formula import (
+    Call,
+    Chain,
+    Formula,
+    Label,
+    Number,
+    Over,
+    Partial,
+    Power,
+    Product,
+    Sum,
+    Symbol,
+    Words,
+    raised,
+    split,
+)
+
+_RAISED = str.maketrans("0123456789n()", "⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ⁽⁾")
+_IN_ASCII = {
+    **{"∂": "d", "·": "*", "×": "*", "−": "-", "Σ": "sum", "′": "'", "←": "<-", "→": "->"},
+    **{"✓": "ok", "✗": "MISMATCH", "…": "...", "½": "1/2", "²": "^2", "√": "sqrt", "≈": "~"},
+    **{"—": "-", "–": "-", "±": "+-", "≤": "<=", "≥": ">=", "∞": "inf", "÷": "/"},
+}
+
+
+def greek_name(character: str) -> str | None:
+    """Return "delta" for δ and "Delta" for Δ, or None if it is no plain Greek letter."""
+    match unicodedata.name(character, "").replace("LAMDA", "LAMBDA").split():
+        case ["GREEK", "SMALL", "LETTER", name]:
+            return name.lower()
+        case ["GREEK", "CAPITAL", "LETTER", name]:
+            return name.title()
+    return None
+
+
+def in_ascii(text: str) -> str:
+    """Spell out the mathematics in a text, and escape whatever else is not ASCII."""
+    spelled = "".join(c if c.isascii() else _IN_ASCII.get(c) or greek_name(c) or c for c in text)
+    return spelled.encode("ascii", "backslashreplace").decode()
+
+
+def _is_negative(formula: Formula) -> bool:
+    if isinstance(formula, Chain):
+        return _is_negative(formula.factors[0])
+    return split(formula)[0] < 0
+
+
+class Style:
+    """Unicode text. The other styles change how the pieces are spelled, not how they nest."""
+
+    dot, wide_dot, minus = "·", " · ", "−"
+
+    def __init__(self, digits: int = 4) -> None:
+        self.digits = digits
+
+    def __call__(self, formula: Formula | str) -> str:
+        match formula:
+            case str(text):
+                return self.words(text)
+            case Words(text):
+                return self.inline_words(text)
+            case Symbol():
+                return self.symbol(formula)
+            case Number(value):
+                return self.number(value)
+            case Call(name, arguments, primed):
+                return self.function(name, primed) + self.brackets(", ".join(map(self, arguments)))
+            case Partial(top, bottom):
+                return self.partial(self(top), self(bottom))
+            case Over(letters, body):
+                return f"{self.sigma(letters)} {self._factor(body, first=True)}"
+            case Chain(factors):
+                return self._multiplied(factors, self.wide_dot)
+            case Sum(terms):
+                return self(terms[0]) + "".join(map(self._later_term, terms[1:]))
+            case Power(base, exponent) if not _divides(formula):
+                bare = isinstance(base, (Symbol, Call, Number)) and not _is_negative(base)
+                return self.power(self(base) if bare else self.brackets(self(base)), exponent)
+        return self._product(*split(formula))
+
+    def _later_term(self, term: Formula) -> str:
+        coefficient, factors = split(term)
+        if coefficient < 0:
+            return f" {self.minus} {self._product(-coefficient, factors, first=False)}"
+        return f" + {self._product(coefficient, factors, first=False)}"
+
+    def _factor(self, factor: Formula, first: bool) -> str:
+        loose = isinstance(factor, Sum) or (not first and _is_negative(factor))
+        return self.brackets(self(factor)) if loose else self(factor)
+
+    def _multiplied(self, factors: tuple[Formula, ...], dot: str, first: bool = True) -> str:
+        return dot.join(self._factor(f, first and k == 0) for k, f in enumerate(factors))
+
+    def _product(self, coefficient: float, factors: tuple[Formula, ...], first: bool = True) -> str:
+        above = [factor for factor in factors if not _divides(factor)]
+        below = [raised(f.base, Number(-split(f.exponent)[0])) for f in _divisors(factors)]
+        size = abs(coefficient)
+        if factors and 1e-9 < size < 1 and abs(1 / size - round(1 / size)) < 1e-9:
+            below.insert(0, Number(round(1 / size)))  # the mean of 32 is x/32, not 0.03125·x
+        elif size != 1:
+            above.insert(0, Number(size))
+        top = self._multiplied(tuple(above), self.dot, first and coefficient > 0) or "1"
+        sign = self.minus if coefficient < 0 else ""
+        if not below:
+            return sign + top
+        bottom = self._multiplied(tuple(below), self.dot, first=False)
+        several = len(below) > 1 or isinstance(below[0], (Product, Partial))
+        return f"{sign}{top}/{self.brackets(bottom) if several else bottom}"
+
+    def words(self, text: str) -> str:
+        """Return the user's or our own words, as they are."""
+        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+    def inline_words(self, text: str) -> str:
+        return self.words(text)
+
+    def number(self, value: float) -> str:
+        whole = math.isfinite(value) and 10**self.digits <= abs(value) < 1e7 and value % 1 == 0
+        return f"{value:.0f}" if whole else f"{value + 0.0:.{self.digits}g}"
+
+    def symbol(self, symbol: Symbol) -> str:
+        text = self.words(f"{symbol.scope}.{symbol.base}" if symbol.scope else symbol.base)
+        if symbol.subscript:
+            text += "_" + self.words(joined(symbol.subscript, "_"))
+        if symbol.arguments:
+            text += f"({','.join(map(str, symbol.arguments))})"
+        if symbol.example is not None:
+            text += self.example(symbol.example)
+        return text + (f"#{symbol.call}" if symbol.call else "")
+
+    def example(self, label: Label) -> str:
+        return (
+            f"({label})".translate(_RAISED) if label == "n" or type(label) is int else f"^({label})"
+        )
+
+    def function(self, name: str, primed: bool) -> str:
+        return self.words(name) + "'" * primed
+
+    def brackets(self, inside: str) -> str:
+        return f"({inside})"
+
+    def partial(self, top: str, bottom: str) -> str:
+        return f"{self.words('∂')}{top}/{self.words('∂')}{bottom}"
+
+    def sigma(self, letters: tuple[str, ...]) -> str:
+        return f"{self.words('Σ')}_{''.join(letters)}"
+
+    def power(self, base: str, exponent: Formula) -> str:
+        if exponent == Number(2):
+            return base + self.words("²")
+        bare = isinstance(exponent, (Symbol, Number))
+        return f"{base}^{self(exponent) if bare else self.brackets(self(exponent))}"
+
+
+def _divides(factor: Formula) -> bool:
+    return bool(_divisors((factor,)))
+
+
+def _divisors(factors: tuple[Formula, ...]) -> list[Power]:
+    powers = [factor for factor in factors if isinstance(factor, Power)]
+    return [p for p in powers if isinstance(p.exponent, Number) and p.exponent.value < 0]
+
+
+def joined(subscript: tuple[Label, ...], separator: str) -> str:
+    """Return 111, but 1_12_3 where the parts could not be told apart."""
+    parts = list(map(str, subscript))
+    return ("" if all(len(part) == 1 for part in parts) else separator).join(parts)
+
+
+class Ascii(Style):
+    """Text for any console."""
+
+    dot, wide_dot, minus = "*", " * ", "-"
+
+    def words(self, text: str) -> str:
+        return in_ascii(super().words(text))
+
+    def example(self, label: Label) -> str:
+        return f"^({label})"
+
+
+class Html(Style):
+    """Markup of <i>, <sub> and <sup> alone, which browsers and Graphviz labels both take."""
+
+    def words(self, text: str) -> str:
+        return html.escape(super().words(text))
+
+    def number(self, value: float) -> str:
+        return super().number(value).replace("-", "−")
+
+    def symbol(self, symbol: Symbol) -> str:
+        text = self.words(f"{symbol.scope}.") if symbol.scope else ""
+        text += f"<i>{self.words(symbol.base)}</i>" if symbol.base.strip() else ""
+        if symbol.subscript:
+            text += f"<sub>{self.words(joined(symbol.subscript, ','))}</sub>"
+        if symbol.arguments:
+            text += f"({','.join(map(str, symbol.arguments))})"
+        return text + (f"<sup>{marks}</sup>" if (marks := superscript(symbol)) else "")
+
+    def function(self, name: str, primed: bool) -> str:
+        return self.words(name) + "′" * primed
+
+    def sigma(self, letters: tuple[str, ...]) -> str:
+        return f"Σ<sub>{''.join(letters)}</sub>"
+
+    def power(self, base: str, exponent: Formula) -> str:
+        return f"{base}<sup>{self(exponent)}</sup>"
+
+
+def superscript(symbol: Symbol) -> str:
+    """Return what a typeset symbol carries above: (example) and [call]."""
+    example = "" if symbol.example is None else f"({symbol.example})"
+    return example + (f"[{symbol.call}]" if symbol.call else "")
+
+
+TEXT, ASCII, HTML = Style(), Ascii(), Html()
