@@ -165,6 +165,16 @@ class ElementGraph:
                 cone[node] = marked
         return cone
 
+    def row(self, element: Element) -> dict[Stop, Array]:
+        """Return the slopes of one element by each stop before it, in the shape of that stop."""
+        nodes = [*self.region(element.stop), *(s.node for s in self.sources(element.stop))]
+        everything = {node: np.ones(node.shape, bool) for node in nodes}
+        found = self.slopes(element.stop, np.array([element.flat]), everything)[0]
+        return {
+            stop: np.bincount(rows.column, rows.slope, stop.value.size).reshape(stop.shape)
+            for stop, rows in found.items()
+        }
+
     @np.errstate(all="ignore")
     def slopes(self, stop: Stop, elements: Array, cone: Cone) -> tuple[dict[Stop, Rows], int]:
         """Return the slopes of some elements by the stops before them, and the work that took.

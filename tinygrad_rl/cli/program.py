@@ -1,0 +1,61 @@
+"""What all subcommands share: the parser, the exit codes and the console."""
+
+import argparse
+import importlib
+import importlib.util
+import io
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from tinygrad_rl.derivation.layout import for_console
+from tinygrad_rl.errors import ArgumentError, TinygradError
+
+#: The modules of this package that each add one subcommand, by ``register(commands)``.
+COMMANDS = ("explain", "train", "evaluate")
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises on bad input, and takes ``-1,0.5`` and ``-1e-3`` as values and not as options."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)")
+
+    def error(self, message: str) -> NoReturn:
+        raise ArgumentError(f"{message}. See {self.prog} --help.")
+
+    def format_help(self) -> str:
+        return for_console(super().format_help())
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="tinygrad-rl", description="The autodiff engine that shows its work.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in COMMANDS:
+        if importlib.util.find_spec(f"tinygrad_rl.cli.{name}"):
+            importlib.import_module(f"tinygrad_rl.cli.{name}").register(commands)
+    parser.set_defaults(run=lambda arguments: parser.print_help())
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. Return 0, or 2 after one line on bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        arguments = _parser().parse_args(argv)
+        status: int | None = arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (TinygradError, OSError) as error:
+        line = " ".join(f"tinygrad-rl: {error}".splitlines())
+        print(for_console(line, sys.stderr), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status or 0

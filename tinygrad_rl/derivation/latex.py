@@ -1,0 +1,85 @@
+"""Formulas as LaTeX that pdflatex compiles with amsmath and amssymb, whatever the names hold."""
+
+import math
+import re
+import unicodedata
+
+from tinygrad_rl.derivation.formula import Formula, Symbol
+from tinygrad_rl.derivation.typeset import Style, greek_name, joined, superscript
+
+_MATHEMATICS = {
+    **{"∂": r"\partial", "·": r"\cdot", "×": r"\times", "−": "-", "′": "{}'", "←": r"\leftarrow"},
+    **{"✓": r"\checkmark", "✗": r"\boldsymbol{\times}", "…": r"\ldots", "½": r"\tfrac{1}{2}"},
+    **{"²": "{}^2", "→": r"\rightarrow", "ο": "o", "≈": r"\approx", "√": r"\surd"},
+}
+_CAPITALS = "ΓΔΘΛΞΠΣΥΦΨΩ"  # LaTeX has no command for those that look like Latin letters
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0307\u0308\u030c", "`'^~=.\"v", strict=True))
+_ESCAPED = {
+    **{c: "\\" + c for c in "#$%&_{}"},
+    **{"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
+    **{'"': r"\texttt{\char34}", "`": r"\texttt{\char18}", "-": "-{}"},
+}
+
+
+def _in_mathematics(character: str) -> str | None:
+    if character in _MATHEMATICS:
+        return _MATHEMATICS[character]
+    if "α" <= character <= "ω" or character in _CAPITALS:
+        return f"\\{name}" if (name := greek_name(character)) else None
+    return None
+
+
+def _in_text(character: str) -> str:
+    if character.isascii():
+        return _ESCAPED.get(character, character)
+    if command := _in_mathematics(character):
+        return f"${command}$"
+    letter, *marks = unicodedata.normalize("NFD", character)
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return f"[U+{ord(character):04X}]"  # the standard fonts have no such letter
+
+
+class Latex(Style):
+    """A formula comes out for math mode, and words for text mode."""
+
+    dot, wide_dot, minus = r" \cdot ", r" \cdot ", "-"
+
+    def words(self, text: str) -> str:
+        return "".join(map(_in_text, super().words(text)))
+
+    def inline_words(self, text: str) -> str:
+        if len(text) == 1 and (command := _in_mathematics(text)):
+            return f"{{{command}}}"
+        return rf"\text{{{self.words(text)}}}"
+
+    def _name(self, text: str) -> str:
+        return text if re.fullmatch("[A-Za-z]", text) else self.inline_words(text)
+
+    def number(self, value: float) -> str:
+        if not math.isfinite(value):
+            return r"\text{NaN}" if math.isnan(value) else "-" * (value < 0) + r"\infty"
+        digits, _, exponent = super().number(value).partition("e")
+        return rf"{digits}{{\times}}10^{{{int(exponent)}}}" if exponent else digits
+
+    def symbol(self, symbol: Symbol) -> str:
+        text = self.inline_words(f"{symbol.scope}.") if symbol.scope else ""
+        text += self._name(symbol.base)
+        if symbol.subscript:
+            text += f"_{{{joined(symbol.subscript, ',')}}}"
+        if marks := superscript(symbol):
+            text += f"^{{{marks}}}"
+        return text + (f"({','.join(map(str, symbol.arguments))})" if symbol.arguments else "")
+
+    def function(self, name: str, primed: bool) -> str:
+        return self._name(name) + "'" * primed
+
+    def partial(self, top: str, bottom: str) -> str:
+        return rf"\frac{{\partial {top}}}{{\partial {bottom}}}"
+
+    def sigma(self, letters: tuple[str, ...]) -> str:
+        return rf"\sum_{{{','.join(letters)}}}"
+
+    def power(self, base: str, exponent: Formula) -> str:
+        return f"{{{base}}}^{{{self(exponent)}}}"

@@ -1,0 +1,188 @@
+"""A worked text as blocks of prose, equations and tables, and its form in each medium."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from tinygrad_rl.derivation.formula import Formula
+from tinygrad_rl.derivation.latex import Latex
+from tinygrad_rl.derivation.typeset import Ascii, Html, Style, in_ascii
+from tinygrad_rl.errors import ArgumentError
+
+#: Words and formulas in turn.
+Phrase: TypeAlias = Sequence[str | Formula]
+
+
+class Line(NamedTuple):
+    """``left = right[0] = right[1]``, then a note. With no left side, it goes on from above."""
+
+    left: Formula | None
+    right: Sequence[Formula]
+    note: Phrase = ()
+    relation: str = "="
+
+
+@dataclass
+class Prose:
+    phrase: Phrase
+    #: Whether it starts a new part, with some room above.
+    heading: bool = False
+
+
+@dataclass
+class Equations:
+    lines: Sequence[Line]
+    indent: int = 2
+
+
+@dataclass
+class Table:
+    """The first row is the head. The first column is aligned left, and the others right."""
+
+    rows: Sequence[Sequence[str | Formula]]
+
+
+Block: TypeAlias = Prose | Equations | Table
+
+
+def _fits(text: str, stream: Any) -> bool:
+    try:
+        text.encode(getattr(stream, "encoding", None) or "utf-8")
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def for_console(text: str, stream: Any = None) -> str:
+    """Return a text as it is, or in ASCII if a stream, by default stdout, cannot take it."""
+    return text if _fits(text, stream or sys.stdout) else in_ascii(text)
+
+
+def _text_lines(block: Block, style: Style) -> Iterable[str]:
+    if isinstance(block, Prose):
+        yield "\n" * block.heading + "".join(map(style, block.phrase))
+    elif isinstance(block, Table):
+        cells = [list(map(style, row)) for row in block.rows]
+        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        for name, *row in cells:
+            yield "   ".join([f"  {name:{first}}", *map(str.rjust, row, widths)]).rstrip()
+    else:
+        lefts = [style(line.left) if line.left else "" for line in block.lines]
+        width = block.indent + max(map(len, lefts))
+        for left, line in zip(lefts, block.lines, strict=True):
+            right = " = ".join(map(style, line.right))
+            note = "".join(map(style, line.note))
+            yield f"{left:>{width}} {style(line.relation) or ' '} {right}        {note}".rstrip()
+
+
+def _latex_phrase(phrase: Phrase, style: Latex) -> str:
+    return "".join(style(part) if isinstance(part, str) else f"${style(part)}$" for part in phrase)
+
+
+def _latex_block(block: Block, style: Latex) -> str:
+    if isinstance(block, Prose):
+        return "\\par\\medskip\\noindent " * block.heading + _latex_phrase(block.phrase, style)
+    if isinstance(block, Table):
+        head, *body = (
+            " & ".join(style.inline_words(c) if isinstance(c, str) else style(c) for c in row)
+            for row in block.rows
+        )
+        columns = "l" + "r" * (len(block.rows[0]) - 1)
+        rows = " \\\\\n".join(body)
+        return f"\\[\\begin{{array}}{{{columns}}}\n{head} \\\\ \\hline\n{rows}\n\\end{{array}}\\]"
+    lines = []
+    for line in block.lines:
+        relation = {"←": r"\leftarrow", "": r"\quad"}.get(line.relation, line.relation)
+        left, right = style(line.left) if line.left else "", " = ".join(map(style, line.right))
+        note = rf" \qquad \text{{{_latex_phrase(line.note, style)}}}" if line.note else ""
+        lines.append(f"{left} &{relation} {right}{note}".lstrip())
+    return "\\begin{align*}\n" + " \\\\\n".join(lines) + "\n\\end{align*}"
+
+
+def _html_block(block: Block, style: Html) -> str:
+    def cell(content: str, side: str) -> str:
+        return f'<td style="text-align:{side};padding:.15em .3em;border:0">{content}</td>'
+
+    if isinstance(block, Prose):
+        above = ".9em" if block.heading else ".3em"
+        return f'<p style="margin:{above} 0 .3em">{"".join(map(style, block.phrase))}</p>'
+    if isinstance(block, Table):
+        rows = [
+            cell(style(name), "left") + "".join(cell("&emsp;" + style(c), "right") for c in row)
+            for name, *row in block.rows
+        ]
+    else:
+        rows = [
+            cell(
+                style(line.left) if line.left else "", "right;white-space:nowrap;vertical-align:top"
+            )
+            + cell(
+                f"{line.relation or '&emsp;'} {' = '.join(map(style, line.right))}"
+                + (f"&emsp;&emsp;{''.join(map(style, line.note))}" if line.note else ""),
+                "left",
+            )
+            for line in block.lines
+        ]
+    body = "".join(f'<tr style="background:none">{row}</tr>' for row in rows)
+    return f'<table style="border-collapse:collapse;font-size:1em;margin:0 0 0 1em">{body}</table>'
+
+
+_DOCUMENT = r"""\documentclass{article}
+\usepackage[a4paper,margin=15mm]{geometry}
+\usepackage{amsmath,amssymb}
+\allowdisplaybreaks
+\pagestyle{empty}
+\begin{document}
+\noindent
+%s
+\end{document}
+"""
+
+
+class Worked:
+    """Something that writes itself out: for a console, for LaTeX and for a notebook."""
+
+    def blocks(self) -> Sequence[Block]:
+        """Return the content, which is the same in every medium."""
+        raise NotImplementedError
+
+    def text(self, *, ascii: bool = False, digits: int = 4) -> str:
+        """Return plain text, with numbers to so many significant digits."""
+        style = (Ascii if ascii else Style)(_checked(digits))
+        lines = (line for block in self.blocks() for line in _text_lines(block, style))
+        return "\n".join(lines).lstrip("\n")
+
+    def latex(self, *, document: bool = False, digits: int = 4) -> str:
+        """Return LaTeX that needs amsmath and amssymb, or a whole document."""
+        style = Latex(_checked(digits))
+        body = "\n".join(_latex_block(block, style) for block in self.blocks())
+        return _DOCUMENT % body if document else body
+
+    def html(self, *, digits: int = 4) -> str:
+        """Return a fragment of HTML that needs no script or style sheet."""
+        style = Html(_checked(digits))
+        body = "".join(_html_block(block, style) for block in self.blocks())
+        return f'<div class="tex2jax_ignore mathjax_ignore" style="font-family:serif">{body}</div>'
+
+    def console_text(self, *, digits: int = 4) -> str:
+        """Return the text, in ASCII if stdout cannot show the mathematics."""
+        text = self.text(digits=digits)
+        return text if _fits(text, sys.stdout) else self.text(ascii=True, digits=digits)
+
+    def __repr__(self) -> str:
+        return self.console_text()
+
+    def _repr_html_(self) -> str:
+        return self.html()
+
+    def _repr_latex_(self) -> str:
+        return self.latex()
+
+
+def _checked(digits: int) -> int:
+    if not isinstance(digits, int) or not 1 <= digits <= 17:
+        raise ArgumentError(f"digits must be a whole number from 1 to 17, and got {digits!r}.")
+    return digits
