@@ -1,0 +1,172 @@
+"""Why a gradient mismatches although its rules are right: a kink inside, a cut, or an inf.
+
+The function is recorded at five points along the element, and the graphs are read side by side.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_rl.checking.comparison import Comparison, Mismatch
+from tinygrad_rl.checking.differences import ILL_CONDITIONED, offsets, slopes_from
+from tinygrad_rl.checking.subject import Run, has_rule, with_constants_held
+from tinygrad_rl.core import Tensor, backpropagate
+from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.operation import Value
+from tinygrad_rl.ops.elementwise import flat
+
+_BRANCH = "a kink inside: the function takes another branch beside the point"
+_HOLD = "If that is meant, pass hold_detached=True."
+
+
+class Cause(NamedTuple):
+    """A fault of some kind, or with no kind a reason to skip the element."""
+
+    kind: str | None
+    text: str
+    node: Tensor | None = None
+
+
+class _Reading(NamedTuple):
+    """A value in a graph: a node's result, or an input or setting that no gradient reaches."""
+
+    node: Tensor
+    value: Value
+    is_constant: bool = False
+    #: The position of the input, or None for a result or a setting.
+    position: int | None = None
+
+
+def _numbers_in(setting: Any) -> Iterator[Value]:
+    if isinstance(setting, (tuple, list)):
+        for item in setting:
+            yield from _numbers_in(item)
+    elif isinstance(setting, (int, float, np.ndarray, np.generic)):
+        yield setting
+
+
+def _readings(run: Run) -> list[_Reading]:
+    found = []
+    for node in nodes_of(run.root):
+        if node.op is not None:
+            for k, value in enumerate(node._saved):
+                if not has_rule(node, k):
+                    found.append(_Reading(node, value, True, k))
+            found += [_Reading(node, x, True) for x in _numbers_in(list(node.params.values()))]
+            found.append(_Reading(node, node._data))
+    return found or [_Reading(run.root, run.root._data, not run.root.requires_grad)]
+
+
+def _outline(readings: list[_Reading]) -> list[Any]:
+    return [(r.node.op and r.node.op.name, np.shape(r.value)) for r in readings]
+
+
+def _name(node: Tensor) -> str:
+    return node.op.name if node.op else "the result"
+
+
+def cause_of(comparison: Comparison, mismatch: Mismatch) -> Cause | None:
+    """Return what explains a mismatch, or None if nothing but a wrong rule could."""
+    line = comparison.line(np.array([mismatch.position]))
+    places = offsets(mismatch.estimate.step, line.size)
+    runs = [comparison.run_at(line, t) for t in (0, *places)]
+    graphs = [_readings(run) for run in runs if run is not None]
+    if (
+        runs[0] is None
+        or len(graphs) < 5
+        or any(_outline(g) != _outline(graphs[0]) for g in graphs)
+    ):
+        return Cause(None, _BRANCH)
+
+    moving: list[tuple[_Reading, Value]] = []
+    largest = 0.0
+    for reading, *others in zip(*graphs, strict=True):
+        value = np.asarray(reading.value, np.float64)
+        changes = [np.nan_to_num(other.value - value, posinf=0, neginf=0) for other in others]
+        found = slopes_from(changes, places)
+        if not np.any(found.outer):
+            continue
+        largest = max(largest, np.max(np.abs(value), where=found.outer > 0, initial=0))
+        roughness = found.drift + found.corner
+        # A slope that fades with the step, as that of x³ at 0, is smooth however much it drifts.
+        rough = (roughness > 0.01 * found.outer) & (found.inner > 0.2 * found.outer)
+        op = reading.node.op
+        if np.any(rough & (roughness * places[0] > 1e-13 * largest)) or (
+            op and not reading.is_constant and isinstance(op.vjp, tuple) and flat in op.vjp
+        ):
+            return Cause(None, f"a kink inside, at {_name(reading.node)}")
+        moving.append((reading, found.slope))
+
+    root = runs[0].root
+    grads = backpropagate(root, mismatch.claim.seed[()], within=_float_nodes(root))
+    gap = abs(mismatch.actual - mismatch.expected)
+    if not math.isfinite(gap):
+        return _source_of_inf(root, grads)
+
+    def flow(node: Any, slope: Value) -> Value:
+        return np.nan_to_num(grads.get(node, 0) * slope) if isinstance(node, Tensor) else 0
+
+    paths = [np.sum(np.abs(flow(r.node, slope))) for r, slope in moving if not r.is_constant]
+    if gap <= comparison.rtol * max(paths, default=0):  # large terms cancel in the gradient
+        return Cause(None, ILL_CONDITIONED)
+
+    held = Comparison(with_constants_held(comparison.subject), comparison.rng, comparison.rtol)
+    if held.judge(line, mismatch.claim).outcome == "wrong":
+        return None
+
+    def weight(entry: tuple[_Reading, Value]) -> float:
+        source = _source(entry[0])
+        known = isinstance(source, Tensor) and source in grads and not source.requires_grad
+        return float(abs(np.sum(flow(source, entry[1])))) if known else 0.1 * gap
+
+    cuts = [entry for entry in moving if entry[0].is_constant]
+    return _cut(max(cuts, key=weight)[0] if cuts else None)
+
+
+def _float_nodes(root: Tensor) -> set[Tensor]:
+    return {node for node in nodes_of(root) if node.dtype.kind == "f"}
+
+
+def _source(reading: _Reading) -> Any:
+    if reading.position is None:
+        return None if reading.node.op else reading.node
+    return reading.node.inputs[reading.position]
+
+
+def _cut(reading: _Reading | None) -> Cause:
+    """Say what took a value off the graph, and where that value is used."""
+    if reading is None:
+        return Cause("cut", f"The gradient is cut: a value is read outside the graph. {_HOLD}")
+    source, node = _source(reading), reading.node
+    if isinstance(source, Tensor) and source.requires_grad:
+        how = "a rule of None"
+    else:
+        how = getattr(source, "stopped", None) or ".data or .item()"
+    if node.op is None:
+        what = "the result"
+    else:
+        part = "a setting" if reading.position is None else f"input {reading.position}"
+        what = f"{part} of {node.op.name}"
+    text = f"The gradient is cut by {how}: {what} moves with the element, and passes no gradient."
+    return Cause("cut", f"{text} {_HOLD}", node)
+
+
+def _source_of_inf(root: Tensor, grads: dict[Tensor, Value]) -> Cause:
+    """Name the last operation whose slope is the first to be inf or NaN on the way back."""
+
+    def broken(node: Tensor) -> Value:
+        return ~np.isfinite(grads.get(node, 0))
+
+    for node in reversed(nodes_of(root)):
+        sources = [x for x in sources_of(node) if x.requires_grad]
+        if not np.any(broken(node)) and any(np.any(broken(x)) for x in sources):
+            break
+    advice = "Keep its input away from that point"
+    if node.op is not None and node.op.kind == "custom":
+        advice += ", or declare it elementwise=True if np.where discards those elements"
+    text = f"The slope of {_name(node)} is inf or NaN here, although the whole has a finite one."
+    return Cause("not finite", f"{text} {advice}.", node)

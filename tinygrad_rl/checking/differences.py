@@ -1,0 +1,180 @@
+"""The slope of a function of one number, with an error bar, and what it says of a claimed slope.
+
+No single step suits every function: a long one crosses kinks and curves, and a short one drowns in
+rounding. So a claim is tried against a ladder of steps.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tinygrad_rl.operation import Value
+
+#: The rounding error that is allowed for in a number near 1.
+ROUNDING = 4 * 2.0**-52
+#: The inner step over the outer one. Far from any simple fraction, so that a staircase or a wave
+#: does not look the same from both.
+_RATIO = 0.381966
+#: An error bar below this share of a slope can tell it from one that is 0.1% off.
+_PRECISE = 1e-4
+#: A slope that only rounding keeps from 0 counts as known if its error bar is below this, over a
+#: distance of 1 or of the value's own size.
+_NEGLIGIBLE = 1e-7
+
+KINK = "a kink or a jump"
+ILL_CONDITIONED = "ill-conditioned: no step size gives a steady slope"
+UNDEFINED = "not finite or not defined, at or beside the point"
+
+
+def ladder(size: float) -> list[float]:
+    """Return the steps to try at a value of this size, the most promising first.
+
+    They follow the value, as log needs, and also stay near 1, as sin needs at a large value and
+    exp at a tiny one.
+    """
+    scales = [size] if 0.1 <= size <= 10 else [size, 1.0]
+    shares = (1e-5, 1e-7, 1e-3, 1e-9, 1e-2, 1e-1, 1e-11, 1e-13)
+    steps = [share * scale for share in shares for scale in scales]
+    return [step for step in steps if step > max(5e-14 * size, 1e-305)]
+
+
+def offsets(step: float, size: float) -> tuple[float, float, float, float]:
+    """Return the four places to visit, rounded so that adding them to the value is exact."""
+    outer, inner = (size + step) - size, (size + step * _RATIO) - size
+    return outer, -outer, inner, -inner
+
+
+class Slopes(NamedTuple):
+    """What four changes of a value say of its slope. Each field may be an array."""
+
+    #: The two central differences, extrapolated to step 0.
+    slope: Value
+    #: How far those two are apart.
+    drift: Value
+    #: The slope to the right minus the slope to the left, extrapolated to step 0.
+    corner: Value
+    #: The size of the one-sided slopes, at the outer and at the inner step.
+    outer: Value
+    inner: Value
+
+
+def slopes_from(changes: Sequence[Value], places: Sequence[float]) -> Slopes:
+    """Combine f(x + t) − f(x) at the four ``offsets``."""
+    right, left, near_right, near_left = (c / t for c, t in zip(changes, places, strict=True))
+    ratio = places[2] / places[0]
+    far, near = (right + left) / 2, (near_right + near_left) / 2
+    return Slopes(
+        slope=near + (near - far) * (ratio**2 / (1 - ratio**2)),
+        drift=abs(far - near),
+        corner=abs((near_right - near_left) - ratio * (right - left)) / (1 - ratio),
+        outer=(abs(right) + abs(left)) / 2,
+        inner=(abs(near_right) + abs(near_left)) / 2,
+    )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A slope from one step size."""
+
+    step: float
+    size: float
+    slope: float
+    #: The error that the samples themselves show: curvature, a kink or noise.
+    scatter: float
+    #: The error that rounding could cause without showing in the samples.
+    rounding: float
+    steepness: float
+
+    @property
+    def error(self) -> float:
+        return self.scatter + self.rounding
+
+    def covers(self, slope: float, rtol: float, margin: float = 1) -> bool:
+        """Tell whether a slope lies within so many error bars."""
+        return abs(slope - self.slope) <= margin * self.error + rtol * abs(self.slope)
+
+    def resolves(self, share: float) -> bool:
+        """Tell whether the error bar is a small share of the slope."""
+        return self.error < share * abs(self.slope)
+
+    def is_level(self, steepness: float) -> bool:
+        """Tell whether the slope is surely 0, next to the slopes around it or to rounding."""
+        if abs(self.slope) > self.error:
+            return False
+        only_rounding = self.scatter <= self.rounding <= _NEGLIGIBLE / max(self.size, 1)
+        return only_rounding or self.error < _PRECISE * max(steepness, self.steepness)
+
+
+def estimate(change: Callable[[float], float], step: float, size: float, noise: float) -> Estimate:
+    """Estimate the slope of ``change`` at 0, where rounding moves its values by about ``noise``."""
+    places = offsets(step, size)
+    found = slopes_from([change(t) for t in places], places)
+    if found.outer == 0:  # the change may have been lost inside an operation, as in log(1 + x)
+        noise = max(noise, ROUNDING)
+    scatter = found.drift + found.corner
+    return Estimate(step, size, found.slope, scatter, noise / places[2], found.outer)
+
+
+class Verdict(NamedTuple):
+    """What the ladder says of a claimed slope, with the estimate or the reason behind it."""
+
+    outcome: Literal["right", "wrong", "unknown"]
+    estimate: Estimate | None = None
+    reason: str = ""
+
+
+def judge(claim: float, estimates: Iterable[Estimate], rtol: float) -> Verdict:
+    """Accept a claim once one precise estimate agrees. Refuse it only if all evidence does."""
+    seen: list[Estimate] = []
+    precise: list[Estimate] = []
+    undefined = False
+    for found in estimates:
+        if not math.isfinite(found.slope + found.scatter):
+            undefined = True
+            continue
+        seen.append(found)
+        # Rounding does not hit the claimed digits by chance, so this needs no allowance for it.
+        if abs(claim - found.slope) + found.scatter < min(rtol, _PRECISE) * abs(found.slope):
+            return Verdict("right", found)
+        level = found.is_level(seen[0].steepness if found.step < seen[0].step else 0)
+        if (level or found.resolves(_PRECISE)) and found.covers(claim, rtol):
+            return Verdict("right", found)
+        if level or found.resolves(10 * _PRECISE):
+            precise.append(found)
+
+    against = [found for found in precise if not found.covers(claim, rtol, margin=10)]
+    if against:
+        best = against[0]
+        others = [found for found in seen if found is not best]
+        seconded = any(e.covers(best.slope, rtol, 3) and not e.covers(claim, rtol) for e in others)
+        finer = [e for e in others if e.step < best.step and e in precise]
+        disputed = any(e.resolves(0.3) and _prefers(e, claim, best.slope) for e in others) or any(
+            not e.covers(best.slope, 10 * _PRECISE, margin=10) and not _both_level(e, best)
+            for e in finer
+        )
+        if seconded and not disputed:
+            return Verdict("wrong", best)
+    if claim == 0 and seen and not undefined and not any(e.steepness for e in seen):
+        return Verdict("right", seen[0])  # no step changed the result at all
+    return Verdict("unknown", reason=_obstacle(seen, undefined))
+
+
+def _prefers(found: Estimate, claim: float, rival: float) -> bool:
+    return found.covers(claim, 0) and not found.covers(rival, 0)
+
+
+def _both_level(a: Estimate, b: Estimate) -> bool:
+    return abs(a.slope) <= a.error and abs(b.slope) <= b.error
+
+
+def _obstacle(seen: Sequence[Estimate], undefined: bool) -> str:
+    """Say why no estimate settled the matter."""
+    clear = sorted((e for e in seen if e.steepness > 100 * e.rounding), key=lambda e: e.step)
+    if len(clear) < 2:
+        return UNDEFINED if undefined else ILL_CONDITIONED
+    fine, coarse = clear[:2]
+    # Noise fades as the step grows. A kink keeps its size, and a jump its share of the slope.
+    lasts = 0.5 * fine.scatter < coarse.scatter < 2 * fine.scatter
+    rough = lasts or coarse.scatter > 0.3 * coarse.steepness
+    return KINK if rough and fine.scatter > 10 * fine.rounding else ILL_CONDITIONED

@@ -1,0 +1,95 @@
+"""What a gradient check found, as data, as text and as HTML."""
+
+from __future__ import annotations
+
+import html
+from dataclasses import dataclass, field
+
+from tinygrad_rl.core import Tensor
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A reason why a gradient is wrong."""
+
+    #: "wrong rule", "cut", "not finite" or "unexplained".
+    kind: str
+    message: str
+    #: The element whose gradient is wrong. For a wrong rule, it is in that operation's own input.
+    element: str
+    #: The slope by finite differences, and by backpropagation.
+    expected: float
+    actual: float
+    node: Tensor | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def operation(self) -> str | None:
+        """The name of the operation at fault."""
+        return self.node.op.name if self.node is not None and self.node.op else None
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Elements of one variable that finite differences cannot judge, all for one reason."""
+
+    #: The first of them.
+    element: str
+    count: int
+    reason: str
+    order: int
+
+    def __str__(self) -> str:
+        more = f" and {self.count - 1:,} more" if self.count > 1 else ""
+        return f"Skipped {self.element}{more}{at_order(self.order)}: {self.reason}."
+
+
+def at_order(order: int) -> str:
+    """Return the words that mark a line as being about second derivatives."""
+    return " at second order" if order == 2 else ""
+
+
+@dataclass(repr=False)
+class Report:
+    """The result of ``check_grad``. A ``GradientError`` carries one as ``.report``."""
+
+    order: int
+    #: How many elements agree. At order 2, an element counts once for each order.
+    checked: int = 0
+    skips: list[Skip] = field(default_factory=list)
+    #: Why the check failed, in one line, or None.
+    failure: str | None = None
+    #: None if the check passed, or failed because there was nothing that it could judge.
+    fault: Fault | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        """Whether something was judged, and all of it agrees."""
+        return self.failure is None
+
+    @property
+    def skipped(self) -> int:
+        """How many elements were skipped."""
+        return sum(skip.count for skip in self.skips)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _lines(self) -> list[str]:
+        if self.fault is not None:
+            return [self.fault.message, f"{self.failure}", *self.notes]
+        orders = " to second order" if self.order == 2 else ""
+        headline = self.failure or (
+            f"Gradient check passed{orders}: {self.checked:,} checked, {self.skipped:,} skipped."
+        )
+        return [headline, *map(str, self.skips), *self.notes]
+
+    def __repr__(self) -> str:
+        return "\n  ".join(self._lines())
+
+    def _repr_html_(self) -> str:
+        headline, *details = map(html.escape, self._lines())
+        mark, colour = ("✓", "#2e8540") if self.passed else ("✗", "#d1352b")
+        rows = "".join(f"<div>{line}</div>" for line in details)
+        style = f"border-left: 4px solid {colour}; padding: 0.3em 0.8em; line-height: 1.5"
+        return f'<div style="{style}"><strong>{mark} {headline}</strong>{rows}</div>'

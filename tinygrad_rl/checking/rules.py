@@ -1,0 +1,123 @@
+"""Tests the rule of a recorded node by itself, at the values that the node saw."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tinygrad_rl.checking.comparison import Comparison, Mismatch, random_weights
+from tinygrad_rl.checking.report import Fault
+from tinygrad_rl.checking.subject import Subject, Variable, element_name, gradient_of, has_rule
+from tinygrad_rl.core import Tensor, apply, backpropagate
+from tinygrad_rl.core.graph import nodes_of
+from tinygrad_rl.errors import UnsupportedError
+from tinygrad_rl.operation import PRIMITIVES, Primitive, Value
+from tinygrad_rl.ops.elementwise import flat
+
+RTOL = 1e-6
+#: How many uses of one primitive are tested, where a graph has more.
+SAMPLE = 32
+
+
+@np.errstate(all="ignore")
+def wrong_rules(
+    root: Tensor, *, builtins: bool = False, sample: int | None = SAMPLE, rtol: float = RTOL
+) -> list[Fault]:
+    """Return a fault for each primitive behind ``root`` whose rule disagrees with its values.
+
+    Built-in primitives are trusted unless ``builtins``. Of each primitive, ``sample`` uses are
+    tested, spread from its smallest inputs to its largest; None tests all. Kinks are passed over.
+
+    >>> import tinygrad_rl as tg
+    >>> cube = tg.primitive("cube", lambda x: x**3, lambda g, out, x: g * 2 * x**2)
+    >>> print(wrong_rules(cube(tg.Parameter(2.0)) + 1)[0].message)
+    The rule of cube is wrong: at x = 2 it gives ∂out/∂x = 8, and finite differences give 12.
+    """
+    faults: dict[Primitive | None, Fault] = {}
+    for node, live in _uses(root, builtins, sample):
+        if node.op not in faults and (fault := _wrong_rule(node, live, rtol)):
+            faults[node.op] = fault
+    return list(faults.values())
+
+
+def rule_without_derivative(root: Tensor, rtol: float) -> Tensor | None:
+    """Return a node whose rule gives right values, but cannot itself be differentiated."""
+    for node, live in _uses(root, True, SAMPLE):
+        first = _compare(node, live, rtol)
+        try:
+            subject = gradient_of(first.subject, first.claim.seed, first.live)
+            if _first_mismatch(Comparison(subject, first.rng, rtol)):
+                return node
+        except UnsupportedError:
+            return node
+    return None
+
+
+def _uses(root: Tensor, builtins: bool, sample: int | None) -> Iterator[tuple[Tensor, Value]]:
+    """Yield the nodes to test, each with the mask of its elements that count."""
+    nodes = nodes_of(root)
+    by_primitive: dict[Primitive, list[Tensor]] = {}
+    for node in nodes:
+        if node.op is not None and (builtins or PRIMITIVES.get(node.op.name) is not node.op):
+            by_primitive.setdefault(node.op, []).append(node)
+
+    # A rule need not be right in a branch that np.where did not choose.
+    grads = None
+    if by_primitive and any(node.op and node.op.chosen for node in nodes):
+        seed = random_weights(np.random.default_rng(0), root.shape).astype(root.dtype)
+        grads = backpropagate(root, seed[()])
+
+    for op, uses in by_primitive.items():
+        if isinstance(op.vjp, tuple) and all(rule is flat for rule in op.vjp):
+            continue  # steps that are finer than rounding would look like a slope
+        if sample is not None and len(uses) > sample:
+            uses.sort(key=lambda node: float(np.sum(node._saved[0], dtype=np.float64)))
+            uses = [uses[k] for k in np.linspace(0, len(uses) - 1, sample, dtype=int)]
+        for node in uses:
+            if node.dtype.kind == "f" and _positions(node):
+                yield node, True if grads is None else np.abs(grads.get(node, 0)) > 0
+
+
+def _positions(node: Tensor) -> list[int]:
+    return [k for k in range(len(node.inputs)) if has_rule(node, k)]
+
+
+def _compare(node: Tensor, live: Value, rtol: float) -> Comparison:
+    """Set up one node as a function of its own tracked inputs."""
+    op, positions = node.op, _positions(node)
+    assert op is not None
+
+    def alone(leaves: Sequence[Tensor]) -> Tensor:
+        given = dict(zip(positions, leaves, strict=True))
+        return apply(op, tuple([given.get(k, x) for k, x in enumerate(node._saved)]), node.params)
+
+    variables = [
+        Variable("x" if len(node.inputs) == 1 else f"x{k}", np.asarray(node._saved[k]))
+        for k in positions
+    ]
+    return Comparison(Subject(alone, variables), np.random.default_rng(0), rtol, live)
+
+
+def _first_mismatch(comparison: Comparison) -> Mismatch | None:
+    outcomes = comparison.outcomes(one_by_one=comparison.subject.point.size <= 16)
+    return next((outcome.mismatch for outcome in outcomes if outcome.mismatch), None)
+
+
+def _wrong_rule(node: Tensor, live: Value, rtol: float) -> Fault | None:
+    comparison = _compare(node, live, rtol)
+    mismatch = _first_mismatch(comparison)
+    if mismatch is None or not comparison.is_repeatable():
+        return None
+    assert node.op is not None
+    k, element = comparison.subject.locate(mismatch.position)
+    value = comparison.subject.point[mismatch.position]
+    expected, actual = mismatch.expected, mismatch.actual
+    if mismatch.output is None:
+        slope, hint = f"∂(Σ g·out)/∂{element}", ", so see how it uses g"
+    else:
+        slope, hint = f"∂{element_name('out', node.shape, mismatch.output)}/∂{element}", ""
+    which = f" for input {_positions(node)[k]}" if len(node.inputs) > 1 else ""
+    message = (
+        f"The rule of {node.op.name}{which} is wrong: at {element} = {value:.6g} it gives "
+        f"{slope} = {actual:.7g}, and finite differences give {expected:.7g}{hint}."
+    )
+    return Fault("wrong rule", message, element, expected, actual, node)
