@@ -99,6 +99,19 @@ def cat(xs, dim=0):
     return np.concatenate(xs, dim)
 
 
+def tensordot(a, b, dims):
+    require(
+        isinstance(dims, int) or all(a.shape[i] == b.shape[j] for i, j in zip(*dims, strict=True))
+    )
+    return np.tensordot(a, b, dims)
+
+
+def einsum(xs, subscripts):
+    sources, arrow, result = subscripts.partition("->")
+    require(not arrow or "..." in result or "..." not in sources)
+    return np.einsum(subscripts, *xs)
+
+
 def softplus(x, beta=1, threshold=20):
     return np.where(x * beta > threshold, x, tg.softplus(x * beta) / beta)
 
@@ -107,7 +120,7 @@ SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh ceil cos cosh exp exp2
     fmin hypot log log10 log1p log2 logaddexp maximum minimum pow reciprocal remainder sign sin
     sinh sqrt square tan tanh trunc copysign deg2rad rad2deg floor_divide nan_to_num matmul dot
     inner outer kron reshape ravel broadcast_to hstack vstack dstack column_stack hsplit vsplit
-    dsplit tile take trace flipud fliplr atleast_1d atleast_2d atleast_3d"""
+    dsplit tile take trace flipud fliplr"""
 OURS = {name: getattr(np, name) for name in SAME_NAME.split()} | {
     "add": lambda a, b, alpha=1: a + alpha * b,
     "sub": lambda a, b, alpha=1: a - alpha * b,
@@ -151,7 +164,7 @@ OURS = {name: getattr(np, name) for name in SAME_NAME.split()} | {
     "stack": lambda xs, dim=0: np.stack(xs, dim),
     "tensor_split": lambda x, parts, dim=0: np.array_split(x, parts, dim),
     "unbind": lambda x, dim=0: np.unstack(x, axis=dim),
-    "repeat_interleave": lambda x, repeats, dim=None: np.repeat(x, repeats, dim),
+    "repeat_interleave": lambda x, repeats, dim=None, **_: np.repeat(x, repeats, dim),
     "flip": lambda x, dims: np.flip(x, dims if x.ndim else None),
     "roll": lambda x, shifts, dims=None: np.roll(x, shifts, None if dims == () else dims),
     "nn.functional.pad": pad,
@@ -160,8 +173,8 @@ OURS = {name: getattr(np, name) for name in SAME_NAME.split()} | {
     "tril": np.tril,
     "triu": np.triu,
     "unfold": unfold,
-    "tensordot": lambda a, b, dims: np.tensordot(a, b, dims),
-    "einsum": lambda xs, subscripts: np.einsum(subscripts, *xs),
+    "tensordot": tensordot,
+    "einsum": einsum,
     "linalg.norm": norm,
     "linalg.solve": solve,
     "linalg.inv": np.linalg.inv,

@@ -11,6 +11,11 @@ from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.shapes import broadcast_to, unbroadcast
 
 
+def _may_hold_nan(part: Value) -> bool:
+    """Look, if it is a plain array: that is far quicker than clearing it."""
+    return type(part) is not np.ndarray or bool(np.isnan(np.vdot(part, part)))
+
+
 class Masks(dict[Tensor, Value]):
     """For each node that only a ``where`` has reached so far: which of its elements count."""
 
@@ -25,17 +30,17 @@ class Masks(dict[Tensor, Value]):
         """
         op, source, mask = node.op, node.inputs[position], self.get(node)
         assert op is not None
+        if mask is not None and op.kind == "elementwise" and _may_hold_nan(part):
+            part = np.where(mask, part, 0)
+        if source.op is None:
+            return part
+
         if op.chosen is not None:
             chosen = op.chosen(position, *node._saved)
             mask = chosen if mask is None else mask & chosen
-        elif mask is not None and op.kind == "elementwise":
-            part = np.where(mask, part, 0)
-        elif mask is not None and op.kind == "move" and source.op is not None:
-            mask = self._moved(node, position)
-        else:
-            mask = None
-
-        if mask is None or source.op is None:
+        elif mask is not None and op.kind != "elementwise":
+            mask = self._moved(node, position) if op.kind == "move" else None
+        if mask is None:
             self.pop(source, None)
         elif not known or source in self:
             if mask.shape != source.shape:

@@ -136,7 +136,7 @@ class Tensor(ArrayInterface):
             data = data.astype(np.float64)
         self.name, self._grad, self.order = name, None, _next_order()
         if not isinstance(data, Tensor):
-            self._data = data
+            self._data = data._plain() if isinstance(data, Operand) else data
             self._become_leaf(requires_grad, None)
             return
         copy = identity(data)  # made from Tensors, this one stays on their graph

@@ -15,6 +15,7 @@ from tinygrad_rl.ops import (
     sampling,
     scans,
     shapes,
+    spread,
 )
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "sampling",
     "scans",
     "shapes",
+    "spread",
 ]

@@ -6,7 +6,7 @@ import numpy as np
 
 from tinygrad_rl.operation import Primitive, Value, builtin
 from tinygrad_rl.ops.elementwise import LN2, ufunc
-from tinygrad_rl.ops.operands import as_operand
+from tinygrad_rl.ops.operands import as_floats, as_operand
 from tinygrad_rl.ops.reductions import Axis, axes_of, keep_dims
 from tinygrad_rl.ops.registry import implements
 
@@ -90,18 +90,13 @@ _log_softmax = builtin(
 )
 
 
-def _floats(x: Any) -> Value:
-    x = as_operand(x)
-    return x if x.dtype.kind == "f" else x.astype(np.float64)
-
-
 def sigmoid(x: Any) -> Value:
     """Return σ(x) = 1 / (1 + exp(−x)), with no overflow.
 
     >>> sigmoid([-1000.0, 0.0, 1000.0])
     array([0. , 0.5, 1. ])
     """
-    return _sigmoid(_floats(x))
+    return _sigmoid(as_floats(x))
 
 
 def relu(x: Any) -> Value:
@@ -111,17 +106,17 @@ def relu(x: Any) -> Value:
 
 def leaky_relu(x: Any, slope: float = 0.01) -> Value:
     """Return x where x > 0, and slope · x elsewhere."""
-    return _leaky_relu(_floats(x), slope=slope if type(slope) is float else float(slope))
+    return _leaky_relu(as_floats(x), slope=slope if type(slope) is float else float(slope))
 
 
 def softplus(x: Any) -> Value:
     """Return log(1 + exp(x)), with no overflow."""
-    return _softplus(_floats(x))
+    return _softplus(as_floats(x))
 
 
 def logsumexp(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """Return log Σ exp(x), with no overflow. An entry of −inf counts as absent."""
-    x = _floats(x)
+    x = as_floats(x)
     return _logsumexp(x, axis=axes_of(x, axis), keepdims=keepdims)
 
 
@@ -131,11 +126,11 @@ def softmax(x: Any, axis: Axis = -1) -> Value:
     >>> softmax([0.0, -np.inf, 0.0])
     array([0.5, 0. , 0.5])
     """
-    x = _floats(x)
+    x = as_floats(x)
     return _softmax(x, axis=axes_of(x, axis))
 
 
 def log_softmax(x: Any, axis: Axis = -1) -> Value:
     """Return x − log Σ exp(x), which stays accurate where softmax rounds to 0."""
-    x = _floats(x)
+    x = as_floats(x)
     return _log_softmax(x, axis=axes_of(x, axis))

@@ -18,9 +18,15 @@ Index = tuple[Any, ...]
 _BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
 
 
+def _can_repeat(index: Index) -> bool:
+    return not _BASIC.issuperset(map(type, index)) and any(
+        type(part) not in _BASIC and part.dtype.kind != "b" and part.ndim for part in index
+    )
+
+
 def _add_at(total: Value, index: Index, update: Value) -> None:
-    if all(type(part) in _BASIC or part.dtype.kind == "b" or not part.ndim for part in index):
-        total[index] += update  # no position can repeat
+    if not _can_repeat(index):
+        total[index] += update
     elif len(index) == 1 and total.ndim > 1:
         # Whole rows, as in an embedding. np.add.at is many times quicker on one axis.
         width = math.prod(total.shape[1:])
@@ -33,7 +39,10 @@ def _add_at(total: Value, index: Index, update: Value) -> None:
 def _scatter(*updates: Value, indices: Sequence[Index], shape: Shape) -> Value:
     total = np.zeros(shape, updates[0].dtype)
     for index, update in zip(indices, updates, strict=True):
-        _add_at(total, index, update)
+        if len(updates) == 1 and not _can_repeat(index):
+            total[index] = update
+        else:
+            _add_at(total, index, update)
     return total
 
 

@@ -7,10 +7,11 @@ import numpy as np
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.choices import where
-from tinygrad_rl.ops.operands import as_operand
-from tinygrad_rl.ops.reductions import Axis, axes_of, max_, min_, root_of_total, sum_
+from tinygrad_rl.ops.operands import as_floats, as_operand
+from tinygrad_rl.ops.reductions import Axis, axes_of, max_, min_, sum_
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import squeeze
+from tinygrad_rl.ops.spread import root, sum_of_squares
 
 #: Up to this size, higher derivatives of det go through minors, whose memory grows as n⁴.
 _MINORS_LIMIT = 32
@@ -77,24 +78,21 @@ def solve(a: Any, b: Any) -> Value:
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Value, *, axis: Axis = None, keepdims: bool = False, ord: Any = 2) -> Value:
     """Return (Σ |x|^ord)^(1/ord) over axes. At the origin its gradient is 0."""
-    x = x if x.dtype.kind == "f" else x.astype(np.float64)
+    x = as_floats(x)
     if isinstance(ord, str):
         raise ArgumentError(f"A vector's norm needs a number as its order, and got {ord!r}.")
     order = float(ord)
     if order == 2:
-        return root_of_total(sum_(np.square(x), axis, keepdims=keepdims))
+        return root(sum_of_squares(x, axis=axes_of(x, axis), keepdims=keepdims))
     if order == 0:
         return sum_(abs(np.sign(x)), axis, keepdims=keepdims)
     if order == 1 or (order == np.inf and not x.size):
         return sum_(abs(x), axis, keepdims=keepdims)
     if np.isinf(order):
         return (max_ if order > 0 else min_)(abs(x), axis, keepdims=keepdims)
-    powers = abs(x) ** order
-    if order < 0:
-        total = sum_(powers, axis, keepdims=keepdims)
-        return where(total == np.inf, 0, total ** (1 / order))
-    powers = where(x == 0, 0, powers) if order < 1 else powers
-    return root_of_total(sum_(powers, axis, keepdims=keepdims), order)
+    powers = where(x == 0, 0, abs(x) ** order) if 0 < order < 1 else abs(x) ** order
+    total = sum_(powers, axis, keepdims=keepdims)
+    return where(total == (0 if order > 0 else np.inf), 0, total ** (1 / order))
 
 
 @implements(np.linalg.norm)

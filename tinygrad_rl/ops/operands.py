@@ -58,3 +58,9 @@ def as_operand(data: Any) -> Value:
 def as_weak_operand(data: Any) -> Value:
     """Like ``as_operand``, but a Python number stays one, so that it cannot widen a float32."""
     return data if type(data) in (float, int, bool) else as_operand(data)
+
+
+def as_floats(data: Any) -> Value:
+    """Like ``as_operand``, but integers and flags become float64."""
+    x = as_operand(data)
+    return x if x.dtype.kind == "f" else x.astype(np.float64)

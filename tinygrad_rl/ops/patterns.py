@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.operation import Primitive, Value, builtin
+from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.choices import where
 from tinygrad_rl.ops.indexing import along, gather, scatter, take
 from tinygrad_rl.ops.joining import concatenate
@@ -28,18 +28,18 @@ def _overlap_windows(g: Value, y: Value, x: Value, size: int, axis: int) -> Valu
     return scatter(*[g[..., k] for k in range(size)], indices=indices, shape=x.shape)
 
 
+def _rolled(x: Value, shift: int, axis: int) -> Value:
+    cut = -shift % max(x.shape[axis], 1)
+    return np.concatenate([x[along(axis, slice(cut, None))], x[along(axis, slice(cut))]], axis)
+
+
 _windows = builtin(
     "windows",
     lambda x, size, axis: sliding_window_view(x, size, axis),
     _overlap_windows,
     kind="move",
 )
-_roll: Primitive = builtin(
-    "roll",
-    lambda x, shift, axis: np.roll(x, shift, axis),
-    lambda g, y, x, shift, axis: _roll(g, shift=tuple(-n for n in shift), axis=axis),
-    kind="move",
-)
+_roll = builtin("roll", _rolled, lambda g, y, x, shift, axis: _rolled(g, -shift, axis), kind="move")
 
 
 @implements(sliding_window_view)
@@ -62,7 +62,9 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     """Shift elements along axes; those that fall off the end come back at the start."""
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
-    return _roll(a, shift=as_shape(shift), axis=as_shape(axis))
+    for steps, k in np.broadcast(shift, axis):
+        a = _roll(a, shift=int(steps), axis=normalize_axis_index(k, a.ndim))
+    return a
 
 
 @implements(np.flip)
@@ -171,7 +173,7 @@ implements(np.linalg.trace)(lambda x, *, offset=0, dtype=None: trace(x, offset, 
 
 
 def _lower_triangle(m: Value, k: int) -> Value:
-    return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
+    return np.arange(k, k + m.shape[-2:][0])[:, None] >= np.arange(m.shape[-1])
 
 
 @implements(np.tril)

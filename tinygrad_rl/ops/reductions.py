@@ -125,33 +125,6 @@ def average(a: Any, axis: Axis = None, weights: Any = None, *, keepdims: bool = 
     return sum_(a * weights, axis, keepdims=keepdims) / total
 
 
-@implements(np.var)
-def var(
-    a: Value, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-) -> Value:
-    """Return Σ (a − mean)² / (n − ddof)."""
-    a, axes = with_dtype(a, dtype), axes_of(a, axis)
-    squares = np.square(a - mean(a, axes, keepdims=True))
-    return _sum(squares, axis=axes, keepdims=keepdims) / max(count_of(a, axes) - float(ddof), 0)
-
-
-@implements(np.std)
-def std(
-    a: Value, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-) -> Value:
-    """Return the root of the variance. Equal values give 0, with gradient 0."""
-    a, axes = with_dtype(a, dtype), axes_of(a, axis)
-    # The mean of equal values can round away from them; their distance from the first cannot.
-    first = a[tuple(slice(1) if k in axes else slice(None) for k in range(a.ndim))]
-    offsets = a - first if a.dtype.kind == "f" else a
-    return root_of_total(var(offsets, axes, ddof=ddof, keepdims=keepdims))
-
-
-def root_of_total(total: Value, degree: float = 2) -> Value:
-    """Return the root of a sum of powers, with gradient 0 where the sum is 0."""
-    return where(total == 0, 0, np.sqrt(total) if degree == 2 else total ** (1 / degree))
-
-
 @implements(np.nansum)
 def nansum(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """Add up all but the NaNs."""
