@@ -1,6 +1,96 @@
-"""Layers and losses."""
+"""Layers and losses. The names are PyTorch's wherever it has one."""
 
-from tinygrad_rl.nn.linear import MLP, Linear
+from tinygrad_rl.core import Parameter
+from tinygrad_rl.nn import functional, init
+from tinygrad_rl.nn.activations import (
+    ELU,
+    GELU,
+    Identity,
+    LeakyReLU,
+    LogSoftmax,
+    ReLU,
+    Sigmoid,
+    Sign,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from tinygrad_rl.nn.containers import (
+    ModuleDict,
+    ModuleList,
+    ParameterDict,
+    ParameterList,
+    Sequential,
+)
+from tinygrad_rl.nn.criteria import (
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HalfSSELoss,
+    HuberLoss,
+    L1Loss,
+    MSELoss,
+    SmoothL1Loss,
+)
+from tinygrad_rl.nn.images import AvgPool2d, Conv2d, MaxPool2d
+from tinygrad_rl.nn.layers import RBF, Dropout, Embedding, Flatten, LayerNorm
+from tinygrad_rl.nn.linear import MLP, Linear, Perceptron
+from tinygrad_rl.nn.losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    half_sse_loss,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    smooth_l1_loss,
+)
 from tinygrad_rl.nn.module import Module
 
-__all__ = ["MLP", "Linear", "Module"]
+__all__ = [
+    "ELU",
+    "GELU",
+    "MLP",
+    "RBF",
+    "AvgPool2d",
+    "BCEWithLogitsLoss",
+    "Conv2d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "HalfSSELoss",
+    "HuberLoss",
+    "Identity",
+    "L1Loss",
+    "LayerNorm",
+    "LeakyReLU",
+    "Linear",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool2d",
+    "Module",
+    "ModuleDict",
+    "ModuleList",
+    "Parameter",
+    "ParameterDict",
+    "ParameterList",
+    "Perceptron",
+    "ReLU",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Sign",
+    "SmoothL1Loss",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "functional",
+    "half_sse_loss",
+    "huber_loss",
+    "init",
+    "l1_loss",
+    "mse_loss",
+    "smooth_l1_loss",
+]

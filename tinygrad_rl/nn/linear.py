@@ -1,88 +1,145 @@
-"""The fully connected layer, and the network made of them."""
+"""The fully connected layer, and the networks made of it."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core import Parameter, Tensor, no_grad
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.module import Layer, Module
-from tinygrad_rl.ops.activations import leaky_relu, relu, sigmoid, softplus
-
-Activation = Callable[[Tensor], Tensor]
-
-ACTIVATIONS: dict[str, Activation | None] = {
-    "linear": None,
-    "sigmoid": sigmoid,
-    "tanh": np.tanh,
-    "relu": relu,
-    "leaky_relu": leaky_relu,
-    "softplus": softplus,
-    "sign": np.sign,
-}
-
-
-def activation_for(activation: str | Activation | None) -> Activation | None:
-    """Return the function that a name stands for. None means no activation."""
-    if not isinstance(activation, str):
-        return activation
-    if activation not in ACTIVATIONS:
-        raise ArgumentError(f"Unknown activation {activation!r}. Use {', '.join(ACTIVATIONS)}.")
-    return ACTIVATIONS[activation]
+from tinygrad_rl.nn.activations import Activation, activation_for, step
+from tinygrad_rl.nn.arguments import Rng, flag, generator, positive, weight_dtype, whole
+from tinygrad_rl.nn.init import Init, initialise
+from tinygrad_rl.nn.layer import Layer
+from tinygrad_rl.nn.losses import matched
+from tinygrad_rl.nn.module import Module
 
 
 class Linear(Layer):
-    """z = y @ w + b. ``weight[i-1, j-1]`` is w_lij, from input i to output j."""
+    """z = y @ w + b. ``weight[i-1, j-1]`` is w_lij, from input i to output j.
+
+    >>> layer = Linear(2, 1)
+    >>> layer.weight.assign([[0.3], [0.5]])
+    >>> layer([0.5, 0.5]).data
+    array([0.4], dtype=float32)
+    """
 
     def __init__(
         self,
-        inputs: int,
-        outputs: int,
-        *,
+        in_features: int,
+        out_features: int,
         bias: bool = True,
+        *,
+        init: Init = "glorot",
         dtype: DTypeLike = np.float32,
-        rng: np.random.Generator | int | None = None,
+        rng: Rng = None,
     ) -> None:
-        bound = np.sqrt(6 / (inputs + outputs))
-        start = np.random.default_rng(rng).uniform(-bound, bound, (inputs, outputs))
-        self.weight = Parameter(start, dtype=dtype)
-        self.bias = Parameter(np.zeros(outputs), dtype=dtype) if bias else None
+        self.in_features = whole("in_features", in_features)
+        self.out_features = whole("out_features", out_features)
+        dtype = weight_dtype(dtype)
+        self.weight = Parameter(np.zeros((in_features, out_features), dtype))
+        self.bias = Parameter(np.zeros(out_features, dtype)) if flag("bias", bias) else None
+        initialise(init, self.weight, self.bias, rng)
 
     def forward(self, x: Any) -> Tensor:
         """Take one example, or a batch along the leading axes."""
-        x = self._input(x)
+        x = self._input(x, self.weight)
         try:
             z: Tensor = x @ self.weight
         except ShapeError:
-            raise ShapeError(
-                f"Layer {self._sum_name.layer} takes {self.weight.shape[0]} inputs, and got shape "
-                f"{x.shape}."
-            ) from None
+            raise self._wrong_width(x, self.weight.shape[0]) from None
         if self.bias is not None:
             z = z + self.bias
         z.name = self._sum_name
         return z
 
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
 
-class MLP(Module):
-    """Linear layers with an activation after each: y_l = σ(y_(l−1) @ w_l + b_l)."""
+
+class Perceptron(Linear):
+    """Outputs 1 where the weighted sum is above 0, and 0 elsewhere.
+
+    The step has slope 0, so gradient descent on the output moves nothing. Use ``learn``, or descend
+    on ``weighted_sum``, which is the delta rule.
+    """
 
     def __init__(
         self,
-        sizes: Sequence[int],
-        activation: str | Activation | None = "relu",
-        output_activation: str | Activation | None = None,
+        in_features: int,
+        out_features: int = 1,
+        bias: bool = True,
         *,
+        init: Init = "uniform",
         dtype: DTypeLike = np.float32,
-        rng: np.random.Generator | int | None = None,
+        rng: Rng = None,
     ) -> None:
-        rng = np.random.default_rng(rng)
-        self.layers = [Linear(m, n, dtype=dtype, rng=rng) for m, n in itertools.pairwise(sizes)]
+        super().__init__(in_features, out_features, bias, init=init, dtype=dtype, rng=rng)
+
+    def weighted_sum(self, x: Any) -> Tensor:
+        """Return Σ w_i x_i + b, before the threshold."""
+        return super().forward(x)
+
+    def forward(self, x: Any) -> Tensor:
+        """Take one example, or a batch along the leading axes."""
+        y: Tensor = step(self.weighted_sum(x))
+        return y.named(self._output_name)
+
+    def learn(self, x: Any, target: Any, lr: float = 0.1) -> Any:
+        """Apply w_i ← w_i + lr · (target − output) · x_i, and return how many outputs were wrong.
+
+        Over a batch, the changes add up.
+        """
+        lr = positive("lr", lr)
+        with no_grad():
+            x = self._input(x, self.weight)
+            output, target = matched("Perceptron.learn", self(x), target)
+            error = (target - output).reshape(-1, self.out_features)
+            changes = (x.reshape(-1, self.in_features).T @ error, error.sum(0))
+            for parameter, change in zip((self.weight, self.bias), changes, strict=True):
+                if parameter is not None and parameter.requires_grad:
+                    parameter.assign(parameter + lr * change)
+        return (error != 0).sum()
+
+
+class MLP(Module):
+    """Linear layers with an activation after each: y_l = σ(y_(l−1) @ w_l + b_l).
+
+    >>> MLP([4, 32, 2], rng=0)(np.ones((5, 4))).shape
+    (5, 2)
+    """
+
+    def __init__(
+        self,
+        sizes: Iterable[int],
+        activation: Activation = "relu",
+        output_activation: Activation = None,
+        *,
+        bias: bool = True,
+        init: Init = "glorot",
+        dtype: DTypeLike = np.float32,
+        rng: Rng = None,
+    ) -> None:
+        widths = [whole("Each size", n) for n in sizes] if isinstance(sizes, Iterable) else []
+        if len(widths) < 2:
+            raise ArgumentError(
+                "MLP needs a list of two or more sizes, from the inputs to the outputs, such as "
+                f"[4, 32, 2], and got {sizes!r}."
+            )
+        rng = generator(rng)
+        self.layers = [
+            Linear(m, n, bias, init=init, dtype=dtype, rng=rng)
+            for m, n in itertools.pairwise(widths)
+        ]
         self.activation = activation_for(activation)
         self.output_activation = activation_for(output_activation)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of inputs, and of the neurons in each layer."""
+        return [self.layers[0].in_features, *(layer.out_features for layer in self.layers)]
 
     def forward(self, x: Any) -> Tensor:
         """Take one example, or a batch along the leading axes."""
@@ -93,3 +150,7 @@ class MLP(Module):
             if activation is not None:
                 x = activation(x).named(layer._output_name)
         return x  # type: ignore[no-any-return]
+
+    def extra_repr(self) -> str:
+        functions = {"activation": self.activation, "output_activation": self.output_activation}
+        return ", ".join(f"{key}={getattr(f, '__name__', f)}" for key, f in functions.items())

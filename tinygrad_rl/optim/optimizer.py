@@ -1,13 +1,16 @@
 """What all optimizers share. A subclass gives only its update rule."""
 
-from collections.abc import Iterable
-from typing import ClassVar
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Setting, Tensor
-from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.operation import Value
+from tinygrad_rl.errors import ArgumentError, DTypeError
+from tinygrad_rl.operation import Operand, Value
+from tinygrad_rl.optim.arguments import check_keys, number, parameter_list
+from tinygrad_rl.optim.clipping import clip_grad_norm_
 
 
 class Optimizer:
@@ -20,30 +23,42 @@ class Optimizer:
     memory: tuple[str, ...] = ()
     #: Whether the rule also takes the number of this Parameter's step, counted from 1.
     counts_steps: ClassVar[bool] = False
+    #: The attributes, besides ``lr``, that ``state_dict`` saves and ``repr`` shows.
+    settings: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, params: Iterable[Parameter], lr: float) -> None:
-        self.params = list(dict.fromkeys(params))
-        if not self.params or not all(isinstance(p, Parameter) for p in self.params):
-            raise ArgumentError("An optimizer needs Parameters, such as net.parameters().")
-        self._lr = Setting(float(lr))
+        self.params = parameter_list(params)
+        if not self.params:
+            raise ArgumentError("An optimizer needs Parameters, and got none.")
+        for p in self.params:
+            if p.requires_grad and p.dtype.itemsize < 4:
+                raise DTypeError(f"Small steps round away in {p.dtype}. Use float32 or float64.")
+        self._lr = Setting(number("lr", lr))
         self.state = {
-            p: [Parameter(np.zeros_like(p), requires_grad=False) for _ in self.memory]
+            p: [Parameter(np.zeros(p.shape, p.dtype), requires_grad=False) for _ in self.memory]
             for p in self.params
         }
         self._steps = {p: Setting(0.0) for p in self.params if self.counts_steps}
 
     @property
     def lr(self) -> float:
-        """The step size. It can be set between steps."""
+        """The step size. It can be set between steps, and inside a compiled one."""
         return self._lr.value  # type: ignore[no-any-return]
 
     @lr.setter
-    def lr(self, value: float) -> None:
-        self._lr.value = float(value)
+    def lr(self, value: Value) -> None:
+        if isinstance(value, Tensor):
+            value = value._data
+        self._lr.value = value if isinstance(value, Operand) else number("lr", value)
+
+    @property
+    def param_groups(self) -> Any:
+        """Not offered. This says what to write in its place."""
+        raise AttributeError("There are no param_groups. Use opt.lr and opt.params.")
 
     def rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         """Return the new weights and the new memory, from the old ones and the gradient."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs a rule method.")
 
     def preview(self, parameter: Parameter, gradient: Value) -> tuple[Value, ...]:
         """Return what ``rule`` would make of a Parameter, and change nothing."""
@@ -52,10 +67,10 @@ class Optimizer:
             memory.append(self._steps[parameter].value + 1)
         return self.rule(parameter._data, gradient, *memory)
 
-    def zero_grad(self) -> None:
-        """Forget the gradients."""
-        for parameter in self.params:
-            parameter._grad = None
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the gradients, or set those that exist to 0."""
+        for p in self.params:
+            p._grad = None if set_to_none or p._grad is None else np.zeros(p.shape, p.dtype)[()]
 
     def step(self) -> None:
         """Update each Parameter that has a gradient and is not frozen."""
@@ -65,13 +80,56 @@ class Optimizer:
             if p._grad is not None and p.requires_grad
         ]
         for parameter, values in updates:
+            dtype = parameter.dtype
             for slot, value in zip((parameter, *self.state[parameter]), values, strict=True):
-                slot._data = value
+                slot._data = value if value.dtype == dtype else value.astype(dtype)
             if self.counts_steps:
                 self._steps[parameter].value += 1
 
-    def minimize(self, loss: Tensor) -> None:
-        """Do ``zero_grad()``, ``loss.backward()`` and ``step()``."""
+    def minimize(self, loss: Tensor, *, max_norm: float | None = None) -> None:
+        """Do ``zero_grad()``, ``loss.backward()`` and ``step()``, and clip to a norm if given."""
+        if not isinstance(loss, Tensor):
+            raise ArgumentError(
+                f"minimize needs the loss as a Tensor, with its graph, and got {loss!r:.60}."
+            )
         self.zero_grad()
         loss.backward()
+        if max_norm is not None:
+            clip_grad_norm_(self.params, max_norm)
         self.step()
+
+    def _slots(self) -> dict[str, Parameter]:
+        return {
+            f"{index}.{name}": slot
+            for index, p in enumerate(self.params)
+            for name, slot in zip(self.memory, self.state[p], strict=True)
+        }
+
+    def _counters(self) -> dict[str, Setting]:
+        return {f"{index}.steps": steps for index, steps in enumerate(self._steps.values())}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the settings and the memory as NumPy values: ``lr``, ``0.mean``, ``0.steps``."""
+        return {
+            **{name: np.array(getattr(self, name)) for name in ("lr", *self.settings)},
+            **{key: slot.data for key, slot in self._slots().items()},
+            **{key: np.array(steps.value) for key, steps in self._counters().items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a ``state_dict``. If anything does not fit, nothing changes."""
+        slots, counters = self._slots(), self._counters()
+        check_keys(self, state, ("lr", *self.settings, *slots, *counters))
+        arrays = {s: s._like_me(state[key], f"The entry {key!r}") for key, s in slots.items()}
+        numbers = {s: number(key, state[key]) for key, s in {"lr": self._lr, **counters}.items()}
+        for owner in (copy.copy(self), self):  # a bad setting is refused by the copy
+            for name in self.settings:
+                setattr(owner, name, np.asarray(state[name]).tolist())
+        for slot, array in arrays.items():
+            slot._data = array
+        for setting, value in numbers.items():
+            setting.value = value
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={getattr(self, name)}" for name in ("lr", *self.settings))
+        return f"{type(self).__name__}({shown})"

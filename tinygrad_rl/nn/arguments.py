@@ -1,0 +1,105 @@
+"""Checks on what layers and losses are given."""
+
+import math
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.errors import ArgumentError, DTypeError
+from tinygrad_rl.operation import Operand, Value
+
+#: A seed, a generator to draw from, or None for fresh randomness.
+Rng: TypeAlias = np.random.Generator | int | None
+#: One length for both the height and the width, or one for each.
+Pair: TypeAlias = int | tuple[int, int]
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """Return a size or a count as an int."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ArgumentError(f"{name} must be a whole number, {least} or more, and got {value!r}.")
+    return int(value)
+
+
+def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
+    """Return a setting for the height and for the width."""
+    both = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
+    if len(both) != 2:
+        raise ArgumentError(f"{name} must be one number or (height, width), and got {value!r}.")
+    return whole(name, both[0], least), whole(name, both[1], least)
+
+
+def finite(name: str, value: Any) -> float:
+    """Return a number as a Python float, which cannot widen a float32."""
+    if isinstance(value, bool) or not isinstance(value, (float, Real)) or not math.isfinite(value):
+        raise ArgumentError(f"{name} must be a finite number, and got {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """Return a number above 0."""
+    if finite(name, value) <= 0:
+        raise ArgumentError(f"{name} must be above 0, and got {value!r}.")
+    return float(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    """Return a number from 0 to 1."""
+    if not 0 <= finite(name, value) <= 1:
+        raise ArgumentError(f"{name} must be from 0 to 1, and got {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return True or False, and refuse what only happens to have a truth value."""
+    if not isinstance(value, (bool, np.bool_)):
+        raise ArgumentError(f"{name} must be True or False, and got {value!r}.")
+    return bool(value)
+
+
+def weight_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """Return the dtype of a layer's Parameters."""
+    try:
+        if (result := np.dtype(dtype)) in (np.float32, np.float64):
+            return result
+    except TypeError:
+        pass  # not a NumPy dtype at all, such as torch.float32
+    raise DTypeError(f"A layer's dtype must be np.float32 or np.float64, and got {dtype!r}.")
+
+
+def generator(rng: Rng) -> np.random.Generator:
+    """Return the generator that an ``rng`` argument stands for."""
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f"rng must be a seed of 0 or more, a np.random.Generator or None, and got {rng!r}."
+        ) from None
+
+
+def floats(x: Any) -> Tensor:
+    """Return an input as a Tensor of floats."""
+    tensor = as_tensor(x)
+    return tensor if tensor.dtype.kind == "f" else tensor.astype(np.float64)
+
+
+def positions(values: Value, count: int, what: str) -> Value:
+    """Return whole numbers from 0 to count − 1 as an index. NumPy would wrap a negative one."""
+    if isinstance(values, Operand):
+        # Under jit there is no value to look at yet. Indexing raises on one that is past the end.
+        return np.where(_in_range(values, count), values, count).astype(np.intp)
+    valid = _in_range(values, count)
+    if not valid.all():
+        raise ArgumentError(
+            f"{what} must be whole numbers from 0 to {count - 1}, and got "
+            f"{np.extract(~valid, values)[0]}."
+        )
+    return values.astype(np.intp, copy=False)
+
+
+def _in_range(values: Value, count: int) -> Value:
+    valid = (values >= 0) & (values < count)
+    return valid & (values == np.floor(values)) if values.dtype.kind == "f" else valid

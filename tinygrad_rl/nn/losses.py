@@ -1,0 +1,218 @@
+"""Losses. Each refuses shapes that would broadcast, and gives one number unless told otherwise."""
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.nn.arguments import floats, fraction, positions, positive
+from tinygrad_rl.operation import Operand
+from tinygrad_rl.ops.activations import log_softmax, softplus
+
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+
+
+def matched(loss: str, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
+    """Return both as Tensors of one shape, or refuse them in the name of a loss.
+
+    A plain target takes the prediction's dtype. One number may be the target of one output.
+    """
+    prediction = floats(prediction)
+    if not isinstance(target, Tensor):
+        target = Tensor(target, dtype=prediction.dtype)
+    elif target.dtype.kind != "f":
+        target = target.astype(prediction.dtype)
+    if prediction.shape != target.shape and (target.ndim or prediction.size != 1):
+        raise _mismatch(loss, prediction.shape, target.shape)
+    return prediction, target
+
+
+def _mismatch(loss: str, ours: tuple[int, ...], theirs: tuple[int, ...]) -> ShapeError:
+    try:
+        fault = f"They would broadcast to {np.broadcast_shapes(ours, theirs)}."
+    except ValueError:
+        fault = "They must be equal."
+    last = {0: "[0]", 1: "[:, 0]"}.get(min(len(ours), len(theirs)), "[..., 0]")
+    if ours == (*theirs, 1):
+        advice = f"Use prediction{last}."
+    elif theirs == (*ours, 1):
+        advice = f"Use target{last}."
+    elif not theirs:
+        advice = f"For one target everywhere, use np.full({ours}, target)."
+    else:
+        advice = "Give one target for each element of the prediction."
+    return ShapeError(
+        f"{loss} got a prediction of shape {ours} and a target of shape {theirs}. {fault} {advice}"
+    )
+
+
+def _reduce(losses: Any, reduction: Reduction, scale: float = 1.0) -> Tensor:
+    if reduction == "mean":
+        if not losses.size:
+            raise ShapeError(f"A mean loss needs an example, and got shape {losses.shape}.")
+        scale /= losses.size
+    elif reduction not in ("sum", "none"):
+        raise ArgumentError(f'reduction must be "mean", "sum" or "none", and got {reduction!r}.')
+    if reduction != "none" and losses.ndim:
+        losses = losses.sum()
+    return losses if scale == 1 else losses * scale  # type: ignore[no-any-return]
+
+
+def half_sse_loss(prediction: Any, target: Any, *, reduction: Reduction = "sum") -> Tensor:
+    """Return E = ½ Σ (target − prediction)², whose gradient is the delta rule.
+
+    >>> round(half_sse_loss([0.4], [1.0]).item(), 9)
+    0.18
+    """
+    y, d = matched("half_sse_loss", prediction, target)
+    return _reduce(np.square(y - d), reduction, 0.5)
+
+
+def mse_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> Tensor:
+    """Return the mean of (prediction − target)²."""
+    y, d = matched("mse_loss", prediction, target)
+    return _reduce(np.square(y - d), reduction)
+
+
+def l1_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> Tensor:
+    """Return the mean of |prediction − target|."""
+    y, d = matched("l1_loss", prediction, target)
+    return _reduce(abs(y - d), reduction)
+
+
+def _huber(error: Any, delta: float) -> Any:
+    slope = np.clip(error, -delta, delta)
+    return slope * (error - 0.5 * slope)
+
+
+def huber_loss(
+    prediction: Any, target: Any, *, reduction: Reduction = "mean", delta: float = 1.0
+) -> Tensor:
+    """Return the mean of ½e² where the error |e| ≤ delta, and of delta · (|e| − ½ delta) beyond.
+
+    >>> huber_loss([0.5, 3.0], [0.0, 0.0], reduction="none").data
+    array([0.125, 2.5  ])
+    """
+    y, d = matched("huber_loss", prediction, target)
+    return _reduce(_huber(y - d, positive("delta", delta)), reduction)
+
+
+def smooth_l1_loss(
+    prediction: Any, target: Any, *, reduction: Reduction = "mean", beta: float = 1.0
+) -> Tensor:
+    """Return the Huber loss with delta = beta, divided by beta."""
+    y, d = matched("smooth_l1_loss", prediction, target)
+    beta = positive("beta", beta)
+    return _reduce(_huber(y - d, beta), reduction, 1 / beta)
+
+
+def _known(target: Tensor) -> bool:
+    """Tell whether a target is fixed data that can be checked: not learned, and not traced."""
+    return not (target.requires_grad or isinstance(target._data, Operand)) and target.size > 0
+
+
+def binary_cross_entropy_with_logits(
+    logits: Any, target: Any, *, reduction: Reduction = "mean", pos_weight: Any = None
+) -> Tensor:
+    """Return the mean of −t · log σ(x) − (1 − t) · log(1 − σ(x)), with no overflow.
+
+    ``pos_weight`` scales the first term: one number, or one for each output.
+    """
+    x, t = matched("binary_cross_entropy_with_logits", logits, target)
+    if _known(t) and not (t._data.min() >= 0 and t._data.max() <= 1):
+        raise ArgumentError(
+            "binary_cross_entropy_with_logits needs targets from 0 to 1, and got some from "
+            f"{t._data.min():g} to {t._data.max():g}. For labels of ±1, use (target + 1) / 2."
+        )
+    surprise = softplus(-x)
+    if pos_weight is not None:
+        surprise = surprise * (1 + (_weights("pos_weight", pos_weight, x) - 1) * t)
+    return _reduce((1 - t) * x + surprise, reduction)
+
+
+def _weights(name: str, weights: Any, logits: Tensor) -> Tensor:
+    result = Tensor(weights, dtype=logits.dtype)
+    if result.shape not in ((), (1,), logits.shape[-1:]) or result.ndim > logits.ndim:
+        raise ShapeError(
+            f"{name} needs shape {logits.shape[-1:]}, for logits of shape {logits.shape}, and got "
+            f"shape {result.shape}."
+        )
+    return result
+
+
+def cross_entropy(
+    logits: Any,
+    target: Any,
+    *,
+    reduction: Reduction = "mean",
+    weight: Any = None,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Return the mean of −log softmax(logits)[target]. The last axis holds the classes.
+
+    A target is a class, counted from 0, or a row of probabilities. ``weight`` has a number for
+    each class. Examples whose class is ``ignore_index`` do not count.
+
+    >>> round(cross_entropy([[0.0, 0.0], [0.0, -np.inf]], [1, 0], reduction="sum").item(), 4)
+    0.6931
+    """
+    logits, target = floats(logits), as_tensor(target)
+    smoothing = fraction("label_smoothing", label_smoothing)
+    _check_classes(logits.shape, target.shape)
+    classes = logits.shape[-1]
+    log_p = log_softmax(logits)
+    if weight is not None:
+        weight = np.broadcast_to(_weights("weight", weight, logits), (classes,))
+        log_p = log_p * weight
+
+    counts = None  # how much each example counts in the mean, if not all alike
+    if target.shape == logits.shape:
+        scores = _expected(log_p, target)
+    else:
+        labels = target.data
+        if ignore_index is not None:
+            kept = labels != ignore_index
+            labels, counts = np.where(kept, labels, 0), kept.astype(logits.dtype)
+        labels = positions(labels, classes, "The classes given to cross_entropy")
+        scores = log_p[(*np.indices(labels.shape, sparse=True), labels)]
+        if weight is not None:
+            counts = weight[labels] if counts is None else weight[labels] * counts
+    if smoothing:
+        scores = (1 - smoothing) * scores + smoothing * log_p.mean(-1)
+    if ignore_index is not None and counts is not None:
+        scores = np.where(kept, scores, 0)
+    if counts is None or reduction != "mean":
+        return _reduce(scores, reduction, -1.0)
+    total = counts.sum()
+    return _reduce(scores, "sum", -1.0) / (total + (total == 0))  # type: ignore[no-any-return]
+
+
+def _check_classes(logits: tuple[int, ...], target: tuple[int, ...]) -> None:
+    if not logits or logits[-1] < 2:
+        raise ShapeError(
+            f"cross_entropy needs two or more classes along the last axis, and got logits of shape "
+            f"{logits}. For one output, use binary_cross_entropy_with_logits."
+        )
+    if target not in (logits, logits[:-1]):
+        advice = "The last axis of the logits holds the classes."
+        raise ShapeError(
+            f"cross_entropy got logits of shape {logits} and a target of shape {target}. It needs "
+            f"classes of shape {logits[:-1]} or probabilities of shape {logits}. "
+            + ("Use target[..., 0]." if target == (*logits[:-1], 1) else advice)
+        )
+
+
+def _expected(log_p: Tensor, target: Tensor) -> Any:
+    """Return Σ target · log p over the classes, where 0 · log 0 is 0."""
+    if _known(target) and not (
+        target._data.min() >= 0 and abs(target._data.sum(-1) - 1).max() < 0.02
+    ):
+        raise ArgumentError(
+            f"cross_entropy got a target in the shape of the logits, {target.shape}, so each row "
+            "must hold probabilities that add up to 1. For labels that are independent of each "
+            "other, use binary_cross_entropy_with_logits."
+        )
+    absent = (target == 0) & (log_p == -np.inf)
+    return (np.where(absent, 0, log_p) * target.astype(log_p.dtype, copy=False)).sum(-1)
