@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +23,7 @@ from tinygrad_rl.checking.subject import (
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.core.graph import dependents_of
 from tinygrad_rl.core.structure import leaves_of, rebuilt
-from tinygrad_rl.errors import ArgumentError, GradientError, UnsupportedError
+from tinygrad_rl.errors import ArgumentError, UnsupportedError
 from tinygrad_rl.ops.operands import real_array
 
 _ON_TENSORS = (
@@ -63,11 +62,7 @@ def check_grad(
     report = Report(order)
     with np.errstate(all="ignore"):
         _check(_subject(f, arrays, wrt), report, hold_detached, rtol, np.random.default_rng(seed))
-    if not report.passed:
-        error = GradientError(repr(report))
-        error.report = report  # type: ignore[attr-defined]
-        raise error
-    return report
+    return report.or_raise()
 
 
 def _subject(f: Callable[..., Any], arrays: Sequence[Any], wrt: Any) -> Subject:
@@ -200,7 +195,6 @@ def _tally(
     own_faults = wrong_rules(root, rtol=rtol)
     sampled = functools.cache(lambda: wrong_rules(root, builtins=True, rtol=rtol))
     counted = subject.starts[-order]  # the cotangent of order 2 is not one of the user's elements
-    skips: dict[tuple[int, str], Skip] = {}
     checked = 0
 
     for positions, reason, mismatch in comparison.outcomes():
@@ -220,15 +214,15 @@ def _tally(
             checked += len(positions)
         elif len(positions):
             k, element = subject.locate(int(positions.min()))
-            skip = skips.get((k, reason), Skip(element, 0, reason, order))
-            skips[k, reason] = dataclasses.replace(skip, count=skip.count + len(positions))
+            report.add_skip(
+                Skip(subject.variables[k].label, element, len(positions), reason, order)
+            )
 
     report.checked += checked
-    report.skips += skips.values()
     if own_faults:
         report.fault = own_faults[0]
         report.failure = "The gradient of the whole function does not show it at this point."
-    elif skips and not checked:
+    elif counted and not checked:
         report.failure = (
             f"Nothing was checked{at_order(order)}: every element was skipped. Try another point."
         )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import html
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.errors import GradientError
 
 
 @dataclass(frozen=True)
@@ -28,19 +30,20 @@ class Fault:
         return self.node.op.name if self.node is not None and self.node.op else None
 
 
-@dataclass(frozen=True)
-class Skip:
+class Skip(NamedTuple):
     """Elements of one variable that finite differences cannot judge, all for one reason."""
 
-    #: The first of them.
+    variable: str
+    #: One of them, or "" where they come from many calls.
     element: str
-    count: int
+    size: int
     reason: str
     order: int
 
     def __str__(self) -> str:
-        more = f" and {self.count - 1:,} more" if self.count > 1 else ""
-        return f"Skipped {self.element}{more}{at_order(self.order)}: {self.reason}."
+        more = f" and {self.size - 1:,} more" if self.size > 1 else ""
+        which = f"{self.element}{more}" if self.element else f"{self.size:,} of {self.variable}"
+        return f"Skipped {which}{at_order(self.order)}: {self.reason}."
 
 
 def at_order(order: int) -> str:
@@ -61,6 +64,8 @@ class Report:
     #: None if the check passed, or failed because there was nothing that it could judge.
     fault: Fault | None = None
     notes: list[str] = field(default_factory=list)
+    #: From ``check_op``: the simplest inputs at which the check fails.
+    inputs: tuple[Any, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -70,7 +75,23 @@ class Report:
     @property
     def skipped(self) -> int:
         """How many elements were skipped."""
-        return sum(skip.count for skip in self.skips)
+        return sum(skip.size for skip in self.skips)
+
+    def add_skip(self, new: Skip) -> None:
+        """Count a skip in with any earlier one of the same variable, reason and order."""
+        for k, old in enumerate(self.skips):
+            if (old.variable, old.reason, old.order) == (new.variable, new.reason, new.order):
+                self.skips[k] = old._replace(size=old.size + new.size)
+                return
+        self.skips.append(new)
+
+    def or_raise(self) -> Self:
+        """Return the report if the check passed, or else raise it as a ``GradientError``."""
+        if self.passed:
+            return self
+        error = GradientError(repr(self))
+        error.report = self  # type: ignore[attr-defined]
+        raise error
 
     def __bool__(self) -> bool:
         return self.passed

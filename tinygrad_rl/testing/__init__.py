@@ -1,0 +1,24 @@
+"""Property-based gradient tests: ``check_op``, and Hypothesis strategies for tests of your own."""
+
+from tinygrad_rl.errors import MissingExtraError, install_advice
+
+try:
+    import hypothesis  # noqa: F401
+except ImportError:
+    raise MissingExtraError(install_advice("tinygrad_rl.testing", "testing")) from None
+
+from tinygrad_rl.testing.graphs import Expression, Network, expression_graphs, networks
+from tinygrad_rl.testing.search import check_op
+from tinygrad_rl.testing.values import arrays, broadcastable_shapes, shapes, tensors
+
+__all__ = [
+    "Expression",
+    "Network",
+    "arrays",
+    "broadcastable_shapes",
+    "check_op",
+    "expression_graphs",
+    "networks",
+    "shapes",
+    "tensors",
+]
