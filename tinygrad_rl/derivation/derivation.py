@@ -1,21 +1,301 @@
-"""The derivation of one derivative."""
+"""``explain``: one derivative, worked out by the chain rule."""
 
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from tinygrad_rl.core import Tensor
-from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.paths import MOST_SLOPES, Routes
+import numpy as np
+
+from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.derivation.differences import Check, agree, finite_differences
+from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
+from tinygrad_rl.derivation.factors import definition
+from tinygrad_rl.derivation.formula import (
+    Chain,
+    Formula,
+    Number,
+    Partial,
+    Symbol,
+    Words,
+    symbols_in,
+)
+from tinygrad_rl.derivation.layout import Block, Equations, Line, Phrase, Prose, Worked, height_of
+from tinygrad_rl.derivation.paths import MOST_SLOPES, Factor, Path, Routes
+from tinygrad_rl.derivation.recursion import PICKED, Deltas, Recursion
+from tinygrad_rl.derivation.stops import Stop
+from tinygrad_rl.derivation.typeset import TEXT
+from tinygrad_rl.derivation.zeros import why_zero
+from tinygrad_rl.errors import ArgumentError, LimitError, NoGraphError
+
+MOST_PATHS = 10_000
+_MOST_LINES, _MOST_FACTORS, _USUAL_PATHS = 25, 9, 5
 
 
-class Derivation:
+def explain(
+    output: Tensor, variable: Any, *, paths: int = _USUAL_PATHS, notation: str = "yang-ying"
+) -> Derivation:
+    """Derive ∂output/∂variable from the graph. No weight and no ``.grad`` changes.
+
+    The variable is a name such as ``"w_111"``, a Tensor of one element, or ``(tensor, index)``.
+    ``paths`` is how many of the largest paths to list. ``notation`` may also be ``"wiering"``.
+
+    >>> w, x = Tensor(3.0, requires_grad=True, name="w"), Tensor(2.0, name="x")
+    >>> z = (w * x).named("z")
+    >>> print(explain(np.tanh(z / 4).named("y"), w))
+    ∂y/∂w = ∂y/∂z · ∂z/∂w
+          = tanh'(z/4)/4 · x
+          = 0.04518 · 2
+          = 0.09035        backprop 0.09035 ✓   finite differences 0.09035 ✓
+    """
+    keep = [] if isinstance(variable, str) else [tensor_and_index(variable)[0]]
+    graph = ElementGraph(as_tensor(output), notation=notation, keep=keep)
+    return Derivation(graph, variable, paths=paths)
+
+
+def require_graph(root: Tensor) -> None:
+    """Refuse an output that recorded nothing, where a gradient of 0 would mislead."""
+    if not root.requires_grad and root.stopped in (None, "no_grad"):
+        raise NoGraphError(
+            "There is nothing to derive: the output recorded no graph. Compute it from a Parameter "
+            "or a Tensor with requires_grad=True, outside tg.no_grad()."
+        )
+
+
+class Derivation(Worked):
+    """A derivative as a sum over paths, each a product of local factors.
+
+    Several can share one ``ElementGraph``. ``check=False`` leaves the finite differences out of
+    the text, and ``budget`` is the most slopes that are followed back from one stop.
+    """
+
     def __init__(
-        self, graph: ElementGraph, variable: Any, *, paths: int = 5, budget: int = MOST_SLOPES
+        self,
+        graph: ElementGraph,
+        variable: Any,
+        *,
+        paths: int = _USUAL_PATHS,
+        check: bool = True,
+        budget: int = MOST_SLOPES,
     ) -> None:
-        self.graph, self.output, self.variable = graph, graph.output, graph.find(variable)
-        routes = Routes(graph, self.variable, budget)
-        self.value, self.paths = routes.total, list(routes.largest(paths))
-        self.remainder = self.value - sum(path.value for path in self.paths)
+        if not isinstance(paths, (int, np.integer)) or paths < 1:
+            raise ArgumentError(f"paths must be a whole number from 1 up, and got {paths!r}.")
+        self.graph, self.output = graph, graph.output
+        require_graph(graph.root)
+        self.variable = graph.find(variable)
+        node = self.variable.stop.node
+        if node not in graph.stops and not node.requires_grad:
+            raise NoGraphError(
+                f"The graph holds no record of {self.variable.stop.name}. Make it with "
+                "requires_grad=True before the forward pass."
+            )
+        self._check = check
+        self._routes = routes = Routes(graph, self.variable, budget)
+        if min(paths, routes.count) > MOST_PATHS:
+            raise LimitError(f"At most {MOST_PATHS:,} paths can be listed, and got paths={paths}.")
+        #: The sum over all paths of the product of their factors.
+        self.value = routes.total
+        #: The largest paths, by size.
+        self.paths: list[Path] = list(routes.largest(paths))
+        #: The number of all paths. It is a lower bound if the search was not ``complete``.
+        self.count = int(routes.count) if routes.count < 2**53 else routes.count
+        self.complete = routes.complete
+        all_listed = self.complete and self.count == len(self.paths)
+        #: The sum of the paths that are not listed.
+        self.remainder = 0.0 if all_listed else self.value - sum(p.value for p in self.paths)
+
+    @cached_property
+    def backprop(self) -> Check:
+        """The same derivative by the engine's backward pass."""
+        graph, routes = self.graph, self._routes
+        value = graph.gradient(self.variable)
+        reached = [node for node in routes.cone if node in graph.gradients]
+        types = {node.dtype for node in reached if node.dtype.kind == "f"}
+        rounding = 64 * max((float(np.finfo(dtype).eps) for dtype in types), default=0)
+        if agree(value, self.value, rounding * routes.size):
+            return Check(value, True)
+        # Terms may also cancel inside one factor, or add up their rounding along a long chain.
+        largest = max(float(np.max(np.abs(graph.gradients[node]))) for node in reached)
+        tolerance = rounding * (largest + routes.size * len(reached))
+        return Check(value, agree(value, self.value, tolerance))
+
+    @cached_property
+    def finite_differences(self) -> Check:
+        """The same derivative by moving the variable a little, which uses no derivative rule."""
+        return finite_differences(self.graph, self.variable, self.value, self._routes.size)
+
+    @property
+    def reason(self) -> str | None:
+        """Why the derivative is 0, or None if it is not."""
+        return "".join(map(TEXT, self._reason())) or None
+
+    def _reason(self) -> Phrase:
+        return why_zero(self._routes, next(iter(self.paths), None)) if self.value == 0 else ()
+
+    @property
+    def partial(self) -> Partial:
+        """What is derived: ∂Q/∂w_111."""
+        return Partial(self.output.symbol, self.variable.symbol)
+
+    @cached_property
+    def headline(self) -> Formula:
+        """The result in one formula: the factors of a lone path, or δ times the first factor."""
+        if self.count > 1:
+            return self._first_step.formula
+        return _chain(self.paths[0].factors, "formula") if self.paths else Number(0)
+
+    @cached_property
+    def _recursion(self) -> Recursion:
+        return Recursion(self._routes, Deltas(self.graph))
+
+    @cached_property
+    def _first_step(self) -> Any:
+        return self._recursion.expression(self.variable.stop, [k + 1 for k in self.variable.index])
+
+    def blocks(self) -> Sequence[Block]:
+        notes = [Prose(note) for note in (self._reason(), self._caveat()) if note]
+        if not self.paths:
+            return [self._result([]), *notes]
+        if self.count == 1:
+            factors = self.paths[0].factors
+            steps = [_chain(factors, part) for part in ("partial", "formula", "value")]
+            return [self._result(steps), *self._legend(self.paths[0]), *notes]
+        result = self._result([step for step in self._first_step if step is not None])
+        listing = self._listing()
+        spare = 2 * max(len(self.paths) - _USUAL_PATHS, 0)
+        room = _MOST_LINES + spare - height_of([result, *notes, *listing])
+        return [result, *notes, *self._recursion_blocks(room), *listing]
+
+    def _result(self, steps: Sequence[Formula]) -> Equations:
+        checks = _verdict("backprop", self.backprop)
+        if self._check:
+            checks = [*checks, "   ", *_verdict("finite differences", self.finite_differences)]
+        distinct = {str(step): step for step in steps}
+        for same in (self.partial, Number(self.value)):
+            distinct.pop(str(same), None)
+        lines = [Line(None, [step]) for step in distinct.values()]
+        lines.append(Line(None, [Number(self.value)], checks))
+        return Equations([lines[0]._replace(left=self.partial), *lines[1:]], indent=0)
+
+    def _caveat(self) -> Phrase:
+        """An untracked input leaves no record in steps that hold no weight."""
+        node = self.variable.stop.node
+        later = (x.order > node.order and not x.requires_grad for x in self.graph.nodes)
+        if node.requires_grad or not any(later):
+            return ()
+        return [
+            "Whatever was computed from ",
+            self.variable.stop.symbol,
+            " alone counts as a constant. To follow that too, give it requires_grad=True.",
+        ]
+
+    def _legend(self, path: Path) -> list[Block]:
+        """Say what the names that we made up stand for."""
+        lines = []
+        for factor in path.factors if len(path.factors) <= _MOST_FACTORS else ():
+            element = factor.upper
+            if element.stop.invented or factor is path.factors[0]:
+                formula = definition(self.graph, factor.joined[0])
+                steps = [formula] if formula else []
+                lines.append(Line(element.symbol, [*steps, Number(element.value)]))
+        made_up = any(factor.upper.stop.invented for factor in path.factors[1:])
+        return [Prose(["where"]), Equations(lines[::-1])] if made_up and lines else []
+
+    def _recursion_blocks(self, room: int) -> list[Block]:
+        recursion = self._recursion
+        stops = recursion.stops()
+        if not stops:
+            return []
+        lines = self._recursion_lines(stops, room - 2)
+        if notes := _notes_on(lines, recursion):
+            lines = self._recursion_lines(stops, room - 3)
+        heading: Phrase = ["From the output backward:"]
+        if any(stop.role == "z" for stop in stops):
+            heading = ["From the output backward, with ", *recursion.deltas.meaning(), ":"]
+        return [Prose(heading, heading=True), Equations(lines), *notes]
+
+    def _recursion_lines(self, stops: Sequence[Stop], room: int) -> list[Line]:
+        if len(stops) <= max(room, 3):
+            return list(map(self._recursion_line, stops))
+        first, last = max(room // 2, 1), max((room - 1) // 2, 1)
+        gap = Line(None, [Words(f"… {len(stops) - first - last:,} more steps …")], relation="")
+        return [
+            *map(self._recursion_line, stops[:first]),
+            gap,
+            *map(self._recursion_line, stops[-last:]),
+        ]
+
+    def _recursion_line(self, stop: Stop) -> Line:
+        recursion = self._recursion
+        labels, sign = recursion.labels(stop), recursion.deltas.sign_of(stop)
+        _, formula, numbers = recursion.expression(stop, labels, sign)
+        right, note = [formula], []
+        if all(isinstance(label, int) for label in labels):
+            element = stop.at(self._routes.elements_of(stop)[0])
+            right += [*([numbers] if numbers else []), Number(sign * self.graph.gradient(element))]
+            if stop.invented and (meaning := definition(self.graph, element)):
+                note = ["where ", element.symbol, " = ", meaning]
+        return Line(recursion.deltas.of(stop, labels), right, note)
+
+    def _listing(self) -> list[Block]:
+        shown, count = len(self.paths), _counted(self.count)
+        lines = []
+        for path in self.paths:
+            lines.append(Line(Number(path.value), [_chain(path.factors, "formula")]))
+            if len(path.factors) > 1:
+                lines.append(Line(None, [_chain(path.factors, "value")]))
+        if not self.complete:
+            heading = f"Multiplied out, that is more than {count} paths. The largest that we found:"
+            lines.append(Line(Number(self.remainder), [Words("the sum of all other paths")]))
+        elif shown < self.count:
+            which = "The largest" if shown == 1 else f"The {shown} largest"
+            heading = f"Multiplied out, that is a sum over {count} paths. {which}:"
+            others = self.count - shown
+            rest = "the other path" if others == 1 else f"the sum of the other {_counted(others)}"
+            lines.append(Line(Number(self.remainder), [Words(rest)]))
+        else:
+            heading = f"Multiplied out, that is a sum over {count} paths:"
+        return [Prose([heading], heading=True), Equations(lines)]
 
 
-def explain(output: Tensor, variable: Any) -> Derivation:
-    return Derivation(ElementGraph(output), variable)
+def _notes_on(lines: Sequence[Line], recursion: Recursion) -> list[Block]:
+    """Say what the letters of a recursion mean, where that is not plain."""
+    notes: list[str | Formula] = []
+    if any(
+        PICKED in (*s.subscript, *s.arguments) for s in symbols_in(tuple(x.left for x in lines))
+    ):
+        notes += [Symbol(PICKED), " is the output that example ", Symbol("n"), " uses. "]
+    for letter in recursion.constants.values():
+        notes += [Symbol(letter), " is a constant with no name. "]
+    return [Prose(["  ", *notes])] if notes else []
+
+
+def _chain(factors: Sequence[Factor], part: str) -> Formula:
+    """Return one line of a path. The middle of a long path is one factor, a ∂ along that path."""
+
+    def shown(factor: Factor) -> Formula:
+        return Number(factor.value) if part == "value" else getattr(factor, part)
+
+    if len(factors) <= _MOST_FACTORS:
+        return Chain(tuple(map(shown, factors))) if len(factors) > 1 else shown(factors[0])
+    middle = factors[3:-3]
+    product = Number(math.prod(factor.value for factor in middle))
+    folded = product if part == "value" else Words(f"({len(middle):,} more factors)")
+    return Chain((*map(shown, factors[:3]), folded, *map(shown, factors[-3:])))
+
+
+def _counted(count: float) -> str:
+    if math.isinf(count):
+        return "more than 1e308"
+    return f"{count:,.0f}" if count < 1e15 else f"about {count:.2g}"
+
+
+def _verdict(source: str, check: Check) -> Phrase:
+    mark = {True: " ✓", False: " ✗", None: ""}[check.agrees]
+    return [
+        f"{source} ",
+        Number(check.value),
+        mark + (f" ({check.remark})" if check.remark else ""),
+    ]

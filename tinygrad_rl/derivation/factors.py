@@ -16,6 +16,7 @@ from tinygrad_rl.derivation.formula import (
     Number,
     Over,
     Partial,
+    Symbol,
     negated,
     plus,
     raised,
@@ -44,6 +45,7 @@ _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "negative": negated,
     "square": lambda x: raised(x, Number(2)),
     "reciprocal": lambda x: raised(x, Number(-1)),
+    "root": lambda x: Call("sqrt", (x,)),
     "identity": lambda x: x,
     "cast": lambda x: x,
 }
@@ -88,8 +90,12 @@ def _builtin_name(op: Primitive) -> str | None:
 class Writer:
     """Writes the formulas of one element, in terms of the stops before it."""
 
-    def __init__(self, graph: ElementGraph, element: Element) -> None:
+    def __init__(
+        self, graph: ElementGraph, element: Element, constants: dict[Tensor, str] | None = None
+    ) -> None:
         self.graph, self.element = graph, element
+        #: If given, constant tensors with no name are written as letters, and listed here.
+        self.constants = constants
         #: Whether the formula holds a number or a choice that other elements need not share.
         self.particular = False
         self._steps = 0
@@ -117,6 +123,10 @@ class Writer:
             except _NoFormulaError:
                 self._steps = steps + 1
             self.particular = True
+        elif self.constants is not None and node.size > 1 and np.ptp(node._data * 1.0) > 0:
+            letter = self.constants.setdefault(node, "c" + "′" * len(self.constants))
+            index = zip(np.unravel_index(flat, node.shape), node.shape, strict=True)
+            return Symbol(letter, tuple(int(k) + 1 for k, length in index if length > 1))
         return self._number(node._data, flat)
 
     def _input(self, node: Tensor, position: int, flat: int) -> Formula:
@@ -154,7 +164,11 @@ class Writer:
             members = np.flatnonzero(jacobian.owners == flat)
             if len(members) <= _MOST_TERMS:
                 terms = tuple(self._input(node, 0, member) for member in members)
-                return plus(*terms) if name == "sum" else Call(jacobian.op.symbol, terms)
+                if name == "sum_of_squares":
+                    return plus(*(raised(term, Number(2)) for term in terms))
+                if name in ("sum", "prod"):
+                    return plus(*terms) if name == "sum" else times(*terms)
+                return Call(jacobian.op.symbol, terms)
         if name in ("softmax", "log_softmax"):
             return Call(name, (self._symbol_of_input(node, flat),))
         raise _NoFormulaError
@@ -191,6 +205,8 @@ class Writer:
         if name in ("where", "max", "min", "maximum", "minimum", "clip"):  # taken or not
             self.particular = True
             return Number(number)
+        if name == "sum_of_squares":
+            return times(Number(2), self._input(node, 0, column))
         if name == "logsumexp":
             return Call("softmax", (self._symbol_of_input(node, column),))
         if name in ("softmax", "log_softmax"):
@@ -214,6 +230,8 @@ class Writer:
 
         if name == "sigmoid" and self.graph.notation == "wiering" and node in self.graph.stops:
             return _filled(_parsed("{out}·(1−{out})"), operand)
+        if name == "root":
+            return times(Number(0.5), raised(operand("out"), Number(-1)))
         if name == "exp" and node in self.graph.stops:
             return operand("out")
         if op.slopes:

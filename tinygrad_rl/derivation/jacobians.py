@@ -258,7 +258,7 @@ def jacobian_of(node: Tensor) -> Jacobian:
         return MatrixProduct(node)
     if op.kind == "elementwise" and not isinstance(op, CustomPrimitive):
         return Elementwise(node)
-    if op.name in ("sum", "max", "min", "logsumexp") and op.kind != "custom":
+    if op.kind in ("move", "reduction") and "keepdims" in node.params:
         return Reduction(node)
     if op.kind == "move":
         copies = op.forward(*[np.ones(np.shape(v), int) for v in node._saved], **node.params)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tinygrad_rl.derivation.formula import Formula
 from tinygrad_rl.derivation.latex import Latex
-from tinygrad_rl.derivation.typeset import Ascii, Html, Style, in_ascii
+from tinygrad_rl.derivation.typeset import TEXT, Ascii, Html, Style, in_ascii
 from tinygrad_rl.errors import ArgumentError
 
 #: Words and formulas in turn.
@@ -63,7 +63,7 @@ def for_console(text: str, stream: Any = None) -> str:
 
 def _text_lines(block: Block, style: Style) -> Iterable[str]:
     if isinstance(block, Prose):
-        yield "\n" * block.heading + "".join(map(style, block.phrase))
+        yield "\n" * block.heading + "".join(map(style, block.phrase)).rstrip()
     elif isinstance(block, Table):
         cells = [list(map(style, row)) for row in block.rows]
         first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
@@ -73,9 +73,22 @@ def _text_lines(block: Block, style: Style) -> Iterable[str]:
         lefts = [style(line.left) if line.left else "" for line in block.lines]
         width = block.indent + max(map(len, lefts))
         for left, line in zip(lefts, block.lines, strict=True):
-            right = " = ".join(map(style, line.right))
+            right = _right_side(line, style)
             note = "".join(map(style, line.note))
             yield f"{left:>{width}} {style(line.relation) or ' '} {right}        {note}".rstrip()
+
+
+def height_of(blocks: Iterable[Block]) -> int:
+    """Return how many lines some blocks take as text."""
+    return sum(1 + line.count("\n") for block in blocks for line in _text_lines(block, TEXT))
+
+
+def _right_side(line: Line, style: Style) -> str:
+    """Join the steps of a line, but for those that say nothing new."""
+    steps = dict.fromkeys(map(style, line.right))
+    if line.left and len(steps) > 1 and line.relation == "=":
+        steps.pop(style(line.left), None)
+    return " = ".join(steps)
 
 
 def _latex_phrase(phrase: Phrase, style: Latex) -> str:
@@ -96,7 +109,7 @@ def _latex_block(block: Block, style: Latex) -> str:
     lines = []
     for line in block.lines:
         relation = {"←": r"\leftarrow", "": r"\quad"}.get(line.relation, line.relation)
-        left, right = style(line.left) if line.left else "", " = ".join(map(style, line.right))
+        left, right = style(line.left) if line.left else "", _right_side(line, style)
         note = rf" \qquad \text{{{_latex_phrase(line.note, style)}}}" if line.note else ""
         lines.append(f"{left} &{relation} {right}{note}".lstrip())
     return "\\begin{align*}\n" + " \\\\\n".join(lines) + "\n\\end{align*}"
@@ -120,7 +133,7 @@ def _html_block(block: Block, style: Html) -> str:
                 style(line.left) if line.left else "", "right;white-space:nowrap;vertical-align:top"
             )
             + cell(
-                f"{line.relation or '&emsp;'} {' = '.join(map(style, line.right))}"
+                f"{line.relation or '&emsp;'} {_right_side(line, style)}"
                 + (f"&emsp;&emsp;{''.join(map(style, line.note))}" if line.note else ""),
                 "left",
             )

@@ -37,7 +37,7 @@ class Factor:
     value: float
     _graph: ElementGraph = field(repr=False)
     #: The two elements as the graph joins them, before stops that are copies were merged.
-    _joined: tuple[Element, Element] = field(repr=False)
+    joined: tuple[Element, Element] = field(repr=False)
 
     @property
     def partial(self) -> Partial:
@@ -47,7 +47,7 @@ class Factor:
     @cached_property
     def formula(self) -> Formula:
         """What the step comes to: σ'(z_11). With no short formula, it is ``partial``."""
-        upper, lower = self._joined
+        upper, lower = self.joined
         formula = ONE if upper == lower else slope_formula(self._graph, upper, lower)
         return self.partial if isinstance(formula, Partial) else formula
 

@@ -121,6 +121,8 @@ def stops_of(
             symbol = _symbol_for(node.name)
         elif node is root:
             symbol = Symbol(_free([root_name, "f", "out"], taken))
+        elif node.stopped == "TD target" and node._data.size and "target" not in taken:
+            symbol = Symbol("d" if notation == "wiering" else "target")
         elif node in keep or (node.requires_grad and (every or node.op is None)):
             letter, count = (step_letter, steps) if node.op else (leaf_letter, leaves)
             symbol = Symbol(letter, (next(count),))
@@ -129,7 +131,7 @@ def stops_of(
         stops[node] = _stop(node, seen.get(node, node._data), symbol)
     if notation == "wiering":
         _rename_after_wiering(list(stops.values()))
-    _qualify([stop for stop in stops.values() if not stop.invented])
+    _qualify([stop for stop in stops.values() if not (stop.invented and stop.symbol.subscript)])
     return stops
 
 

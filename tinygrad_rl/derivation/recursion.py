@@ -1,0 +1,299 @@
+"""The Σ and δ-recursion form: δ_1j = σ'(z_1j) · Σ_k w_2jk · δ_2k.
+
+A formula with letters is found by writing it for several elements and seeing which positions move
+together. Where they share no form, the step stays a plain ∂a/∂b, which is always true.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.factors import Writer, slope_formula
+from tinygrad_rl.derivation.formula import (
+    ONE,
+    Formula,
+    Label,
+    Number,
+    Over,
+    Partial,
+    Sum,
+    Symbol,
+    Words,
+    chained,
+    negated,
+    replaced,
+    symbols_in,
+)
+from tinygrad_rl.derivation.jacobians import Array, Rows
+from tinygrad_rl.derivation.layout import Phrase
+from tinygrad_rl.derivation.paths import Routes
+from tinygrad_rl.derivation.stops import Stop
+
+Labels: TypeAlias = Sequence[Label]
+
+#: A sum of up to this many terms is written out.
+_MOST_TERMS = 3
+#: The letter for the one output that each example of a batch uses, such as its action.
+PICKED = "a"
+
+
+class Expression(NamedTuple):
+    """A gradient as ∂ by ∂, as formulas, and as numbers if it holds no letter."""
+
+    partials: Formula
+    formula: Formula
+    numbers: Formula | None
+
+
+class Deltas:
+    """What δ means in one graph. Wiering's is −∂E/∂net, so that a step adds α·δ·x."""
+
+    def __init__(self, graph: ElementGraph) -> None:
+        self.graph = graph
+        self.sign = -1.0 if graph.notation == "wiering" else 1.0
+        taken = {stop.symbol.base for stop in graph.stops.values()}
+        self._letter = next((letter for letter in "δεη" if letter not in taken), "δ′")
+
+    def of(self, stop: Stop, labels: Labels) -> Formula:
+        """Return δ_lj for a layer's sum, and ∂output/∂x for any other stop."""
+        symbol = stop.labelled(labels)
+        if stop.role != "z":
+            return Partial(self.graph.output.symbol, symbol)
+        if symbol.base in ("z", "net"):
+            return dataclasses.replace(symbol, base=self._letter)
+        below = (symbol.base,)  # Wiering's linear output unit: δ_O
+        return dataclasses.replace(
+            symbol, base=self._letter, subscript=below, arguments=symbol.subscript
+        )
+
+    def sign_of(self, stop: Stop) -> float:
+        return self.sign if stop.role == "z" else 1.0
+
+    def meaning(self) -> Phrase:
+        """Return the definition of δ, which goes wherever one is printed."""
+        output = self.graph.output.symbol
+        if self.sign < 0:
+            return [Symbol(self._letter), " = ", negated(Partial(output, Symbol("net")))]
+        return [Symbol(self._letter, ("l", "j")), " = ", Partial(output, Symbol("z", ("l", "j")))]
+
+
+def _axes(stop: Stop, flat: Array) -> list[Array]:
+    return list(np.unravel_index(flat, stop.shape)) if stop.shape else []
+
+
+def _fixed(positions: Array) -> int | None:
+    return int(positions[0]) + 1 if (positions == positions[0]).all() else None
+
+
+def _is_concrete(labels: Labels) -> bool:
+    return all(isinstance(label, int) for label in labels)
+
+
+def _grouped(terms: Sequence[Formula]) -> Formula:
+    return terms[0] if len(terms) == 1 else Sum(tuple(terms))
+
+
+class Recursion:
+    """Writes the gradient of each stop on some routes in terms of the stops after it."""
+
+    def __init__(self, routes: Routes, deltas: Deltas) -> None:
+        self.routes, self.graph, self.deltas = routes, routes.graph, deltas
+        #: The symbols that stand for constant tensors with no name.
+        self.constants: dict[Tensor, str] = {}
+        self._batch_sizes = {stop.shape[0] for stop in routes.links if stop.batched}
+        self._users: dict[Stop, int] = {}
+        for uppers in routes.links.values():
+            for upper in uppers:
+                self._users[upper] = self._users.get(upper, 0) + 1
+
+    def stops(self) -> list[Stop]:
+        """Return the stops that need an equation of their own, from the output backward."""
+        ends = (self.routes.variable.stop, self.routes.output.stop)
+        inner = [s for s in self._users if s not in ends and not self._is_inlined(s)]
+        return sorted(inner, key=lambda stop: -stop.node.order)
+
+    def _is_inlined(self, stop: Stop) -> bool:
+        """An activation goes into the δ of its sum, unless that would hide a fork."""
+        if stop.role != "y" or self._users[stop] > 1:
+            return False
+        return any(source.role == "z" for source in self.graph.sources(stop))
+
+    def _on_the_way(self, stop: Stop) -> list[Array]:
+        routes = self.routes
+        flat = (
+            routes.elements_of(stop) if routes.complete else np.flatnonzero(routes.cone[stop.node])
+        )
+        return _axes(stop, flat)
+
+    def _is_picked(self, stop: Stop, axis: int) -> bool:
+        if not stop.batched or len(stop.shape) != 2 or axis != 1:
+            return False
+        examples, units = self._on_the_way(stop)
+        return _fixed(units) is None and bool((np.diff(examples) > 0).all())
+
+    def _letter(self, stop: Stop, axis: int, used: Labels) -> str:
+        if self._is_picked(stop, axis):
+            return PICKED
+        over_batch = axis == 0 and (stop.batched or stop.shape[0] in self._batch_sizes)
+        spare = (f"j{k}" for k in itertools.count(2))
+        letters = itertools.chain("n" * over_batch, "jkmpqrst", spare)
+        return next(letter for letter in letters if letter not in used)
+
+    def labels(self, stop: Stop) -> Labels:
+        """Return a stop's position on each axis, or a letter where the paths take several."""
+        labels: list[Label] = []
+        for axis, positions in enumerate(self._on_the_way(stop)):
+            labels.append(_fixed(positions) or self._letter(stop, axis, labels))
+        return labels
+
+    def expression(
+        self, stop: Stop, labels: Labels, sign: float = 1.0, used: Labels = ()
+    ) -> Expression:
+        """Return sign · ∂output/∂stop, as a sum over the stops that use it."""
+        terms: list[Expression] = []
+        links = self.routes.links[stop]
+        for upper, rows in itertools.islice(reversed(links.items()), _MOST_TERMS):
+            rows = self._with_position(stop, rows, labels)
+            if _is_concrete(labels) and len(rows.row) * len(links) <= _MOST_TERMS:
+                groups = [Rows(*(part[k : k + 1] for part in rows)) for k in range(len(rows.row))]
+            else:
+                groups = [rows] if len(rows.row) else []
+            terms += [self._term(stop, labels, upper, one, sign, used) for one in groups]
+        if len(links) > _MOST_TERMS:
+            more = Words(f"{len(links) - _MOST_TERMS} more")
+            terms.append(Expression(more, more, None))
+        numbers = [term.numbers for term in terms if term.numbers is not None]
+        return Expression(
+            _grouped([term.partials for term in terms]),
+            _grouped([term.formula for term in terms]),
+            _grouped(numbers) if len(numbers) == len(terms) else None,
+        )
+
+    def _with_position(self, stop: Stop, rows: Rows, labels: Labels) -> Rows:
+        keep = np.ones(len(rows.row), bool)
+        for positions, label in zip(_axes(stop, rows.column), labels, strict=True):
+            if isinstance(label, int):
+                keep &= positions == label - 1
+        return rows.where(keep)
+
+    def _term(
+        self, lower: Stop, labels: Labels, upper: Stop, rows: Rows, sign: float, used: Labels
+    ) -> Expression:
+        """Return the part of a gradient that comes through one later stop."""
+        above, summed = self._labels_above(lower, labels, upper, rows, used)
+        output = self.routes.output
+        top = output.symbol if upper is output.stop else upper.labelled(above)
+        partial = Partial(top, lower.labelled(labels))
+        concrete = _is_concrete([*labels, *above])
+        if concrete:
+            factor = slope_formula(self.graph, upper.at(rows.row[0]), lower.at(rows.column[0]))
+        else:
+            factor = self._general(lower, labels, upper, above, rows, summed) or partial
+        slope: Formula = Number(float(rows.slope[0]))
+        rest: Formula
+        numbers: Formula | None
+        if upper is output.stop:
+            rest = numbers = ONE
+            if sign < 0:
+                factor, slope = negated(factor), negated(slope)
+        elif self._is_inlined(upper):
+            _, rest, numbers = self.expression(upper, above, sign, [*used, *labels])
+        else:
+            rest, flip = self.deltas.of(upper, above), sign * self.deltas.sign_of(upper)
+            rest = negated(rest) if flip < 0 else rest
+            numbers = Number(sign * float(self.graph.gradient(upper).flat[rows.row[0]]))
+        onward = ONE if upper is output.stop else Partial(output.symbol, top)
+        pairs = [(partial, onward), (factor, rest), (slope, numbers or ONE)]
+        if lower.node.op is None:  # by a weight or an input, lectures write δ first
+            pairs = [(b, a) for a, b in pairs]
+        partials, formula, product = (chained(*pair) for pair in pairs)
+        if summed:
+            partials, formula = Over(summed, partials), Over(summed, formula)
+        return Expression(partials, formula, product if concrete and numbers else None)
+
+    def _labels_above(
+        self, lower: Stop, labels: Labels, upper: Stop, rows: Rows, used: Labels
+    ) -> tuple[Labels, tuple[str, ...]]:
+        """Return the labels of a later stop, and those of its letters that are summed over."""
+        below = list(zip(_axes(lower, rows.column), labels, strict=True))
+        above: list[Label] = []
+        summed = []
+        for axis, positions in enumerate(_axes(upper, rows.row)):
+            tied = [label for others, label in below if np.array_equal(others, positions)]
+            letters = [label for label in tied if isinstance(label, str)]
+            whole = positions if self.routes.complete or tied else self._on_the_way(upper)[axis]
+            label = _fixed(whole) or next(iter(letters), None)
+            if label is None:
+                label = self._letter(upper, axis, [*used, *labels, *above])
+                summed += [label] * (label != PICKED)
+            above.append(label)
+        return above, tuple(summed)
+
+    def _general(
+        self, lower: Stop, labels: Labels, upper: Stop, above: Labels, rows: Rows, summed: Labels
+    ) -> Formula | None:
+        """Return the one formula with letters that gives every slope of a link, if there is one."""
+        axes = [*_axes(lower, rows.column), *_axes(upper, rows.row)]
+        moving = {
+            label: positions
+            for label, positions in zip([*labels, *above], axes, strict=True)
+            if isinstance(label, str)
+        }
+        if self.routes.complete:  # the letters must range freely, or the formula would claim more
+            elements = self.routes.elements_of(lower)
+            starts = self._with_position(lower, Rows(elements, elements, elements), labels)
+            spans = (np.count_nonzero(np.bincount(moving[str(letter)])) for letter in summed)
+            if len(rows.row) != len(starts.row) * math.prod(spans):
+                return None
+        extremes = [int(pick(p)) for p in moving.values() for pick in (np.argmin, np.argmax)]
+        others = np.random.default_rng(0).integers(len(rows.row), size=5)
+        sample = sorted({*extremes, *map(int, others)})
+        formulas = []
+        for k in sample:
+            writer = Writer(self.graph, upper.at(rows.row[k]), dict(self.constants))
+            formulas.append(writer.slope_by(lower.at(rows.column[k])))
+            if formulas[-1] is None or writer.particular:
+                return None
+        letters = {tuple(positions[sample] + 1): label for label, positions in moving.items()}
+        general = _common_form(formulas, letters)
+        if general is not None:
+            self.constants = writer.constants or {}
+        return general
+
+
+def _positions_of(symbol: Symbol) -> list[Label | None]:
+    return [*symbol.subscript, *symbol.arguments, symbol.example]
+
+
+def _relabelled(symbol: Symbol, labels: Sequence[Label | None]) -> Symbol:
+    *written, example = labels
+    below, after = written[: len(symbol.subscript)], written[len(symbol.subscript) :]
+    return Symbol(symbol.base, tuple(below), tuple(after), example, symbol.scope, symbol.call)  # type: ignore[arg-type]
+
+
+def _common_form(
+    formulas: Sequence[Formula | None], letters: dict[tuple[int, ...], str]
+) -> Formula | None:
+    """Merge formulas that differ only in positions, each of which follows one of the letters."""
+    shapes = {replaced(f, lambda s: _relabelled(s, [0] * len(_positions_of(s)))) for f in formulas}
+    if len(shapes) > 1:
+        return None
+    merged = []
+    for symbols in zip(*map(symbols_in, formulas), strict=True):
+        labels = []
+        for seen in zip(*map(_positions_of, symbols), strict=True):
+            if len(set(seen)) > 1 and seen not in letters:
+                return None
+            labels.append(letters[seen] if len(set(seen)) > 1 else seen[0])
+        merged.append(_relabelled(symbols[0], labels))
+    remaining = iter(merged)
+    general: Formula = replaced(formulas[0], lambda _: next(remaining))
+    return general

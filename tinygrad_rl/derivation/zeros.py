@@ -1,0 +1,68 @@
+"""Why a derivative is 0."""
+
+import numpy as np
+
+from tinygrad_rl.derivation.formula import Call, Number, symbols_in
+from tinygrad_rl.derivation.jacobians import Elementwise
+from tinygrad_rl.derivation.layout import Phrase
+from tinygrad_rl.derivation.paths import Path, Routes
+
+
+def why_zero(routes: Routes, largest: Path | None) -> Phrase:
+    """Return the cause of a derivative of 0, as a sentence."""
+    if largest is None:
+        return _why_no_path(routes)
+    if routes.size > 0:
+        return ["The paths cancel: their sum is 0."]
+    zero = next((factor for factor in reversed(largest.factors) if factor.value == 0), None)
+    if zero is None:
+        return ["The product of the factors is too small for floating point, and rounds to 0."]
+    start = "The gradient stops at " if routes.count == 1 else "Every path has a 0 in it, such as "
+    if isinstance(zero.formula, Number):
+        return [start, zero.partial, " = 0: a small change there does not get through."]
+    inputs = list(symbols_in(zero.formula))
+    if isinstance(zero.formula, Call) and len(inputs) == 1 and inputs[0].value is not None:
+        cause: Phrase = [
+            f": {zero.formula.name} is flat at ",
+            inputs[0],
+            " = ",
+            Number(inputs[0].value),
+        ]
+        return [start, zero.formula, " = 0", *(cause if zero.formula.primed else ()), "."]
+    return [start, zero.formula, " = 0."]
+
+
+def _why_no_path(routes: Routes) -> Phrase:
+    graph, variable, output = routes.graph, routes.variable, routes.output.symbol
+    start: Phrase = [output, " does not depend on ", variable.symbol]
+    if variable.stop.node not in graph.stops:
+        cuts = sorted({node.stopped for node in graph.nodes if node.stopped})
+        if cuts:
+            return [
+                "No gradient flows from ",
+                output,
+                " to ",
+                variable.symbol,
+                f": it was not used, or only behind a stopped gradient ({', '.join(cuts)}).",
+            ]
+        return [*start, ": the forward pass did not use it."]
+    for node in graph.nodes:
+        chooses = node.op is not None and node.op.chosen and node not in routes.cone
+        if chooses and isinstance(jacobian := graph.jacobian(node), Elementwise):
+            if any(source in routes.cone for source in jacobian.sources.values()):
+                return [*start, " here: it is in a branch that np.where did not choose."]
+    reached = [s for s in graph.stops.values() if s.node in routes.cone and s is not variable.stop]
+    if not reached:
+        return [
+            *start,
+            ": the forward pass used other elements of ",
+            variable.stop.symbol,
+            " only.",
+        ]
+    last = reached[-1]
+    if last is routes.output.stop and routes.cone[last.node].flat[routes.output.flat]:
+        return ["Every step from ", variable.symbol, " to ", output, " ends in a slope of 0."]
+    first, *others = np.flatnonzero(routes.cone[last.node])
+    more = f" and {len(others)} more of its kind" if others else ""
+    end: Phrase = [f"{more}, which ", output, " does not use."]
+    return [*start, ": that leads only to ", last.at(first).symbol, *end]
