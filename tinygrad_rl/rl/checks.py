@@ -1,26 +1,12 @@
 """Refusals that targets, Q-functions and learners share."""
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.errors import ArgumentError
-
-
-def fraction(name: str, value: Any) -> float:
-    """Return a number from 0 to 1."""
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ArgumentError(f"{name} must be a number from 0 to 1, and got {value!r}.")
-    return float(value)
-
-
-def count(name: str, value: Any, least: int = 1) -> int:
-    """Return a whole number that is ``least`` or more. 5e4 counts as one."""
-    if not isinstance(value, numbers.Real) or value % 1 or value < least:
-        raise ArgumentError(f"{name} must be a whole number, {least} or more, and got {value!r}.")
-    return int(value)  # type: ignore[call-overload, no-any-return]
+from tinygrad_rl.nn import arguments
 
 
 def finite_reward(reward: Any) -> float:
@@ -39,15 +25,11 @@ def all_finite(array: Any) -> bool:
     return bool(np.count_nonzero(np.isfinite(array)) == array.size)
 
 
-def positions(kind: str, values: Any, length: int) -> None:
-    """Refuse states or actions that are not among 0 to length − 1, where NumPy would wrap round."""
+def positions(kind: str, values: Any, length: int) -> Any:
+    """Return states or actions that are among 0 to length − 1. NumPy would wrap a negative one."""
     if type(values) is int:
-        valid = 0 <= values < length
-    elif isinstance(values, (np.ndarray, np.generic)):
-        valid = values.dtype.kind in "iu" and bool(np.all((values >= 0) & (values < length)))
-    else:  # a traced value, whose range the compiled code checks
-        valid = values.dtype.kind in "iu"
-    if not valid:
-        raise ArgumentError(
-            f"{kind} must be an integer from 0 to {length - 1}, and got {values!r:.60}."
-        )
+        if 0 <= values < length:
+            return values
+    elif values.dtype.kind in "iu":
+        return arguments.positions(values, length, kind)
+    raise ArgumentError(f"{kind} must be integers from 0 to {length - 1}, and got {values!s:.60}.")

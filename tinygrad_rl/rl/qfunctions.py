@@ -1,16 +1,18 @@
 """Four ways to represent Q(s, a), behind one interface."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_rl.core import Parameter, Tensor, as_tensor
+from tinygrad_rl.core import Parameter, Tensor, as_tensor, no_grad
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn import Module
+from tinygrad_rl.nn import MLP, Linear, Module
 from tinygrad_rl.operation import Value
 from tinygrad_rl.rl import checks
+from tinygrad_rl.training.arguments import whole_number
 
 
 def select(values: Tensor, action: Any) -> Tensor:
@@ -30,8 +32,7 @@ def _actions_for(batch: tuple[int, ...], action: Any, n_actions: int) -> Value:
                 f"Expected one action for each state, in shape {batch}, and got shape "
                 f"{action.shape}."
             )
-    checks.positions("An action", action, n_actions)
-    return action
+    return checks.positions("Actions", action, n_actions)
 
 
 def _only_output(output: Tensor, form: str) -> Tensor:
@@ -86,7 +87,7 @@ class PerActionQ(QFunction):
 
     def __init__(self, nets: Iterable[Module]) -> None:
         self.nets = [_module(net, "PerActionQ") for net in nets]
-        self.n_actions = checks.count("The number of networks", len(self.nets))
+        self.n_actions = whole_number("The number of networks", len(self.nets))
 
     def values(self, state: Any) -> Tensor:
         outputs = [_only_output(net(state), "PerActionQ") for net in self.nets]
@@ -95,7 +96,7 @@ class PerActionQ(QFunction):
     def value(self, state: Any, action: Any) -> Tensor:
         if not isinstance(action, (int, np.integer)):
             return super().value(state, action)
-        checks.positions("An action", int(action), self.n_actions)
+        checks.positions("Actions", int(action), self.n_actions)
         return _only_output(self.nets[action](state), "PerActionQ")
 
 
@@ -113,7 +114,7 @@ class StateActionQ(QFunction):
 
     def __init__(self, net: Module, n_actions: int, *, encoding: Any = None) -> None:
         self.net = _module(net, "StateActionQ")
-        self.n_actions = checks.count("n_actions", n_actions)
+        self.n_actions = whole_number("n_actions", n_actions)
         codes = Tensor(np.eye(self.n_actions) if encoding is None else encoding).data
         if codes.shape[:1] != (self.n_actions,):
             raise ShapeError(
@@ -159,8 +160,8 @@ class QTable(QFunction):
     def __init__(
         self, n_states: int, n_actions: int, *, initial: float = 0.0, dtype: DTypeLike = np.float64
     ) -> None:
-        self.n_states = checks.count("n_states", n_states)
-        self.n_actions = checks.count("n_actions", n_actions)
+        self.n_states = whole_number("n_states", n_states)
+        self.n_actions = whole_number("n_actions", n_actions)
         self.table = Parameter(np.full((self.n_states, self.n_actions), initial), dtype=dtype)
 
     def values(self, state: Any) -> Tensor:
@@ -173,7 +174,7 @@ class VTable(Module):
     def __init__(
         self, n_states: int, *, initial: float = 0.0, dtype: DTypeLike = np.float64
     ) -> None:
-        self.table = Parameter(np.full(checks.count("n_states", n_states), initial), dtype=dtype)
+        self.table = Parameter(np.full(whole_number("n_states", n_states), initial), dtype=dtype)
 
     def forward(self, state: Any) -> Tensor:
         """Take one state or a batch."""
@@ -186,10 +187,30 @@ def _look_up(table: Tensor, state: Any) -> Tensor:
         if state.dtype.kind == "f" and state.shape[-1:] == table.shape[:1]:
             return state.astype(table.dtype) @ table  # type: ignore[no-any-return]
         state = state.data
-    checks.positions("A table's state", state, len(table))
-    return table[state]
+    return table[checks.positions("A table's states", state, len(table))]
 
 
 def as_q_function(q: Any) -> QFunction:
     """Return a Q-function as it is. Any other Module has an output for each action."""
     return q if isinstance(q, QFunction) else QNetwork(q)
+
+
+class Inference:
+    """A ``with`` block in which a model runs with Dropout off, to act or to give a target."""
+
+    def __init__(self, model: Any) -> None:
+        modeless = (Linear, MLP, QNetwork, PerActionQ, StateActionQ, QTable, VTable)
+        inside = model.modules() if isinstance(model, Module) else ()
+        self._modules = [module for module in inside if type(module) not in modeless]
+
+    @contextlib.contextmanager
+    def __call__(self, record: bool = False) -> Iterator[None]:
+        training = [module for module in self._modules if module.training]
+        for module in training:
+            module.training = False
+        try:
+            with contextlib.nullcontext() if record else no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True

@@ -12,9 +12,11 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.nn.arguments import fraction
+from tinygrad_rl.nn.losses import half_sse_loss, matched
 from tinygrad_rl.ops.elementwise import stop_gradient
-from tinygrad_rl.rl import checks
 from tinygrad_rl.rl.qfunctions import select
+from tinygrad_rl.training.arguments import whole_number
 
 
 def td_target(
@@ -127,7 +129,7 @@ def n_step_target(
     caller = "n_step_target"
     rewards, values, terminated, cut = _steps(caller, rewards, next_values, terminated, truncated)
     returns = _backup(caller, rewards, values, terminated, discount)
-    for _ in range(min(checks.count("n", n), len(values)) - 1):
+    for _ in range(min(whole_number("n", n), len(values)) - 1):
         later = np.concatenate([returns[1:], values[-1:]])
         returns = _backup(caller, rewards, np.where(cut, values, later), terminated, discount)
     return _finish(returns, semi_gradient)
@@ -148,7 +150,7 @@ def lambda_return(
     >>> lambda_return([1.0, 2.0], [4.0, 0.0], [False, True], discount=1, trace_decay=0.5).tolist()
     [4.0, 2.0]
     """
-    caller, decay = "lambda_return", checks.fraction("trace_decay", trace_decay)
+    caller, decay = "lambda_return", fraction("trace_decay", trace_decay)
     rewards, values, terminated, cut = _steps(caller, rewards, next_values, terminated, truncated)
     returns = [_backup(caller, rewards[-1], values[-1], terminated[-1], discount)]
     for t in reversed(range(len(values) - 1)):
@@ -163,13 +165,7 @@ def td_loss(prediction: Any, target: Any) -> Tensor:
     >>> td_loss([1.0, 2.0], [3.0, 2.0]).item()
     1.0
     """
-    prediction, target = as_tensor(prediction), as_tensor(target)
-    _same_shape("td_loss", "prediction", prediction, "target", target)
-    if not prediction.size:
-        raise ShapeError("td_loss got an empty batch, which has no mean.")
-    error = target - prediction
-    losses: Tensor = 0.5 * error**2
-    return losses.mean() if losses.ndim else losses
+    return half_sse_loss(*matched("td_loss", prediction, target), reduction="mean")
 
 
 def _backup(caller: str, reward: Any, next_value: Any, terminated: Any, discount: Any) -> Tensor:
@@ -185,7 +181,7 @@ def _backup(caller: str, reward: Any, next_value: Any, terminated: Any, discount
         return value
 
     if isinstance(discount, numbers.Real):
-        discount = checks.fraction("discount", discount)
+        discount = fraction("discount", discount)
     if type(terminated) is float and 0 < terminated < 1:
         raise ArgumentError(f"{caller} got terminated={terminated}. It must be true or false.")
     if terminated is not False:

@@ -1,0 +1,70 @@
+"""An online learner at work in an environment."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.nn.arguments import fraction
+from tinygrad_rl.rl import spaces
+from tinygrad_rl.rl.agent import Agent
+from tinygrad_rl.rl.environments import actions_of, make_env
+from tinygrad_rl.rl.learners import QLearner, SarsaLearner
+from tinygrad_rl.training.arguments import whole_number
+
+
+class OnlineAgent(Agent):
+    """Acts ε-greedily, and lets a ``QLearner`` or a ``SarsaLearner`` update after every step.
+
+    A table gets the index of the state. A network gets labels one-hot, and amounts as they are.
+    ``epsilon`` and the optimizer's ``lr`` can be changed between calls of ``learn``.
+
+    >>> from tinygrad_rl import optim, rl
+    >>> q = rl.QTable(48, 4)
+    >>> agent = OnlineAgent("CliffWalking-v1", QLearner(q, optim.SGD(q.parameters(), lr=0.5)))
+    >>> agent.learn(100).steps
+    100
+    """
+
+    def __init__(
+        self, env: Any, learner: QLearner | SarsaLearner, *, epsilon: float = 0.1, seed: int = 0
+    ) -> None:
+        if not isinstance(learner, (QLearner, SarsaLearner)):
+            raise ArgumentError(f"Expected a QLearner or a SarsaLearner, and got {learner!r:.60}.")
+        self.env, self.learner = make_env(env), learner
+        self.epsilon = fraction("epsilon", epsilon)
+        layout = spaces.layout_of(self.env.observation_space)
+        super().__init__(learner.q, layout, actions_of(self.env), seed, learner.jit)
+        self._next_action: int | None = None  # SARSA has learned from it, so it must be taken
+
+    def learn(self, steps: int) -> Self:
+        """Take more steps, going on with the open episode."""
+        end = self.steps + whole_number("steps", steps, 0)
+        fraction("epsilon", self.epsilon)
+        if not self._return_to_episode():
+            self.learner.reset_traces()
+            self._next_action = None
+        learner, inputs = self.learner, self.q.inputs
+        while self.steps < end:
+            state = self._state()
+            action = self._choose(state) if self._next_action is None else self._next_action
+            reward, following, terminated, truncated = self._take(action)
+            experience = inputs(state), action, reward, inputs(following)
+            if isinstance(learner, SarsaLearner):
+                next_action = self._choose(following)
+                self._next_action = None if terminated or truncated else next_action
+                learner.update(*experience, next_action, terminated, truncated)
+            else:
+                learner.update(*experience, terminated, truncated)
+        return self
+
+    def _choose(self, state: NDArray[Any]) -> int:
+        if self.rng.random() < self.epsilon:
+            return int(self.rng.integers(len(self.actions)))
+        values = self._values(state).tolist()
+        largest = max(values)
+        if values.count(largest) == 1:
+            return values.index(largest)  # type: ignore[no-any-return]
+        # A fresh table is all ties, and always taking the first would not explore it.
+        return int(self.rng.choice(np.flatnonzero(~np.less(values, largest))))

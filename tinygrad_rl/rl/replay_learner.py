@@ -1,0 +1,64 @@
+"""DQN's update: one step on a batch from replay."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygrad_rl import nn, optim
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.operation import Value
+from tinygrad_rl.rl.encoder import EncodedQ
+from tinygrad_rl.rl.qfunctions import Inference
+from tinygrad_rl.rl.replay import Batch
+from tinygrad_rl.rl.settings import DQNSettings
+from tinygrad_rl.rl.stepping import Step
+from tinygrad_rl.rl.targets import double_q_target, q_target
+
+
+class ReplayLearner:
+    """Adam on the Huber loss between Q(s, a) and a target from a slower copy of Q."""
+
+    def __init__(self, q: EncodedQ, settings: DQNSettings, jit: bool | None) -> None:
+        self.q, self.settings = q, settings
+        self.target = copy.deepcopy(q.form).named("target").eval()
+        self._inference = Inference(q.form)
+        self.optimizer = optim.Adam(q.parameters(), lr=settings.lr)
+        self._pairs = list(
+            zip(self.target._stored().values(), q.form._stored().values(), strict=True)
+        )
+        self._step = Step(self.update, jit)
+        self._step.compile_now()
+
+    def loss(self, *batch: Value) -> Tensor:
+        """Return the loss on the columns of a ``Batch``."""
+        states, actions, rewards, next_states, terminated, discounts = batch
+        q, following = self.q.form, self.q.inputs(next_states)
+        with self._inference():
+            next_q = self.target(following)
+            chooser_q = q(following) if self.settings.double else None
+        if chooser_q is None:
+            target = q_target(rewards, next_q, terminated, discounts)
+        else:
+            target = double_q_target(rewards, next_q, chooser_q, terminated, discounts)
+        return nn.huber_loss(q(self.q.inputs(states), actions), target)
+
+    def update(self, *batch: Value) -> Value:
+        """Take one step, and return the loss from before it."""
+        loss = self.loss(*batch)
+        self.optimizer.minimize(loss, max_norm=self.settings.max_grad_norm)
+        if self.settings.target_every is None:
+            for slow, fast in self._pairs:
+                slow.assign(slow.data + self.settings.target_rate * (fast.data - slow.data))
+        return loss.data
+
+    def update_on_each(self, batches: Batch) -> NDArray[Any]:
+        """Take a step on each of some batches, and return their losses."""
+        with np.errstate(all="ignore"):  # the agent reports divergence, with its cause
+            return np.asarray(self._step.scan(*batches))
+
+    def copy_to_target(self) -> None:
+        """Make the target network equal to Q."""
+        for slow, fast in self._pairs:
+            slow.assign(fast.data)
