@@ -5,6 +5,7 @@ from tinygrad_rl.derivation.elements import Dense, ElementGraph
 from tinygrad_rl.derivation.factors import definition, slope_formula
 from tinygrad_rl.derivation.formula import Formula, Partial, Symbol, with_numbers
 from tinygrad_rl.derivation.paths import Factor, Path
+from tinygrad_rl.derivation.sheet import Sheet, Update, explain_step
 from tinygrad_rl.derivation.stops import NOTATIONS, Element, Stop
 from tinygrad_rl.derivation.typeset import ASCII, HTML, TEXT
 
@@ -21,10 +22,13 @@ __all__ = [
     "Formula",
     "Partial",
     "Path",
+    "Sheet",
     "Stop",
     "Symbol",
+    "Update",
     "definition",
     "explain",
+    "explain_step",
     "slope_formula",
     "with_numbers",
 ]

@@ -21,10 +21,20 @@ from tinygrad_rl.derivation.formula import (
     Symbol,
     Words,
     symbols_in,
+    times,
 )
-from tinygrad_rl.derivation.layout import Block, Equations, Line, Phrase, Prose, Worked, height_of
+from tinygrad_rl.derivation.layout import (
+    abridged,
+    Block,
+    Equations,
+    Line,
+    Phrase,
+    Prose,
+    Worked,
+    height_of,
+)
 from tinygrad_rl.derivation.paths import MOST_SLOPES, Factor, Path, Routes
-from tinygrad_rl.derivation.recursion import PICKED, Deltas, Recursion
+from tinygrad_rl.derivation.recursion import PICKED, Deltas, Expression, Recursion
 from tinygrad_rl.derivation.stops import Stop
 from tinygrad_rl.derivation.typeset import TEXT
 from tinygrad_rl.derivation.zeros import why_zero
@@ -151,7 +161,7 @@ class Derivation(Worked):
         return Recursion(self._routes, Deltas(self.graph))
 
     @cached_property
-    def _first_step(self) -> Any:
+    def _first_step(self) -> Expression:
         return self._recursion.expression(self.variable.stop, [k + 1 for k in self.variable.index])
 
     def blocks(self) -> Sequence[Block]:
@@ -208,26 +218,15 @@ class Derivation(Worked):
         stops = recursion.stops()
         if not stops:
             return []
-        lines = self._recursion_lines(stops, room - 2)
+        lines = abridged(stops, room - 2, self._recursion_line)
         if notes := _notes_on(lines, recursion):
-            lines = self._recursion_lines(stops, room - 3)
+            lines = abridged(stops, room - 3, self._recursion_line)
         heading: Phrase = ["From the output backward:"]
         if any(stop.role == "z" for stop in stops):
             heading = ["From the output backward, with ", *recursion.deltas.meaning(), ":"]
         return [Prose(heading, heading=True), Equations(lines), *notes]
 
-    def _recursion_lines(self, stops: Sequence[Stop], room: int) -> list[Line]:
-        if len(stops) <= max(room, 3):
-            return list(map(self._recursion_line, stops))
-        first, last = max(room // 2, 1), max((room - 1) // 2, 1)
-        gap = Line(None, [Words(f"… {len(stops) - first - last:,} more steps …")], relation="")
-        return [
-            *map(self._recursion_line, stops[:first]),
-            gap,
-            *map(self._recursion_line, stops[-last:]),
-        ]
-
-    def _recursion_line(self, stop: Stop) -> Line:
+    def _recursion_line(self, stop: Stop) -> list[Line]:
         recursion = self._recursion
         labels, sign = recursion.labels(stop), recursion.deltas.sign_of(stop)
         _, formula, numbers = recursion.expression(stop, labels, sign)
@@ -237,16 +236,27 @@ class Derivation(Worked):
             right += [*([numbers] if numbers else []), Number(sign * self.graph.gradient(element))]
             if stop.invented and (meaning := definition(self.graph, element)):
                 note = ["where ", element.symbol, " = ", meaning]
-        return Line(recursion.deltas.of(stop, labels), right, note)
+        elif formula == times(Number(sign), Partial(self.output.symbol, stop.labelled(labels))):
+            # No one formula holds for all elements, so show that of the largest path.
+            for element in (e for e in self.paths[0].elements if e.stop is stop):
+                one = [k + 1 for k in element.index]
+                example = recursion.expression(stop, one, sign).formula
+                if example != times(Number(sign), Partial(self.output.symbol, element.symbol)):
+                    note = ["such as ", recursion.deltas.of(stop, one), " = ", example]
+        return [Line(recursion.deltas.of(stop, labels), right, note)]
 
     def _listing(self) -> list[Block]:
         shown, count = len(self.paths), _counted(self.count)
         lines = []
-        for path in self.paths:
-            lines.append(Line(Number(path.value), [_chain(path.factors, "formula")]))
-            if len(path.factors) > 1:
-                lines.append(Line(None, [_chain(path.factors, "value")]))
-        if not self.complete:
+        all_zero = self._routes.size == 0 and shown < self.count
+        for path in self.paths[:1] if all_zero else self.paths:
+            formula, numbers = _chain(path.factors, "formula"), _chain(path.factors, "value")
+            lines.append(Line(Number(path.value), [formula]))
+            if len(path.factors) > 1 and numbers != formula:
+                lines.append(Line(None, [numbers]))
+        if all_zero:
+            heading = f"Multiplied out, that is a sum over {count} paths, each of them 0, such as:"
+        elif not self.complete:
             heading = f"Multiplied out, that is more than {count} paths. The largest that we found:"
             lines.append(Line(Number(self.remainder), [Words("the sum of all other paths")]))
         elif shown < self.count:

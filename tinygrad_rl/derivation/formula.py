@@ -99,6 +99,14 @@ class Chain(Formula):
     factors: tuple[Formula, ...]
 
 
+@dataclass(frozen=True)
+class Values(Formula):
+    """The first numbers of an array, and how many more it has."""
+
+    numbers: tuple[Number, ...]
+    more: int = 0
+
+
 ZERO, ONE = Number(0.0), Number(1.0)
 
 
@@ -168,12 +176,11 @@ def raised(base: Formula, exponent: Formula) -> Formula:
 
 
 def chained(*formulas: Formula) -> Formula:
-    """Return a Chain of the factors that are not 1."""
+    """Return one flat Chain. With no factors, that is 1."""
     factors = [
         factor
         for formula in formulas
         for factor in (formula.factors if isinstance(formula, Chain) else (formula,))
-        if factor != ONE
     ]
     return Chain(tuple(factors)) if len(factors) > 1 else factors[0] if factors else ONE
 
@@ -201,5 +208,7 @@ def replaced(formula: Any, change: Callable[[Symbol], Formula]) -> Any:
 
 def with_numbers(formula: Formula) -> Formula:
     """Return a formula with each symbol's value in its place: w·x becomes 0.3·1."""
-    result: Formula = replaced(formula, lambda s: s if s.value is None else Number(s.value))
+    if any(symbol.value is None for symbol in symbols_in(formula)):
+        return formula  # a letter stands for many numbers
+    result: Formula = replaced(formula, lambda symbol: Number(symbol.value or 0.0))
     return result

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from tinygrad_rl.derivation.formula import Formula
+from tinygrad_rl.derivation.formula import Formula, Words
 from tinygrad_rl.derivation.latex import Latex
 from tinygrad_rl.derivation.typeset import TEXT, Ascii, Html, Style, in_ascii
 from tinygrad_rl.errors import ArgumentError
 
+_WIDEST = 88
+
+T = TypeVar("T")
 #: Words and formulas in turn.
 Phrase: TypeAlias = Sequence[str | Formula]
 
@@ -46,6 +49,17 @@ class Table:
 
 
 Block: TypeAlias = Prose | Equations | Table
+
+
+def abridged(items: Sequence[T], most: int, lines_of: Callable[[T], list[Line]]) -> list[Line]:
+    """Return the lines of some items. Of too many items, only the first and the last are written."""
+    if len(items) <= max(most, 3):
+        return [line for item in items for line in lines_of(item)]
+    first, last = items[: max(most // 2, 1)], items[-max((most - 1) // 2, 1) :]
+    gap = Line(
+        None, [Words(f"… {len(items) - len(first) - len(last):,} more steps …")], relation=""
+    )
+    return [*abridged(first, most, lines_of), gap, *abridged(last, most, lines_of)]
 
 
 def _fits(text: str, stream: Any) -> bool:
@@ -85,7 +99,10 @@ def height_of(blocks: Iterable[Block]) -> int:
 
 def _right_side(line: Line, style: Style) -> str:
     """Join the steps of a line, but for those that say nothing new."""
-    steps = dict.fromkeys(map(style, line.right))
+    right = list(line.right)
+    if len(right) == 3 and len(" = ".join(map(TEXT, right))) > _WIDEST:
+        del right[1]  # formula = numbers = result is too long, and the numbers matter least
+    steps = dict.fromkeys(map(style, right))
     if line.left and len(steps) > 1 and line.relation == "=":
         steps.pop(style(line.left), None)
     return " = ".join(steps)

@@ -62,9 +62,9 @@ class Deltas:
         taken = {stop.symbol.base for stop in graph.stops.values()}
         self._letter = next((letter for letter in "δεη" if letter not in taken), "δ′")
 
-    def of(self, stop: Stop, labels: Labels) -> Formula:
-        """Return δ_lj for a layer's sum, and ∂output/∂x for any other stop."""
-        symbol = stop.labelled(labels)
+    def of(self, stop: Stop, labels: Labels | None) -> Formula:
+        """Return δ_lj for a layer's sum, and ∂output/∂x for any other stop or all its elements."""
+        symbol = stop.symbol if labels is None else stop.labelled(labels)
         if stop.role != "z":
             return Partial(self.graph.output.symbol, symbol)
         if symbol.base in ("z", "net"):
@@ -73,6 +73,11 @@ class Deltas:
         return dataclasses.replace(
             symbol, base=self._letter, subscript=below, arguments=symbol.subscript
         )
+
+    def is_inlined(self, stop: Stop) -> bool:
+        """An activation has no equation of its own: it goes into the δ of its sum."""
+        sources = self.graph.sources(stop) if stop.role == "y" else []
+        return [source.role for source in sources] == ["z"]
 
     def sign_of(self, stop: Stop) -> float:
         return self.sign if stop.role == "z" else 1.0
@@ -109,22 +114,12 @@ class Recursion:
         #: The symbols that stand for constant tensors with no name.
         self.constants: dict[Tensor, str] = {}
         self._batch_sizes = {stop.shape[0] for stop in routes.links if stop.batched}
-        self._users: dict[Stop, int] = {}
-        for uppers in routes.links.values():
-            for upper in uppers:
-                self._users[upper] = self._users.get(upper, 0) + 1
 
     def stops(self) -> list[Stop]:
         """Return the stops that need an equation of their own, from the output backward."""
         ends = (self.routes.variable.stop, self.routes.output.stop)
-        inner = [s for s in self._users if s not in ends and not self._is_inlined(s)]
+        inner = [s for s in self.routes.links if s not in ends and not self.deltas.is_inlined(s)]
         return sorted(inner, key=lambda stop: -stop.node.order)
-
-    def _is_inlined(self, stop: Stop) -> bool:
-        """An activation goes into the δ of its sum, unless that would hide a fork."""
-        if stop.role != "y" or self._users[stop] > 1:
-            return False
-        return any(source.role == "z" for source in self.graph.sources(stop))
 
     def _on_the_way(self, stop: Stop) -> list[Array]:
         routes = self.routes
@@ -204,17 +199,21 @@ class Recursion:
             rest = numbers = ONE
             if sign < 0:
                 factor, slope = negated(factor), negated(slope)
-        elif self._is_inlined(upper):
+        elif self.deltas.is_inlined(upper):
             _, rest, numbers = self.expression(upper, above, sign, [*used, *labels])
         else:
             rest, flip = self.deltas.of(upper, above), sign * self.deltas.sign_of(upper)
             rest = negated(rest) if flip < 0 else rest
             numbers = Number(sign * float(self.graph.gradient(upper).flat[rows.row[0]]))
         onward = ONE if upper is output.stop else Partial(output.symbol, top)
-        pairs = [(partial, onward), (factor, rest), (slope, numbers or ONE)]
-        if lower.node.op is None:  # by a weight or an input, lectures write δ first
-            pairs = [(b, a) for a, b in pairs]
-        partials, formula, product = (chained(*pair) for pair in pairs)
+        figures = [slope] * (factor != ONE) + [numbers or ONE] * (rest != ONE)
+        steps = [
+            [partial] + [onward] * (onward != ONE),
+            [f for f in (factor, rest) if f != ONE],
+            figures,
+        ]
+        order = -1 if lower.node.op is None else 1  # by a weight or an input, δ comes first
+        partials, formula, product = (chained(*step[::order]) for step in steps)
         if summed:
             partials, formula = Over(summed, partials), Over(summed, formula)
         return Expression(partials, formula, product if concrete and numbers else None)

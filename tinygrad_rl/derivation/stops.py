@@ -126,6 +126,8 @@ def stops_of(
         elif node in keep or (node.requires_grad and (every or node.op is None)):
             letter, count = (step_letter, steps) if node.op else (leaf_letter, leaves)
             symbol = Symbol(letter, (next(count),))
+            if node in keep and node.op is None and len(keep) == 1:
+                symbol = Symbol(_free("wθ" if isinstance(node, Parameter) else "xθ", taken))
         else:
             continue
         stops[node] = _stop(node, seen.get(node, node._data), symbol)
@@ -154,6 +156,7 @@ def _stop(node: Tensor, value: Any, symbol: Symbol) -> Stop:
         if name.layer is not None:
             stop.role, stop.layer = name.role, name.layer
             stop.batched = not isinstance(node, Parameter) and value.ndim in (2, 4)
+    stop.bracketed = stop.invented and bool(symbol.subscript)  # v_3(2), since v_32 is a step too
     if stop.role or value.size > 1:
         stop.written = tuple(range(stop.batched, value.ndim))
     return stop

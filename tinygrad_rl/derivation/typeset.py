@@ -16,6 +16,7 @@ from tinygrad_rl.derivation.formula import (
     Product,
     Sum,
     Symbol,
+    Values,
     Words,
     raised,
     split,
@@ -25,6 +26,8 @@ _RAISED = str.maketrans("0123456789n()", "⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ⁽⁾")
 _IN_ASCII = {
     **{"∂": "d", "·": "*", "×": "*", "−": "-", "Σ": "sum", "′": "'", "←": "<-", "→": "->"},
     **{"✓": "ok", "✗": "MISMATCH", "…": "...", "½": "1/2", "²": "^2", "√": "sqrt", "≈": "~"},
+    **{"\u0302": "_hat", "⁽": "^(", "⁾": ")", "ⁿ": "n"},
+    **dict(zip("⁰¹³⁴⁵⁶⁷⁸⁹", "013456789", strict=True)),
     **{"—": "-", "–": "-", "±": "+-", "≤": "<=", "≥": ">=", "∞": "inf", "÷": "/"},
 }
 
@@ -71,6 +74,9 @@ class Style:
                 return self.number(value)
             case Call(name, arguments, primed):
                 return self.function(name, primed) + self.brackets(", ".join(map(self, arguments)))
+            case Values(numbers, more):
+                rest = [Words(f"… {more:,} more")] if more else []
+                return self.brackets(", ".join(map(self, [*numbers, *rest])))
             case Partial(top, bottom):
                 return self.partial(self(top), self(bottom))
             case Over(letters, body):
@@ -86,6 +92,8 @@ class Style:
 
     def _later_term(self, term: Formula) -> str:
         coefficient, factors = split(term)
+        if isinstance(term, Chain):
+            return f" + {self._multiplied(term.factors, self.wide_dot, first=False)}"
         if coefficient < 0:
             return f" {self.minus} {self._product(-coefficient, factors, first=False)}"
         return f" + {self._product(coefficient, factors, first=False)}"

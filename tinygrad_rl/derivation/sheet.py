@@ -1,0 +1,310 @@
+"""``explain_step``: one update of an optimizer, worked out weight by weight."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.graph import replay
+from tinygrad_rl.derivation.derivation import require_graph
+from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.formula import (
+    Chain,
+    Formula,
+    Number,
+    Partial,
+    Sum,
+    Symbol,
+    Words,
+    negated,
+    times,
+)
+from tinygrad_rl.derivation.forward import forward_pass, is_small, values_of
+from tinygrad_rl.derivation.layout import (
+    Block,
+    Equations,
+    Line,
+    Phrase,
+    Prose,
+    Table,
+    Worked,
+    abridged,
+)
+from tinygrad_rl.derivation.paths import Routes
+from tinygrad_rl.derivation.recursion import Deltas, Expression, Recursion
+from tinygrad_rl.derivation.stops import Element, Stop
+from tinygrad_rl.errors import ArgumentError, LimitError
+from tinygrad_rl.optim import SGD, Optimizer
+
+MOST_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one step does to one weight."""
+
+    name: str
+    old: float
+    gradient: float
+    #: The part of the change that earlier steps leave behind: μ·Δw(t−1). None if there is no such.
+    momentum: float | None
+    new: float
+    #: What the optimizer remembers for this weight after the step, by name.
+    memory: dict[str, float]
+
+    @property
+    def change(self) -> float:
+        return self.new - self.old
+
+
+def explain_step(
+    loss: Tensor,
+    optimizer: Optimizer,
+    *,
+    weights: Any = 24,
+    notation: str = "yang-ying",
+) -> Sheet:
+    """Work out what ``optimizer.minimize(loss)`` would do, and change nothing.
+
+    ``weights`` is a list of the weights to show, or how many of those that change most.
+
+    >>> from tinygrad_rl import Parameter
+    >>> w = Parameter([0.3, 0.5, 0.0], name="w")
+    >>> error = 0.5 * (1 - w @ np.array([0.5, 0.5, 1.0])) ** 2
+    >>> [round(row.new, 9) for row in explain_step(error, SGD([w], lr=0.5)).rows]
+    [0.45, 0.65, 0.3]
+    """
+    if not isinstance(loss, Tensor) or not isinstance(optimizer, Optimizer):
+        raise ArgumentError(
+            "explain_step needs a loss Tensor and an optimizer, in that order, and got "
+            f"{type(loss).__name__} and {type(optimizer).__name__}."
+        )
+    graph = ElementGraph(loss, notation=notation, name="E" if notation == "wiering" else "L")
+    return Sheet(graph, optimizer, weights)
+
+
+class Sheet(Worked):
+    """The worked sheet of one update. ``sheet["w_111"]`` gives any weight's ``Update``."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, graph: ElementGraph, optimizer: Optimizer, weights: Any) -> None:
+        self.graph, self._output = graph, graph.output
+        require_graph(graph.root)
+        # The optimizer may step before the sheet is read, so take all that is needed now.
+        self._old = {p: p._data for p in optimizer.params}
+        moved = [p for p in optimizer.params if p.requires_grad and p in graph.gradients]
+        self._after = {p: optimizer.preview(p, graph.gradients[p]) for p in moved}
+        #: The value of each of the optimizer's Parameters after the step.
+        self.new = {
+            p: np.array(self._after[p][0] if p in self._after else old, p.dtype)
+            for p, old in self._old.items()
+        }
+        self._memory = optimizer.memory
+        self._carried = {}
+        if "velocity" in optimizer.memory:
+            slot, share = optimizer.memory.index("velocity"), getattr(optimizer, "momentum", 1.0)
+            self._carried = {p: share * optimizer.state[p][slot]._data for p in moved}
+        plain = type(optimizer) is SGD and not optimizer.weight_decay and not optimizer.nesterov
+        self._lr = optimizer.lr if plain else None
+        self._rule = self._sgd_rule(optimizer) if plain else _described(optimizer)
+        self._shown = self._chosen(weights)
+        #: The weights that the sheet shows.
+        self.rows = [self[element] for element in self._shown]
+
+    def __getitem__(self, weight: Any) -> Update:
+        element = self.graph.find(weight)
+        p: Any = element.stop.node
+        if p not in self.new:
+            raise ArgumentError(f"{element.name} is not one of this optimizer's weights.")
+        index, slots = element.index, zip(self._memory, self._after.get(p, ())[1:], strict=False)
+        return Update(
+            element.name,
+            float(self._old[p][index]),
+            self.graph.gradient(element) if p in self._after else 0.0,
+            float(self._carried[p][index]) if p in self._carried else None,
+            float(self.new[p][index]),
+            {name: float(values[index]) for name, values in slots},
+        )
+
+    def _chosen(self, weights: Any) -> list[Element]:
+        if not isinstance(weights, (int, np.integer)):
+            listed = weights if isinstance(weights, list) else [weights]
+            return [self.graph.find(weight) for weight in listed]
+        if weights < 1:
+            raise ArgumentError(f"weights must be a list, or a number from 1 up. Got {weights}.")
+        if min(weights, self._total) > MOST_ROWS:
+            raise LimitError(f"A sheet has at most {MOST_ROWS:,} rows. Use sheet.new for all.")
+        candidates = []
+        for position, p in enumerate(self._after):
+            sizes = np.nan_to_num(np.abs(self.new[p] - self._old[p]), nan=np.inf).ravel()
+            largest = np.argpartition(-sizes, weights)[:weights] if sizes.size > weights else None
+            for flat in range(sizes.size) if largest is None else largest:
+                candidates.append((-float(sizes[flat]), position, int(flat)))
+        stops = [self.graph.stops[p] for p in self._after]
+        kept = sorted(candidate[1:] for candidate in sorted(candidates)[:weights])
+        self._by_size = len(kept) < self._total
+        return [stops[position].at(flat) for position, flat in kept]
+
+    _by_size = False
+
+    @property
+    def _total(self) -> int:
+        return sum(p.size for p in self._after)
+
+    @cached_property
+    def _rerun(self) -> dict[Tensor, Any]:
+        with np.errstate(all="ignore"):
+            return replay(self.graph.nodes, {p: self.new[p] for p in self._after})
+
+    @property
+    def new_loss(self) -> float:
+        """The loss with the new weights, on the same data and with the same targets."""
+        root = self.graph.root
+        return float(np.ravel(self._rerun.get(root, root._data))[0])
+
+    @property
+    def _step_size(self) -> Symbol:
+        return Symbol("α" if self.graph.notation == "wiering" else "β")
+
+    @property
+    def _slope(self) -> Formula:
+        return Partial(self._output.symbol, Symbol("w"))
+
+    def _sgd_rule(self, optimizer: Any) -> Phrase:
+        w, change = Symbol("w"), Symbol("Δw")
+        step = negated(times(self._step_size, self._slope))
+        size: Phrase = [", with step size ", self._step_size, " = ", Number(optimizer.lr)]
+        if not optimizer.memory:
+            return [w, " ← ", Sum((w, step)), *size]
+        momentum: Phrase = [" and momentum ", Symbol("μ"), " = ", Number(optimizer.momentum)]
+        return [
+            w,
+            " ← ",
+            Sum((w, change)),
+            ", ",
+            change,
+            " = ",
+            Sum((step, _CARRIED)),
+            *size,
+            *momentum,
+        ]
+
+    def blocks(self) -> Sequence[Block]:
+        return [
+            Prose(["Forward pass:"], heading=True),
+            forward_pass(self.graph),
+            *self._backward(),
+            Prose(["Update: ", *self._rule], heading=True),
+            *self._table(),
+            Prose(["With the new weights:"], heading=True),
+            Equations(self._afterwards()),
+        ]
+
+    @cached_property
+    def _is_small(self) -> bool:
+        computed = [stop for stop in self.graph.stops.values() if stop.node.op]
+        return sum(stop.value.size for stop in computed) <= 400 and len(self.graph.nodes) <= 200
+
+    def _expression(self, element: Element, sign: float = 1.0) -> Expression | None:
+        """Return an element's gradient in terms of the δ after it, if the graph is small."""
+        if not self._is_small or element == self._output or len(self._shown) > 100:
+            return None
+        routes = Routes(self.graph, element)
+        if not routes.count:
+            return None
+        labels = [k + 1 for k in element.index]
+        return Recursion(routes, Deltas(self.graph)).expression(element.stop, labels, sign)
+
+    def _backward(self) -> list[Block]:
+        graph, deltas = self.graph, Deltas(self.graph)
+        stops = [
+            stop
+            for stop in reversed(graph.stops.values())
+            if stop.node.op and stop.node.order < self._output.stop.node.order
+            if not deltas.is_inlined(stop)
+        ]
+        small = is_small(stops)
+
+        def lines_of(stop: Stop) -> list[Line]:
+            sign = deltas.sign_of(stop)
+            if not small:
+                return [Line(deltas.of(stop, None), [values_of(sign * graph.gradient(stop))])]
+            lines = []
+            for element in map(stop.at, range(stop.value.size)):
+                found = self._expression(element, sign)
+                steps = [step for step in found[1:] if step] if found else []
+                left = deltas.of(stop, [k + 1 for k in element.index])
+                lines.append(Line(left, [*steps, Number(sign * graph.gradient(element))]))
+            return lines
+
+        meaning = [", with ", *deltas.meaning()] if any(s.role == "z" for s in stops) else []
+        heading = Prose(["Backward pass", *meaning, ":"], heading=True)
+        return [heading, Equations(abridged(stops, 30, lines_of))] if stops else []
+
+    def _table(self) -> list[Block]:
+        rows, lr = self.rows, self._lr
+        found = [self._expression(element) for element in self._shown]
+        columns: dict[str | Formula, list[Any]] = {"weight": [e.symbol for e in self._shown]}
+        columns["old"] = [Number(row.old) for row in rows]
+        formulas = [e.formula if e and len(str(e.formula)) <= 44 else "" for e in found]
+        if any(formulas):
+            columns["formula"] = formulas
+        columns[self._slope] = [Number(row.gradient) for row in rows]
+        if lr is not None:
+            step = negated(times(self._step_size, self._slope))
+            columns[step] = [Number(-lr * row.gradient) for row in rows]
+        if self._carried:
+            title = _CARRIED if lr is not None else "momentum term"
+            columns[title] = [Number(row.momentum or 0.0) for row in rows]
+        for name in self._memory:
+            if name != "velocity":
+                columns[f"new {name}"] = [Number(row.memory.get(name, 0.0)) for row in rows]
+        if lr is None or self._carried:
+            columns[Symbol("Δw")] = [Number(row.change) for row in rows]
+        columns["new"] = [Number(row.new) for row in rows]
+
+        blocks: list[Block] = (
+            [Table([list(columns), *zip(*columns.values(), strict=True)])] if rows else []
+        )
+        if self._by_size:
+            blocks.append(Prose([f"These {len(rows)} of {self._total:,} weights change most."]))
+        if still := [p for p in self._old if p not in self._after]:
+            names = ", ".join(p.name or "one with no name" for p in still[:6])
+            more = f" and {len(still) - 6} more" if len(still) > 6 else ""
+            blocks.append(
+                Prose([f"Frozen or unused by the loss, and so unchanged: {names}{more}."])
+            )
+        return blocks
+
+    def _afterwards(self) -> list[Line]:
+        """Show the loss, and the prediction if it is one number."""
+        output = self._output
+        lines = [_then_and_now(output, self.new_loss)]
+        for stop in self.graph.sources(output.stop):
+            if (
+                stop.node.op
+                and stop.value.size == 1
+                and stop.node in self._rerun
+                and len(lines) < 3
+            ):
+                lines.insert(-1, _then_and_now(stop.at(0), np.ravel(self._rerun[stop.node])[0]))
+        return lines
+
+
+_CARRIED = Chain((Symbol("μ"), Words("last Δw")))
+
+
+def _then_and_now(element: Element, value: float) -> Line:
+    return Line(element.symbol, [Number(float(value))], ["it was ", Number(element.value)])
+
+
+def _described(optimizer: Optimizer) -> Phrase:
+    """An optimizer's docstring starts with its update equation."""
+    equation = inspect.cleandoc(type(optimizer).__doc__ or "").partition("\n")[0]
+    return [repr(optimizer), f": {equation}" if equation else ""]
