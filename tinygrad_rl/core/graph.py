@@ -53,6 +53,19 @@ def reaches_tracked_leaf(root: Tensor) -> bool:
     return False
 
 
+def pull_back(node: Tensor, g: Value, position: int) -> Value:
+    """Return what a node's rule gives one input for the gradient g, or None if it has no rule.
+
+    The result still has the shape that broadcasting gave it.
+    """
+    assert node.op is not None
+    rules, args = node.op.vjp, (g, node._data, *node._saved)
+    if callable(rules):
+        return rules(*args, **node.params)[position]
+    rule = rules[position]
+    return rule(*args, **node.params) if rule else None
+
+
 def replay(nodes: Iterable[Tensor], changed: Mapping[Tensor, Value]) -> dict[Tensor, Value]:
     """Run the forward pass again over nodes, oldest first, with some values replaced.
 

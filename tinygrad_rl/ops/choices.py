@@ -30,9 +30,9 @@ minimum = ufunc(
 clamp = builtin(
     "clip",
     lambda x, low, high: np.minimum(np.maximum(x, low), high),
-    lambda g, y, x, low, high: g * (y == x),
-    lambda g, y, x, low, high: g * ((x < low) & (low <= high)),
-    lambda g, y, x, low, high: g * ((y != x) & ((x > high) | (low > high))),
+    lambda g, y, x, low, high: g * ((y == x) & (low < high)),
+    lambda g, y, x, low, high: g * ((x < low) & (low < high)),
+    lambda g, y, x, low, high: g * ((x > high) | (low >= high)),
 )
 select = builtin(
     "where",

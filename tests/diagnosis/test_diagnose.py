@@ -1,0 +1,247 @@
+"""Each kind of finding is found when planted, and healthy models give none."""
+
+import copy
+import inspect
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tinygrad_rl as tg
+from tinygrad_rl import nn, optim, rl
+
+RNG = np.random.default_rng(0)
+S, S_NEXT = RNG.normal(size=(2, 32, 4)).astype(np.float32)
+R, DONE, A = RNG.normal(size=32).astype(np.float32), RNG.random(32) < 0.2, RNG.integers(2, size=32)
+ROWS = np.arange(32)
+
+
+def kinds(loss, *args):
+    return [finding.kind for finding in tg.diagnose(loss, *args)]
+
+
+def only(loss, kind):
+    (finding,) = tg.diagnose(loss)
+    assert finding.kind == kind
+    return finding
+
+
+def mlp(*sizes, activation="tanh", **settings):
+    return nn.MLP(sizes, activation, rng=0, **settings)
+
+
+def squared(error):
+    return (error**2).mean()
+
+
+def test_a_forward_nan_names_operation_element_input_file_and_line():
+    x = tg.Tensor([[4.0, 1.0], [-2.0, 9.0]], requires_grad=True)
+
+    def loss():
+        logs = np.log(x)
+        return (logs * 2).sum()
+
+    finding = only(loss, "non_finite")
+    assert "forward pass, log gives nan at [1, 0] for the input -2." in finding.message
+    assert (finding.file, finding.line) == (__file__, inspect.getsourcelines(loss)[1] + 1)
+    assert f"line {finding.line}" in str(finding)
+
+
+def test_a_backward_inf_is_found_behind_a_finite_loss():
+    x = tg.Tensor([4.0, 0.0], requires_grad=True)
+    message = only(np.sqrt(x * 3).sum(), "non_finite").message
+    assert "backward pass, the derivative of sqrt is inf at [1] for the input 0." in message
+    message = only(lambda: (1 / (1 + np.exp(x * 300))).sum(), "non_finite").message
+    assert "exp is nan at [0] for the input 1200. Use tg.sigmoid" in message
+
+
+def test_bad_data_and_bad_weights_are_told_apart():
+    net, data = mlp(4, 3, 1), S.copy()
+    data[5, 2] = np.nan
+    assert "y_0 already holds nan at [5, 2]. Clean" in only(net(data).sum(), "non_finite").message
+    net.layers[1].bias.assign([np.inf])
+    loss = net(S).sum()
+    net.layers[1].bias.assign([0])
+    assert "b_2 already holds inf at [0]" in only(loss, "non_finite").message
+
+
+def test_a_harmless_mask_is_not_blamed_for_a_later_nan():
+    x = tg.Tensor([1.0, -1.0, 2.0], requires_grad=True)
+
+    def loss():
+        unchosen = np.where(x > 0, np.sqrt(x), 0)
+        chances = tg.softmax(unchosen + np.array([0, -np.inf, 0]))
+        return np.arcsin(chances.sum() + 1)
+
+    assert "arcsin gives nan for the input 2" in only(loss, "non_finite").message
+
+
+def test_a_function_shows_what_went_wrong_under_no_grad():
+    w = tg.Parameter([0.0, 1.0])
+
+    def loss():
+        with tg.no_grad():
+            target = 1 / w
+        return squared(w - target)
+
+    assert "divide gives inf at [0] for the inputs 1 and 0" in only(loss, "non_finite").message
+    with np.errstate(all="ignore"):
+        assert "cut off by no_grad" in only(loss(), "non_finite").message
+
+
+def test_a_column_against_a_vector_is_found_also_inside_a_target():
+    v = mlp(4, 8, 1)
+    assert "(32, 1) and (32,)" in only(squared(v(S) - R), "broadcast").message
+
+    def loss():
+        return squared(v(S) - (R + 0.9 * v(S_NEXT).detach()))
+
+    assert only(loss, "broadcast").message.startswith("add got shapes")
+    assert "Where the target was computed" in only(loss(), "broadcast").message
+
+
+V, Q = mlp(4, 8, 1), mlp(4, 8, 2)
+COPY, TABLE, W = copy.deepcopy(Q), tg.Parameter(RNG.normal(size=(5, 2))), tg.Parameter(S[0])
+ONE_HOT = np.eye(2)[A]
+
+
+def by_hand(s):
+    return (
+        np.tanh(s @ V.layers[0].weight + V.layers[0].bias) @ V.layers[1].weight + V.layers[1].bias
+    )
+
+
+def advantage():
+    return R + 0.9 * V(S_NEXT)[:, 0] - V(S)[:, 0]
+
+
+LEAKY_TARGETS = {
+    "V": lambda: squared(V(S[0]) - (1.0 + 0.9 * V(S_NEXT[0]))),
+    "V, reversed": lambda: squared(advantage()),
+    "V, undiscounted": lambda: squared(1.0 + V(S_NEXT[0]) - V(S[0])),
+    "V of one batch": lambda: squared((v := V(S)[:, 0])[:-1] - R[1:] - 0.9 * v[1:]),
+    "V by hand": lambda: squared(by_hand(S[0]) - (0.0 + 0.9 * by_hand(S_NEXT[0]))),
+    "linear V": lambda: (W @ S[1] - (1 + 0.9 * (W @ S[2]))) ** 2,
+    "Q": lambda: squared(Q(S)[ROWS, A] - (R + 0.99 * (1 - DONE) * Q(S_NEXT).max(1))),
+    "Q, one-hot": lambda: squared((Q(S) * ONE_HOT).sum(1) - R - 0.99 * Q(S_NEXT).max(1)),
+    "Q, where": lambda: squared(Q(S)[ROWS, A] - np.where(DONE, R, R + Q(S_NEXT).max(1))),
+    "Q, Huber": lambda: nn.huber_loss(Q(S)[ROWS, A], R + 0.9 * Q(S_NEXT).max(1)),
+    "Q, td_loss": lambda: rl.td_loss(Q(S)[ROWS, A], R + 0.9 * Q(S_NEXT).max(1)),
+    "Q, target network": lambda: squared(Q(S)[ROWS, A] - (R + 0.9 * COPY(S_NEXT).max(1))),
+    "SARSA": lambda: squared(Q(S)[ROWS, A] - (R + 0.9 * Q(S_NEXT)[ROWS, A])),
+    "table": lambda: (TABLE[0, 1] - (1 + 0.9 * TABLE[3].max())) ** 2,
+    "actor-critic": lambda: -(tg.log_softmax(Q(S))[ROWS, A] * advantage()).mean(),
+}
+
+
+@pytest.mark.parametrize("loss", LEAKY_TARGETS.values(), ids=LEAKY_TARGETS)
+def test_a_target_that_carries_a_gradient_is_found_however_it_is_spelled(loss):
+    assert "Detach it" in only(loss(), "target_gradient").message
+
+
+def test_dead_units_are_listed_by_layer_and_index():
+    net = mlp(4, 16, 16, 1, activation="relu")
+    net.layers[1].bias.assign(np.where(np.isin(np.arange(16), [3, 5]), -10, 0))
+    for x in (S, S[0]):
+        finding = only(squared(net(x)), "dead")
+        assert finding.units == (3, 5)
+        assert "In layer 2, 2 of 16 units (indices 3, 5)" in finding.message
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "tanh"])
+def test_saturated_units_are_listed_by_layer_and_index(activation):
+    net = mlp(4, 8, 1, activation=activation).named("critic")
+    assert len(only(squared(net(S * 1000)), "saturated").units) == 8
+    net.layers[0].bias.assign(np.eye(8)[6] * 20)
+    assert "layer 1 of critic, 1 of 8 units (index 6)" in only(squared(net(S)), "saturated").message
+
+
+def test_a_flat_output_is_a_finding_only_if_it_is_wrong():
+    net = mlp(4, 1, output_activation="sigmoid")
+    net.layers[0].bias.assign([12])
+    assert (kinds(squared(net(S) - 1)), kinds(squared(net(S)))) == ([], ["saturated"])
+
+
+def test_vanishing_and_exploding_gradients():
+    deep = mlp(4, *[8] * 10, 1, activation="sigmoid")
+    assert "from w_11 back to w_1" in only(squared(deep(S) - 1), "vanishing").message
+    assert (
+        "sign has slope 0" in only(squared(mlp(4, 8, 1, activation="sign")(S)), "vanishing").message
+    )
+    wild = mlp(4, *[16] * 6, 1, activation="leaky_relu")
+    for layer in wild.layers:
+        layer.weight.assign(layer.weight.data * 10)
+    assert "clip" in only(wild(S).mean(), "exploding").message
+    assert "reaches" in only(squared(V(S) - 1e8), "exploding").message
+
+
+def test_a_wrong_rule_is_found():
+    cube = tg.primitive("cube", lambda x: x**3, lambda g, out, x: 2 * g * x**2)
+    assert "cube" in only(cube(W).sum(), "wrong_rule").message
+
+
+def guarded_root():
+    with np.errstate(all="ignore"):
+        return np.where(W > 0, np.sqrt(W), 0).sum()
+
+
+HEALTHY = {
+    "detached": lambda: squared(Q(S)[ROWS, A] - (R + 0.9 * Q(S_NEXT).max(1).detach())),
+    "q_target": lambda: rl.td_loss(Q(S)[ROWS, A], rl.q_target(R, Q(S_NEXT), DONE)),
+    "residual on request": lambda: rl.td_loss(
+        Q(S)[ROWS, A], rl.q_target(R, Q(S_NEXT), DONE, semi_gradient=False)
+    ),
+    "dueling": lambda: squared((V(S) + (q := Q(S)) - q.max(1, keepdims=True))[ROWS, A] - R),
+    "siamese": lambda: squared(Q(S) - Q(S_NEXT)),
+    "ranking": lambda: tg.relu(1 - (V(S) - V(S_NEXT))).mean(),
+    "two networks on one input": lambda: squared(Q(S) - 0.5 * COPY(S) - 1),
+    "finite difference": lambda: squared((V(S + 0.1) - V(S)) * 10 - 1),
+    "satisfied hinge": lambda: tg.relu(-100 - V(S)).mean(),
+    "bias on a square batch": lambda: squared(mlp(4, 32, 1)(S)),
+    "gain on a column": lambda: squared(V(S[:4]) * W + W),
+    "pairwise distances": lambda: squared((v := V(S)[:, 0])[:, None] - v),
+    "centred square": lambda: squared((h := mlp(4, 32)(S)) - h.mean(1, keepdims=True).detach()),
+    "masked actions": lambda: -tg.log_softmax(Q(S) + np.array([0, -np.inf]))[:, 0].mean(),
+    "guarded root": guarded_root,
+    "weight decay": lambda: squared(V(S)) + 1e-8 * sum((p * p).sum() for p in V.parameters()),
+    "no graph": lambda: tg.Tensor(1.0) * 2,
+    "empty": lambda: V(S[:0]).sum(),
+}
+
+
+@pytest.mark.parametrize("loss", HEALTHY.values(), ids=HEALTHY)
+def test_healthy_losses_give_no_finding(loss):
+    assert (kinds(loss), kinds(loss())) == ([], [])
+
+
+@given(
+    activation=st.sampled_from(["relu", "tanh", "sigmoid", "leaky_relu"]),
+    hidden=st.lists(st.sampled_from([8, 32, 64]), min_size=1, max_size=3),
+    batch=st.sampled_from([1, 8, 32]),
+    steps=st.sampled_from([0, 30]),
+    seed=st.integers(0, 1000),
+)
+def test_healthy_networks_give_no_finding(activation, hidden, batch, steps, seed):
+    net = nn.MLP([4, *hidden, 1], activation, rng=seed)
+    opt = optim.Adam(net.parameters(), lr=0.003)
+    for _ in range(steps):
+        opt.minimize(squared(net(S) - np.sin(S[:, :1])))
+    assert kinds(squared(net(S[:batch])[:, 0] - R[:batch])) == []
+
+
+def test_nothing_is_changed_and_names_stay_text():
+    w = tg.Parameter([np.nan], name="</li><script>")
+    findings = tg.diagnose(lambda scale: w * scale, 2)
+    assert w.grad is None
+    assert "&lt;/li&gt;&lt;script&gt;" in findings._repr_html_()
+    assert repr(tg.diagnose(W.sum())) == "No findings."
+
+
+def test_a_fault_in_a_loop_is_reported_once():
+    assert kinds(sum(squared(V(S) - R) for _ in range(50))) == ["broadcast"]
+
+
+def test_what_is_no_loss_is_refused():
+    with pytest.raises(tg.ArgumentError, match="got float"):
+        tg.diagnose(lambda: W.sum().item())

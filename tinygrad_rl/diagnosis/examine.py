@@ -1,0 +1,102 @@
+"""``tg.diagnose``: get a graph and its gradients, and let each kind of finding look at them."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.checking import wrong_rules
+from tinygrad_rl.core import Tensor, apply, as_tensor, backpropagate, enable_grad, intercept
+from tinygrad_rl.core.graph import nodes_of
+from tinygrad_rl.diagnosis.broadcasts import accidental_broadcasts
+from tinygrad_rl.diagnosis.findings import Finding, Findings, Kind
+from tinygrad_rl.diagnosis.flow import uneven_flow
+from tinygrad_rl.diagnosis.non_finite import first_non_finite
+from tinygrad_rl.diagnosis.targets import gradients_through_targets
+from tinygrad_rl.diagnosis.units import idle_units
+from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.operation import Params, Primitive, Value
+
+#: A fault in a loop repeats. Only this many findings of one kind are reported.
+MOST_OF_A_KIND = 10
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+
+Place = tuple[str, int]
+
+
+def _users_line() -> Place | None:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
+class _Recorder:
+    """Notes where each operation is called, and keeps those that record no graph of their own."""
+
+    def __init__(self) -> None:
+        self.places: dict[Tensor, Place | None] = {}
+        #: For each untracked result, a node that shows how it was computed.
+        self.histories: dict[Tensor, Tensor] = {}
+
+    def __call__(self, op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
+        result = apply(op, operands, params)
+        self.places[result] = _users_line()
+        if result.op is None and op.kind != "random":
+            history = self.histories[result] = Tensor(result._data, name=result.name)
+            history.op, history.params, history.order = op, params, result.order
+            history.inputs = tuple(
+                x if isinstance(x, (int, float)) else as_tensor(x) for x in operands
+            )
+            history._saved = [x._data if isinstance(x, Tensor) else x for x in history.inputs]
+        return result
+
+
+def _examine(root: Tensor, histories: dict[Tensor, Tensor]) -> Iterator[Finding]:
+    nodes = nodes_of(root)
+    grads = backpropagate(root, np.ones(root.shape, root.dtype)[()]) if root.requires_grad else {}
+    non_finite = list(first_non_finite(root, nodes, grads, histories))
+    yield from non_finite
+    yield from accidental_broadcasts([*histories.items(), *zip(nodes, nodes, strict=True)])
+    yield from gradients_through_targets(nodes)
+    if not non_finite:  # sizes mean nothing once there is a NaN
+        yield from idle_units(nodes, grads)
+        yield from uneven_flow(nodes, grads)
+    for fault in wrong_rules(root):
+        yield Finding("wrong_rule", fault.message, root if fault.node is None else fault.node)
+
+
+@np.errstate(all="ignore")
+def diagnose(loss: Tensor | Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Findings:
+    """Look for the usual reasons why a network does not learn. Nothing is changed.
+
+    Give the loss, or a function that computes it and that function's arguments. With a function,
+    findings carry a file and line, and can point into code that ran under ``no_grad``.
+
+    >>> x = Tensor([4.0, -1.0], requires_grad=True)
+    >>> [finding.kind for finding in diagnose(lambda: np.sqrt(x).sum())]
+    ['non_finite']
+    """
+    recorder = _Recorder()
+    root: Any = loss
+    if callable(loss):
+        with enable_grad(), intercept(recorder):
+            root = loss(*args, **kwargs)
+    if not isinstance(root, Tensor) or ((args or kwargs) and not callable(loss)):
+        raise ArgumentError(
+            "diagnose needs a loss Tensor, or a function that returns one and its arguments, and "
+            f"got {type(root).__name__}. Pass the loss itself, not its .item() or .data."
+        )
+    kept: dict[Kind, list[Finding]] = {}
+    for finding in _examine(root, recorder.histories):
+        file, line = recorder.places.get(finding.node) or (None, None)
+        finding = dataclasses.replace(finding, file=file, line=line)
+        of_kind = kept.setdefault(finding.kind, [])
+        if len(of_kind) < MOST_OF_A_KIND and str(finding) not in map(str, of_kind):
+            of_kind.append(finding)
+    return Findings(root, (finding for of_kind in kept.values() for finding in of_kind))

@@ -1,0 +1,92 @@
+"""Units that pass no gradient: ReLUs that are far from firing, and sigmoids at their limits."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.diagnosis.findings import Finding, Kind, layer_label
+from tinygrad_rl.operation import Value
+
+#: Past this |z|, the slope is below a thousandth of its peak.
+_FLAT_FROM = {"sigmoid": 8.3, "tanh": 4.15}
+#: A unit is saturated if it is that flat on this share of the examples.
+_SATURATED_SHARE = 0.75
+#: Healthy ReLUs are often off for a whole batch. A dead one is off by this many times the typical
+#: size of the layer's live sums, or else most of its layer is off too.
+_DEAD_MARGIN = 4.5
+_MOST_LISTED = 12
+
+
+def weighted_sum_behind(activation: Tensor) -> Tensor | None:
+    """Return the input of an activation, if that is a layer's weighted sum and not, say, a loss."""
+    z = next(x for x in sources_of(activation) if x.requires_grad)
+    if isinstance(z.name, LayerName) or (z.op and z.op.name == "matmul"):
+        return z
+    is_sum = z.op is not None and z.op.name == "add"
+    parts = sources_of(z) if is_sum else []
+    weighted = any(x.op.name == "matmul" if x.op else x.requires_grad for x in parts)
+    return z if weighted else None
+
+
+def _by_unit(value: Value) -> Value:
+    """Return a table with a row for each example and a column for each unit (or channel)."""
+    value = np.moveaxis(value, 1, -1) if value.ndim == 4 else np.atleast_1d(value)
+    return value.reshape(-1, value.shape[-1])
+
+
+def _is_relu(node: Tensor) -> bool:
+    assert node.op is not None
+    at_zero = any(np.ndim(x) == 0 and x == 0 for x in node._saved)
+    return node.op.name == "relu" or (node.op.name == "maximum" and at_zero)
+
+
+def _dead(z: Value) -> Value:
+    off = z.max(0) <= 0
+    examples, width = z.shape
+    if (off.all() and z.size >= 16) or (examples >= 32 and width >= 16 and off.mean() > 0.6):
+        return off
+    typical = np.sqrt(np.mean(z[:, ~off] ** 2)) if not off.all() else 1
+    return off & (z.mean(0) < -_DEAD_MARGIN * max(typical, 0.5))
+
+
+def _finding(kind: Kind, activation: Tensor, z: Tensor, flags: Value, how: str) -> Finding:
+    units = tuple(map(int, np.flatnonzero(flags)))
+    listed = ", ".join(map(str, units[:_MOST_LISTED]))
+    if len(units) > _MOST_LISTED:
+        listed += f" and {len(units) - _MOST_LISTED} more"
+    verb, noun = ("is", "index") if len(units) == 1 else ("are", "indices")
+    who = f"In {layer_label(z)}, {len(units)} of {len(flags)} units ({noun} {listed}) {verb}"
+    return Finding(kind, f"{who} {how}", activation, units)
+
+
+def idle_units(nodes: Sequence[Tensor], grads: Mapping[Tensor, Value]) -> Iterator[Finding]:
+    """Report the dead and the saturated units of each layer."""
+    hidden = {x for n in nodes if n.op and n.op.name == "matmul" for x in sources_of(n)}
+    for node in nodes:
+        if node.op is None or node not in grads or not node.size:
+            continue
+        if not (node.op.name in _FLAT_FROM or _is_relu(node)):
+            continue
+        if (source := weighted_sum_behind(node)) is None:
+            continue
+        z = _by_unit(source._data)
+        if node.op.name in _FLAT_FROM:
+            flat = abs(z) > _FLAT_FROM[node.op.name]
+            if node not in hidden:  # an output that is flat because it is right has done its job
+                flat &= _by_unit(grads[node]) * z > 0
+            if (flags := flat.mean(0) >= _SATURATED_SHARE).any():
+                how = (
+                    f"saturated: with |z| up to {abs(z[:, flags]).max():.3g}, {node.op.name} is "
+                    "almost flat. Scale the inputs, or start from smaller weights."
+                )
+                yield _finding("saturated", node, source, flags, how)
+        elif (flags := _dead(z)).any():
+            given = "this example" if len(z) == 1 else f"all {len(z)} examples"
+            how = (
+                f"dead: relu is off for {given}, so no gradient can mend them. "
+                "Lower lr, reset their biases, or use leaky_relu."
+            )
+            yield _finding("dead", node, source, flags, how)
