@@ -88,18 +88,15 @@ def floats(x: Any) -> Tensor:
 
 def positions(values: Value, count: int, what: str) -> Value:
     """Return whole numbers from 0 to count − 1 as an index. NumPy would wrap a negative one."""
-    if isinstance(values, Operand):
+    valid = (values >= 0) & (values < count)
+    if values.dtype.kind == "f":
+        valid = valid & (values == np.floor(values))
+    if isinstance(valid, Operand):
         # Under jit there is no value to look at yet. Indexing raises on one that is past the end.
-        return np.where(_in_range(values, count), values, count).astype(np.intp)
-    valid = _in_range(values, count)
+        return np.where(valid, values, np.intp(count)).astype(np.intp)  # type: ignore[call-overload]
     if not valid.all():
         raise ArgumentError(
             f"{what} must be whole numbers from 0 to {count - 1}, and got "
             f"{np.extract(~valid, values)[0]}."
         )
     return values.astype(np.intp, copy=False)
-
-
-def _in_range(values: Value, count: int) -> Value:
-    valid = (values >= 0) & (values < count)
-    return valid & (values == np.floor(values)) if values.dtype.kind == "f" else valid

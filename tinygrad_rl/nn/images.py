@@ -118,8 +118,8 @@ class Conv2d(Layer, _Sliding):
         groups = (self.groups,) if self.groups > 1 else ()
         depth = self.weight.size // self.out_channels
         columns = patches.reshape((*batch, *groups, depth, height * width))
-        z: Tensor = self.weight.reshape((*groups, -1, depth)) @ columns
-        z = z.reshape((*batch, self.out_channels, height, width))
+        products = self.weight.reshape((*groups, -1, depth)) @ columns
+        z: Tensor = products.reshape((*batch, self.out_channels, height, width))
         if self.bias is not None:
             z = z + self.bias.reshape((-1, 1, 1))
         z.name = self._sum_name

@@ -110,8 +110,9 @@ class LayerNorm(Layer):
         *,
         dtype: DTypeLike = np.float32,
     ) -> None:
-        lengths = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
-        shape = tuple(whole("normalized_shape", n) for n in lengths or [lengths])
+        several = isinstance(normalized_shape, Sequence) and len(normalized_shape) > 0
+        lengths: Any = normalized_shape if several else [normalized_shape]
+        shape = tuple(whole("normalized_shape", n) for n in lengths)
         self.normalized_shape, self.eps = shape, positive("eps", eps)
         self.dtype = weight_dtype(dtype)
         affine, bias = flag("elementwise_affine", elementwise_affine), flag("bias", bias)

@@ -145,7 +145,7 @@ class Module(metaclass=_NamesAfterInit):
 
     def apply(self, function: Callable[[Module], object]) -> Self:
         """Call a function on each module inside this one, and last on this one."""
-        for module in (*self.modules()[1:], self):
+        for module in [*self.modules()[1:], self]:
             function(module)
         return self
 

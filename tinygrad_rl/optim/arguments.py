@@ -30,7 +30,7 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def parameter_list(params: Iterable[Parameter] | Parameter) -> list[Parameter]:
+def parameter_list(params: Any) -> list[Parameter]:
     """Return each Parameter once."""
     if isinstance(params, Tensor):
         params = [params]

@@ -1,7 +1,7 @@
 """What all optimizers share. A subclass gives only its update rule."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +11,18 @@ from tinygrad_rl.errors import ArgumentError, DTypeError
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.optim.arguments import check_keys, number, parameter_list
 from tinygrad_rl.optim.clipping import clip_grad_norm_
+from tinygrad_rl.optim.eager import BLOCK, Plan, Values, in_blocks
+
+_FLUSH_EVERY = 32
+
+
+def _flushed(w: Value, *memory: Value) -> Values:
+    """Set memory that has all but decayed to 0.
+
+    Where a gradient stays 0, as behind a dead ReLU, a running mean shrinks into the denormal
+    numbers and sticks there, and many processors take a hundred times as long over those.
+    """
+    return w, *[m * (abs(m) > float(np.finfo(m.dtype).tiny) * 2**16) for m in memory]
 
 
 class Optimizer:
@@ -39,6 +51,8 @@ class Optimizer:
             for p in self.params
         }
         self._steps = {p: Setting(0.0) for p in self.params if self.counts_steps}
+        self._plan: Plan | None = None
+        self._eager_steps = Setting(0)
 
     @property
     def lr(self) -> float:
@@ -62,10 +76,13 @@ class Optimizer:
 
     def preview(self, parameter: Parameter, gradient: Value) -> tuple[Value, ...]:
         """Return what ``rule`` would make of a Parameter, and change nothing."""
-        memory = [slot._data for slot in self.state[parameter]]
-        if self.counts_steps:
-            memory.append(self._steps[parameter].value + 1)
-        return self.rule(parameter._data, gradient, *memory)
+        return self.rule(parameter._data, gradient, *self._recall(parameter))
+
+    def _recall(self, parameter: Parameter) -> list[Value]:
+        return [slot._data for slot in self.state[parameter]] + self._next_count(parameter)
+
+    def _next_count(self, parameter: Parameter) -> list[Value]:
+        return [self._steps[parameter].value + 1] if self.counts_steps else []
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients, or set those that exist to 0."""
@@ -74,17 +91,47 @@ class Optimizer:
 
     def step(self) -> None:
         """Update each Parameter that has a gradient and is not frozen."""
-        updates = [
-            (p, self.preview(p, p._grad))
-            for p in self.params
-            if p._grad is not None and p.requires_grad
-        ]
+        learning = [p for p in self.params if p._grad is not None and p.requires_grad]
+        updates: list[tuple[Parameter, Values]]
+        if not self.memory and not self.counts_steps:
+            updates = [(p, self.rule(p._data, p._grad)) for p in learning]
+        elif isinstance(self._lr.value, Operand) or isinstance(self.params[0]._data, Operand):
+            # Under jit the flush is fused into the rule's loop, so every step can afford it.
+            updates = [(p, _flushed(*self.preview(p, p._grad))) for p in learning]
+        else:
+            updates = self._eager_updates(learning)
+
         for parameter, values in updates:
             dtype = parameter.dtype
             for slot, value in zip((parameter, *self.state[parameter]), values, strict=True):
-                slot._data = value if value.dtype == dtype else value.astype(dtype)
-            if self.counts_steps:
+                slot._data = value if value.dtype is dtype else value.astype(dtype)
+        if self.counts_steps:
+            for parameter in learning:
                 self._steps[parameter].value += 1
+
+    def _eager_updates(self, learning: list[Parameter]) -> list[tuple[Parameter, Values]]:
+        """Return what ``preview`` gives for each Parameter, by the shortcuts of real arrays."""
+        rule: Callable[..., Values] = self.rule
+        self._eager_steps.value += 1
+        if self._eager_steps.value % _FLUSH_EVERY == 0:
+            rule = self._flushing_rule
+        if not hasattr(self.rule, "elementwise"):
+            return [(p, rule(p._data, p._grad, *self._recall(p))) for p in learning]
+        if self._plan is None or not self._plan.fits(learning):
+            self._plan = Plan(learning, self.state, self._steps)
+        updates = []
+        for bundle in self._plan.bundles:
+            updates += bundle.run(rule, *self._next_count(bundle.params[0]))
+        for p in self._plan.alone:
+            arguments = (p._data, p._grad, *self._recall(p))
+            updates.append((p, in_blocks(rule, *arguments) if p.size > BLOCK else rule(*arguments)))
+        return updates
+
+    def _flushing_rule(self, *arguments: Value) -> Values:
+        return _flushed(*self.rule(*arguments))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plan": None}
 
     def minimize(self, loss: Tensor, *, max_norm: float | None = None) -> None:
         """Do ``zero_grad()``, ``loss.backward()`` and ``step()``, and clip to a norm if given."""

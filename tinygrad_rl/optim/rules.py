@@ -9,6 +9,7 @@ from tinygrad_rl.core import Parameter
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim.arguments import number
+from tinygrad_rl.optim.eager import elementwise
 from tinygrad_rl.optim.optimizer import Optimizer
 
 
@@ -66,6 +67,7 @@ class SGD(_Checked):
         self.memory = ("velocity",) if momentum else ()
         super().__init__(params, lr)
 
+    @elementwise
     def rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         descent = self._with_decay(w, g) * -self.lr
         if not memory:
@@ -96,6 +98,7 @@ class RMSprop(_Checked):
         self.memory = ("mean_square", *["mean"] * bool(centered), *["velocity"] * bool(momentum))
         super().__init__(params, lr)
 
+    @elementwise
     def rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         g, alpha = self._with_decay(w, g), self.alpha
         share = (1 - alpha) * g
@@ -130,6 +133,7 @@ class Adam(_Checked):
         self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
         super().__init__(params, lr)
 
+    @elementwise
     def rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         return self._adapt(w, self._with_decay(w, g), *memory)
 
@@ -155,5 +159,6 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay)
 
+    @elementwise
     def rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         return self._adapt(w * (1 - self.lr * self.weight_decay), g, *memory)
