@@ -24,13 +24,13 @@ from tinygrad_rl.derivation.formula import (
     times,
 )
 from tinygrad_rl.derivation.layout import (
-    abridged,
     Block,
     Equations,
     Line,
     Phrase,
     Prose,
     Worked,
+    abridged,
     height_of,
 )
 from tinygrad_rl.derivation.paths import MOST_SLOPES, Factor, Path, Routes

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tinygrad_rl.core import Tensor
+from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.formula import (
     ONE,
@@ -50,8 +50,12 @@ _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "cast": lambda x: x,
 }
 _OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"},
-    **{ast.Pow: "power", ast.USub: "negative"},
+    ast.Add: "add",
+    ast.Sub: "subtract",
+    ast.Mult: "multiply",
+    ast.Div: "divide",
+    ast.Pow: "power",
+    ast.USub: "negative",
 }
 
 
@@ -132,8 +136,11 @@ class Writer:
     def _input(self, node: Tensor, position: int, flat: int) -> Formula:
         source, saved = node.inputs[position], node._saved[position]
         stop = self.graph.stops.get(source) if isinstance(source, Tensor) else None
-        if not isinstance(source, Tensor) or (stop is not None and stop.value is not saved):
-            return self._number(saved, flat)  # or a Parameter that changed between two uses
+        changed = (
+            isinstance(source, Parameter) and (stop.value if stop else source._data) is not saved
+        )
+        if changed or not isinstance(source, Tensor):
+            return self._number(saved, flat)
         return self.value(source, int(flat))
 
     def computed(self, node: Tensor, flat: int) -> Formula:
@@ -157,18 +164,18 @@ class Writer:
             return Call(jacobian.op.symbol, tuple(inputs))
         if isinstance(jacobian, MatrixProduct) and node._saved[0].shape[-1] <= _MOST_TERMS:
             pairs = zip(jacobian.columns(0, flat), jacobian.columns(1, flat), strict=True)
-            return plus(
-                *(times(self._input(node, 1, j), self._input(node, 0, i)) for i, j in pairs)
-            )
+            order = -1 if isinstance(node.inputs[1], Parameter) else 1  # the weight comes first
+            terms = [(self._input(node, 0, i), self._input(node, 1, j))[::order] for i, j in pairs]
+            return plus(*(times(*term) for term in terms))
         if isinstance(jacobian, Reduction):
             members = np.flatnonzero(jacobian.owners == flat)
             if len(members) <= _MOST_TERMS:
-                terms = tuple(self._input(node, 0, member) for member in members)
+                parts = tuple(self._input(node, 0, member) for member in members)
                 if name == "sum_of_squares":
-                    return plus(*(raised(term, Number(2)) for term in terms))
+                    return plus(*(raised(part, Number(2)) for part in parts))
                 if name in ("sum", "prod"):
-                    return plus(*terms) if name == "sum" else times(*terms)
-                return Call(jacobian.op.symbol, terms)
+                    return plus(*parts) if name == "sum" else times(*parts)
+                return Call(jacobian.op.symbol, parts)
         if name in ("softmax", "log_softmax"):
             return Call(name, (self._symbol_of_input(node, flat),))
         raise _NoFormulaError

@@ -29,9 +29,9 @@ def values_of(array: Array) -> Formula:
     return Values(tuple(Number(float(x)) for x in shown), flat.size - shown.size)
 
 
-def forward_pass(graph: ElementGraph) -> Equations:
-    """Return the inputs of a graph, and how each stop came from those before it."""
-    stops = [stop for stop in graph.stops.values() if not isinstance(stop.node, Parameter)]
+def forward_pass(graph: ElementGraph, only: Sequence[Stop] = ()) -> Equations:
+    """Return the inputs of a graph, and how each stop, or only some, came from those before."""
+    stops = [stop for stop in only or graph.stops.values() if not isinstance(stop.node, Parameter)]
     small = is_small([stop for stop in stops if stop.node.op])
 
     def lines_of(stop: Stop) -> list[Line]:

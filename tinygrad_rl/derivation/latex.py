@@ -8,17 +8,35 @@ from tinygrad_rl.derivation.formula import Formula, Symbol
 from tinygrad_rl.derivation.typeset import Style, greek_name, joined, superscript
 
 _MATHEMATICS = {
-    **{"∂": r"\partial", "·": r"\cdot", "×": r"\times", "−": "-", "′": "{}'", "←": r"\leftarrow"},
-    **{"✓": r"\checkmark", "✗": r"\boldsymbol{\times}", "…": r"\ldots", "½": r"\tfrac{1}{2}"},
-    **{"²": "{}^2", "→": r"\rightarrow", "ο": "o", "≈": r"\approx", "√": r"\surd"},
+    "∂": r"\partial",
+    "·": r"\cdot",
+    "×": r"\times",
+    "−": "-",
+    "′": "{}'",
+    "←": r"\leftarrow",
+    "✓": r"\checkmark",
+    "✗": r"\boldsymbol{\times}",
+    "…": r"\ldots",
+    "½": r"\tfrac{1}{2}",
+    "²": "{}^2",
+    "→": r"\rightarrow",
+    "ο": "o",
+    "≈": r"\approx",
+    "√": r"\surd",
 }
 _CAPITALS = "ΓΔΘΛΞΠΣΥΦΨΩ"  # LaTeX has no command for those that look like Latin letters
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0307\u0308\u030c", "`'^~=.\"v", strict=True))
 _ESCAPED = {
     **{c: "\\" + c for c in "#$%&_{}"},
-    **{"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
-    **{'"': r"\texttt{\char34}", "`": r"\texttt{\char18}", "-": "-{}"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\texttt{\char18}",
+    "-": "-{}",
 }
 
 

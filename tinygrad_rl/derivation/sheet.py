@@ -196,9 +196,12 @@ class Sheet(Worked):
         ]
 
     def blocks(self) -> Sequence[Block]:
+        forward = [Prose(["Forward pass:"]), forward_pass(self.graph)]
+        return [*forward, *self.blocks_after_forward_pass()]
+
+    def blocks_after_forward_pass(self) -> Sequence[Block]:
+        """Return the backward pass, the update and its effect."""
         return [
-            Prose(["Forward pass:"], heading=True),
-            forward_pass(self.graph),
             *self._backward(),
             Prose(["Update: ", *self._rule], heading=True),
             *self._table(),

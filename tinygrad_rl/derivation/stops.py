@@ -166,8 +166,15 @@ def _stop(node: Tensor, value: Any, symbol: Symbol) -> Stop:
 _WIERING = {
     1: {"y0": "X", "w1": "w", "b1": "b", "z1": "net", "y1": "Y"},
     2: {
-        **{"y0": "I", "w1": "w_IH", "b1": "b_H", "z1": "net_H", "y1": "H"},
-        **{"w2": "w_HO", "b2": "b_O", "z2": "net_O", "y2": "O"},
+        "y0": "I",
+        "w1": "w_IH",
+        "b1": "b_H",
+        "z1": "net_H",
+        "y1": "H",
+        "w2": "w_HO",
+        "b2": "b_O",
+        "z2": "net_O",
+        "y2": "O",
     },
 }
 

@@ -1,0 +1,142 @@
+"""``tinygrad-rl explain``: derive, update, draw and diagnose one weight."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import tinygrad_rl as tg
+from tinygrad_rl.cli import typed
+from tinygrad_rl.derivation import NOTATIONS, Derivation, ElementGraph
+from tinygrad_rl.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from tinygrad_rl.cli.subjects import Subject
+
+MOST_STEPS = 10_000
+
+
+def register(commands: argparse._SubParsersAction[Any]) -> None:
+    """Add the subcommand and its options."""
+    parser = commands.add_parser(
+        "explain",
+        help="derive the gradient of one weight, and update it",
+        description="Print the forward pass, the chain rule for one weight, and its deep "
+        "Q-learning update. With no options, that is w_111 of the 2-2-1 reference network.",
+    )
+    parser.set_defaults(run=run)
+    parser.add_argument("weight", nargs="?", metavar="WEIGHT", help="w_111, b_21, w_1_12_3, y_01")
+
+    add = parser.add_argument_group("the network").add_argument
+    add("--layers", nargs="+", metavar="N", help="sizes from the inputs to the outputs: 4,8,2")
+    add("--activation", metavar="NAME", help="sigmoid (default), tanh, relu, leaky_relu, sign, ...")
+    add("--output-activation", metavar="NAME", help="default: linear, or sigmoid after sigmoids")
+    add("--seed", type=int, help="draw the weights from this seed")
+    add("--input", "--state", nargs="+", metavar="X", help="the input or the state: 1,0.5")
+    add("--output", type=int, metavar="J", help="which output is Q, from 1 (default 1)")
+    add("--checkpoint", metavar="PATH", help="use an agent that train saved")
+    add("--action", type=int, help="the agent's action (default: the greedy one)")
+
+    group = parser.add_argument_group("the experience and the update")
+    add, future = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add("--reward", type=typed.number, metavar="R", help="default 1")
+    future("--next-q", type=typed.number, metavar="Q", help="the best next value (default 0.8)")
+    future("--next-input", "--next-state", nargs="+", metavar="X", help="take it from this state")
+    future("--terminated", action="store_true", help="the episode ended, so there is none")
+    add("--discount", type=typed.number, metavar="X", help="default 0.9")
+    add("--lr", type=typed.number, metavar="X", help="the step size (default 0.5)")
+    add("--momentum", type=typed.number, default=0.0, metavar="X", help="default 0")
+    add("--after", type=int, default=0, metavar="N", help="first take N steps on this experience")
+
+    group = parser.add_argument_group("what to show")
+    add, medium = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add("--notation", type=str.lower, choices=NOTATIONS, default=NOTATIONS[0], help="whose letters")
+    add("--paths", type=int, default=5, metavar="N", help="how many paths to list (default 5)")
+    add("--digits", type=int, default=4, metavar="N", help="significant digits (default 4)")
+    add("--sheet", action="store_true", help="also work out the update of all weights")
+    add("--diagnose", action="store_true", help="also look for dead units, NaNs and the like")
+    medium("--ascii", action="store_true", help="print ASCII only")
+    medium("--latex", action="store_true", help="print a LaTeX document")
+    add("--draw", metavar="FILE", help="draw to .svg, .png, .pdf, .dot or .html")
+    add("--view", choices=("neurons", "ops"), help="what --draw shows (default neurons)")
+
+
+def _recover_weight(arguments: argparse.Namespace) -> None:
+    """In ``--input 1 0.5 w_211``, the list of numbers has swallowed the weight."""
+    for words in (arguments.layers, arguments.input, arguments.next_input):
+        named = words and len(words) > 1 and re.fullmatch(r"(?!inf|nan)[^\W\d].*", words[-1], re.I)
+        if named and arguments.weight is None:
+            arguments.weight = words.pop()
+
+
+def _loss(subject: Subject, q: tg.Tensor) -> tg.Tensor:
+    """½δ² with a constant target. Its gradient is the lecture's δ · ∂Q/∂w."""
+    next_q = np.asarray(subject.next_q or 0.0, q.dtype)
+    target = tg.rl.td_target(subject.reward, next_q, subject.terminated, subject.discount)
+    return tg.rl.td_loss(q, target)
+
+
+def _most_telling(graph: ElementGraph) -> Any:
+    """A trained network's w_111 often has gradient 0, so take the first layer's largest."""
+    first = next(
+        stop
+        for stop in graph.stops.values()
+        if isinstance(stop.node, tg.Parameter) and stop.node.requires_grad
+    )
+    return first.at(int(np.argmax(np.abs(graph.gradient(first)))))
+
+
+@np.errstate(all="ignore")  # an overflow shows as inf in the working, where --diagnose finds it
+def run(arguments: argparse.Namespace) -> None:
+    """Do all that can fail before anything is printed."""
+    from tinygrad_rl.cli.lesson import Lesson
+    from tinygrad_rl.cli.subjects import subject_of
+
+    _recover_weight(arguments)
+    if arguments.view and not arguments.draw:
+        raise ArgumentError("--view needs --draw FILE.")
+    if not 0 <= arguments.after <= MOST_STEPS:
+        raise ArgumentError(f"--after must be from 0 to {MOST_STEPS:,}, and got {arguments.after}.")
+    subject, notation = subject_of(arguments), arguments.notation
+    if subject.reward is None and (arguments.sheet or arguments.after):
+        raise ArgumentError("An update needs an experience: give --reward and --next-state.")
+    optimizer = tg.optim.SGD(subject.network.parameters(), subject.lr, arguments.momentum)
+    for _ in range(arguments.after):
+        optimizer.minimize(_loss(subject, subject.q()))
+    if arguments.after:
+        subject.description += f" Steps taken on this experience so far: {arguments.after:,}."
+
+    q = subject.q()
+    graph = ElementGraph(q, notation=notation)
+    weight = arguments.weight
+    if weight is None:
+        weight = _most_telling(graph) if arguments.checkpoint else "w_111"
+    derivation = Derivation(graph, weight, paths=arguments.paths)
+    sheet = None
+    if subject.reward is not None:
+        sheet = tg.explain_step(_loss(subject, q), optimizer, notation=notation)
+    findings = tg.diagnose(q) if arguments.diagnose else None
+    lesson = Lesson(subject, derivation, sheet, arguments.sheet, findings)
+    if arguments.latex:
+        text = lesson.latex(document=True, digits=arguments.digits)
+    elif arguments.ascii:
+        text = lesson.text(ascii=True, digits=arguments.digits)
+    else:
+        text = lesson.console_text(digits=arguments.digits)
+
+    if arguments.draw is not None:
+        variable = derivation.variable
+        tg.draw(
+            q,
+            view=arguments.view or "neurons",
+            highlight=(variable.stop.node, variable.index),
+            notation=notation,
+            findings=findings or (),
+        ).save(arguments.draw)
+    print(text, flush=True)
+    if arguments.draw:
+        print(f"Drew {arguments.draw}", file=sys.stderr)
