@@ -1,0 +1,216 @@
+"""The layout of the neuron view: centred columns, straight arrows, and labels that keep apart.
+
+Graphviz's own layout bends the arrows between two full layers, and leaves it unclear which label
+belongs to which. Lengths are in points, and y grows upward.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tinygrad_rl.drawing.dot import sizing_graph
+from tinygrad_rl.drawing.picture import Arrow, Card, Picture, Point
+from tinygrad_rl.drawing.render import measure
+
+_LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 12.0, 8.0
+_MOST_LABELS = 12  # between two columns
+#: Where along its arrow a label may sit, the better first.
+_SPOTS = sorted(np.linspace(0.2, 0.8, 25), key=lambda t: abs(t - 0.5))
+_SAMPLES = np.linspace(0, 1, 60)
+
+
+@dataclass
+class Column:
+    """Blocks of cards. A block stays together and in order."""
+
+    heading: str
+    blocks: list[list[Card]]
+    #: The height of each card's centre, and of the lane of each arrow that passes by.
+    heights: dict[Card | Arrow, float] = field(default_factory=dict)
+
+    @property
+    def cards(self) -> list[Card]:
+        return [card for block in self.blocks for card in block]
+
+
+@dataclass
+class _Span:
+    """The part of an arrow that crosses one gap, from one height to another."""
+
+    arrow: Arrow
+    start: float
+    end: float
+    straight: bool
+
+    def height_at(self, t: np.ndarray) -> np.ndarray:
+        return self.start + (self.end - self.start) * (t if self.straight else t * t * (3 - 2 * t))
+
+
+def arrange(picture: Picture, columns: list[Column]) -> None:
+    """Give every card, arrow and label of a picture its place."""
+    _Layout(picture, columns).run()
+
+
+class _Layout:
+    def __init__(self, picture: Picture, columns: list[Column]) -> None:
+        self.picture, self.columns = picture, columns
+        self.column_of = {card: k for k, column in enumerate(columns) for card in column.cards}
+        #: The arrows that cross the gap before each column.
+        self.crossing: dict[int, list[Arrow]] = defaultdict(list)
+        for arrow in picture.arrows:
+            for k in range(self.column_of[arrow.tail], self.column_of[arrow.head]):
+                self.crossing[k + 1].append(arrow)
+        self.labelled = {k: self._worth_labels(k) for k in range(len(columns))}
+        labelled = [arrow for arrows in self.labelled.values() for arrow in arrows]
+        self.sizes = measure(sizing_graph(picture, labelled).source)
+
+    def _worth_labels(self, k: int) -> list[Arrow]:
+        arrows = [a for a in self.crossing[k] if a.lines and self.column_of[a.head] == k]
+        if len(arrows) > _MOST_LABELS:
+            arrows = [arrow for arrow in arrows if arrow.highlighted or arrow.essential]
+        arrows.sort(key=lambda a: (not any(x.marked or x.bold for x in a.lines), not a.highlighted))
+        return arrows[:_MOST_LABELS]
+
+    def run(self) -> None:
+        for k in range(len(self.columns)):
+            self._stack(k)
+        top = max(
+            (y + self._half_height(part) for c in self.columns for part, y in c.heights.items()),
+            default=0.0,
+        )
+        right = 0.0
+        for k, column in enumerate(self.columns):
+            width = max((self.sizes[card.id][0] for card in column.cards), default=0.0)
+            left = right + self._cross(k, right) if k else 0.0
+            right = left + width
+            for card in column.cards:
+                card.position, card.width = (left + width / 2, column.heights[card]), width
+            if column.heading:
+                self.picture.headings.append((column.heading, (left + width / 2, top + 20)))
+        top += 36 if self.picture.headings else 6
+        self.picture.title_position = (right / 2, top + self.sizes["title"][1] / 2)
+
+    def _half_height(self, part: Card | Arrow) -> float:
+        return self.sizes[part.id][1] / 2 if isinstance(part, Card) else 0.0
+
+    def _before(self, arrow: Arrow, k: int) -> float:
+        """Return the height at which an arrow leaves the column before this one."""
+        heights = self.columns[k - 1].heights
+        return heights[arrow] if arrow in heights else heights[arrow.tail]
+
+    def _stack(self, k: int) -> None:
+        """Order a column by where its arrows come from, and centre it."""
+        column, arriving = self.columns[k], self.crossing[k]
+        lanes = [arrow for arrow in arriving if self.column_of[arrow.head] > k]
+
+        def pull(block: Sequence[Card | Arrow]) -> float:
+            heights = [self._before(a, k) for a in arriving if a.head in block or a in block]
+            return statistics.fmean(heights) if heights else -1e9
+
+        blocks: list[Sequence[Card | Arrow]] = [*([lane] for lane in lanes), *column.blocks]
+        labels = max(len(self.labelled[k]), len(self.labelled.get(k + 1, ())))
+        tallest = max(len(other.cards) for other in self.columns)
+        spacing = _LEAST_SPACING
+        if labels > 2 and len(column.cards) > 1:  # labels need air between the arrows
+            used = sum(2 * self._half_height(card) for card in column.cards)
+            wanted = min(130 + 45 * labels, 130 * tallest + 60)
+            spacing = min(max(spacing, (wanted - used) / (len(column.cards) - 1)), 150)
+        y, after_card = 0.0, False
+        for block in sorted(blocks, key=pull, reverse=True):
+            for part in block:
+                is_card = isinstance(part, Card)
+                y -= (spacing if is_card and after_card else _LANE) + self._half_height(part)
+                column.heights[part] = y
+                y, after_card = y - self._half_height(part), is_card
+        ends = [column.heights[c] + s * self._half_height(c) for c in column.cards for s in (1, -1)]
+        middle = (max(ends, default=0) + min(ends, default=0)) / 2
+        column.heights = {part: height - middle for part, height in column.heights.items()}
+
+    def _spans(self, k: int) -> list[_Span]:
+        """Return the arrows of a gap. They fan out along a card's side, so their tips keep apart."""
+        here, before = self.columns[k].heights, self.columns[k - 1].heights
+        spans = [
+            _Span(
+                arrow,
+                self._before(arrow, k),
+                here[arrow] if arrow in here else here[arrow.head],
+                straight=arrow not in here and arrow not in before,
+            )
+            for arrow in self.crossing[k]
+        ]
+        leaving, arriving = defaultdict(list), defaultdict(list)
+        for span in sorted(spans, key=lambda span: (span.start, span.end)):
+            if span.arrow not in before:
+                leaving[span.arrow.tail].append(span)
+            if span.arrow not in here:
+                arriving[span.arrow.head].append(span)
+        for fans, end in ((leaving, "start"), (arriving, "end")):
+            for card, fan in fans.items():
+                pitch = min(16.0, max(2 * self._half_height(card) - 18, 6) / len(fan))
+                for place, span in enumerate(fan):
+                    setattr(span, end, getattr(span, end) + pitch * (place - (len(fan) - 1) / 2))
+        return spans
+
+    def _cross(self, k: int, left: float) -> float:
+        """Route and label the arrows before a column, and return the width that they need."""
+        spans = self._spans(k)
+        widest = max((self.sizes[arrow.id][0] for arrow in self.labelled[k]), default=0.0)
+        least = min(_LEAST_GAP + 3 * len(spans), 220)
+        tries = []
+        for stretch in (1.0, 1.4, 1.8, 2.2):
+            width = max(least, widest * stretch + 70)
+            cost, places = self._place_labels(k, spans, width)
+            tries.append((cost + stretch, width, places))
+        _, width, places = min(tries, key=lambda entry: entry[0])
+        for arrow, (x, y) in places.items():
+            arrow.label_position = (left + x, y)
+        for span in spans:
+            self._route(span, left, left + width, last=self.column_of[span.arrow.head] == k)
+        return width
+
+    def _place_labels(
+        self, k: int, spans: Sequence[_Span], width: float
+    ) -> tuple[float, dict[Arrow, Point]]:
+        """Put each label where it hides least. One that would cover another is left to hover."""
+        places: dict[Arrow, Point] = {}
+        total = 0.0
+        heights = np.array([span.height_at(_SAMPLES) for span in spans])
+        harm = np.array([3 if s.arrow.highlighted else 0.1 if s.arrow.bundle else 1 for s in spans])
+        harm = harm * min(1, 6 / max(len(spans), 1))
+        for arrow in self.labelled[k]:
+            own = next(n for n, span in enumerate(spans) if span.arrow is arrow)
+            (wide, high), choices = self.sizes[arrow.id], []
+            for t in _SPOTS:
+                x, y = t * width, float(spans[own].height_at(t))
+                inside = wide / 2 + 10 <= x <= width - wide / 2 - 18
+                if inside and not any(self._overlap(arrow, (x, y), *p) for p in places.items()):
+                    near = np.abs(_SAMPLES * width - x) < wide / 2
+                    hidden = (np.abs(heights[:, near] - y) < high / 2 + 2).any(axis=1)
+                    hidden[own] = False
+                    choices.append((float(harm[hidden].sum()) + abs(t - 0.5), (x, y)))
+            if choices:
+                cost, places[arrow] = min(choices)
+            total += cost if choices else 10
+        return total, places
+
+    def _overlap(self, arrow: Arrow, here: Point, other: Arrow, there: Point) -> bool:
+        sizes = zip(self.sizes[arrow.id], self.sizes[other.id], here, there, strict=True)
+        return all(abs(p - q) < (a + b) / 2 + 4 for a, b, p, q in sizes)
+
+    def _route(self, span: _Span, left: float, right: float, *, last: bool) -> None:
+        route, start, tip = (
+            span.arrow.route,
+            np.array([left, span.start]),
+            np.array([right, span.end]),
+        )
+        if route:  # along its lane, past the column before
+            route += [route[-1], (left, span.start), (left, span.start)]
+        else:
+            route.append((left, span.start))
+        direction = (tip - start) / np.hypot(*(tip - start)) if span.straight else np.array([1, 0])
+        end = tip - direction * (_TIP if last and not span.arrow.bundle else 0)
+        handle = direction * (end[0] - left) / 3
+        route += [(x, y) for x, y in (start + handle, end - handle, end, *[tip] * last)]

@@ -1,0 +1,145 @@
+"""A graph read as a network: which stops are weights, and which make a layer of neurons."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.derivation import Element, ElementGraph, Stop
+from tinygrad_rl.ops.elementwise import cast, identity, multiply, negative
+from tinygrad_rl.ops.matmul import matmul
+
+#: Past this many nodes, unnamed operations are not gathered into neurons: folding hides them anyway.
+_MOST_GATHERED = 30_000
+
+
+@dataclass(eq=False, slots=True)
+class Layer:
+    """Neurons that were computed together. With no activation, ``output`` is ``total`` itself."""
+
+    total: Stop
+    output: Stop
+    column: int = 0
+    sources: list[Layer] = field(default_factory=list)
+    weights: list[Stop] = field(default_factory=list)
+
+
+def _is_weight(node: Tensor) -> bool:
+    """A plain tracked Tensor could be an input too, so there the name decides."""
+    named_so = (node.name or "").lower().startswith(("w", "b", "θ"))
+    return isinstance(node, Parameter) or (node.op is None and node.requires_grad and named_so)
+
+
+def _is_activation(node: Tensor) -> bool:
+    if node.op is None or node.op in (identity, cast, negative):
+        return False
+    return len(node.inputs) == 1 and node.op.kind in ("elementwise", "custom")
+
+
+def graph_of_neurons(nodes: list[Tensor], notation: str, keep: set[Tensor]) -> ElementGraph:
+    """Return a graph whose stops are inputs, weights, sums and activations, named or not."""
+    root = nodes[-1]
+    keep = keep | {root}
+    for node in nodes:
+        sources = sources_of(node)
+        if node.stopped and node.op is None:
+            keep.add(node)
+        elif node.op in (multiply, matmul) and any(map(_is_weight, sources)):
+            keep.update(source for source in sources if source.op is None)
+    graph = ElementGraph(root, notation=notation, keep=keep)
+    activations = list(filter(_is_activation, nodes))
+    if len(nodes) <= _MOST_GATHERED and any(map(_is_weight, nodes)):
+        keep.update(activations, (node.inputs[0] for node in activations))
+        graph.stops = {
+            node: stop
+            for node, stop in graph.stops.items()
+            if node in keep or node.op is None or not stop.invented
+        }
+    return graph
+
+
+class Network:
+    """The layers of a graph, in columns from the inputs to the output."""
+
+    def __init__(self, graph: ElementGraph) -> None:
+        self.graph = graph
+        self.layers: list[Layer] = []
+        self.layer_of: dict[Stop, Layer] = {}
+        #: Stops that only pick or rename one neuron, as Q does y_21.
+        self.aliases: dict[Stop, Element] = {}
+        stops = [s for s in graph.stops.values() if not _is_weight(s.node) or s.node is graph.root]
+        self._sources = {stop: graph.sources(stop) for stop in stops}
+        self._readers = Counter(source for stop in stops for source in self._sources[stop])
+        for stop in stops:
+            self._add(stop)
+        self._move_inputs_to_their_readers()
+        sizes = Counter(stop.shape[0] for stop in stops if stop.batched)
+        #: The number of examples, or 1.
+        self.batch = max(sizes, key=sizes.__getitem__, default=1)
+
+    def _add(self, stop: Stop) -> None:
+        feeding = [source for source in self._sources[stop] if source in self.layer_of]
+        weights = [source for source in self._sources[stop] if source not in self.layer_of]
+        if len(feeding) == 1 and not weights:
+            layer = self.layer_of[feeding[0]]
+            if stop.value.size == 1 and (origin := self.graph.copied_from(stop.at(0))):
+                self.aliases[stop], self.layer_of[stop] = self.resolved(origin), layer
+                return
+            if self._activates(stop, layer):
+                layer.output, self.layer_of[stop] = stop, layer
+                return
+        sources = list(dict.fromkeys(self.layer_of[source] for source in feeding))
+        column = max((source.column + 1 for source in sources), default=0)
+        self.layer_of[stop] = Layer(stop, stop, column, sources, weights)
+        self.layers.append(self.layer_of[stop])
+
+    def _activates(self, stop: Stop, layer: Layer) -> bool:
+        """Tell whether a stop is a function of a layer's sums, element by element."""
+        total = layer.total
+        if layer.output is not total or not layer.weights or self._readers[total] != 1:
+            return False
+        if stop.shape != total.shape or self._sources[stop] != [total]:
+            return False
+        if total.role == "z" and stop.role != "y" and not _is_activation(stop.node):
+            return False  # a loss on a linear output is no part of that neuron
+        steps = self.graph.region(stop)
+        return all(
+            node.op and (node.op.kind == "elementwise" or _is_activation(node)) for node in steps
+        )
+
+    def _move_inputs_to_their_readers(self) -> None:
+        first_read: dict[Layer, int] = {}
+        for layer in self.layers:
+            for source in layer.sources:
+                first_read[source] = min(first_read.get(source, layer.column), layer.column)
+        for layer, column in first_read.items():
+            if not layer.sources:
+                layer.column = column - 1
+
+    def resolved(self, element: Element) -> Element:
+        """Return the neuron's own element for one that renames it."""
+        return self.aliases.get(element.stop, element)
+
+    def columns(self) -> list[list[Layer]]:
+        """Return the layers, column by column."""
+        columns = defaultdict(list)
+        for layer in self.layers:
+            columns[layer.column].append(layer)
+        return [columns[k] for k in sorted(columns)]
+
+    def is_batched(self, stop: Stop) -> bool:
+        """Tell whether the first axis of a stop counts examples."""
+        return (
+            self.batch > 1 and stop.shape[:1] == (self.batch,) and (stop.batched or not stop.role)
+        )
+
+    def neurons_of(self, layer: Layer, example: int) -> range:
+        """Return the flat positions of a layer's neurons, for one example."""
+        size = int(np.size(layer.total.value))
+        if not self.is_batched(layer.total):
+            return range(size)
+        return range(example * size // self.batch, (example + 1) * size // self.batch)

@@ -1,0 +1,118 @@
+"""Backpropagation as a lecture works it: neuron by neuron, and then that neuron's weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from tinygrad_rl.derivation import Element, definition, slope_formula, with_numbers
+from tinygrad_rl.drawing.picture import Arrow, Line, Step, equation
+from tinygrad_rl.drawing.selection import Bank, Neuron
+from tinygrad_rl.drawing.writing import counted, factor, number, product, write
+
+if TYPE_CHECKING:
+    from tinygrad_rl.drawing.neurons import NeuronView
+
+
+def steps_of(view: NeuronView) -> Iterator[Step]:
+    """Yield the steps of both passes over the cards of a view."""
+    arrows_in, arrows_out = view.picture.arrows_by_card()
+    given = [card for card in view.cards.values() if not arrows_in[card]]
+    given = [card for card in given if card.kind != "computed"]
+    yield Step.start(given)
+    for shown, card in view.cards.items():
+        if card in given:
+            continue
+        if isinstance(shown, Bank):
+            lines = [Line("note", "", "The folded neurons are computed in the same way.")]
+            yield Step(False, _name_of(shown), lines, [card], arrows_in[card])
+        else:
+            title = write(shown.output.symbol)
+            yield Step(False, title, _forward(view, shown), [card], arrows_in[card])
+    neuron_of = {card: shown for shown, card in view.cards.items() if isinstance(shown, Neuron)}
+    for card, neuron in reversed(neuron_of.items()):
+        if card.gradient is None:
+            continue
+        readers = [(arrow, neuron_of.get(arrow.head)) for arrow in arrows_out[card]]
+        slopes = [arrow for arrow in arrows_out[card] if arrow.gradient is None]
+        lines = _backward(view, neuron, readers)
+        yield Step(
+            True, view.partial(neuron.total.symbol), lines, [card, *slopes], arrows_out[card]
+        )
+        weighted = [arrow for arrow in arrows_in[card] if arrow.gradient is not None]
+        if lines := _weights(view, neuron, weighted):
+            yield Step(
+                True, f"the weights of {write(neuron.total.symbol)}", lines, weighted, [card]
+            )
+
+
+def _name_of(bank: Bank) -> str:
+    return counted(bank.depth, "more layer") if bank.depth else counted(bank.others, "other")
+
+
+def _defined(view: NeuronView, element: Element, numbers: str = "") -> list[Line]:
+    formula = definition(view.graph, element)
+    sides = [write(formula), numbers or write(with_numbers(formula))] if formula else [numbers]
+    return equation(write(element.symbol), *sides, number(element.value))
+
+
+def _forward(view: NeuronView, neuron: Neuron) -> list[Line]:
+    inflow, terms = view.inflows[neuron], []
+    if view.is_weighted_sum(neuron):
+        terms += [product([link.slope, link.source.output.value]) for link in inflow.links]
+        terms += [f"({_name_of(b)}, sum = {number(x)})" for b, x in inflow.others.items()]
+        terms += [factor(weight.value * slope) for weight, slope in inflow.own.items()]
+    lines = _defined(view, neuron.total, " + ".join(terms))
+    if neuron.output != neuron.total:
+        first, *rest = _defined(view, neuron.output)
+        lines.append(Line("value", first.symbol, " = ".join(x.text for x in (first, *rest))))
+    return lines
+
+
+def _backward(
+    view: NeuronView, neuron: Neuron, readers: Sequence[tuple[Arrow, Neuron | None]]
+) -> list[Line]:
+    """Return ∂/∂y as the sum over the neurons that read y, and from it ∂/∂z."""
+    gradient, output = view.graph.gradient(neuron.output), neuron.output
+    terms, numbers, rest = [], [], gradient
+    for arrow, reader in readers:
+        if reader is not None:
+            link, upstream = view.links[arrow], view.graph.gradient(reader.total)
+            terms.append(f"{view.partial(reader.total.symbol)} · {write.after_dot(link.formula)}")
+            numbers.append(product([upstream, link.slope]))
+            rest -= upstream * link.slope
+    if terms and not math.isclose(gradient - rest, gradient, rel_tol=1e-4, abs_tol=1e-12):
+        terms.append("…")
+        numbers.append(f"(others, sum = {number(rest)})")
+    lines = equation(
+        view.partial(output.symbol), *map(" + ".join, (terms, numbers)), number(gradient)
+    )
+    if neuron.total != output:
+        formula, slope = view.activation_slope(neuron)
+        result = number(view.graph.gradient(neuron.total))
+        lines += equation(
+            view.partial(neuron.total.symbol),
+            f"{view.partial(output.symbol)} · {formula}",
+            f"{product([gradient, slope])} = {result}",
+        )
+    return lines
+
+
+def _weights(view: NeuronView, neuron: Neuron, arrows: Sequence[Arrow]) -> list[Line]:
+    """Return the gradient of each weight of a neuron, one to a row."""
+    graph, total, lines = view.graph, neuron.total, []
+    weights = [*(view.links[arrow].weight for arrow in arrows), *view.inflows[neuron].own]
+    upstream, slopes = graph.gradient(total), graph.row(total)
+    for weight in weights:
+        if weight is None or not weight.stop.node.requires_grad:
+            continue
+        slope, gradient = float(slopes[weight.stop][weight.index]), graph.gradient(weight)
+        local = write.after_dot(slope_formula(graph, total, weight))
+        formula, numbers = f"{view.partial(total.symbol)} · {local}", product([upstream, slope])
+        if not math.isclose(upstream * slope, gradient, rel_tol=1e-4, abs_tol=1e-12):
+            formula += " + …"  # other examples, or other places where the weight is used
+            numbers += f" + (other uses, sum = {number(gradient - upstream * slope)})"
+        text = f"{formula} = {numbers} = {number(gradient)}"
+        lines.append(Line("value", view.partial(weight.symbol), text))
+    return lines

@@ -1,0 +1,242 @@
+"""The operations view: a card for each node, or for each fold of a large graph."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.graph import dependents_of, sources_of
+from tinygrad_rl.derivation import Derivation, Element, ElementGraph, Path, Symbol, slope_formula
+from tinygrad_rl.derivation.paths import MOST_SLOPES
+from tinygrad_rl.diagnosis import Finding
+from tinygrad_rl.drawing.calls import call_text, pullback_text
+from tinygrad_rl.drawing.folding import Group, fold
+from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Role, Step, equation
+from tinygrad_rl.drawing.view import MOST_ARROWS, MOST_BOXES, SHOWN_PATHS, View, refuse_past
+from tinygrad_rl.drawing.writing import counted, factor, is_listed, number, product, summary, write
+
+_MOST_ACROSS = 10  # cards in a row, before a picture turns to run downward
+_MOST_KEPT_FINDINGS = 4
+_CLICKABLE_ELEMENTS = 12  # of one tensor
+
+
+def _rows(role: Role, symbol: str, array: Any) -> list[Line]:
+    first, *more = summary(array)
+    return [Line(role, symbol, first), *(Line(role, "", row, continues=True) for row in more)]
+
+
+def _in_a_row(array: Any) -> str:
+    return (" " if is_listed(array) else ", and ").join(summary(array))
+
+
+class OperationsView(View):
+    """Every operation with its value and gradient, and each slope that is one number."""
+
+    def __init__(
+        self, graph: ElementGraph, highlight: Any, findings: Sequence[Finding], max_nodes: int
+    ) -> None:
+        refuse_past(MOST_BOXES, min(max_nodes, len(graph.nodes)), "nodes", "max_nodes")
+        self.graph, self.picture = graph, Picture()
+        keep = {finding.node for finding in findings[:_MOST_KEPT_FINDINGS]}
+        if highlight is not None:
+            self.derivation = self.derive(graph.find(highlight), MOST_SLOPES)
+            keep.add(self.derivation.variable.stop.node)
+        self._gradients = graph.gradients if self.has_gradients else {}
+        self._constants: dict[Tensor, Symbol] = {}
+        groups = fold(graph.nodes, keep, max_nodes)
+        self._groups = {self._card(group): group for group in groups}
+        self._card_of = {node: card for card, group in self._groups.items() for node in group.nodes}
+        self._slopes: dict[Arrow, float] = {}
+        self._connect()
+        self._say_what_was_folded(groups)
+        self.annotate(findings)
+
+    def _symbol(self, node: Tensor) -> Symbol:
+        if node in self.graph.stops:
+            return self.graph.stops[node].symbol
+        return self._constants.setdefault(node, Symbol("const", (len(self._constants) + 1,)))
+
+    def _name(self, node: Tensor) -> str:
+        return write(self._symbol(node))
+
+    def _value(self, node: Tensor) -> Any:
+        return self.graph.stops[node].value if node in self.graph.stops else node.data
+
+    def _gradient(self, node: Tensor) -> Any:
+        return self._gradients.get(node) if node.requires_grad else None
+
+    def _call(self, node: Tensor) -> str:
+        return call_text(node, self._operands(node))
+
+    def _operands(self, node: Tensor) -> list[str]:
+        return [self._name(x) if isinstance(x, Tensor) else factor(x) for x in node.inputs]
+
+    def _card(self, group: Group) -> Card:
+        """Add the card of a group. A fold shows the numbers of its last operation."""
+        node = group.nodes[-1]
+        if group.reason == "leaves":
+            names = f"{self._name(group.nodes[0])} … {self._name(node)}"
+            heading = Line("name", "", f"{len(group.nodes):,} leaves", bold=True)
+            return self.picture.card([heading, Line("note", "", names)], "fold")
+        name, value = self._name(node), self._value(node)
+        if group.reason:
+            heading = Line("name", "", self._heading(group), bold=True)
+            card = self.picture.card([heading, Line("note", "", group.contents())], "fold")
+        elif node.op:
+            card = self.picture.card([Line("name", "", self._call(node), bold=True)])
+        else:
+            card = self.picture.card([], "leaf" if node.requires_grad else "constant")
+        card.lines += _rows("value", name, value)
+        card.lines[0].bold = True
+        if (gradient := self._gradient(node)) is not None and node.size:
+            card.lines += _rows("gradient", self.partial(self._symbol(node)), gradient)
+            card.signed = node.size == 1
+            card.gradient = float(gradient.item() if card.signed else np.abs(gradient).max())
+        if node.ndim:
+            card.lines.append(Line("note", "", f"shape {node.shape}"))
+        if node.stopped:
+            card.lines.append(Line("note", "", f"gradient stopped: {node.stopped}", bold=True))
+        return card
+
+    def _heading(self, group: Group) -> str:
+        if group.reason == "layer":
+            stop = self.graph.stops[group.nodes[-1]]
+            assert stop.scope is not None
+            return f"{stop.symbol.scope or stop.scope.name or stop.scope.kind}, layer {stop.layer}"
+        if group.reason == "repetition":
+            return f"× {group.repeats:,} more of the same"
+        return counted(sum(node.op is not None for node in group.nodes), "operation")
+
+    def _connect(self) -> None:
+        links: dict[tuple[Card, Card], Tensor] = {}
+        for head, group in self._groups.items():
+            for node in group.nodes:
+                for source in sources_of(node):
+                    if (tail := self._card_of[source]) is not head:
+                        links[tail, head] = source
+        refuse_past(MOST_ARROWS, len(links), "arrows", "max_nodes")
+        depth: dict[Card, int] = defaultdict(int)
+        for (tail, head), source in links.items():
+            arrow = self.picture.arrow(tail, head)
+            arrow.stopped = source.stopped is not None
+            depth[head] = max(depth[head], depth[tail] + 1)
+            node = self._groups[head].nodes[-1]
+            if "fold" not in (tail.kind, head.kind) and source.requires_grad:
+                self._label_slope(arrow, source, node)
+        self.picture.downward = max(depth.values(), default=0) >= _MOST_ACROSS
+
+    def _label_slope(self, arrow: Arrow, source: Tensor, node: Tensor) -> None:
+        if source.size == node.size == 1:
+            stops = self.graph.stops
+            slope = self.graph.row(stops[node].at(0)).get(stops[source])
+            self._slopes[arrow] = 0.0 if slope is None else slope.item()
+            arrow.lines = [Line("gradient", "", f"× {factor(self._slopes[arrow])}")]
+
+    def _say_what_was_folded(self, groups: Sequence[Group]) -> None:
+        if self._slopes:
+            self.picture.note("On an arrow: the local derivative, which multiplies the gradient.")
+        ways = {
+            "layer": "by layer",
+            "repetition": "by repetition",
+            "stretch": "by order of computing",
+            "leaves": "as leaves",
+        }
+        folded = {
+            way: sum(len(g.nodes) for g in groups if g.reason == r) for r, way in ways.items()
+        }
+        if parts := [f"{count:,} {way}" for way, count in folded.items() if count]:
+            self.picture.note(
+                f"Double frames hold {sum(folded.values()):,} of the {len(self.graph.nodes):,} "
+                f"nodes, folded: {', '.join(parts)}. Raise max_nodes to see more."
+            )
+
+    @cached_property
+    def _named_graph(self) -> ElementGraph:
+        """The graph as ``explain`` sees it, where unnamed steps fold into one factor."""
+        if any(node.op and node.name for node in self.graph.nodes):
+            return ElementGraph(self.graph.root, notation=self.graph.notation)
+        return self.graph
+
+    def derive(self, element: Element, budget: int) -> Derivation:
+        node = element.stop.node
+        graph = self.graph if node.op and element.stop.invented else self._named_graph
+        return Derivation(graph, (node, element.index), paths=SHOWN_PATHS, budget=budget)
+
+    def parts_on(self, paths: Sequence[Path]) -> list[Card | Arrow]:
+        if not paths:
+            return []
+        # A path names only its stops. The unnamed steps between them are on it too.
+        stops = {element.stop.node for path in paths for element in path.elements}
+        after = dependents_of(self.graph.root, [paths[0].elements[-1].stop.node])
+        nodes, unvisited = {self.graph.root}, [self.graph.root]
+        while unvisited:
+            for source in sources_of(unvisited.pop()):
+                passable = source in stops or source not in self._named_graph.stops
+                if passable and source in after and source not in nodes:
+                    nodes.add(source)
+                    unvisited.append(source)
+        cards = dict.fromkeys(self._card_of[node] for node in self.graph.nodes if node in nodes)
+        return [*cards, *(a for a in self.picture.arrows if a.tail in cards and a.head in cards)]
+
+    def cards_for(self, finding: Finding) -> list[Card]:
+        return [self._card_of[finding.node]]
+
+    def weights(self) -> Iterator[tuple[Card | Arrow, Element]]:
+        for card, group in self._groups.items():
+            leaves = [node for node in group.nodes if node.op is None and node in self._gradients]
+            leaves = [leaf for leaf in leaves if leaf.requires_grad][:_CLICKABLE_ELEMENTS]
+            for leaf in leaves:
+                sizes = np.abs(self._gradients[leaf]).ravel()
+                most = min(_CLICKABLE_ELEMENTS // len(leaves), sizes.size)
+                for flat in np.sort(np.argpartition(-sizes, most - 1)[:most]):
+                    yield card, self.graph.stops[leaf].at(flat)
+
+    def steps(self) -> Iterator[Step]:
+        arrows_in, arrows_out = self.picture.arrows_by_card()
+        given = [card for card, group in self._groups.items() if group.nodes[-1].op is None]
+        yield Step.start(given)
+        for card, group in self._groups.items():
+            if (node := group.nodes[-1]).op is not None:
+                title = self._heading(group) if group.reason else self._name(node)
+                lines = self._forward(node)
+                if group.reason:
+                    lines.insert(0, Line("note", "", f"Folded: {group.contents()}. The last is:"))
+                yield Step(False, title, lines, [card], arrows_in[card])
+        for card, group in reversed(self._groups.items()):
+            if card.gradient is not None:
+                node, arrows = group.nodes[-1], arrows_out[card]
+                title = self.partial(self._symbol(node))
+                yield Step(True, title, self._backward(node, arrows), [card, *arrows])
+
+    def _forward(self, node: Tensor) -> list[Line]:
+        numbers = ""
+        if all(map(is_listed, node._saved)):
+            operands = [_in_a_row(x) if np.ndim(x) else factor(float(x)) for x in node._saved]
+            numbers = call_text(node, operands)
+        return equation(self._name(node), self._call(node), numbers, _in_a_row(self._value(node)))
+
+    def _backward(self, node: Tensor, arrows: Sequence[Arrow]) -> list[Line]:
+        """Return a node's gradient as the sum of what each of its readers sends back."""
+        terms, numbers = [], []
+        for arrow in arrows:
+            reader = self._groups[arrow.head].nodes[-1]
+            if self._gradient(reader) is None:
+                continue
+            upstream = self.partial(self._symbol(reader))
+            if arrow in self._slopes:
+                upper, lower = (self.graph.stops[x].at(0) for x in (reader, node))
+                slope = slope_formula(self.graph, upper, lower)
+                terms.append(f"{upstream} · {write.after_dot(slope)}")
+                numbers.append(product([self._gradient(reader).item(), self._slopes[arrow]]))
+            elif arrow.head.kind == "fold":
+                terms.append(f"what “{arrow.head.lines[0]}” sends back")
+            else:
+                operands = self._operands(reader)
+                positions = (k for k, source in enumerate(reader.inputs) if source is node)
+                terms += [pullback_text(reader, k, operands, upstream) for k in positions]
+        worked = " + ".join(numbers) if len(numbers) == len(terms) else ""
+        total = _in_a_row(self._gradient(node))
+        return equation(self.partial(self._symbol(node)), " + ".join(terms), worked, total)

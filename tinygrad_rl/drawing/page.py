@@ -1,0 +1,101 @@
+"""The stepper: one HTML file that holds the picture, every step and every derivation."""
+
+import dataclasses
+import html
+import json
+from collections.abc import Iterable
+from string import Template
+from typing import Any
+
+from tinygrad_rl.derivation import Derivation
+from tinygrad_rl.drawing.dot import graph_of
+from tinygrad_rl.drawing.palette import INK
+from tinygrad_rl.drawing.picture import Arrow, Card, Picture
+from tinygrad_rl.drawing.render import resource, svg_of
+from tinygrad_rl.drawing.view import View
+from tinygrad_rl.drawing.writing import number, write
+
+#: The slopes that each of a page's many derivations follows back from one stop.
+_BUDGET = 50_000
+
+
+def _ids(parts: Iterable[Card | Arrow]) -> list[str]:
+    return [part.id for part in parts]
+
+
+def _entry(view: View, part: str | None, derivation: Derivation) -> dict[str, Any]:
+    paths = [
+        {"text": f"Path {count}: {number(path.value)}", "parts": _ids(view.parts_on([path]))}
+        for count, path in enumerate(derivation.paths, 1)
+    ]
+    return {
+        "part": part,
+        "name": write(derivation.variable.symbol),
+        "text": derivation.text(),
+        "parts": list(dict.fromkeys(part for path in paths for part in path["parts"])),
+        "paths": paths if len(paths) > 1 else [],
+    }
+
+
+def _weights(view: View) -> tuple[list[dict[str, Any]], int | None]:
+    """Return the derivation of each weight in the picture, and which one is highlighted."""
+    derivations = {}
+    if view.derivation is not None:
+        variable = view.derivation.variable
+        derivations[variable.stop.node, variable.index] = view.derivation
+    entries, chosen = [], None
+    for part, element in view.weights():
+        key = element.stop.node, element.index
+        if key not in derivations:
+            derivations[key] = view.derive(element, _BUDGET)
+        if chosen is None and derivations[key] is view.derivation:
+            chosen = len(entries)
+        entries.append(_entry(view, part.id, derivations[key]))
+    if chosen is None and view.derivation is not None:
+        chosen = len(entries)
+        entries.append(_entry(view, None, view.derivation))
+    return entries, chosen
+
+
+def _without_highlight(picture: Picture) -> Picture:
+    """On the page the reader chooses what is highlighted, so none is painted in."""
+
+    def plain(part: Any) -> Any:
+        lines = [dataclasses.replace(line, marked=False) for line in part.lines]
+        return dataclasses.replace(part, lines=lines, highlighted=False)
+
+    cards, arrows = list(map(plain, picture.cards)), list(map(plain, picture.arrows))
+    return dataclasses.replace(picture, cards=cards, arrows=arrows, title=[])
+
+
+def page_of(view: View) -> str:
+    """Return the page. It loads nothing, and computes no number."""
+    picture = view.picture
+    weights, chosen = _weights(view)
+    steps = [
+        {
+            "backward": step.backward,
+            "title": step.title,
+            "lines": [{"role": x.role, "symbol": x.symbol, "text": x.text} for x in step.lines],
+            "finds": _ids(step.finds),
+            "reads": _ids(step.reads),
+        }
+        for step in view.steps()
+    ]
+    data = {
+        "steps": steps,
+        "weights": weights,
+        "chosen": chosen,
+        "inks": INK,
+        "plain": _ids(arrow for arrow in picture.arrows if arrow.bundle or arrow.stopped),
+        "findings": _ids(card for card in picture.cards if card.has_finding),
+    }
+    return Template(resource("page.html")).substitute(
+        title=html.escape(
+            f"Backpropagation from {write(view.graph.stops[view.graph.root].symbol)}"
+        ),
+        style=resource("page.css"),
+        script=resource("page.js"),
+        svg=svg_of(graph_of(_without_highlight(picture)).source, picture.tooltips()),
+        data=json.dumps(data).replace("<", "\\u003c"),  # a name may be </script>
+    )

@@ -1,0 +1,54 @@
+"""Colours. Hue gives a gradient's sign, and depth its size.
+
+Orange against blue stays apart in the common kinds of colour blindness. In greyscale, depth and line
+width still give the size, and dashes the sign.
+"""
+
+import math
+from collections.abc import Iterable
+
+from tinygrad_rl.drawing.picture import Role
+
+FONT = "DejaVu Sans,Verdana,sans-serif"  # Verdana is as wide, for readers of an SVG without DejaVu
+#: The page tells the roles of text apart by these colours, so no two may be the same.
+INK: dict[Role, str] = {
+    "name": "#111827",
+    "value": "#1f2937",
+    "gradient": "#4c1d95",
+    "note": "#4b5563",
+    "finding": "#a1005e",
+}
+LINE, FAINT, PAPER = "#6b7280", "#b6bcc6", "#ffffff"
+MARKER = "#ffe566"
+POSITIVE, NEGATIVE, UNSIGNED = "#dd6412", "#2171b5", "#6d5bb0"
+
+#: Sizes that are this many powers of ten below the largest get the palest colour.
+DECADES = 3
+
+
+def blend(colour: str, share: float) -> str:
+    """Return a colour thinned with white.
+
+    >>> blend("#000000", 0.2)
+    '#cccccc'
+    """
+    return "#" + "".join(f"{round(255 + (c - 255) * share):02x}" for c in bytes.fromhex(colour[1:]))
+
+
+def hue_of(gradient: float, signed: bool = True) -> str:
+    """Return the full colour of a gradient."""
+    if not math.isfinite(gradient):
+        return INK["finding"]
+    return UNSIGNED if not signed else NEGATIVE if gradient < 0 else POSITIVE
+
+
+class Scale:
+    """Sizes from 0 to 1, by their logarithm, among the gradients of one picture."""
+
+    def __init__(self, gradients: Iterable[float | None]) -> None:
+        self.largest = max((abs(g) for g in gradients if g and math.isfinite(g)), default=1.0)
+
+    def __call__(self, gradient: float) -> float:
+        if not math.isfinite(gradient):
+            return 1.0
+        return max(0.0, 1 + (math.log10(abs(gradient)) - math.log10(self.largest)) / DECADES)

@@ -1,0 +1,143 @@
+"""What a picture shows, before any file format. Both views make one; all text in it is plain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Self, TypeAlias
+
+#: A ``value`` is known after the forward pass and a ``gradient`` after the backward pass.
+Role: TypeAlias = Literal["name", "value", "gradient", "note", "finding"]
+CardKind: TypeAlias = Literal["computed", "leaf", "constant", "fold"]
+Point: TypeAlias = tuple[float, float]
+
+
+@dataclass
+class Line:
+    """One row of a label: ``symbol = text``, or the text alone."""
+
+    role: Role
+    symbol: str
+    text: str
+    bold: bool = False
+    #: Under the highlighter pen, as a factor of the highlighted derivative.
+    marked: bool = False
+    #: It goes on from the text of the row above.
+    continues: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.symbol} = {self.text}" if self.symbol else self.text
+
+
+@dataclass(eq=False)
+class Card:
+    """A box: a node, a neuron, or many of them folded."""
+
+    id: str
+    lines: list[Line]
+    kind: CardKind = "computed"
+    #: What colours it. None where no gradient arrives.
+    gradient: float | None = None
+    #: False where ``gradient`` is the size of many numbers, and so has no sign.
+    signed: bool = True
+    highlighted: bool = False
+    #: The centre and the least width, where the view does its own layout.
+    position: Point | None = None
+    width: float = 0.0
+
+    @property
+    def has_finding(self) -> bool:
+        return any(line.role == "finding" for line in self.lines)
+
+
+@dataclass(eq=False)
+class Arrow:
+    """An edge, in the direction of the forward pass."""
+
+    id: str
+    tail: Card
+    head: Card
+    lines: list[Line] = field(default_factory=list)
+    #: Rows that show only on hover.
+    details: list[Line] = field(default_factory=list)
+    gradient: float | None = None
+    highlighted: bool = False
+    #: No gradient flows back along it.
+    stopped: bool = False
+    #: It stands for many edges.
+    bundle: bool = False
+    #: Labelled even where most arrows have no room, and say their numbers only on hover.
+    essential: bool = False
+    #: The points of a cubic spline and then the arrow's tip, where the view does its own layout.
+    route: list[Point] = field(default_factory=list)
+    label_position: Point | None = None
+
+
+@dataclass
+class Step:
+    """One step of the forward or the backward pass, with its formulas and numbers."""
+
+    backward: bool
+    title: str
+    lines: list[Line]
+    #: The cards and arrows whose numbers this step finds, and those that it reads.
+    finds: Sequence[Card | Arrow]
+    reads: Sequence[Card | Arrow] = ()
+
+    @classmethod
+    def start(cls, given: Sequence[Card]) -> Self:
+        """Return the step before anything is computed."""
+        advice = "Inputs and weights are given. Press Next, or the right arrow key, to compute."
+        return cls(False, "The start", [Line("note", "", advice)], given)
+
+
+@dataclass
+class Picture:
+    """Cards and arrows, with a title above and notes below."""
+
+    cards: list[Card] = field(default_factory=list)
+    arrows: list[Arrow] = field(default_factory=list)
+    title: list[Line] = field(default_factory=list)
+    #: Where the view does its own layout: the title's centre, and captions for the columns.
+    title_position: Point | None = None
+    headings: list[tuple[str, Point]] = field(default_factory=list)
+    #: What the colours stand for: "Gradient of Q".
+    coloured_by: str = ""
+    notes: list[Line] = field(default_factory=list)
+    #: Top to bottom, for a graph that would be too long from left to right.
+    downward: bool = False
+
+    def card(self, lines: list[Line], kind: CardKind = "computed") -> Card:
+        """Add a card."""
+        self.cards.append(Card(f"n{len(self.cards)}", lines, kind))
+        return self.cards[-1]
+
+    def arrow(self, tail: Card, head: Card) -> Arrow:
+        """Add an arrow."""
+        self.arrows.append(Arrow(f"e{len(self.arrows)}", tail, head))
+        return self.arrows[-1]
+
+    def note(self, text: str) -> None:
+        """Add a sentence below the picture."""
+        self.notes.append(Line("note", "", text))
+
+    def arrows_by_card(self) -> tuple[dict[Card, list[Arrow]], dict[Card, list[Arrow]]]:
+        """Return the arrows into each card, and those out of it."""
+        into: dict[Card, list[Arrow]] = {card: [] for card in self.cards}
+        out_of: dict[Card, list[Arrow]] = {card: [] for card in self.cards}
+        for arrow in self.arrows:
+            into[arrow.head].append(arrow)
+            out_of[arrow.tail].append(arrow)
+        return into, out_of
+
+    def tooltips(self) -> dict[str, str]:
+        """Return what each arrow says on hover, by the ids of the arrow and of its label."""
+        return {
+            name: "\n".join(map(str, arrow.lines + arrow.details))
+            for arrow in self.arrows
+            for name in (arrow.id, f"{arrow.id}_label")
+        }
+
+
+def equation(symbol: str, *sides: str) -> list[Line]:
+    """Return a = b = c as rows with their equals signs aligned. A side is written only once."""
+    rows = [side for side in dict.fromkeys(sides) if side and side != symbol]
+    return [Line("value", "" if k else symbol, side) for k, side in enumerate(rows)]

@@ -1,0 +1,124 @@
+"""The connections among the neurons that have cards, and to the folds that hold the rest."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tinygrad_rl.derivation import Element, Formula, Stop, Symbol, lookup, slope_formula
+from tinygrad_rl.drawing.network import Layer, Network
+from tinygrad_rl.drawing.selection import Bank, Neuron
+
+
+@dataclass(eq=False)
+class Link:
+    """The connection from a neuron into another's sum."""
+
+    source: Neuron
+    slope: float
+    formula: Formula
+    #: The weight that the slope is, if it is one.
+    weight: Element | None
+
+
+@dataclass(eq=False)
+class Inflow:
+    """All that one neuron's sum reads."""
+
+    links: list[Link] = field(default_factory=list)
+    #: From each fold: the sum of slope · value over the neurons in it.
+    others: dict[Bank, float] = field(default_factory=dict)
+    #: Weights that lie on no link, such as the bias, with the sum's slope by each.
+    own: dict[Element, float] = field(default_factory=dict)
+
+
+class Wiring:
+    """Reads the slopes of a network for the neurons that are shown."""
+
+    _MOST_OWN = 4  # weights of one tensor; more would be a layer's weights from folded neurons
+
+    def __init__(self, network: Network, banks: Sequence[Bank], example: int) -> None:
+        self.network, self.graph, self.example = network, network.graph, example
+        self.bank_of = {layer: bank for bank in banks for layer in bank.layers}
+        self.shown: dict[Layer, list[int]] = {layer: [] for layer in self.bank_of}
+        for bank in banks:
+            for neuron in bank.shown:
+                self.shown[neuron.layer].append(neuron.flat)
+
+    def hidden(self, layer: Layer) -> np.ndarray:
+        """Mark the neurons of a layer that lie in a fold."""
+        span = self.network.neurons_of(layer, self.example)
+        marked = np.zeros(layer.total.value.size, bool)
+        marked[span.start : span.stop] = True
+        marked[self.shown[layer]] = False
+        return marked
+
+    @np.errstate(all="ignore")
+    def inflow(self, neuron: Neuron) -> Inflow:
+        """Return the connections into a neuron."""
+        inflow, total = Inflow(), neuron.total
+        # A slope of 0 is still a connection, so this asks for the entries and not for ``row``.
+        nodes = [*self.graph.region(total.stop), *(s.node for s in self.graph.sources(total.stop))]
+        everything = {node: np.ones(node.shape, bool) for node in nodes}
+        found = self.graph.slopes(total.stop, np.array([neuron.flat]), everything)[0]
+        for stop in self.graph.sources(total.stop):
+            if stop not in found:
+                continue
+            _, columns, slopes = found[stop]
+            if stop in self.network.layer_of:
+                self._read(inflow, neuron, stop, columns, slopes)
+            elif len(columns) <= self._MOST_OWN:
+                inflow.own |= {stop.at(k): float(s) for k, s in zip(columns, slopes, strict=True)}
+        for link in inflow.links:
+            inflow.own.pop(link.weight, None)  # type: ignore[arg-type]
+        if inflow.others:
+            inflow.own = {w: slope for w, slope in inflow.own.items() if slope == 1 or w.stop.role}
+        return inflow
+
+    def _read(
+        self, inflow: Inflow, neuron: Neuron, stop: Stop, columns: np.ndarray, slopes: np.ndarray
+    ) -> None:
+        layer = self.network.layer_of[stop]
+        alias = self.network.aliases.get(stop)
+        flats = np.full_like(columns, alias.flat) if alias else columns
+        for k in np.flatnonzero(np.isin(flats, self.shown[layer])):
+            formula, weight = self._slope(neuron, stop.at(columns[k]))
+            inflow.links.append(
+                Link(Neuron(layer, int(flats[k])), float(slopes[k]), formula, weight)
+            )
+        if (folded := self.hidden(layer)[flats]).any():
+            bank, values = self.bank_of[layer], np.ravel(stop.value)[columns[folded]]
+            inflow.others[bank] = inflow.others.get(bank, 0.0) + float(slopes[folded] @ values)
+
+    def _slope(self, neuron: Neuron, source: Element) -> tuple[Formula, Element | None]:
+        total = neuron.total
+        if (dense := self.graph.dense(total.stop)) and dense.source is source.stop:
+            weight = dense.weight[source.index[-1], total.index[-1]]
+            return weight.symbol, weight
+        formula = slope_formula(self.graph, total, source)
+        named = isinstance(formula, Symbol) and lookup.matches(neuron.layer.weights, str(formula))
+        return formula, named[0] if named else None
+
+    def into_fold(self, bank: Bank) -> Iterator[Neuron | Bank]:
+        """Yield the shown neurons and the other folds that feed the neurons in a fold."""
+        found: set[Neuron | Bank] = {bank}
+        for layer in bank.layers:
+            for source in layer.sources:
+                origin = self.bank_of[source]
+                if origin not in found and (origin.depth or origin.others):
+                    if self.hidden(layer).any() and self.hidden(source).any():
+                        found.add(origin)
+                        yield origin
+                for flat in self.shown[source]:
+                    if (neuron := Neuron(source, flat)) not in found and self._feeds(neuron, layer):
+                        found.add(neuron)
+                        yield neuron
+
+    def _feeds(self, neuron: Neuron, layer: Layer) -> bool:
+        """Tell whether a neuron feeds any of the folded neurons of a layer."""
+        hidden = self.hidden(layer)
+        if hidden.all() and neuron.layer.total.value.size == 1:
+            return True
+        steps = [stop.node for stop in self.network.aliases] + self.graph.region(layer.total)
+        reached = self.graph.cone(neuron.output, steps).get(layer.total.node)
+        return reached is not None and bool((reached.ravel() & hidden).any())

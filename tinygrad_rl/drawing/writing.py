@@ -1,0 +1,107 @@
+"""Formulas, numbers and arrays as the plain text of a label.
+
+Subscripts are Unicode's own, so a label is one run of text in any viewer and any format.
+"""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.derivation import Formula, Symbol
+from tinygrad_rl.derivation.typeset import Style, joined
+
+_LOWERED = str.maketrans("0123456789ijkln", "₀₁₂₃₄₅₆₇₈₉ᵢⱼₖₗₙ")
+_LONGEST_NAME = 60
+
+
+def _lowered(subscript: str) -> str:
+    if re.fullmatch(r"[0-9ijkln,]+", subscript):
+        return subscript.translate(_LOWERED)
+    return f"_{subscript}"
+
+
+class _Label(Style):
+    def number(self, value: float) -> str:
+        text = "NaN" if math.isnan(value) else super().number(value)
+        return re.sub(r"e\+?(-?)0*", r"e\1", text).replace("-", "−")
+
+    def symbol(self, symbol: Symbol) -> str:
+        base = symbol.base
+        if len(base) > _LONGEST_NAME:
+            base = f"{base[: _LONGEST_NAME - 1]}…"
+        if symbol.subscript:
+            base += _lowered(joined(symbol.subscript, ","))
+        return super().symbol(
+            Symbol(base, (), symbol.arguments, symbol.example, symbol.scope, symbol.call)
+        )
+
+    def function(self, name: str, primed: bool) -> str:
+        return self.words(name) + "′" * primed
+
+    def after_dot(self, formula: Formula) -> str:
+        """Write a later factor of a product, in brackets if it needs them."""
+        return self._factor(formula, first=False)
+
+    def sigma(self, letters: tuple[str, ...]) -> str:
+        return "Σ" + _lowered("".join(letters))
+
+
+write = _Label()
+number = write.number
+_short = _Label(digits=3).number
+
+
+def factor(value: float) -> str:
+    """Write a number that follows an operator.
+
+    >>> factor(-0.2)
+    '(−0.2)'
+    """
+    return f"({number(value)})" if value < 0 else number(value)
+
+
+def product(values: Iterable[float]) -> str:
+    """Write a product of numbers."""
+    return " · ".join(map(factor, values))
+
+
+def counted(count: float, noun: str) -> str:
+    """Write "1 other" or "1,024 others"."""
+    return f"{count:,.0f} {noun}{'s' * (count != 1)}" if count < 1e12 else f"{count:.2g} {noun}s"
+
+
+def is_listed(array: Any) -> bool:
+    """Tell whether ``summary`` gives every element."""
+    return bool(np.size(array) <= 4)
+
+
+def summary(array: Any) -> list[str]:
+    """Describe an array in a few short rows: its elements if few, or else its range.
+
+    >>> summary(np.array([[1.0, -2.0], [0.5, 4.0]]))
+    ['[[1, −2],', '[0.5, 4]]']
+    >>> summary(np.array([1.0, 2.0, 3.0, 4.0, np.nan]))
+    ['1 … 4', '1 NaN']
+    """
+    values = np.asarray(array, float)
+    if values.size == 0:
+        return ["[]"]
+    if is_listed(values):
+        text = _nested(values, _short if values.size > 1 else number)
+        return text.replace("], ", "],\n").split("\n") if values.size > 2 else [text]
+    finite = np.isfinite(values)
+    if finite.all():
+        return [f"{_short(values.min())} … {_short(values.max())}"]
+    counts = {"NaN": np.isnan(values).sum(), "inf": np.isinf(values).sum()}
+    broken = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    rest = values[finite]
+    return [f"{_short(rest.min())} … {_short(rest.max())}", broken] if rest.size else [broken]
+
+
+def _nested(values: Any, style: Any) -> str:
+    if values.ndim == 0:
+        return str(style(float(values)))
+    return f"[{', '.join(_nested(part, style) for part in values)}]"
