@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.operation import Value
 from tinygrad_rl.rl import checks, spaces
 from tinygrad_rl.rl.encoder import EncodedQ, Encoder
@@ -14,7 +15,6 @@ from tinygrad_rl.rl.environments import actions_of
 from tinygrad_rl.rl.evaluation import new_seed
 from tinygrad_rl.rl.qfunctions import Inference, QFunction
 from tinygrad_rl.rl.stepping import Step
-from tinygrad_rl.training.arguments import whole_number
 
 
 class Episode(NamedTuple):
@@ -23,6 +23,9 @@ class Episode(NamedTuple):
     step: int
     length: int
     reward: float
+    epsilon: float
+    #: The loss of the latest updates, or None before the first.
+    loss: float | None
 
 
 @dataclass
@@ -39,6 +42,9 @@ class Agent:
     """A Q-function that is joined to an environment."""
 
     env: Any
+    epsilon: float
+    #: The mean loss of the latest round of updates.
+    loss: float | None = None
 
     def __init__(
         self, form: QFunction, layout: spaces.Layout, actions: range, seed: int, jit: bool | None
@@ -50,7 +56,7 @@ class Agent:
         #: ``q(observation)`` gives the value of each of ``actions``.
         self.q = EncodedQ(form, self.encoder)
         self.actions = actions
-        self.seed = whole_number("seed", seed, 0)
+        self.seed = whole("seed", seed, 0)
         self.rng = np.random.default_rng([self.seed, 2])
         self.steps = 0
         self.episodes: list[Episode] = []
@@ -114,7 +120,8 @@ class Agent:
         episode.actions.append(action)
         episode.reward += reward
         if terminated or truncated:
-            self.episodes.append(Episode(self.steps, len(episode.actions), episode.reward))
+            totals = self.steps, len(episode.actions), episode.reward
+            self.episodes.append(Episode(*totals, self.epsilon, self.loss))
             self._episode = None
         return reward, episode.state, bool(terminated), bool(truncated)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,7 +87,10 @@ def _restore(agent: DQN, state: dict[str, Any], q: Module | None, jit: bool | No
         setattr(agent, name, state["progress"][name])
     if episode := state["episode"]:
         agent._episode = OpenEpisode(**{**episode, "actions": episode["actions"].tolist()})
-    agent.episodes = [Episode(int(t), int(n), r) for t, n, r in state["episodes"].tolist()]
+    agent.episodes = [
+        Episode(int(step), int(length), reward, epsilon, None if math.isnan(loss) else loss)
+        for step, length, reward, epsilon, loss in state["episodes"].tolist()
+    ]
     agent.selection = Selection(
         [Score(int(t), mean, int(n)) for t, mean, n in state["scores"].tolist()],
         state["best_score"] and Score(*state["best_score"]),

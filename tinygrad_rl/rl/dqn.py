@@ -9,6 +9,7 @@ import numpy as np
 
 from tinygrad_rl import nn
 from tinygrad_rl.errors import ArgumentError, DivergenceError
+from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.rl import checkpoints, spaces
 from tinygrad_rl.rl.agent import Agent
 from tinygrad_rl.rl.encoder import Encoder
@@ -21,7 +22,6 @@ from tinygrad_rl.rl.replay import ReplayBuffer
 from tinygrad_rl.rl.replay_learner import ReplayLearner
 from tinygrad_rl.rl.selection import Score, Selection
 from tinygrad_rl.rl.settings import DQNSettings
-from tinygrad_rl.training.arguments import whole_number
 from tinygrad_rl.training.checkpoint_file import FilePath
 
 #: Schedules span at least this, so that many short calls of ``learn`` act like one long one.
@@ -67,7 +67,7 @@ class DQN(Agent):
         self.settings, self.env_recipe, self._has_own_network = settings, recipe, q is None
         if q is None:
             sizes = [Encoder(layout).size, *settings.hidden, len(actions)]
-            q = nn.MLP(sizes, settings.activation, rng=whole_number("seed", seed, 0))
+            q = nn.MLP(sizes, settings.activation, rng=whole("seed", seed, 0))
         super().__init__(as_q_function(q), layout, actions, seed, jit)
         self.learner = ReplayLearner(self.q, settings, jit)
         self.replay = ReplayBuffer(
@@ -79,8 +79,6 @@ class DQN(Agent):
         #: The step up to which the latest call of ``learn`` was asked to go.
         self.planned_steps = 0
         self.updates = 0
-        #: The mean loss of the latest round of updates.
-        self.loss: float | None = None
 
     @property
     def env_id(self) -> str | None:
@@ -103,7 +101,7 @@ class DQN(Agent):
         ``callback(agent)`` runs after each round of updates, and stops training by returning True.
         A later call goes on from the latest weights, where this one stopped.
         """
-        self.planned_steps = self.steps + whole_number("steps", steps, 0)
+        self.planned_steps = self.steps + whole("steps", steps, 0)
         self.env = self.environment()
         self.selection.show_latest(self.q)
         try:

@@ -22,7 +22,7 @@ def make_env(env: Any, **options: Any) -> Any:
         )
     try:
         return gymnasium.make(env, **options)
-    except (gymnasium.error.Error, ImportError, ValueError) as error:
+    except (gymnasium.error.Error, ImportError, KeyError, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())
         raise ArgumentError(f"Cannot make the environment {env!r}. {reason}") from None
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.rl import checks
 from tinygrad_rl.rl.environments import make_env
-from tinygrad_rl.training.arguments import whole_number
 
 #: Where an episode is cut in an environment that declares no time limit.
 DEFAULT_MAX_STEPS = 10_000
@@ -70,8 +70,8 @@ def evaluate(
     policy = getattr(agent, "act", agent)
     if not callable(policy):
         raise ArgumentError(f"Expected an agent with .act, or a function, and got {agent!r:.60}.")
-    episodes = whole_number("episodes", episodes)
-    seeds = np.random.default_rng([whole_number("seed", seed, 0), 1])
+    episodes = whole("episodes", episodes)
+    seeds = np.random.default_rng([whole("seed", seed, 0), 1])
     made = make_env(agent.environment() if env is None and hasattr(agent, "environment") else env)
     try:
         if hasattr(agent, "check_fits"):
@@ -90,7 +90,7 @@ def play(
     """Play one episode after another, each from a seed of its own."""
     if max_steps is None:
         max_steps = (env.spec and env.spec.max_episode_steps) or DEFAULT_MAX_STEPS
-    limit = whole_number("max_steps", max_steps)
+    limit = whole("max_steps", max_steps)
     while True:
         observation, _ = env.reset(seed=new_seed(seeds))
         total, length, ended = 0.0, 0, False

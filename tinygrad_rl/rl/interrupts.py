@@ -3,11 +3,11 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
+def deferred_interrupt(on_press: Callable[[], object] = lambda: None) -> Iterator[threading.Event]:
     """Turn Ctrl-C into an event, and raise it on leaving. A second Ctrl-C does not wait."""
     pressed = threading.Event()
     in_charge = threading.current_thread() is threading.main_thread()
@@ -17,6 +17,7 @@ def deferred_interrupt() -> Iterator[threading.Event]:
 
     def note(*_: object) -> None:
         pressed.set()
+        on_press()
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
     signal.signal(signal.SIGINT, note)

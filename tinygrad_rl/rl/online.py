@@ -6,12 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.nn.arguments import fraction
+from tinygrad_rl.nn.arguments import fraction, whole
 from tinygrad_rl.rl import spaces
 from tinygrad_rl.rl.agent import Agent
 from tinygrad_rl.rl.environments import actions_of, make_env
 from tinygrad_rl.rl.learners import QLearner, SarsaLearner
-from tinygrad_rl.training.arguments import whole_number
 
 
 class OnlineAgent(Agent):
@@ -40,7 +39,7 @@ class OnlineAgent(Agent):
 
     def learn(self, steps: int) -> Self:
         """Take more steps, going on with the open episode."""
-        end = self.steps + whole_number("steps", steps, 0)
+        end = self.steps + whole("steps", steps, 0)
         fraction("epsilon", self.epsilon)
         if not self._return_to_episode():
             self.learner.reset_traces()
@@ -54,9 +53,10 @@ class OnlineAgent(Agent):
             if isinstance(learner, SarsaLearner):
                 next_action = self._choose(following)
                 self._next_action = None if terminated or truncated else next_action
-                learner.update(*experience, next_action, terminated, truncated)
+                delta = learner.update(*experience, next_action, terminated, truncated)
             else:
-                learner.update(*experience, terminated, truncated)
+                delta = learner.update(*experience, terminated, truncated)
+            self.loss = 0.5 * delta * delta
         return self
 
     def _choose(self, state: NDArray[Any]) -> int:

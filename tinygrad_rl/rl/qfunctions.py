@@ -10,17 +10,17 @@ from numpy.typing import DTypeLike
 from tinygrad_rl.core import Parameter, Tensor, as_tensor, no_grad
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn import MLP, Linear, Module
+from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.operation import Value
 from tinygrad_rl.rl import checks
-from tinygrad_rl.training.arguments import whole_number
 
 
 def select(values: Tensor, action: Any) -> Tensor:
     """Return the value of one action in each row, with the actions along the last axis."""
     action = _actions_for(values.shape[:-1], action, values.shape[-1])
     if values.ndim == 1:
-        return values[action]
-    return values[(*np.indices(values.shape[:-1], sparse=True), action)]
+        return as_tensor(values[action])
+    return as_tensor(values[(*np.indices(values.shape[:-1], sparse=True), action)])
 
 
 def _actions_for(batch: tuple[int, ...], action: Any, n_actions: int) -> Value:
@@ -87,7 +87,7 @@ class PerActionQ(QFunction):
 
     def __init__(self, nets: Iterable[Module]) -> None:
         self.nets = [_module(net, "PerActionQ") for net in nets]
-        self.n_actions = whole_number("The number of networks", len(self.nets))
+        self.n_actions = whole("The number of networks", len(self.nets))
 
     def values(self, state: Any) -> Tensor:
         outputs = [_only_output(net(state), "PerActionQ") for net in self.nets]
@@ -114,7 +114,7 @@ class StateActionQ(QFunction):
 
     def __init__(self, net: Module, n_actions: int, *, encoding: Any = None) -> None:
         self.net = _module(net, "StateActionQ")
-        self.n_actions = whole_number("n_actions", n_actions)
+        self.n_actions = whole("n_actions", n_actions)
         codes = Tensor(np.eye(self.n_actions) if encoding is None else encoding).data
         if codes.shape[:1] != (self.n_actions,):
             raise ShapeError(
@@ -147,7 +147,7 @@ class StateActionQ(QFunction):
         if len(batch) < 2:
             return _only_output(self.net(inputs), "StateActionQ")
         rows = self.net(inputs.reshape(-1, inputs.shape[-1]))
-        return _only_output(rows, "StateActionQ").reshape(batch)
+        return as_tensor(_only_output(rows, "StateActionQ").reshape(batch))
 
 
 class QTable(QFunction):
@@ -160,8 +160,8 @@ class QTable(QFunction):
     def __init__(
         self, n_states: int, n_actions: int, *, initial: float = 0.0, dtype: DTypeLike = np.float64
     ) -> None:
-        self.n_states = whole_number("n_states", n_states)
-        self.n_actions = whole_number("n_actions", n_actions)
+        self.n_states = whole("n_states", n_states)
+        self.n_actions = whole("n_actions", n_actions)
         self.table = Parameter(np.full((self.n_states, self.n_actions), initial), dtype=dtype)
 
     def values(self, state: Any) -> Tensor:
@@ -174,7 +174,7 @@ class VTable(Module):
     def __init__(
         self, n_states: int, *, initial: float = 0.0, dtype: DTypeLike = np.float64
     ) -> None:
-        self.table = Parameter(np.full(whole_number("n_states", n_states), initial), dtype=dtype)
+        self.table = Parameter(np.full(whole("n_states", n_states), initial), dtype=dtype)
 
     def forward(self, state: Any) -> Tensor:
         """Take one state or a batch."""
@@ -187,7 +187,7 @@ def _look_up(table: Tensor, state: Any) -> Tensor:
         if state.dtype.kind == "f" and state.shape[-1:] == table.shape[:1]:
             return state.astype(table.dtype) @ table  # type: ignore[no-any-return]
         state = state.data
-    return table[checks.positions("A table's states", state, len(table))]
+    return as_tensor(table[checks.positions("A table's states", state, len(table))])
 
 
 def as_q_function(q: Any) -> QFunction:

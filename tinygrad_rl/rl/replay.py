@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import fraction
+from tinygrad_rl.nn.arguments import fraction, whole
 from tinygrad_rl.rl import checks
-from tinygrad_rl.training.arguments import whole_number
 
 
 class Transition(NamedTuple):
@@ -52,8 +51,8 @@ class ReplayBuffer:
     """
 
     def __init__(self, capacity: int, *, n_step: int = 1, discount: float = 0.99) -> None:
-        self.capacity = whole_number("capacity", capacity)
-        self.n_step = whole_number("n_step", n_step)
+        self.capacity = whole("capacity", capacity)
+        self.n_step = whole("n_step", n_step)
         self.discount = fraction("discount", discount)
         # Transition number k is row k % capacity of each column. New ones wait in a list, since
         # writing many rows at once is far quicker than writing each.

@@ -8,8 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.nn.arguments import flag, fraction, positive
-from tinygrad_rl.training.arguments import whole_number
+from tinygrad_rl.nn.arguments import flag, fraction, positive, whole
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,9 @@ class DQNSettings:
 
         check("hidden", _sizes)
         check("scale_observations double cut_at_exploration", flag)
-        check("n_step target_every batch_size replay_size warmup train_every", whole_number)
-        check("updates max_hold schedule_steps", whole_number)
-        check("evaluations", whole_number, 0)
+        check("n_step target_every batch_size replay_size warmup train_every", whole)
+        check("updates max_hold schedule_steps", whole)
+        check("evaluations", whole, 0)
         check("discount target_rate final_lr_fraction evaluation_share", fraction)
         check("first_epsilon final_epsilon exploration_fraction", fraction)
         check("lr target_rate max_grad_norm", positive)
@@ -80,4 +79,4 @@ class DQNSettings:
 
 
 def _sizes(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(whole_number(name, size) for size in (value if np.iterable(value) else [value]))
+    return tuple(whole(name, size) for size in (value if np.iterable(value) else [value]))

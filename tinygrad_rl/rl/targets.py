@@ -12,11 +12,10 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import fraction
+from tinygrad_rl.nn.arguments import fraction, whole
 from tinygrad_rl.nn.losses import half_sse_loss, matched
 from tinygrad_rl.ops.elementwise import stop_gradient
 from tinygrad_rl.rl.qfunctions import select
-from tinygrad_rl.training.arguments import whole_number
 
 
 def td_target(
@@ -129,7 +128,7 @@ def n_step_target(
     caller = "n_step_target"
     rewards, values, terminated, cut = _steps(caller, rewards, next_values, terminated, truncated)
     returns = _backup(caller, rewards, values, terminated, discount)
-    for _ in range(min(whole_number("n", n), len(values)) - 1):
+    for _ in range(min(whole("n", n), len(values)) - 1):
         later = np.concatenate([returns[1:], values[-1:]])
         returns = _backup(caller, rewards, np.where(cut, values, later), terminated, discount)
     return _finish(returns, semi_gradient)
