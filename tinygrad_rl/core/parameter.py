@@ -21,7 +21,7 @@ class Parameter(Tensor):
     array([0.6, 1. ])
     """
 
-    __slots__ = ()
+    __slots__ = {"_cells": "Set by ``jit``: where compiled code keeps the value and the gradient."}
 
     def __init__(
         self,
@@ -80,7 +80,10 @@ class Setting:
     ``jit`` reads it afresh on each call, where a change of any other number would mean a new trace.
     """
 
-    __slots__ = ("__weakref__", "value")
+    __slots__ = ("__weakref__", "_cells", "value")
 
     def __init__(self, value: float) -> None:
         self.value: Value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.value,)

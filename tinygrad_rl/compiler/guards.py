@@ -1,0 +1,192 @@
+"""Turning what a step read from outside into quick checks, and refusing what it changed there."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import random
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.compiler.script import Script
+from tinygrad_rl.compiler.watching import (
+    ATOMS,
+    GENERATORS,
+    MISSING,
+    SEQUENCES,
+    Link,
+    Seen,
+    Watcher,
+    contents_of,
+    items_of,
+)
+
+#: Up to this length, a container is checked item by item in the generated code.
+_UNROLLED = 64
+
+
+def outside_reads(watcher: Watcher) -> list[tuple[str, Seen]]:
+    """Return what was seen of the objects that were there before the step, each with a name."""
+    found: dict[int, tuple[str, Seen]] = {}
+    unvisited = [("an object that it holds", root) for root in watcher.roots]
+    while unvisited:
+        name, value = unvisited.pop()
+        seen = watcher.seen.get(id(value))
+        if seen is None or id(value) in found:
+            continue
+        found[id(value)] = name, seen
+        if seen.whole:
+            names = value.__code__.co_freevars if isinstance(value, types.FunctionType) else ()
+            for k, item in enumerate(items_of(value, seen.contents)):
+                unvisited.append((names[k] if k < len(names) else name, item))
+        unvisited += [(_name(name, link), target) for link, target in seen.links.items()]
+    return list(found.values())
+
+
+def _name(owner: str, link: Link) -> str:
+    return owner if link.key == "cell_contents" else str(link.key)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Tell whether a step would compute the same from one value as from another."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return isinstance(a, ATOMS) and bool(a == b) and (bool(a) or repr(a) == repr(b))  # −0.0
+
+
+def same_contents(value: Any, contents: Any) -> bool:
+    """Tell whether a container still holds what it did."""
+    if isinstance(value, np.ndarray):
+        same_type = value.shape == contents.shape and value.dtype == contents.dtype
+        return bool(same_type and value.tobytes() == contents.tobytes())
+    if isinstance(value, GENERATORS):
+        return _frozen(contents_of(value)) == _frozen(contents)  # type: ignore[no-any-return]
+    if isinstance(value, dict):
+        return same_contents(list(value), list(contents)) and same_contents(
+            list(value.values()), list(contents.values())
+        )
+    return len(value) == len(contents) and (
+        all(map(operator.is_, value, contents)) or all(map(same, value, contents))
+    )
+
+
+def _frozen(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_frozen(item) for item in state.values()]
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+def _restore_contents(value: Any, contents: Any) -> None:
+    if isinstance(value, np.ndarray):
+        value[...] = contents
+    elif isinstance(value, np.random.Generator):
+        value.bit_generator.state = contents
+    elif isinstance(value, np.random.RandomState):
+        value.set_state(contents)
+    elif isinstance(value, random.Random):
+        value.setstate(contents)
+    else:
+        value.clear()
+        (value.update if isinstance(value, (dict, set)) else value.extend)(contents)
+
+
+def _restore_link(owner: Any, link: Link, target: Any) -> None:
+    if link.how == "item":
+        owner.pop(link.key) if target is MISSING else owner.update({link.key: target})
+    elif target is MISSING:
+        delattr(owner, str(link.key))
+    else:
+        (setattr if isinstance(owner, type) else object.__setattr__)(owner, str(link.key), target)
+
+
+def undo_changes(reads: list[tuple[str, Seen]]) -> list[str]:
+    """Put back all that the step has changed outside itself, and say what that was."""
+    changes = []
+    for name, seen in reads:
+        for link, target in _plain_links(seen):
+            if not same(link.follow(seen.value), target):
+                changes.append(f"it sets {_name(name, link)}")
+                _restore_link(seen.value, link, target)
+        if seen.contents is not None and not same_contents(seen.value, seen.contents):
+            draws = isinstance(seen.value, GENERATORS)
+            changes.append("it draws random numbers" if draws else f"it edits {name}")
+            _restore_contents(seen.value, seen.contents)
+    return changes
+
+
+def _plain_links(seen: Seen) -> Iterator[tuple[Link, Any]]:
+    """Leave out the attributes of built-in containers, which their contents decide."""
+    if isinstance(seen.value, (np.ndarray, *GENERATORS, functools.partial, types.MethodType)):
+        return
+    for link, target in seen.links.items():
+        builtin = type(seen.value) in (dict, tuple, *SEQUENCES) and link.how == "attribute"
+        if not builtin and link.key not in ("__dict__", "__class__", "__weakref__"):
+            yield link, target
+
+
+def write_guards(script: Script, reads: list[tuple[str, Seen]]) -> None:
+    """Add the lines that leave the script unless all that the step read is as it was."""
+    for _, seen in reads:
+        value, contents = seen.value, seen.contents
+        for link, target in _plain_links(seen):
+            _guard_link(script, value, link, target)
+        if contents is None or isinstance(value, GENERATORS):
+            continue
+        owner = script.name(value)
+        if isinstance(value, np.ndarray):
+            script.require(
+                f"{owner}.shape == {value.shape} and {owner}.dtype is {script.name(value.dtype)}"
+                f" and {owner}.tobytes() == {script.name(contents.tobytes())}"
+            )
+        elif 0 < len(contents) <= _UNROLLED:
+            if isinstance(value, dict):
+                _guard_items(script, owner, list(contents))
+                _guard_items(script, f"{owner}.values()", list(contents.values()))
+            else:
+                _guard_items(script, owner, contents)
+        else:
+            script.require(f"{script.name(same_contents)}({owner}, {script.name(contents)})")
+
+
+def _guard_items(script: Script, container: str, items: list[Any]) -> None:
+    names = [f"item_{k}" for k in range(len(items))]
+    script.add(f"{', '.join(names)}, = {container}")
+    for name, item in zip(names, items, strict=True):
+        guard_value(script, name, item)
+
+
+def guard_value(script: Script, expression: str, value: Any) -> None:
+    """Require an expression to give the same value."""
+    condition = f"{expression} is {script.name(value)}"
+    if isinstance(value, (*ATOMS, tuple)) and value is not None:
+        condition += f" or {script.name(same)}({expression}, {script.name(value)})"
+    script.require(condition)
+
+
+def _guard_link(script: Script, owner: Any, link: Link, target: Any) -> None:
+    name, key = script.name(owner), link.key
+    if link.how == "item":
+        if target is MISSING:
+            script.require(f"{script.name(key)} not in {name}")
+        else:
+            guard_value(script, f"{name}[{script.name(key)}]", target)
+    elif target is MISSING or hasattr(type(target), "__get__") or not str(key).isidentifier():
+        if not _is_ours(target):
+            guard_value(script, f"{script.name(link.follow)}({name})", target)
+    else:
+        guard_value(script, f"{name}.{key}", target)
+
+
+def _is_ours(target: Any) -> bool:
+    """Tell a method or property of this package, which no one replaces."""
+    function = getattr(target, "fget", target)
+    return "." in getattr(function, "__qualname__", "") and str(
+        getattr(function, "__module__", "")
+    ).startswith("tinygrad_rl.")

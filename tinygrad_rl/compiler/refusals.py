@@ -1,0 +1,73 @@
+"""What a step cannot do under ``jit``, and what to tell the user who tries."""
+
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+
+from tinygrad_rl.errors import TraceError
+
+PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+LIBRARIES = ("<frozen ", *{sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")})
+
+
+def users_line() -> str:
+    """Return the innermost line of the running code that is in no library."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith((PACKAGE, "<jit")) and not file.startswith(LIBRARIES):
+            return f"{os.path.basename(file)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "an unknown line"
+
+
+def refusal(what: str, advice: str) -> TraceError:
+    """Return the error for something that the running line does."""
+    return TraceError(f"At {users_line()}, the step {what}. {advice}")
+
+
+def branch() -> TraceError:
+    """``if x > 0``, ``while``, ``and``, ``or``, ``assert``, ``max(a, b)``."""
+    return refusal(
+        "branches on a value that changes from call to call, and jit would keep one branch only",
+        "Write np.where(condition, a, b), or np.maximum and np.minimum for max and min. A flag "
+        "that chooses what the step does can be read from a closure or an attribute.",
+    )
+
+
+def conversion(target: str) -> TraceError:
+    """``float(x)``, ``range(n)``, ``np.asarray(x)``, ``f"{x:.3f}"``."""
+    return refusal(
+        f"converts a value that changes from call to call to {target}, and jit would keep the "
+        "first value only",
+        "Compute with it as it is (np.exp for math.exp, x.astype for np.asarray, np.stack for "
+        "np.array, t.item() for float(t), tg.Tensor(array)[i] for array[i]), or return it and "
+        "convert it outside the step. A size or a count can be read from a closure or an attribute.",
+    )
+
+
+def varying_shape(what: str) -> TraceError:
+    """``x[mask]``, ``np.nonzero(x)``."""
+    return refusal(
+        f"uses {what}, whose shape depends on values",
+        "Keep the shape fixed, as in np.where(mask, x, 0).sum() / mask.sum().",
+    )
+
+
+def edit_in_place() -> TraceError:
+    """``x += 1`` or ``x[0] = 1``, where something else can see x."""
+    return refusal(
+        "edits in place an array that is an argument, a weight or shares memory with another",
+        "Write x = x + y, or edit x.copy(). Keep what lasts between calls in a tg.Parameter.",
+    )
+
+
+def changed_state(what: str) -> TraceError:
+    """A counter, a log, a random draw."""
+    return TraceError(
+        f"The step changes Python state: {what}. Compiled code would not do that on later calls. "
+        "Do it outside the step, and pass the value in as an argument or return it; or keep the "
+        "value in a tg.Parameter(..., requires_grad=False), and change it with .assign."
+    )

@@ -1,0 +1,54 @@
+"""The Tensors that a compiled step returns: values whose graph was left behind in native code."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.tensor import _next_order
+from tinygrad_rl.errors import NoGraphError
+from tinygrad_rl.operation import NO_PARAMS, Primitive, Value
+
+
+def _no_gradient(*values: Value) -> NoReturn:
+    raise NoGraphError(
+        "The result of a compiled step has no graph to differentiate. Call backward() or tg.grad "
+        "inside the step, or use result.detach() to treat it as a constant."
+    )
+
+
+#: Stands where the graph would be, so that a gradient is refused and not dropped.
+_JIT = Primitive("jit", _no_gradient, _no_gradient, "custom", "jit")
+_new = object.__new__
+
+
+class _Tracked(Tensor):
+    """A result that would be tracked. With no graph to cut, it converts and copies freely."""
+
+    __slots__ = ()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.data, dtype, copy=copy or None)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self._data, False, self.name)
+
+
+_Tracked.__name__ = "Tensor"
+
+
+def result_tensor(data: Value, tracked: bool, name: str | None) -> Tensor:
+    """Return a Tensor that holds an array which nothing else does."""
+    tensor = _new(_Tracked if tracked else Tensor)
+    tensor._data = data
+    tensor.name = name
+    tensor.order = _next_order()
+    tensor.requires_grad = tracked
+    tensor.op = _JIT if tracked else None
+    tensor._grad = tensor.stopped = None
+    tensor.inputs = tensor._saved = ()
+    tensor.params = NO_PARAMS
+    return tensor

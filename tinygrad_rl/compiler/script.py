@@ -1,0 +1,48 @@
+"""Writing the few lines of Python that run on each call, where a loop over checks is too slow."""
+
+from collections.abc import Callable
+from typing import Any
+
+#: What a script returns when it was written for another kind of call.
+MISS = object()
+
+_TEMPLATE = """\
+def run(args, kwargs):
+    try:
+        {checks}
+    except (AttributeError, LookupError, ValueError):
+        return MISS
+    {body}
+"""
+
+
+class Script:
+    """The checks that decide whether a program fits a call, and the objects that they name."""
+
+    def __init__(self) -> None:
+        self._checks: list[str] = []
+        self._objects: dict[str, Any] = {"MISS": MISS}
+        self._names: dict[int, str] = {}
+
+    def name(self, value: Any) -> str:
+        """Return the name under which the code can use an object."""
+        if value is None or type(value) is bool:
+            return repr(value)
+        if id(value) not in self._names:
+            self._names[id(value)] = f"known_{len(self._names)}"
+            self._objects[self._names[id(value)]] = value
+        return self._names[id(value)]
+
+    def add(self, line: str) -> None:
+        """Add a line to the checks."""
+        self._checks.append(line)
+
+    def require(self, condition: str) -> None:
+        """Add a check."""
+        self.add(f"if not ({condition}): return MISS")
+
+    def function(self, body: list[str]) -> Callable[..., Any]:
+        """Return ``run(args, kwargs)``, which makes the checks and then runs a body."""
+        source = _TEMPLATE.format(checks="\n        ".join(self._checks), body="\n    ".join(body))
+        exec(compile(source, "<jit call>", "exec"), self._objects)
+        return self._objects.pop("run")  # type: ignore[no-any-return]

@@ -1,0 +1,236 @@
+"""What a step changes: the slots of Parameters and Settings, and their homes in native memory.
+
+A slot that compiled code uses gets a ``Cell``, which that code updates in place. Its owner's class
+is swapped for a subclass whose slots are properties, so Python still sees only snapshots. Copies
+are made when the other side asks, and owners that ``jit`` never met pay nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tinygrad_rl.compiler.graph import Type
+from tinygrad_rl.core import Parameter, Setting, Tensor
+from tinygrad_rl.operation import Value
+
+_RAW = {name: vars(Tensor)[name] for name in ("_data", "_grad", "requires_grad")}
+_RAW["value"] = vars(Setting)["value"]
+_NAMES = {Parameter: ("_data", "_grad", "requires_grad"), Setting: ("value",)}
+
+#: The words of a cell's header. READY: the cell is not behind Python. TAG: see ``tag_of``.
+#: AHEAD: compiled code has written to the cell since Python last looked.
+READY, TAG, AHEAD = range(3)
+_ALIGNMENT = 64
+
+
+class Slot(NamedTuple):
+    """One attribute of a Parameter or a Setting."""
+
+    owner: Any
+    name: str
+
+    @property
+    def key(self) -> tuple[int, str]:
+        """What tells slots apart. A Parameter's own ``==`` compares elements."""
+        return id(self.owner), self.name
+
+    def get(self) -> Value:
+        """Return the value, as eager code would read it."""
+        cell = _cells_of(self.owner).get(self.name)
+        if cell is not None and cell.header[AHEAD]:
+            _RAW[self.name].__set__(self.owner, cell.download())
+        return _RAW[self.name].__get__(self.owner)
+
+    def set(self, value: Value) -> None:
+        """Replace the value, as eager code would."""
+        _RAW[self.name].__set__(self.owner, value)
+        cell = _cells_of(self.owner).get(self.name)
+        if cell is not None:
+            cell.header[AHEAD] = cell.header[READY] = 0
+            if type(value) is not np.ndarray:
+                cell.upload(value)
+
+    def kind(self) -> Type | bool | None:
+        """Return what a trace assumes of the value: its type, or that it is None or a flag."""
+        cell = _cells_of(self.owner).get(self.name)
+        if cell is not None and cell.header[AHEAD]:
+            return cell.kind()
+        return kind_of(self.name, self.get())
+
+    def cell(self, like: Type | None) -> Cell:
+        """Return this slot's cell, for values of a type. Make one if there is none that fits."""
+        cell = _cells_of(self.owner).get(self.name)
+        if cell is None or (like is not None and not cell.holds(like)):
+            self.get()
+            if cell is not None:
+                cell.header[READY] = 0  # for good: programs that use it no longer match
+            elif not _cells_of(self.owner):
+                self.owner._cells = {}
+                self.owner.__class__ = _resident(type(self.owner))
+            cell = self.owner._cells[self.name] = Cell(like or Type((), np.dtype(bool)))
+        return cell
+
+    def sync(self, cell: Cell) -> bool:
+        """Bring a cell up to date with Python. Tell whether it can hold what is there."""
+        if self.owner._cells.get(self.name) is not cell:
+            return False
+        return bool(cell.header[READY]) or cell.upload(self.get())
+
+
+def kind_of(name: str, value: Value) -> Type | bool | None:
+    """Return ``Slot.kind`` for a value."""
+    if name == "requires_grad":
+        return bool(value)
+    return None if value is None else Type.of(value)
+
+
+def tag_of(kind: Type | bool | None) -> int:
+    """Return the number by which native code checks and sets the kind of a slot."""
+    if isinstance(kind, Type):
+        return 3 + (_WEAK.index(kind.dtype) + 1 if kind.weak else 0)
+    return 2 if kind is None else int(kind)
+
+
+_WEAK = [np.dtype(float), np.dtype(int), np.dtype(bool)]
+_NO_CELLS: dict[str, Cell] = {}
+
+
+def _cells_of(owner: Any) -> dict[str, Cell]:
+    return getattr(owner, "_cells", _NO_CELLS)
+
+
+def aligned(size: int) -> Any:
+    """Return zeroed bytes that start on a cache line."""
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size]
+
+
+class Cell:
+    """The native memory of one slot: a header, then the elements."""
+
+    __slots__ = ("array", "header", "header_address", "type")
+
+    def __init__(self, like: Type) -> None:
+        self.type = like
+        size = max(8, int(np.prod(like.shape)) * like.dtype.itemsize)
+        memory = aligned(_ALIGNMENT + size)
+        self.header, self.header_address = memory[:24].data.cast("q"), memory.ctypes.data
+        self.array: Any = np.ndarray(like.shape, like.dtype, memory, _ALIGNMENT)
+
+    def holds(self, like: Type) -> bool:
+        """Tell whether values of a type fit. All Python numbers share one cell."""
+        return like == self.type or (like.weak and self.type.weak)
+
+    def view(self, like: Type) -> Any:
+        """Return the elements, as values of a type that fits."""
+        if like.dtype == self.array.dtype:
+            return self.array
+        return np.ndarray((), like.dtype, self.array.base, self._offset())
+
+    def _offset(self) -> int:
+        return int(self.array.ctypes.data - self.array.base.ctypes.data)
+
+    def kind(self) -> Type | bool | None:
+        """Undo ``tag_of``."""
+        tag = self.header[TAG]
+        if tag > 3:
+            return Type((), _WEAK[tag - 4], weak=True)
+        return (False, True, None, self.type)[tag]
+
+    def download(self) -> Value:
+        """Return a snapshot."""
+        kind = self.kind()
+        self.header[AHEAD] = 0
+        if not isinstance(kind, Type):
+            return kind
+        array = self.view(kind)
+        return array.item() if kind.weak else array.copy() if kind.shape else array[()]
+
+    def upload(self, value: Value) -> bool:
+        """Take a value from Python, if it fits."""
+        if type(value) is float and self.type == _FLOAT:  # a schedule does this at every step
+            self.array[()], self.header[TAG] = value, 4
+        elif value is None or (type(value) is bool and not self.type.weak):
+            self.header[TAG] = tag_of(value)
+        elif self.holds(like := Type.of(value)):
+            self.view(like)[...], self.header[TAG] = value, tag_of(like)
+        else:
+            return False
+        self.header[READY] = 1
+        return True
+
+
+_FLOAT = Type.of(0.0)
+
+
+class Observer(Protocol):
+    """Takes over the slots while a step is traced."""
+
+    def read(self, slot: Slot) -> Value: ...
+    def write(self, slot: Slot, value: Value) -> None: ...
+
+
+OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+def _property(name: str) -> property:
+    def get(owner: Any) -> Value:
+        observer = OBSERVER.get()
+        return Slot(owner, name).get() if observer is None else observer.read(Slot(owner, name))
+
+    def put(owner: Any, value: Value) -> None:
+        observer = OBSERVER.get()
+        if observer is None:
+            Slot(owner, name).set(value)
+        else:
+            observer.write(Slot(owner, name), value)
+
+    return property(get, put)
+
+
+_PROPERTIES = {name: _property(name) for name in _RAW}
+
+
+@functools.cache
+def _resident(base: type) -> type:
+    """Return the subclass that looks and pickles like its base, and whose slots are in cells."""
+
+    def as_plain(owner: Any, protocol: int) -> Any:
+        make, args, *rest = base.__reduce__(owner)
+        own = type(owner)
+        return base if make is own else make, tuple(base if x is own else x for x in args), *rest
+
+    names = _NAMES[Parameter if issubclass(base, Parameter) else Setting]
+    members: dict[str, Any] = {name: _PROPERTIES[name] for name in names}
+    members |= {"__slots__": (), "__module__": base.__module__, "__reduce_ex__": as_plain}
+    return type(base)(base.__name__, (base,), members)  # type: ignore[misc,no-any-return]
+
+
+_TRACING = threading.RLock()
+
+
+@contextlib.contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """Show an observer every use of a slot in this context. Other threads go on as usual."""
+    with _TRACING:
+        token = OBSERVER.set(observer)
+        before = {(cls, name): vars(cls).get(name) for cls in _NAMES for name in _NAMES[cls]}
+        try:
+            for cls, name in before:
+                setattr(cls, name, _PROPERTIES[name])
+            yield
+        finally:
+            OBSERVER.reset(token)
+            for (cls, name), descriptor in before.items():
+                if descriptor is None:
+                    delattr(cls, name)
+                else:
+                    setattr(cls, name, descriptor)

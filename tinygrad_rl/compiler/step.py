@@ -1,0 +1,227 @@
+"""The compiled step: it finds or makes the program that fits each call."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.compiler import nested
+from tinygrad_rl.compiler.script import MISS
+from tinygrad_rl.compiler.state import OBSERVER
+from tinygrad_rl.compiler.tracing import Call
+from tinygrad_rl.compiler.variant import Variant
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
+from tinygrad_rl.errors import ArgumentError, ShapeError, TraceError
+from tinygrad_rl.ops.operands import real_array
+
+#: How many programs a step keeps. The one that has gone unused for longest makes room.
+KEPT_VARIANTS = 32
+
+
+class Step:
+    """A function that runs as native code. ``tg.jit`` makes one."""
+
+    #: The function as it was given, to run or debug it eagerly.
+    function: Callable[..., Any]
+    #: How many times the function has been traced.
+    traces: int
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.traces = function, 0
+        self._variants: list[Variant] = []
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        variants = self._variants
+        for variant in variants:
+            result = variant.call(args, kwargs)
+            if result is not MISS:
+                if variant is not variants[0]:
+                    self._put_first(variant)
+                return result
+        call = nested.mapped(_checked, (args, kwargs))
+        if _needs_graph(call):
+            return self.function(*args, **kwargs)
+        result = self._variant_for(call).call(*call)
+        if result is MISS:
+            raise TraceError(
+                "What the step reads changed while it was compiled. Pass values that another "
+                "thread changes as arguments."
+            )
+        return result
+
+    def _put_first(self, variant: Variant) -> None:
+        others = [other for other in self._variants if other is not variant]
+        self._variants = [variant, *others[: KEPT_VARIANTS - 1]]
+
+    def _variant_for(self, call: Call) -> Variant:
+        variant = next((known for known in self._variants if known.fits(call)), None)
+        if variant is None:
+            variant = Variant(self.function, call)
+            self.traces += 1
+            if self.traces == 2 * KEPT_VARIANTS:
+                warnings.warn(
+                    f"{self!r} has been traced {self.traces} times, which is slow. Pass numbers and "
+                    "arrays that change as arguments, and keep their shapes the same.",
+                    stacklevel=3,
+                )
+        self._put_first(variant)
+        return variant
+
+    def scan(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the step on each row of its arrays, in order, and return the results stacked.
+
+        Numbers and other objects go to every call as they are. If a row fails or Ctrl-C is
+        pressed, the rows before it have been applied.
+        """
+        call = nested.mapped(
+            _checked, (tuple(map(_as_rows, args)), {k: _as_rows(v) for k, v in kwargs.items()})
+        )
+        count = _count_rows(call)
+        if _needs_graph(call):
+            return _stacked(
+                [self.function(*a, **k) for a, k in (_row(call, i) for i in range(count))]
+            )
+        inputs = [_every_row(leaf, count) for leaf in nested.leaves(call) if nested.is_input(leaf)]
+        variant = first = self._variant_for(_row(call, 0))
+        types = [result.node.type for result in first.trace.results]
+        outputs = [np.empty((count, *shape), dtype) for shape, dtype, _ in types]
+        done = 0
+        # The first row can change what fits, as when it makes the gradients that the rest add to.
+        while (done := variant.runner.run_rows(inputs, outputs, done, count)) < count:
+            variant = self._variant_for(_row(call, done))
+            if [result.node.type[:2] for result in variant.trace.results] != [t[:2] for t in types]:
+                raise ShapeError(f"scan cannot stack results whose shapes change at row {done}.")
+        return first.stacked(outputs)
+
+    @property
+    def source(self) -> str:
+        """The generated code of the latest call."""
+        if not self._variants:
+            raise TraceError("There is no code yet: it depends on the shapes. Call the step first.")
+        return self._variants[0].runner.source
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, give each object a step of its own, which is freed with it."""
+        if instance is None:
+            return self
+        steps = getattr(instance, "__dict__", None)
+        if steps is None:
+            steps = self.__dict__.setdefault("_bound", {}).setdefault(id(instance), {})
+        bound = steps.get(self._key)
+        if bound is None or getattr(bound.function, "__self__", None) is not instance:
+            bound = steps[self._key] = Step(types.MethodType(self.function, instance))
+        return bound
+
+    @functools.cached_property
+    def _key(self) -> str:
+        return f"_jit {getattr(self.function, '__qualname__', id(self))}"
+
+    def __reduce__(self) -> Any:
+        """Pickle the function alone. The copy compiles for its own Parameters."""
+        name = getattr(self.function, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return object.__new__, (Step,), {"function": self.function}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        function = state["function"]
+        Step.__init__(self, function.function if isinstance(function, Step) else function)
+
+    def __repr__(self) -> str:
+        return f"jit({getattr(self.function, '__qualname__', type(self.function).__name__)})"
+
+
+def _checked(leaf: Any) -> Any:
+    """Return an argument as a plain array if it is any kind of array."""
+    if isinstance(leaf, np.ndarray) and (type(leaf) is not np.ndarray or leaf.dtype.kind == "c"):
+        return np.asarray(leaf) if isinstance(leaf, np.memmap) else real_array(leaf)
+    return leaf
+
+
+def _needs_graph(call: Call) -> bool:
+    """Tell whether something outside follows the step's operations: tg.grad, or another jit."""
+    if INTERCEPTOR.get() is not None or OBSERVER.get() is not None:
+        return True
+    return RECORDING.get() and any(
+        isinstance(leaf, Tensor) and leaf.requires_grad and nested.is_input(leaf)
+        for leaf in nested.leaves(call)
+    )
+
+
+def _as_rows(argument: Any) -> Any:
+    return real_array(argument) if isinstance(argument, (list, range)) else argument
+
+
+def _has_rows(leaf: Any) -> bool:
+    return nested.is_array(leaf) and leaf.ndim > 0
+
+
+def _count_rows(call: Call) -> int:
+    lengths = [len(leaf) for leaf in nested.leaves(call) if _has_rows(leaf)]
+    if len(set(lengths)) != 1:
+        raise ShapeError(
+            "scan needs arrays with one row for each call, so with the same length, and got "
+            + (f"lengths {lengths}." if lengths else "no array. To repeat a step, pass range(n).")
+        )
+    return lengths[0]
+
+
+def _row(call: Call, row: int) -> Call:
+    """Return the arguments of one call. With no rows, zeros show what shape the results have."""
+
+    def pick(leaf: Any) -> Any:
+        if not _has_rows(leaf):
+            return leaf
+        if len(leaf):
+            return leaf[row]
+        zeros = np.zeros(leaf.shape[1:], leaf.dtype)[()]
+        return Tensor(zeros) if isinstance(leaf, Tensor) else zeros
+
+    return nested.mapped(pick, call)  # type: ignore[no-any-return]
+
+
+def _every_row(leaf: Any, count: int) -> Any:
+    array = np.asarray(leaf._data if isinstance(leaf, Tensor) else leaf)
+    return array if array.ndim else np.broadcast_to(array, (count,))
+
+
+def _stacked(results: list[Any]) -> Any:
+    if not results:
+        return None
+    columns = zip(*map(nested.leaves, results), strict=True)
+
+    def stack(leaf: Any) -> Any:
+        column = next(columns)
+        return np.stack(column) if nested.is_array(leaf) or nested.is_input(leaf) else leaf
+
+    return nested.mapped(stack, results[0])
+
+
+def jit(function: Callable[..., Any]) -> Step:
+    """Return a step that gives the same results as a function, from native code.
+
+    The function may run networks, call ``backward`` and step optimizers. Arrays and numbers that
+    it is given are inputs; it is traced again when their shapes or anything else it reads changes.
+
+    >>> import tinygrad_rl as tg
+    >>> w = tg.Parameter(0.0)
+    >>> opt = tg.optim.SGD([w], lr=0.25)
+    >>> @tg.jit
+    ... def step(target):
+    ...     opt.minimize((w - target) ** 2)
+    >>> step(8.0)
+    >>> step.scan([8.0, 8.0])
+    >>> w.item()
+    7.0
+    """
+    if not callable(function):
+        raise ArgumentError(f"jit needs a function or a Module, and got {function!r:.60}.")
+    return function if isinstance(function, Step) else Step(function)

@@ -1,0 +1,340 @@
+"""The stand-in for an array while a step is traced. It records what is done to it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tinygrad_rl.compiler import refusals
+from tinygrad_rl.compiler.graph import NUMBERS, Node, Type, replaced
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.errors import TraceError
+from tinygrad_rl.operation import NO_PARAMS, PRIMITIVES, Params, Primitive, Value, handler_of
+from tinygrad_rl.ops.interface import ArrayInterface
+from tinygrad_rl.ops.operands import as_weak_operand
+
+
+@dataclasses.dataclass
+class Tape:
+    """The nodes of one trace, in order."""
+
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    #: The primitives whose ``forward`` is being traced through.
+    opened: set[Primitive] = dataclasses.field(default_factory=set)
+
+
+TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
+
+#: These primitives are recorded as they are. Of any other, we try to record what it is made of.
+_BASIC = frozenset(
+    {name for name in PRIMITIVES if isinstance(getattr(np, name, None), np.ufunc)} - {"square"}
+    | {"where", "cast", "sum", "max", "min", "prod", "cumsum", "cumprod", "concatenate", "stack"}
+    | {"reshape", "transpose", "broadcast_to", "index", "scatter", "windows"}
+    | {"uniform_like", "solve", "inv", "det"}
+)
+_SHAPE_ONLY = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
+_FILLED_LIKE = {np.zeros_like: np.zeros_like, np.empty_like: np.zeros_like}
+_FILLED_LIKE[np.ones_like] = np.ones_like
+_VARYING = {np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress}
+_EDITING = {np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
+
+
+def _python_operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+    """Return an operator under which Python numbers stay Python numbers, as they do eagerly."""
+    usual = getattr(ArrayInterface, f"__{name}__")
+
+    def method(self: Traced, *other: Any) -> Any:
+        if all(map(_is_weak, (self, *other))):
+            operands = (*other, self) if reflected else (self, *other)
+            return record(getattr(operator, f"__{name}__"), operands)
+        return usual(self, *other)
+
+    return method
+
+
+def _in_place(name: str) -> Callable[..., Any]:
+    def method(self: Traced, other: Any) -> Any:
+        result = getattr(self, f"__{name}__")(other)
+        if not isinstance(self.sample, np.ndarray) or isinstance(result, Tensor):
+            return result  # a number is rebound, not edited
+        getattr(self.sample.copy(), f"__i{name}__")(sample_of(other))  # fails where NumPy would
+        return self._become(result.astype(self.dtype))
+
+    return method
+
+
+class Traced(ArrayInterface):
+    """A node of the program, with the value that it has on the call that is being traced.
+
+    That sample is what gives each result NumPy's own shape, dtype and errors.
+    """
+
+    __slots__ = ("editable", "node", "sample", "tape")
+
+    def __init__(self, node: Node, sample: Value, *, editable: bool = False) -> None:
+        self.node, self.sample, self.tape = node, sample, TAPE.get()
+        #: Whether this is a fresh array with no views, so that an edit can be seen only here.
+        self.editable = editable
+
+    shape = property(operator.attrgetter("node.type.shape"))
+    dtype = property(operator.attrgetter("node.type.dtype"))
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: np.size(self.sample))
+
+    @staticmethod
+    def _apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS) -> Any:
+        handler = handler_of(operands)
+        if isinstance(handler, Tensor):
+            return handler._apply(op, operands, params)
+        operands = tuple(map(as_weak_operand, operands))
+        if op.kind not in ("elementwise", "custom") or op.name == "cast":
+            operands = tuple([x._plain() if _is_traced_number(x) else x for x in operands])
+        if PRIMITIVES.get(op.name) is op:
+            if op.name in ("identity", "stop_gradient"):
+                return operands[0]._plain(editable=True)
+            if op.name in _BASIC:
+                return record(op, operands, params)
+        tape = _tape()
+        if op in tape.opened:
+            return record(op, operands, params)
+        tape.opened.add(op)
+        try:
+            return traced_or_opaque(op.forward, operands, params, whole=op)
+        finally:
+            tape.opened.remove(op)
+
+    def _plain(self, *, editable: bool = False) -> Traced:
+        """Return a private copy, which is a NumPy value even if this is a Python number."""
+        if self.node.type.weak:
+            return record(PRIMITIVES["cast"], (self,), {"dtype": self.dtype})  # type: ignore[no-any-return]
+        return Traced(node_of(self), self.sample, editable=editable)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if all(map(_is_weak, inputs)):
+            inputs = tuple([x._plain() if x is self else x for x in inputs])
+        return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+
+    def _call_without_rule(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params
+    ) -> Any:
+        tensors: list[Tensor] = []
+        replaced((args, dict(kwargs)), Tensor, tensors.append)
+        if tensors:
+            return tensors[0]._call_without_rule(function, args, kwargs)
+        if function in _SHAPE_ONLY:
+            return function(*sample_of(args), **kwargs)
+        if function in _FILLED_LIKE:
+            return lifted(_FILLED_LIKE[function](*sample_of(args), **kwargs), editable=True)
+        if function in _VARYING:
+            raise refusals.varying_shape(f"np.{function.__name__}")
+        if (out := kwargs.get("out")) is not None:
+            (out,) = out if isinstance(out, tuple) else (out,)
+            if not isinstance(out, Traced) or "where" in kwargs:
+                raise refusals.edit_in_place()
+            result = function(*args, **{k: v for k, v in kwargs.items() if k != "out"})
+            return out._become(np.broadcast_to(result, out.shape).astype(out.dtype))
+        if function in _EDITING or function.__name__ == "at":
+            raise refusals.edit_in_place()
+        return record(function, args, kwargs)
+
+    def _become(self, other: Traced) -> Traced:
+        if not self.editable:
+            raise refusals.edit_in_place()
+        self.node, self.sample = other.node, other.sample
+        return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(value, Tensor):
+            value = value._call_without_rule(identity_of, (value,), {})
+        self._become(record(with_item, (self, index, value)))
+
+    def item(self) -> Any:
+        """Return the only element, as a traced Python number."""
+        return record(item, (self,))
+
+    def tolist(self) -> Any:
+        """Return nested lists of traced Python numbers."""
+        return [row.tolist() for row in self] if self.ndim else self.item()
+
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__, __invert__ = map(  # type: ignore[assignment]
+        _python_operator, ("lt", "le", "gt", "ge", "eq", "ne", "invert")
+    )
+    __floordiv__, __mod__ = map(_python_operator, ("floordiv", "mod"))
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__, __ifloordiv__, __imod__ = map(
+        _in_place, ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod")
+    )
+    __iand__, __ior__, __ixor__ = map(_in_place, ("and", "or", "xor"))
+    __hash__ = object.__hash__
+
+    def __abs__(self) -> Any:
+        return record(abs, (self,)) if self.node.type.weak else super().__abs__()
+
+    def __bool__(self) -> NoReturn:
+        raise refusals.branch()
+
+    def __float__(self) -> NoReturn:
+        raise refusals.conversion("a Python float")
+
+    def __int__(self) -> NoReturn:
+        raise refusals.conversion("a Python int")
+
+    __index__ = __int__
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise refusals.conversion("a plain array")
+
+    def __format__(self, spec: str) -> str:
+        if spec:
+            raise refusals.conversion("text")
+        return repr(self)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.node.type}>"
+
+    def __deepcopy__(self, memo: Any = None) -> Traced:
+        return Traced(node_of(self), self.sample, editable=True)
+
+    __copy__ = __deepcopy__
+
+
+def identity_of(value: Value) -> Value:
+    """Return the value."""
+    return value
+
+
+def item(array: Value) -> Any:
+    """Return the only element, as a Python number."""
+    return array if type(array) in NUMBERS else array.item()
+
+
+def with_item(array: Value, index: Any, value: Value) -> Value:
+    """Return a copy after ``copy[index] = value``."""
+    result = array.copy()
+    result[index] = value
+    return result
+
+
+def _is_traced_number(value: Any) -> bool:
+    return isinstance(value, Traced) and value.node.type.weak
+
+
+def _is_weak(value: Any) -> bool:
+    return type(value) in NUMBERS or _is_traced_number(value)
+
+
+def _tape() -> Tape:
+    tape = TAPE.get()
+    if tape is None:
+        raise refusals.changed_state("a traced value was kept after the step had ended")
+    return tape
+
+
+def node_of(value: Traced) -> Node:
+    """Return the node of a value of the running trace."""
+    if value.tape is not _tape():
+        raise refusals.changed_state("a traced value was kept from an earlier call")
+    return value.node
+
+
+def sample_of(value: Any) -> Any:
+    """Return arguments with each traced value replaced by its sample."""
+    return replaced(value, Traced, operator.attrgetter("sample"))
+
+
+def traced_in(value: Any) -> list[Traced]:
+    """Return the traced values among some arguments."""
+    found: list[Traced] = []
+    replaced(value, Traced, found.append)
+    return found
+
+
+def new_input(sample: Value, label: str) -> Traced:
+    """Return a value that the program is given on each call."""
+    node = Node(Type.of(sample), label=label)
+    _tape().nodes.append(node)
+    return Traced(node, sample)
+
+
+def lifted(value: Value, *, editable: bool = False) -> Traced:
+    """Return a constant as a traced value."""
+    if isinstance(value, Traced):
+        return value
+    result: Traced = record(identity_of, (value,))
+    result.editable = editable
+    return result
+
+
+def record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params = NO_PARAMS) -> Any:
+    """Run a call on the samples, and add it to the program."""
+    call = (args, dict(kwargs))
+    call = replaced(call, np.ndarray, np.ndarray.copy)  # the caller may edit its arrays later
+    samples, settings = sample_of(call)
+    forward = function
+    if isinstance(function, Primitive):
+        forward = function.forward
+        if function.kind == "random":  # tracing must not use up a draw
+            settings = replaced(settings, np.random.Generator, copy.deepcopy)
+        elif function.name == "cast":
+            forward = cast
+        elif any(part.dtype.kind == "b" for part in traced_in(settings and call[1])):
+            if function.kind == "move":
+                raise refusals.varying_shape("a mask as an index")
+    token = TAPE.set(None)  # what a function does to its samples is no part of the program
+    try:
+        result = forward(*samples, **settings)
+    finally:
+        TAPE.reset(token)
+    if isinstance(result, (tuple, list)):
+        parts = [record(_part(function, k), args, kwargs) for k in range(len(result))]
+        return getattr(result, "_make", type(result))(parts)
+    if not isinstance(result, (*NUMBERS, np.ndarray, np.generic)):
+        raise refusals.conversion(f"a {type(result).__name__}")
+
+    node = Node(Type.of(result), forward if forward is cast else function)
+    node.args, node.kwargs = replaced(call, Traced, node_of)
+    node.label = refusals.users_line()
+    _tape().nodes.append(node)
+    viewed = [x for x in traced_in(args) if np.may_share_memory(result, x.sample)]
+    for source in viewed:
+        source.editable = False
+    return Traced(node, result, editable=not viewed)
+
+
+def cast(value: Value, dtype: Any) -> Value:
+    """Return an array or a Python number as a NumPy value of a dtype."""
+    return np.asarray(value).astype(dtype)[()]
+
+
+def _part(function: Callable[..., Any], position: int) -> Callable[..., Any]:
+    @functools.wraps(function, assigned=("__name__",), updated=())
+    def part(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)[position]
+
+    return part
+
+
+def traced_or_opaque(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Params,
+    *,
+    whole: Callable[..., Any] | None = None,
+) -> Any:
+    """Trace through a rule. If it needs real arrays, make it one NumPy call of the program."""
+    nodes = _tape().nodes
+    start = len(nodes)
+    frozen = replaced(args, Traced, lambda x: Traced(node_of(x), x.sample))
+    try:
+        return function(*frozen, **kwargs)
+    except (TraceError, TypeError, AttributeError, ValueError, IndexError):
+        if handler_of(args) is None or isinstance(handler_of(args), Tensor):
+            raise
+    nodes[start:] = [node for node in nodes[start:] if node.function is None]
+    return record(whole or function, args, kwargs)

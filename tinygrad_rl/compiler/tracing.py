@@ -1,0 +1,272 @@
+"""Running a step once on traced values, to learn its program. No weight changes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.compiler import nested, refusals, state
+from tinygrad_rl.compiler.graph import Node, Type, fingerprint
+from tinygrad_rl.compiler.state import Slot
+from tinygrad_rl.compiler.traced import (
+    TAPE,
+    Tape,
+    Traced,
+    lifted,
+    new_input,
+    node_of,
+    record,
+    traced_in,
+    traced_or_opaque,
+)
+from tinygrad_rl.core import Parameter, Tensor, apply, intercept
+from tinygrad_rl.core.modes import RECORDING
+from tinygrad_rl.errors import TraceError
+from tinygrad_rl.operation import PRIMITIVES, Params, Primitive, Value
+from tinygrad_rl.ops.indexing import gather, scatter
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+#: What a slot holds: a value of the program, None, or a flag.
+Content = Node | bool | None
+
+
+@dataclasses.dataclass(eq=False)
+class Result:
+    """A leaf of what the step returns."""
+
+    node: Node
+    is_tensor: bool
+    tracked: bool = False
+    name: str | None = None
+
+
+@dataclasses.dataclass
+class Trace:
+    """A step's program, and how it meets the world."""
+
+    nodes: list[Node]
+    arguments: list[Node] = dataclasses.field(default_factory=list)
+    #: What the step found in each slot that it read before writing, and what it left in each.
+    reads: list[tuple[Slot, Content]] = dataclasses.field(default_factory=list)
+    writes: list[tuple[Slot, Content]] = dataclasses.field(default_factory=list)
+    #: What the step returned, and the leaves of that which the program computes.
+    returned: Any = None
+    results: list[Result] = dataclasses.field(default_factory=list)
+    #: For each of ``nested.leaves(returned)``, whether it is one of the results.
+    computed: list[bool] = dataclasses.field(default_factory=list)
+
+    def fingerprint(self) -> Hashable:
+        """Return a key that is equal for two traces that compute the same."""
+        numbers = {node: k for k, node in enumerate(self.nodes)}
+        calls = [(node.name, node.args, node.kwargs) for node in self.nodes]
+        slots = [(slot.key, content) for slot, content in self.reads + self.writes]
+        texts = [x for x in nested.leaves(self.returned) if isinstance(x, str)]
+        return fingerprint([calls, slots, [x.node for x in self.results], texts], numbers)
+
+
+def kind_of(content: Content) -> Type | bool | None:
+    """Return ``Slot.kind`` for what a slot holds."""
+    return content.type if isinstance(content, Node) else content
+
+
+class _Tracer:
+    """Holds the slots' values for the length of a trace."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.first_order = Tensor(0.0).order
+        self.values: dict[Hashable, Value] = {}
+        self.written: dict[Hashable, Slot] = {}
+        self.local: dict[int, Any] = {}
+
+    def _is_local(self, owner: Any) -> bool:
+        """Tell a Parameter or Setting that the step itself has made."""
+        if isinstance(owner, Parameter):
+            return getattr(owner, "order", self.first_order) >= self.first_order
+        try:
+            Slot(owner, "value").get()
+        except AttributeError:
+            self.local[id(owner)] = owner
+        return id(owner) in self.local
+
+    def read(self, slot: Slot) -> Value:
+        if self._is_local(slot.owner) or TAPE.get() is None:
+            return slot.get()
+        if slot.key not in self.values:
+            value = content = slot.get()
+            if isinstance(state.kind_of(slot.name, value), Type):
+                value = new_input(value, _label(slot))
+                content = value.node
+            self.values[slot.key] = value
+            self.trace.reads.append((slot, content))
+        return self.values[slot.key]
+
+    def write(self, slot: Slot, value: Value) -> None:
+        if self._is_local(slot.owner):
+            slot.set(value)
+            return
+        if slot.name == "requires_grad":
+            value = bool(value)
+        elif value is not None:
+            value = lifted(value)
+            value = Traced(node_of(value), value.sample)
+        self.values[slot.key], self.written[slot.key] = value, slot
+
+    def writes(self) -> list[tuple[Slot, Content]]:
+        values = {key: self.values[key] for key in self.written}
+        return [
+            (self.written[key], value.node if isinstance(value, Traced) else value)
+            for key, value in values.items()
+        ]
+
+    def operation(self, op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
+        """Run an operation on Tensors."""
+        operands = tuple([_holding(x) if isinstance(x, Traced) else x for x in operands])
+        for x in operands:
+            outside = isinstance(x, Tensor) and x.order < self.first_order
+            if outside and not isinstance(x, Parameter) and x.requires_grad and RECORDING.get():
+                raise refusals.refusal(
+                    "uses a tracked Tensor that was made outside it, whose graph jit cannot see",
+                    "Make it a tg.Parameter, compute it inside the step, or use t.detach().",
+                )
+        if op.kind == "random":
+            return Tensor(op(*[lifted(getattr(x, "_data", x)) for x in operands], **params))
+        result = apply(op, operands, params)
+        if result.op is op and (op.kind in ("reduction", "linalg") or op not in _built_in()):
+            result.op = _with_fallback(op)
+        return result
+
+
+def _holding(value: Traced) -> Tensor:
+    """Return a Tensor operand under which a Python number stays weak."""
+    tensor = Tensor(0.0)
+    tensor._data = Traced(node_of(value), value.sample)
+    return tensor
+
+
+@functools.cache
+def _built_in() -> frozenset[Primitive]:
+    return frozenset(PRIMITIVES.values())
+
+
+def _with_fallback(op: Primitive) -> Primitive:
+    """Return a primitive whose rules run as NumPy calls if they cannot be traced."""
+
+    def guarded(rule: Any) -> Any:
+        def vjp(*args: Value, **params: Any) -> Value:
+            return rule(*args, **params)
+
+        vjp.__name__ = f"{op.name}_vjp"
+        return rule and (lambda *args, **params: traced_or_opaque(vjp, args, params))
+
+    rules = tuple(map(guarded, op.vjp)) if isinstance(op.vjp, tuple) else guarded(op.vjp)
+    return dataclasses.replace(op, vjp=rules)
+
+
+def _label(slot: Slot) -> str:
+    if slot.name == "value":
+        return "setting"
+    name = slot.owner.name or ("weight" if Slot(slot.owner, "requires_grad").get() else "memory")
+    return f"{name}_grad" if slot.name == "_grad" else str(name)
+
+
+@contextlib.contextmanager
+def _traced_indices() -> Iterator[None]:
+    """Record an index operation also where only its index is traced, which dispatch cannot see."""
+
+    def hooked(op: Primitive, forward: Callable[..., Value]) -> Callable[..., Value]:
+        return lambda *args, **params: (
+            record(op, args, params) if traced_in(params) else forward(*args, **params)
+        )
+
+    usual = {op: op.forward for op in (gather, scatter)}
+    try:
+        for op, forward in usual.items():
+            op.forward = hooked(op, forward)
+        yield
+    finally:
+        for op, forward in usual.items():
+            op.forward = forward
+
+
+def _argument_names(function: Callable[..., Any], call: Call) -> Iterator[str]:
+    """Yield a name for each leaf of a call's arguments."""
+    try:
+        names = list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        names = []
+    names += ["argument"] * len(call[0])
+    for name, value in [*zip(names, call[0], strict=False), *call[1].items()]:
+        yield from [name] * len(nested.leaves(value))
+
+
+def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
+    """Return the program of ``function(*args, **kwargs)``. It runs in the context ``watch``."""
+    tape = Tape()
+    result = Trace(tape.nodes)
+    tracer = _Tracer(result)
+    names = _argument_names(function, call)
+
+    def stand_in(value: Any) -> Any:
+        name = next(names)
+        if not nested.is_input(value):
+            return value
+        is_tensor = isinstance(value, Tensor)
+        traced = new_input(value._data if is_tensor else value, name)
+        result.arguments.append(traced.node)
+        return Tensor(traced) if is_tensor else traced
+
+    token = TAPE.set(tape)
+    try:
+        given = nested.mapped(stand_in, call)
+        before = nested.leaves(given)
+        with (
+            state.observed(tracer),
+            _traced_indices(),
+            intercept(tracer.operation),
+            np.errstate(all="ignore"),
+        ):
+            with watch or contextlib.nullcontext():
+                result.returned = function(*given[0], **given[1])
+            _collect_results(result)
+        if list(map(id, before)) != list(map(id, nested.leaves(given))):
+            raise refusals.changed_state("it edits a list or dict that it was given")
+        result.writes = tracer.writes()
+    except ValueError as error:
+        if isinstance(error.__cause__, TraceError):  # NumPy wraps it, as in array[0] = x
+            raise error.__cause__ from None
+        raise
+    finally:
+        TAPE.reset(token)
+    return result
+
+
+def _collect_results(trace: Trace) -> None:
+    def collect(leaf: Any) -> Any:
+        computed = isinstance(leaf, Traced) or nested.is_input(leaf)
+        trace.computed.append(computed)
+        if not computed:
+            if not (leaf is None or isinstance(leaf, (str, bytes, Parameter))):
+                raise TraceError(
+                    f"The step returned a {type(leaf).__name__}, which jit cannot rebuild. Return "
+                    "Tensors, arrays and numbers, in tuples, lists, dicts or dataclasses."
+                )
+            return leaf
+        if isinstance(leaf, Tensor):
+            result = Result(node_of(lifted(leaf._data)), True, leaf.requires_grad, leaf.name)
+        else:
+            result = Result(node_of(lifted(leaf)), False)
+        trace.results.append(result)
+        return _PLACEHOLDER
+
+    trace.returned = nested.mapped(collect, trace.returned)
+
+
+#: Stands for a result. It is an array, so that a dataclass that holds it is still a container.
+_PLACEHOLDER = np.zeros(0)

@@ -1,0 +1,158 @@
+"""A step as compiled for one kind of call, with the checks that recognise that kind."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from tinygrad_rl.compiler import guards, nested, refusals
+from tinygrad_rl.compiler.interpreter import Interpreter
+from tinygrad_rl.compiler.results import result_tensor
+from tinygrad_rl.compiler.script import Script
+from tinygrad_rl.compiler.tracing import Call, Trace, trace
+from tinygrad_rl.compiler.watching import Watcher
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
+from tinygrad_rl.errors import install_advice
+
+
+class Runner(Protocol):
+    """What runs a program. ``Interpreter`` documents the methods."""
+
+    @property
+    def source(self) -> str: ...
+    def fits_state(self) -> bool: ...
+    def write_call(self, script: Script, inputs: list[str]) -> tuple[list[str], list[str]]: ...
+    def run_rows(self, inputs: list[Any], outputs: list[Any], start: int, stop: int) -> int: ...
+
+
+@functools.cache
+def _has_extra() -> bool:
+    try:
+        importlib.import_module("llvmlite.binding")
+    except ImportError:
+        advice = install_advice("Native code", "jit")
+        warnings.warn(f"tg.jit is running each operation with NumPy. {advice}", stacklevel=6)
+        return False
+    return True
+
+
+def _runner_for(program: Trace) -> Runner:
+    return Interpreter(program)
+
+
+class Variant:
+    """The program of one trace. ``call`` runs it, or returns MISS if it does not fit the call."""
+
+    def __init__(self, function: Callable[..., Any], call: Call) -> None:
+        fixed = [leaf for leaf in nested.leaves(call) if not nested.is_input(leaf)]
+        watcher = Watcher([function, *fixed])
+        try:
+            self.trace = trace(function, call, watcher)
+        finally:
+            reads = guards.outside_reads(watcher)
+            changes = guards.undo_changes(reads)
+        if changes:
+            raise refusals.changed_state(" and ".join(dict.fromkeys(changes)))
+        # A clock, an iterator or an unseeded generator changes where no watcher can look.
+        if trace(function, call).fingerprint() != self.trace.fingerprint():
+            raise refusals.changed_state(
+                "two runs on the same arguments computed different things, as with a random draw, "
+                "a clock or an iterator"
+            )
+        self.runner = _runner_for(self.trace)
+
+        script, inputs = Script(), list[str]()
+        script.require(
+            f"{script.name(INTERCEPTOR.get)}() is None "
+            f"and {script.name(RECORDING.get)}() is {RECORDING.get()}"
+        )
+        _check_argument(script, "args", call[0], inputs, known=True)
+        _check_argument(script, "kwargs", call[1], inputs, known=True)
+        guards.write_guards(script, reads)
+        self._script = script
+        lines, results = self.runner.write_call(script, inputs)
+        self.call = script.function([*lines, f"return {self._returned(script, results)}"])
+
+    @functools.cached_property
+    def _checks(self) -> Callable[..., Any]:
+        return self._script.function(["return True"])
+
+    def fits(self, call: Call) -> bool:
+        """Tell whether the program is right for a call, and do not run it."""
+        return self._checks(*call) is True and self.runner.fits_state()
+
+    def _returned(self, script: Script, values: list[str]) -> str:
+        """Return the expression that builds what the step returns."""
+        remaining = zip(self.trace.results, values, strict=True)
+        computed = iter(self.trace.computed)
+
+        def expression(part: Any) -> str:
+            members = nested.members_of(part)
+            if members is not None:
+                items = "".join(f"{expression(item)}, " for item in members.values())
+                if type(part) is tuple:
+                    return f"({items})"
+                return f"{script.name(nested.refilled)}({script.name(part)}, [{items}])"
+            if not next(computed):
+                return script.name(part)
+            result, value = next(remaining)
+            if not result.is_tensor:
+                return value
+            make = script.name(result_tensor)
+            return f"{make}({value}, {result.tracked}, {script.name(result.name)})"
+
+        return expression(self.trace.returned)
+
+    def stacked(self, outputs: list[Any]) -> Any:
+        """Return what the step returns, with each result as an array of all rows."""
+        results: Iterator[Any] = (
+            result_tensor(output, result.tracked, None) if result.is_tensor else output
+            for result, output in zip(self.trace.results, outputs, strict=True)
+        )
+        computed = iter(self.trace.computed)
+        return nested.mapped(lambda x: next(results) if next(computed) else x, self.trace.returned)
+
+
+def _check_argument(
+    script: Script, name: str, value: Any, inputs: list[str], *, known: bool = False
+) -> None:
+    """Add the checks that a variable is like an argument, and note the variables of its inputs."""
+    members = nested.members_of(value)
+    if members is None and not nested.is_input(value):
+        guards.guard_value(script, name, value)
+        return
+    if isinstance(value, Tensor):
+        tracked = f" and not {name}.requires_grad" if RECORDING.get() else ""
+        script.require(f"isinstance({name}, {script.name(Tensor)}){tracked}")
+        script.add(f"{name} = {name}._data")
+        value = value._data
+    if not known:
+        script.require(f"type({name}) is {script.name(type(value))}")
+    if members is None:
+        if isinstance(value, np.ndarray):
+            dtype = script.name(value.dtype)
+            script.require(
+                f"{name}.shape == {value.shape} "
+                f"and ({name}.dtype is {dtype} or {name}.dtype == {dtype})"
+            )
+        inputs.append(name)
+        return
+
+    names = [f"{name}_{k}" for k in range(len(members))]
+    if not members:
+        script.require(f"not {name}")
+    elif isinstance(value, dict):
+        script.require(f"list({name}) == {script.name(list(value))}")
+        script.add(f"{', '.join(names)}, = {name}.values()")
+    elif isinstance(value, (tuple, list)):
+        script.add(f"{', '.join(names)}, = {name}")
+    else:
+        script.add(f"{', '.join(names)}, = {', '.join(f'{name}.{key}' for key in members)},")
+    for item_name, item in zip(names, members.values(), strict=True):
+        _check_argument(script, item_name, item, inputs)
