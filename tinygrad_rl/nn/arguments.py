@@ -34,7 +34,8 @@ def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
 
 def finite(name: str, value: Any) -> float:
     """Return a number as a Python float, which cannot widen a float32."""
-    if isinstance(value, bool) or not isinstance(value, (float, Real)) or not math.isfinite(value):
+    is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
+    if not (is_number and math.isfinite(value)):
         raise ArgumentError(f"{name} must be a finite number, and got {value!r}.")
     return float(value)
 
@@ -94,7 +95,7 @@ def positions(values: Value, count: int, what: str) -> Value:
     if isinstance(valid, Operand):
         # Under jit there is no value to look at yet. Indexing raises on one that is past the end.
         return np.where(valid, values, np.intp(count)).astype(np.intp)  # type: ignore[call-overload]
-    if not valid.all():
+    if np.count_nonzero(valid) < valid.size:
         raise ArgumentError(
             f"{what} must be whole numbers from 0 to {count - 1}, and got "
             f"{np.extract(~valid, values)[0]}."

@@ -24,9 +24,10 @@ from tinygrad_rl.nn.init import Init, initialise
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.module import Module
 from tinygrad_rl.ops.sampling import uniform_like
+from tinygrad_rl.ops.spread import center, sum_of_squares
 
-#: Up to this many inputs, RBF holds every difference between an example and a centre.
-_FEW_INPUTS = 4
+#: The most differences between inputs and centres that RBF holds for a batch.
+_DIFFERENCES = 16384
 
 
 class RBF(Layer):
@@ -86,11 +87,17 @@ class RBF(Layer):
         return y.named(self._output_name)  # type: ignore[no-any-return]
 
     def _squared_distances(self, x: Any) -> Any:
-        if self.in_features <= _FEW_INPUTS:
-            return np.square(x[..., None] - self.centers.T).sum(-2)
-        # ‖x‖² − 2x·c + ‖c‖² needs no array of all differences, but float32 would cancel to noise.
+        # Either way x meets the centres first, so that the graph holds it even if it is plain data.
+        if x.ndim == 1:
+            return np.square(x - self.centers).sum(-1)
+        if x.size * self.out_features <= _DIFFERENCES:
+            centers = self.centers.reshape((-1, *(1,) * (x.ndim - 1), self.in_features))
+            return np.square(x - centers).sum(-1).transpose((*range(1, x.ndim), 0))
+        # ‖x‖² − 2x·c + ‖c‖² needs no array of all differences. Its terms cancel, so they are taken
+        # in float64, from an origin among the centres.
         dtype = np.result_type(x.dtype, self.centers.dtype)
-        x, c = x.astype(np.float64, copy=False), self.centers.astype(np.float64, copy=False)
+        c = self.centers.astype(np.float64, copy=False)
+        x, c = x - c[0], c - c[0]
         squares = x @ (-2 * c.T) + np.square(x).sum(-1, keepdims=True) + np.square(c).sum(-1)
         return squares.astype(dtype, copy=False)
 
@@ -126,11 +133,10 @@ class LayerNorm(Layer):
             raise ShapeError(
                 f"{self._title()} takes a shape that ends in {shape}, and got shape {x.shape}."
             )
-        axes, share = tuple(range(-len(shape), 0)), 1 / math.prod(shape)
-        centred = x - x.sum(axes, keepdims=True) * share
-        z: Tensor = (
-            centred * (np.square(centred).sum(axes, keepdims=True) * share + self.eps) ** -0.5
-        )
+        axes = tuple(range(x.ndim - len(shape), x.ndim))
+        deviations = center(floats(x), axis=axes)
+        variance = sum_of_squares(deviations, axis=axes, keepdims=True) / math.prod(shape)
+        z: Tensor = deviations * (variance + self.eps) ** -0.5
         if self.weight is not None:
             z = z * self.weight
         if self.bias is not None:

@@ -7,8 +7,10 @@ import numpy as np
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.arguments import floats, fraction, positions, positive
-from tinygrad_rl.operation import Operand
+from tinygrad_rl.operation import Operand, Primitive, Value
 from tinygrad_rl.ops.activations import log_softmax, softplus
+from tinygrad_rl.ops.elementwise import square
+from tinygrad_rl.ops.reductions import sum_
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -55,7 +57,7 @@ def _reduce(losses: Any, reduction: Reduction, scale: float = 1.0) -> Tensor:
     elif reduction not in ("sum", "none"):
         raise ArgumentError(f'reduction must be "mean", "sum" or "none", and got {reduction!r}.')
     if reduction != "none" and losses.ndim:
-        losses = losses.sum()
+        losses = sum_(losses)
     return losses if scale == 1 else losses * scale  # type: ignore[no-any-return]
 
 
@@ -66,13 +68,13 @@ def half_sse_loss(prediction: Any, target: Any, *, reduction: Reduction = "sum")
     0.18
     """
     y, d = matched("half_sse_loss", prediction, target)
-    return _reduce(np.square(y - d), reduction, 0.5)
+    return _reduce(square(y - d), reduction, 0.5)
 
 
 def mse_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> Tensor:
     """Return the mean of (prediction − target)²."""
     y, d = matched("mse_loss", prediction, target)
-    return _reduce(np.square(y - d), reduction)
+    return _reduce(square(y - d), reduction)
 
 
 def l1_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> Tensor:
@@ -81,9 +83,19 @@ def l1_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> T
     return _reduce(abs(y - d), reduction)
 
 
-def _huber(error: Any, delta: float) -> Any:
-    slope = np.clip(error, -delta, delta)
+def _huber_value(error: Value, delta: float) -> Value:
+    slope = error.clip(-delta, delta)
     return slope * (error - 0.5 * slope)
+
+
+# A primitive, since every DQN update runs it: composed, it has four nodes and a slower gradient.
+_huber = Primitive(
+    "huber",
+    _huber_value,
+    (lambda g, y, error, delta: g * error.clip(-delta, delta),),
+    "elementwise",
+    "huber",
+)
 
 
 def huber_loss(
@@ -95,7 +107,7 @@ def huber_loss(
     array([0.125, 2.5  ])
     """
     y, d = matched("huber_loss", prediction, target)
-    return _reduce(_huber(y - d, positive("delta", delta)), reduction)
+    return _reduce(_huber(y - d, delta=positive("delta", delta)), reduction)
 
 
 def smooth_l1_loss(
@@ -104,7 +116,7 @@ def smooth_l1_loss(
     """Return the Huber loss with delta = beta, divided by beta."""
     y, d = matched("smooth_l1_loss", prediction, target)
     beta = positive("beta", beta)
-    return _reduce(_huber(y - d, beta), reduction, 1 / beta)
+    return _reduce(_huber(y - d, delta=beta), reduction, 1 / beta)
 
 
 def _known(target: Tensor) -> bool:
@@ -176,7 +188,10 @@ def cross_entropy(
             kept = labels != ignore_index
             labels, counts = np.where(kept, labels, 0), kept.astype(logits.dtype)
         labels = positions(labels, classes, "The classes given to cross_entropy")
-        scores = log_p[(*np.indices(labels.shape, sparse=True), labels)]
+        rows = (
+            [np.arange(len(labels))] if labels.ndim == 1 else np.indices(labels.shape, sparse=True)
+        )
+        scores = log_p[(*rows, labels)]
         if weight is not None:
             counts = weight[labels] if counts is None else weight[labels] * counts
     if smoothing:

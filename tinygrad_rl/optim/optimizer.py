@@ -1,7 +1,7 @@
 """What all optimizers share. A subclass gives only its update rule."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,19 +10,12 @@ from tinygrad_rl.core import Parameter, Setting, Tensor
 from tinygrad_rl.errors import ArgumentError, DTypeError
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.optim.arguments import check_keys, number, parameter_list
+from tinygrad_rl.optim.bundles import Changes, Plan, Rule
 from tinygrad_rl.optim.clipping import clip_grad_norm_
-from tinygrad_rl.optim.eager import BLOCK, Plan, Values, in_blocks
 
 _FLUSH_EVERY = 32
-
-
-def _flushed(w: Value, *memory: Value) -> Values:
-    """Set memory that has all but decayed to 0.
-
-    Where a gradient stays 0, as behind a dead ReLU, a running mean shrinks into the denormal
-    numbers and sticks there, and many processors take a hundred times as long over those.
-    """
-    return w, *[m * (abs(m) > float(np.finfo(m.dtype).tiny) * 2**16) for m in memory]
+#: How far above the denormals memory is flushed, so that it does not reach them in between.
+_FLUSH_MARGIN = 2**16
 
 
 class Optimizer:
@@ -92,43 +85,49 @@ class Optimizer:
     def step(self) -> None:
         """Update each Parameter that has a gradient and is not frozen."""
         learning = [p for p in self.params if p._grad is not None and p.requires_grad]
-        updates: list[tuple[Parameter, Values]]
+        changes: Changes
         if not self.memory and not self.counts_steps:
-            updates = [(p, self.rule(p._data, p._grad)) for p in learning]
+            changes = [(p, self.rule(p._data, p._grad)[0]) for p in learning]
         elif isinstance(self._lr.value, Operand) or isinstance(self.params[0]._data, Operand):
             # Under jit the flush is fused into the rule's loop, so every step can afford it.
-            updates = [(p, _flushed(*self.preview(p, p._grad))) for p in learning]
+            changes = self._one_by_one(self._rule_then_flush, learning)
         else:
-            updates = self._eager_updates(learning)
+            changes = self._eager_changes(learning)
 
-        for parameter, values in updates:
-            dtype = parameter.dtype
-            for slot, value in zip((parameter, *self.state[parameter]), values, strict=True):
-                slot._data = value if value.dtype is dtype else value.astype(dtype)
+        for slot, value in changes:
+            dtype = slot._data.dtype
+            slot._data = value if value.dtype == dtype else value.astype(dtype)
         if self.counts_steps:
             for parameter in learning:
                 self._steps[parameter].value += 1
 
-    def _eager_updates(self, learning: list[Parameter]) -> list[tuple[Parameter, Values]]:
-        """Return what ``preview`` gives for each Parameter, by the shortcuts of real arrays."""
-        rule: Callable[..., Values] = self.rule
+    def _one_by_one(self, rule: Rule, parameters: list[Parameter]) -> list[tuple[Parameter, Value]]:
+        changes: list[tuple[Parameter, Value]] = []
+        for p in parameters:
+            values = rule(p._data, p._grad, *self._recall(p))
+            changes += zip((p, *self.state[p]), values, strict=True)
+        return changes
+
+    def _eager_changes(self, learning: list[Parameter]) -> Changes:
         self._eager_steps.value += 1
-        if self._eager_steps.value % _FLUSH_EVERY == 0:
-            rule = self._flushing_rule
+        rule = self.rule if self._eager_steps.value % _FLUSH_EVERY else self._rule_then_flush
         if not hasattr(self.rule, "elementwise"):
-            return [(p, rule(p._data, p._grad, *self._recall(p))) for p in learning]
+            return self._one_by_one(rule, learning)
         if self._plan is None or not self._plan.fits(learning):
             self._plan = Plan(learning, self.state, self._steps)
-        updates = []
+        changes = self._one_by_one(rule, self._plan.alone)
         for bundle in self._plan.bundles:
-            updates += bundle.run(rule, *self._next_count(bundle.params[0]))
-        for p in self._plan.alone:
-            arguments = (p._data, p._grad, *self._recall(p))
-            updates.append((p, in_blocks(rule, *arguments) if p.size > BLOCK else rule(*arguments)))
-        return updates
+            changes += bundle.run(rule, *self._next_count(bundle.params[0]))
+        return changes
 
-    def _flushing_rule(self, *arguments: Value) -> Values:
-        return _flushed(*self.rule(*arguments))
+    def _rule_then_flush(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
+        """Apply the rule, and set memory that has all but decayed to 0.
+
+        Where a gradient stays 0, as behind a dead ReLU, a running mean shrinks into the denormal
+        numbers and sticks there, and many processors take far longer over those.
+        """
+        w, *kept = self.rule(w, g, *memory)
+        return w, *[m * (abs(m) > float(np.finfo(m.dtype).tiny) * _FLUSH_MARGIN) for m in kept]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_plan": None}

@@ -1,0 +1,96 @@
+"""Running an elementwise rule once over many small Parameters, joined into one array.
+
+A NumPy call costs about as much as a thousand elements do, so this is several times quicker. The
+results are the same, bit for bit. It is for real arrays only: ``jit`` fuses the rule itself.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import is_
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from tinygrad_rl.core import Parameter, Setting
+from tinygrad_rl.operation import Value
+
+#: Weights or memory, each with the value that it is about to get.
+Changes: TypeAlias = Iterable[tuple[Parameter, Value]]
+Rule: TypeAlias = Callable[..., Sequence[Value]]
+Method = TypeVar("Method", bound=Rule)
+
+#: Up to this size, joining a Parameter to others costs less than the calls that it saves.
+SMALL = 8192
+#: A bundle holds about this many elements at most, so that it stays in the cache.
+BUNDLE = 16384
+
+
+def elementwise(rule: Method) -> Method:
+    """Declare that a rule treats each element by itself. A rule that overrides it says so anew."""
+    rule.elementwise = True  # type: ignore[attr-defined]
+    return rule
+
+
+class Bundle:
+    """Small Parameters of one dtype and one step count, which a rule sees as one array."""
+
+    def __init__(self, params: list[Parameter], state: Mapping[Parameter, list[Parameter]]) -> None:
+        self.params = params
+        self.rows = [params, *zip(*[state[p] for p in params], strict=True)]
+        self.slots = [slot for row in self.rows for slot in row]
+        self.places, end = [], 0
+        for p in params:
+            self.places.append((slice(end, end + p.size), p.shape if p.ndim > 1 else None))
+            end += p.size
+        # The last results, and the views of them that the slots were given.
+        self.joined: Sequence[Value] = ()
+        self.views: list[Value] = []
+
+    def run(self, rule: Rule, *count: float) -> Changes:
+        """Return the new weights and memory. No Parameter changes."""
+        joined = self.joined
+        if not (joined and all(map(is_, [slot._data for slot in self.slots], self.views))):
+            joined = [np.concatenate([slot._data for slot in row], None) for row in self.rows]
+        gradient = np.concatenate([p._grad for p in self.params], None)
+        joined = rule(joined[0], gradient, *joined[1:], *count)
+        views = [
+            array[part] if shape is None else array[part].reshape(shape)
+            for array in joined
+            for part, shape in self.places
+        ]
+        self.joined, self.views = joined, views
+        return zip(self.slots, views, strict=True)
+
+
+class Plan:
+    """Which of the Parameters that have a gradient go into bundles, and which go alone."""
+
+    def __init__(
+        self,
+        learning: list[Parameter],
+        state: Mapping[Parameter, list[Parameter]],
+        steps: Mapping[Parameter, Setting],
+    ) -> None:
+        self.learning, self.alone = learning, []
+        groups: dict[object, list[Parameter]] = {}
+        totals: dict[object, int] = {}
+        for p in learning:
+            if p.ndim and p.size <= SMALL:
+                kind = (p.dtype, steps[p].value if steps else None)
+                totals[kind] = totals.get(kind, 0) + p.size
+                groups.setdefault((kind, totals[kind] // BUNDLE), []).append(p)
+            else:
+                self.alone.append(p)
+        self.alone += [group[0] for group in groups.values() if len(group) == 1]
+        self.bundles = [Bundle(group, state) for group in groups.values() if len(group) > 1]
+        self.in_step = [
+            (steps[bundle.params[0]], steps[p])
+            for bundle in (self.bundles if steps else ())
+            for p in bundle.params[1:]
+        ]
+
+    def fits(self, learning: list[Parameter]) -> bool:
+        """Tell whether the plan still holds."""
+        for first, other in self.in_step:
+            if first.value != other.value:
+                return False
+        return len(learning) == len(self.learning) and all(map(is_, learning, self.learning))
