@@ -13,6 +13,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PAGE = HERE.parents[1] / "docs" / "performance.md"
+# Settings that would slow BLAS down, or make each import compile its source anew.
+UNSET = ("OPENBLAS_", "PYTHONDONTWRITEBYTECODE")
 SUITES = sorted(path.stem for path in HERE.glob("*.py") if "\ndef rows(" in path.read_text("utf-8"))
 
 
@@ -40,7 +42,7 @@ def print_table(suite: str) -> None:
 
 def run_alone(suite: str) -> str:
     """Run a suite in a process of its own, on one core, with BLAS free to pick its best kernel."""
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(UNSET)}
     environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"}
     command = [sys.executable, "-m", __package__, "--inside", suite]
     lines = []

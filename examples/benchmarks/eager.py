@@ -1,5 +1,6 @@
 """Uncompiled steps beside micrograd and PyTorch, the cost of importing, and growth with depth."""
 
+import gc
 import subprocess
 import sys
 import tracemalloc
@@ -67,8 +68,8 @@ def td_step():
 
     def ours():
         with tg.no_grad():
-            target = rl.td_target(1.0, net(s_next)[0], False, discount=0.9)
-        opt.minimize(rl.td_loss(net(s)[0], target))
+            target = rl.td_target(1.0, net(s_next), False, discount=0.9)
+        opt.minimize(rl.td_loss(net(s), target))
 
     def theirs():
         with torch.no_grad():
@@ -116,5 +117,6 @@ def deep_chains():
 
 def rows():
     torch.set_num_threads(1)
+    gc.freeze()  # or micrograd and we would pay for each collection of PyTorch's own objects
     yield from (measure() for measure in (scalar_chain, td_step, large_step, import_time))
     yield from deep_chains()

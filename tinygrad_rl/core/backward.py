@@ -68,8 +68,10 @@ def backpropagate(
             if masks or op.chosen:
                 part = masks.carry(node, position, part, known)
             value = saved[position]
-            if type(part) is not type(value) or type(part) not in _SCALARS:
-                part = _fit(part, value)
+            if part.shape != value.shape:  # done here, so that no rule has to
+                part = unbroadcast(part, value.shape)
+            if part.dtype is not value.dtype and value.dtype.kind == "f":
+                part = part.astype(value.dtype, copy=False)
 
             if known:
                 grads[source] = grads[source] + part  # never in place: parts share memory
@@ -80,18 +82,6 @@ def backpropagate(
     for leaf, readers in reads.items():
         _add_reads(grads, leaf, readers)
     return grads
-
-
-_SCALARS = (np.float64, np.float32)
-
-
-def _fit(part: Value, value: Value) -> Value:
-    """Give a gradient the shape and dtype of its value, so that no rule has to."""
-    if part.shape != value.shape:
-        part = unbroadcast(part, value.shape)
-    if part.dtype != value.dtype and value.dtype.kind == "f":
-        part = part.astype(value.dtype)
-    return part
 
 
 def _add_reads(grads: dict[Tensor, Value], source: Tensor, readers: list[Tensor]) -> None:
@@ -107,7 +97,7 @@ def _as_it_was(source: Value, value: Value) -> Value:
         return source
     earlier = identity(source)
     earlier._data = value
-    earlier._saved = [value]
+    earlier._saved = (value,)
     return earlier
 
 
@@ -122,7 +112,7 @@ def seed_for(root: Tensor, cotangent: Any = None) -> Value:
             f"A gradient needs one number to differentiate, and got shape {value.shape}. Pick one "
             f"element, as in y[{first}], reduce with y.sum(), or give a cotangent of that shape."
         )
-    return np.ones(value.shape, value.dtype) if value.ndim else value.dtype.type(1)
+    return np.array(1, value.dtype, ndmin=value.ndim)[()]
 
 
 def accumulate_gradients(root: Tensor, cotangent: Any) -> None:

@@ -22,6 +22,7 @@ from tinygrad_rl.ops.registry import VALUE_ONLY
 # A node is always made after its inputs, so the order of creation is a topological order.
 _next_order = itertools.count().__next__
 _new = object.__new__
+_SEQUENCES = (list, tuple)
 
 
 def apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS) -> Tensor:
@@ -42,16 +43,17 @@ def apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS
             return apply(op, tuple([_as_input(x) for x in operands]), params)
 
     node = _new(Tensor)
+    saved = tuple(values)  # unlike a list, a tuple of arrays costs the cycle collector nothing
     try:
-        node._data = op.forward(*values, **params) if params else op.forward(*values)
+        node._data = op.forward(*saved, **params) if params else op.forward(*saved)
     except ValueError as error:
-        raise shape_error(op, values, params, error) from None
+        raise shape_error(op, saved, params, error) from None
     node.order = _next_order()
     node.name = node._grad = None
     if tracked and op.differentiable and RECORDING.get():
         node.requires_grad = True
         node.op, node.inputs, node.params = op, operands, params
-        node._saved = values
+        node._saved = saved
         node.stopped = None
     else:
         node._become_leaf(False, _why_stopped(op, operands, params, tracked))
@@ -63,10 +65,10 @@ def _as_input(operand: Any) -> Value:
 
 
 def _why_stopped(op: Primitive, operands: Sequence[Value], params: Params, tracked: bool) -> Any:
-    if op is stop_gradient:
-        return params["reason"]
+    if not op.differentiable:
+        return params.get("reason")
     if tracked:
-        return "no_grad" if op.differentiable else None
+        return "no_grad"
     for operand in operands:
         if isinstance(operand, Tensor) and operand.stopped:
             return operand.stopped
@@ -126,17 +128,18 @@ class Tensor(ArrayInterface):
         *,
         dtype: DTypeLike | None = None,
     ) -> None:
-        if isinstance(data, (list, tuple)) and holds_operand(data):
+        if isinstance(data, _SEQUENCES) and holds_operand(data):
             data = as_operand(data)
         if not isinstance(data, Operand):
             data = real_array(data, dtype)
-        elif dtype is not None:
-            data = np.astype(data, dtype, copy=False)  # type: ignore[call-overload]
+        else:
+            data = data if isinstance(data, Tensor) else data._plain()
+            data = data if dtype is None else data.astype(dtype, copy=False)
         if requires_grad and data.dtype.kind != "f":
             data = data.astype(np.float64)
         self.name, self._grad, self.order = name, None, _next_order()
         if not isinstance(data, Tensor):
-            self._data = data._plain() if isinstance(data, Operand) else data
+            self._data = data
             self._become_leaf(requires_grad, None)
             return
         copy = identity(data)  # made from Tensors, this one stays on their graph

@@ -1,5 +1,6 @@
 """Activations, and the functions that need care to stay finite."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,17 @@ from tinygrad_rl.ops.reductions import Axis, axes_of, keep_dims
 from tinygrad_rl.ops.registry import implements
 
 
+@functools.cache
+def _sigmoid_constants(dtype: np.dtype[Any]) -> tuple[Value, Value]:
+    """Return them as arrays, which NumPy takes in half the time of Python numbers."""
+    return np.array(10 if dtype == np.float16 else 40, dtype), np.array(1, dtype)
+
+
 def _stable_sigmoid(x: Value) -> Value:
     # Past the cap the result rounds to 1 anyway, and below it exp cannot overflow.
-    e = np.exp(np.minimum(x, 10.0 if x.dtype.itemsize == 2 else 40.0))
-    return e / (1 + e)
+    cap, one = _sigmoid_constants(x.dtype)
+    e = np.exp(np.minimum(x, cap))
+    return e / (one + e)
 
 
 def _leak(values: Value, x: Value, slope: float) -> Value:
