@@ -30,7 +30,8 @@ class _Term:
 
     node: Tensor
     scale: float = 1.0
-    picked_by: Tensor | None = None
+    #: The ``order`` of each indexing step on the way.
+    picks: tuple[int, ...] = ()
     greedy: bool = False
 
 
@@ -58,8 +59,8 @@ def _parts(term: _Term) -> list[_Term] | None:
     if name in ("max", "maximum"):
         return [replace(term, node=x, greedy=True) for _, x in tracked]
     if node.op.kind == "move" or name in ("where", "identity", "cast"):
-        picked_by = node if name == "index" else term.picked_by
-        return [replace(term, node=x, picked_by=picked_by) for _, x in tracked]
+        picks = (*term.picks, node.order) if name == "index" else term.picks
+        return [replace(term, node=x, picks=picks) for _, x in tracked]
     return None
 
 
@@ -76,7 +77,7 @@ def _terms_of(total: Tensor) -> tuple[list[_Term], bool]:
         if parts is not None:
             waiting += parts
             has_constant |= _name(term.node) in ("add", "subtract") and len(parts) == 1
-        elif term.node.op is not None or term.picked_by is not None:  # a table, but not a bias
+        elif term.node.op is not None or term.picks:  # a table, but not a bias
             terms.append(term)
     return terms, has_constant
 
@@ -103,11 +104,7 @@ class _Networks:
     def differ_only_in_state(self, a: _Term, b: _Term) -> bool:
         """Tell whether two terms are one network, or a copy of it, on two states."""
         if a.node is b.node:  # two rows of a table, or of one batch of states
-            return (
-                a.picked_by is not None
-                and b.picked_by is not None
-                and a.picked_by is not b.picked_by
-            )
+            return bool(a.picks and b.picks) and a.picks != b.picks
         if self.newest_weight[a.node] == self.newest_weight[b.node]:
             same_network = _name(a.node) == _name(b.node)
         else:
