@@ -214,6 +214,7 @@ def test_scatter_add_adds_at_repeated_positions_and_differentiates_both_ways():
     [
         ("a + b", ((2, 3), (4,))),
         ("a @ b", ((2, 3), (4, 5))),
+        ("a @ b", ((), ())),
         ("np.where(a > 0, a, b)", ((2, 3), (4,))),
         ("np.concatenate([a, b])", ((2, 3), (2, 4))),
         ("np.stack([a, b])", ((2,), (3,))),

@@ -9,7 +9,7 @@ from tinygrad_rl.errors import ShapeError, UnsupportedError
 from tinygrad_rl.operation import PRIMITIVES, Params, Primitive, Value
 
 _ADVICE = {
-    "matmul": "The last axis of the first must be as long as the rows of the second are many.",
+    "matmul": "It takes (..., n, k) @ (..., k, m), or a vector of length k on either side.",
     "concatenate": "They must agree on every axis but the one that is joined.",
     "stack": "They must all be the same.",
 }

@@ -14,8 +14,8 @@ def _product(a: Value, b: Value) -> Value:
     """Return a @ b. For small plain matrices, dot gives the same in half the time."""
     # dot treats a single element as a scale factor, and skips the product if it is 0.
     if type(a) is type(b) is np.ndarray and 1 < a.size <= _SMALL and 1 < b.size <= _SMALL:
-        return a.dot(b) if a.ndim <= 2 and b.ndim <= 2 else a @ b
-    return a @ b
+        return a.dot(b) if a.ndim <= 2 and b.ndim <= 2 else np.matmul(a, b)
+    return np.matmul(a, b)
 
 
 def _as_rows(a: Value) -> Value:
