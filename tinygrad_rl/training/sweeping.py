@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.errors import ArgumentError, LimitError
-from tinygrad_rl.training.arguments import whole_number
+from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.training.progress import progress_bar
 from tinygrad_rl.training.runs import Run, Runs
 
@@ -48,7 +48,7 @@ def sweep(
                 f"client.get_executor(). Got executor={executor!r:.60} and workers={workers}."
             )
         finished = places.on_executor(jobs, executor)
-    elif workers is None or (workers := whole_number("workers", workers, least=0)):
+    elif workers is None or (workers := whole("workers", workers, least=0)):
         finished = places.in_local_processes(jobs, workers)
     else:
         finished = places.in_this_process(jobs)
