@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from tinygrad_rl.cli.subjects import Subject
 from tinygrad_rl.derivation import Derivation, Sheet
 from tinygrad_rl.derivation.formula import (
-    Chain,
     Formula,
     Number,
     Product,
     Sum,
     Symbol,
-    Words,
     with_numbers,
 )
 from tinygrad_rl.derivation.forward import forward_pass
 from tinygrad_rl.derivation.layout import Block, Equations, Line, Phrase, Prose, Worked
+from tinygrad_rl.derivation.sheet import CARRIED
 from tinygrad_rl.diagnosis import Findings
 
 
@@ -79,7 +78,7 @@ class Lesson(Worked):
             with_numbers(Product(sign, (lr, delta, Number(derivation.value)))),
         ]
         if update.momentum is not None:
-            rule.append(Chain((Symbol("μ"), Words("last Δw"))))
+            rule.append(CARRIED)
             numbers.append(Number(update.momentum))
         given: list[Phrase] = [["reward ", reward, " = ", with_numbers(reward)]]
         if future:

@@ -35,8 +35,7 @@ def _parser() -> Parser:
     parser = Parser(prog="tinygrad-rl", description="The autodiff engine that shows its work.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name in COMMANDS:
-        if importlib.util.find_spec(f"tinygrad_rl.cli.{name}"):
-            importlib.import_module(f"tinygrad_rl.cli.{name}").register(commands)
+        importlib.import_module(f"tinygrad_rl.cli.{name}").register(commands)
     parser.set_defaults(run=lambda arguments: parser.print_help())
     return parser
 

@@ -138,9 +138,11 @@ def _agent(arguments: Namespace) -> tuple[Subject, Any]:
         raise ArgumentError(
             f"--action must be from {actions[0]} to {actions[-1]}, and got {action}."
         )
+    where = f" of {agent.env_id}" if agent.env_id else ""
+    which = "its last stored" if last else "the given"
     description = (
-        f"An agent after {agent.steps:,} steps{f' of {agent.env_id}' if agent.env_id else ''}, in "
-        f"{'its last stored' if last else 'the given'} state. Q is the value of action {action}{why}."
+        f"An agent after {agent.steps:,} steps{where}, in {which} state. "
+        f"Q is the value of action {action}{why}."
     )
     settings = agent.settings
     subject = Subject(

@@ -20,8 +20,8 @@ from tinygrad_rl.derivation.formula import (
     Partial,
     Symbol,
     Words,
+    split,
     symbols_in,
-    times,
 )
 from tinygrad_rl.derivation.layout import (
     Block,
@@ -192,8 +192,8 @@ class Derivation(Worked):
     def _caveat(self) -> Phrase:
         """An untracked input leaves no record in steps that hold no weight."""
         node = self.variable.stop.node
-        later = (x.order > node.order and not x.requires_grad for x in self.graph.nodes)
-        if node.requires_grad or not any(later):
+        later = (x for x in self.graph.nodes if x.order > node.order and not x.requires_grad)
+        if node.requires_grad or all(x.stopped for x in later):
             return ()
         return [
             "Whatever was computed from ",
@@ -230,18 +230,19 @@ class Derivation(Worked):
         recursion = self._recursion
         labels, sign = recursion.labels(stop), recursion.deltas.sign_of(stop)
         _, formula, numbers = recursion.expression(stop, labels, sign)
-        right, note = [formula], []
+        right = [formula]
+        note: Phrase = ()
         if all(isinstance(label, int) for label in labels):
             element = stop.at(self._routes.elements_of(stop)[0])
             right += [*([numbers] if numbers else []), Number(sign * self.graph.gradient(element))]
             if stop.invented and (meaning := definition(self.graph, element)):
                 note = ["where ", element.symbol, " = ", meaning]
-        elif formula == times(Number(sign), Partial(self.output.symbol, stop.labelled(labels))):
+        elif self.complete and _is_bare(formula, stop.labelled(labels)):
             # No one formula holds for all elements, so show that of the largest path.
             for element in (e for e in self.paths[0].elements if e.stop is stop):
                 one = [k + 1 for k in element.index]
                 example = recursion.expression(stop, one, sign).formula
-                if example != times(Number(sign), Partial(self.output.symbol, element.symbol)):
+                if not _is_bare(example, element.symbol):
                     note = ["such as ", recursion.deltas.of(stop, one), " = ", example]
         return [Line(recursion.deltas.of(stop, labels), right, note)]
 
@@ -268,6 +269,12 @@ class Derivation(Worked):
         else:
             heading = f"Multiplied out, that is a sum over {count} paths:"
         return [Prose([heading], heading=True), Equations(lines)]
+
+
+def _is_bare(formula: Formula, symbol: Symbol) -> bool:
+    """Tell whether a formula is just a ∂ by a symbol, which explains nothing."""
+    factors = split(formula)[1]
+    return len(factors) == 1 and isinstance(factors[0], Partial) and factors[0].bottom == symbol
 
 
 def _notes_on(lines: Sequence[Line], recursion: Recursion) -> list[Block]:

@@ -58,8 +58,7 @@ def agree(a: float, b: float, tolerance: float) -> bool:
 
 def _output_after(graph: ElementGraph, variable: Element, step: float) -> tuple[float, float]:
     """Return the output after a step, and the rounding error that it may hold."""
-    values = rerun(graph, variable, step)
-    output = float(np.ravel(values.get(graph.root, graph.root._data))[0])
+    output: float = rerun(graph, variable, step).get(graph.root, graph.root._data).item()
     return output, 8 * float(np.finfo(float).eps) * abs(output)
 
 
@@ -99,7 +98,7 @@ def _kink(graph: ElementGraph, variable: Element, step: float) -> str | None:
     for node in wide[0]:
         if node.op is not None and node is not variable.stop.node:
             for (far, _), (near, size) in zip(gaps(node, wide), gaps(node, narrow), strict=True):
-                if np.any((near > far / 2) & (near > 1e-3 * size)):  # a smooth gap would shrink
+                if np.any((near > far / 2) & (near > 1e-3 * size + 1e-12)):  # smooth gaps shrink
                     return node.op.name
     return None
 
@@ -114,7 +113,9 @@ def finite_differences(graph: ElementGraph, variable: Element, value: float, siz
         estimates.append((estimate, noise / step))
         if not math.isfinite(value):
             return Check(estimate, None, "cannot judge a derivative that is not finite")
-        if agree(estimate, value, 2e-5 * abs(value) + 1e-9 * size):
+        if noise / step > 1e-2 * max(abs(value), abs(estimates[0][0])) and len(estimates) > 2:
+            estimates.pop()  # so small a step may round to no change at all
+        elif agree(estimate, value, 2e-5 * abs(value) + 1e-9 * size):
             return Check(estimate, True)
 
     estimate = estimates[0][0]
@@ -141,4 +142,4 @@ def finite_differences(graph: ElementGraph, variable: Element, value: float, siz
         if noise < 1e-2 * abs(value) or value == 0:
             return Check(estimate, True)
         return Check(estimate, None, "cannot measure a slope this small")
-    return Check(estimates[0][0], False, "so the rule of an operation on the way is wrong")
+    return Check(estimates[0][0], False, "a rule is wrong: tg.diagnose finds which")

@@ -36,6 +36,9 @@ from tinygrad_rl.operation import PRIMITIVES, Primitive
 #: Past these sizes a formula no longer helps: characters, terms of a sum, and operations read.
 _LONGEST, _MOST_TERMS, _MOST_STEPS = 64, 4, 60
 
+#: Their slope is 0 everywhere, so whatever follows them does not matter.
+_STEP_FUNCTIONS = ("sign", "floor", "ceil", "trunc", "rint")
+
 _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "add": plus,
     "subtract": lambda a, b: plus(a, negated(b)),
@@ -103,6 +106,7 @@ class Writer:
         #: Whether the formula holds a number or a choice that other elements need not share.
         self.particular = False
         self._steps = 0
+        self._in_slope = False
 
     def _step(self) -> None:
         self._steps += 1
@@ -156,8 +160,12 @@ class Writer:
                 self.particular = True
                 taken = 1 if np.broadcast_to(node._saved[0], node.shape).flat[flat] else 2
                 return self._input(node, taken, jacobian.columns(taken, flat))
-            if any(np.size(saved) > node.size for saved in node._saved):
-                raise _NoFormulaError
+            if self._in_slope and name in ("clip", "maximum", "minimum"):
+                self.particular = True
+                for k in positions:  # write the input that was taken
+                    column = jacobian.columns(k, flat)
+                    if np.ravel(node._saved[k])[column] == np.ravel(node._data)[flat]:
+                        return self._input(node, k, column)
             inputs = [self._input(node, k, jacobian.columns(k, flat)) for k in positions]
             if name in _ARITHMETIC:
                 return _ARITHMETIC[name](*inputs)
@@ -170,7 +178,7 @@ class Writer:
         if isinstance(jacobian, Reduction):
             members = np.flatnonzero(jacobian.owners == flat)
             if len(members) <= _MOST_TERMS:
-                parts = tuple(self._input(node, 0, member) for member in members)
+                parts = tuple(self._input(node, 0, int(member)) for member in members)
                 if name == "sum_of_squares":
                     return plus(*(raised(part, Number(2)) for part in parts))
                 if name in ("sum", "prod"):
@@ -196,8 +204,9 @@ class Writer:
             rows = jacobian.pull(position, identity_rows(np.array([flat])), cone[source])
             for column, number in zip(rows.column, rows.slope, strict=True):
                 local = self._local(node, flat, position, int(column), float(number))
-                stop = source in self.graph.stops
-                terms.append(times(local, ONE if stop else self.slope(source, int(column), cone)))
+                inner = ONE if source in self.graph.stops else self.slope(source, int(column), cone)
+                is_step = isinstance(inner, Call) and inner.primed and inner.name in _STEP_FUNCTIONS
+                terms.append(inner if is_step else times(local, inner))
         return plus(*terms)
 
     def _local(self, node: Tensor, flat: int, position: int, column: int, number: float) -> Formula:
@@ -250,7 +259,7 @@ class Writer:
     @np.errstate(all="ignore")
     def slope_by(self, lower: Element) -> Formula | None:
         """Return ∂element/∂lower with no stop between, or None if it has no short formula."""
-        region = self.graph.region(self.element.stop)
+        region, self._in_slope = self.graph.region(self.element.stop), True
         if len(region) > 10 * _MOST_STEPS:
             return None
         try:

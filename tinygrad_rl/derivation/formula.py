@@ -167,6 +167,8 @@ def raised(base: Formula, exponent: Formula) -> Formula:
         return base
     if exponent == ZERO:
         return ONE
+    if isinstance(exponent, Number) and abs(exponent.value) == 0.5:
+        return raised(Call("sqrt", (base,)), Number(2 * exponent.value))
     if isinstance(exponent, Number) and exponent.value in (-1, 2, -2):
         if isinstance(base, Number) and 1e-100 < abs(base.value) < 1e100:
             return Number(base.value**exponent.value)

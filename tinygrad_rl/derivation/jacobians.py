@@ -101,7 +101,7 @@ class Jacobian:
         """Return the work of ``pull``, beyond the entries that it gives."""
         if type(self) is not Jacobian:
             return 0
-        return len(np.unique(rows.row)) * (300 + self.node.size // 10)
+        return len(np.unique(rows.row)) * (300 + int(self.node.size) // 10)
 
     def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
         """Turn slopes by this node's elements into slopes by the marked elements of an input."""
@@ -158,6 +158,8 @@ class Elementwise(Jacobian):
 class Copy(Jacobian):
     """Each output element is a copy of one input element. Moving their numbers shows which."""
 
+    _sorted: tuple[Rows, Array, Array] | None = None
+
     @cached_property
     def _origins(self) -> tuple[Array, Array]:
         values = self.node._saved
@@ -180,8 +182,14 @@ class Copy(Jacobian):
 
     def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
         numbers, starts = self._origins
+        if len(starts) > 2:  # sort once for all inputs, or a stack of many is quadratic
+            if self._sorted is None or self._sorted[0] is not rows:
+                order = np.argsort(numbers[rows.column], kind="stable")
+                self._sorted = (rows, order, numbers[rows.column[order]])
+            first, last = np.searchsorted(self._sorted[2], starts[position : position + 2])
+            rows = Rows(*(part[self._sorted[1][first:last]] for part in rows))
         columns = numbers[rows.column] - starts[position]
-        rows = Rows(rows.row, columns, rows.slope).where((columns >= 0) & (columns < marked.size))
+        rows = Rows(rows.row, columns, rows.slope).where(columns >= 0)
         return rows.where(marked.ravel()[rows.column])
 
 

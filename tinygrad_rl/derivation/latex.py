@@ -27,7 +27,8 @@ _MATHEMATICS = {
 _CAPITALS = "ΓΔΘΛΞΠΣΥΦΨΩ"  # LaTeX has no command for those that look like Latin letters
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0307\u0308\u030c", "`'^~=.\"v", strict=True))
 _ESCAPED = {
-    **{c: "\\" + c for c in "#$%&_{}"},
+    **{c: "\\" + c for c in "#%&_{}"},
+    "$": r"{\char36}",
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
     "~": r"\textasciitilde{}",
@@ -53,7 +54,7 @@ def _in_text(character: str) -> str:
         return _ESCAPED.get(character, character)
     if command := _in_mathematics(character):
         return f"${command}$"
-    letter, *marks = unicodedata.normalize("NFD", character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
     return f"[U+{ord(character):04X}]"  # the standard fonts have no such letter
@@ -65,7 +66,7 @@ class Latex(Style):
     dot, wide_dot, minus = r" \cdot ", r" \cdot ", "-"
 
     def words(self, text: str) -> str:
-        return "".join(map(_in_text, super().words(text)))
+        return "".join(map(_in_text, super().words(text))).replace("   ", r"\qquad ")
 
     def inline_words(self, text: str) -> str:
         if len(text) == 1 and (command := _in_mathematics(text)):
@@ -73,7 +74,9 @@ class Latex(Style):
         return rf"\text{{{self.words(text)}}}"
 
     def _name(self, text: str) -> str:
-        return text if re.fullmatch("[A-Za-z]", text) else self.inline_words(text)
+        if re.fullmatch("Δ?[A-Za-z]", text):
+            return text.replace("Δ", r"\Delta ")
+        return self.inline_words(text)
 
     def number(self, value: float) -> str:
         if not math.isfinite(value):

@@ -52,7 +52,7 @@ Block: TypeAlias = Prose | Equations | Table
 
 
 def abridged(items: Sequence[T], most: int, lines_of: Callable[[T], list[Line]]) -> list[Line]:
-    """Return the lines of some items. Of too many items, only the first and the last are written."""
+    """Return the lines of some items. Of too many, only the first and last are written."""
     if len(items) <= max(most, 3):
         return [line for item in items for line in lines_of(item)]
     first, last = items[: max(most // 2, 1)], items[-max((most - 1) // 2, 1) :]
@@ -160,7 +160,7 @@ def _html_block(block: Block, style: Html) -> str:
     return f'<table style="border-collapse:collapse;font-size:1em;margin:0 0 0 1em">{body}</table>'
 
 
-_DOCUMENT = r"""\documentclass{article}
+_DOCUMENT = r"""\documentclass[fleqn]{article}
 \usepackage[a4paper,margin=15mm]{geometry}
 \usepackage{amsmath,amssymb}
 \allowdisplaybreaks

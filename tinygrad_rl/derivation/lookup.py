@@ -14,6 +14,8 @@ _MOST_LISTED = 12
 
 def matches(stops: Sequence[Stop], name: str) -> list[Element]:
     """Return the elements that a name could stand for. An exact match hides looser ones."""
+    if given := [stop.at(0) for stop in stops if stop.node.name == name and stop.shape == ()]:
+        return given
     typed = _bare(name)
     readings = list(_readings(name))
     found = [

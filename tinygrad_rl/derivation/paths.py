@@ -193,7 +193,7 @@ class Routes:
             while (here := trail[0][:2])[0] is not self.output.stop:
                 if here not in known:
                     with np.errstate(all="ignore"):
-                        known[here] = self._steps_from(*here, most)
+                        known[here] = self._steps_from(here[0], here[1], most)
                 (best, step), *others = known[here]
                 for size, other in others:
                     heappush(queue, (loss + best - size, next(tie_break), (other, trail)))

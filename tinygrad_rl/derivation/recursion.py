@@ -103,7 +103,9 @@ def _is_concrete(labels: Labels) -> bool:
 
 
 def _grouped(terms: Sequence[Formula]) -> Formula:
-    return terms[0] if len(terms) == 1 else Sum(tuple(terms))
+    """Add terms. A Σ goes last, where it cannot seem to take in the next term."""
+    ordered = sorted(terms, key=lambda term: isinstance(term, Over) + 2 * isinstance(term, Words))
+    return terms[0] if len(terms) == 1 else Sum(tuple(ordered))
 
 
 class Recursion:
@@ -157,7 +159,8 @@ class Recursion:
         links = self.routes.links[stop]
         for upper, rows in itertools.islice(reversed(links.items()), _MOST_TERMS):
             rows = self._with_position(stop, rows, labels)
-            if _is_concrete(labels) and len(rows.row) * len(links) <= _MOST_TERMS:
+            few = self.routes.complete and len(rows.row) * len(links) <= _MOST_TERMS
+            if few and _is_concrete(labels):
                 groups = [Rows(*(part[k : k + 1] for part in rows)) for k in range(len(rows.row))]
             else:
                 groups = [rows] if len(rows.row) else []
@@ -207,7 +210,7 @@ class Recursion:
             numbers = Number(sign * float(self.graph.gradient(upper).flat[rows.row[0]]))
         onward = ONE if upper is output.stop else Partial(output.symbol, top)
         figures = [slope] * (factor != ONE) + [numbers or ONE] * (rest != ONE)
-        steps = [
+        steps: list[list[Formula]] = [
             [partial] + [onward] * (onward != ONE),
             [f for f in (factor, rest) if f != ONE],
             figures,
@@ -226,10 +229,14 @@ class Recursion:
         above: list[Label] = []
         summed = []
         for axis, positions in enumerate(_axes(upper, rows.row)):
-            tied = [label for others, label in below if np.array_equal(others, positions)]
-            letters = [label for label in tied if isinstance(label, str)]
-            whole = positions if self.routes.complete or tied else self._on_the_way(upper)[axis]
-            label = _fixed(whole) or next(iter(letters), None)
+            letters = [
+                label
+                for others, label in below
+                if isinstance(label, str) and np.array_equal(others, positions)
+            ]
+            if not self.routes.complete:  # the slopes that were kept may all share a position
+                positions = self._on_the_way(upper)[axis]
+            label = _fixed(positions) or next(iter(letters), None)
             if label is None:
                 label = self._letter(upper, axis, [*used, *labels, *above])
                 summed += [label] * (label != PICKED)

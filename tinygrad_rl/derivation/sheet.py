@@ -15,13 +15,12 @@ from tinygrad_rl.core.graph import replay
 from tinygrad_rl.derivation.derivation import require_graph
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.formula import (
-    Chain,
+    Call,
     Formula,
     Number,
     Partial,
     Sum,
     Symbol,
-    Words,
     negated,
     times,
 )
@@ -43,6 +42,9 @@ from tinygrad_rl.errors import ArgumentError, LimitError
 from tinygrad_rl.optim import SGD, Optimizer
 
 MOST_ROWS = 10_000
+
+#: The momentum term, μ·Δw(t − 1).
+CARRIED = times(Symbol("μ"), Call("Δw", (Sum((Symbol("t"), Number(-1))),)))
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ class Sheet(Worked):
         self._lr = optimizer.lr if plain else None
         self._rule = self._sgd_rule(optimizer) if plain else _described(optimizer)
         self._shown = self._chosen(weights)
+        self._by_size = isinstance(weights, (int, np.integer)) and weights < self._total
         #: The weights that the sheet shows.
         self.rows = [self[element] for element in self._shown]
 
@@ -148,10 +151,7 @@ class Sheet(Worked):
                 candidates.append((-float(sizes[flat]), position, int(flat)))
         stops = [self.graph.stops[p] for p in self._after]
         kept = sorted(candidate[1:] for candidate in sorted(candidates)[:weights])
-        self._by_size = len(kept) < self._total
         return [stops[position].at(flat) for position, flat in kept]
-
-    _by_size = False
 
     @property
     def _total(self) -> int:
@@ -165,8 +165,8 @@ class Sheet(Worked):
     @property
     def new_loss(self) -> float:
         """The loss with the new weights, on the same data and with the same targets."""
-        root = self.graph.root
-        return float(np.ravel(self._rerun.get(root, root._data))[0])
+        value: Any = self._rerun.get(self.graph.root, self.graph.root._data)
+        return float(value.item())
 
     @property
     def _step_size(self) -> Symbol:
@@ -190,13 +190,13 @@ class Sheet(Worked):
             ", ",
             change,
             " = ",
-            Sum((step, _CARRIED)),
+            Sum((step, CARRIED)),
             *size,
             *momentum,
         ]
 
     def blocks(self) -> Sequence[Block]:
-        forward = [Prose(["Forward pass:"]), forward_pass(self.graph)]
+        forward: list[Block] = [Prose(["Forward pass:"]), forward_pass(self.graph)]
         return [*forward, *self.blocks_after_forward_pass()]
 
     def blocks_after_forward_pass(self) -> Sequence[Block]:
@@ -263,7 +263,7 @@ class Sheet(Worked):
             step = negated(times(self._step_size, self._slope))
             columns[step] = [Number(-lr * row.gradient) for row in rows]
         if self._carried:
-            title = _CARRIED if lr is not None else "momentum term"
+            title = CARRIED if lr is not None else "momentum term"
             columns[title] = [Number(row.momentum or 0.0) for row in rows]
         for name in self._memory:
             if name != "velocity":
@@ -298,9 +298,6 @@ class Sheet(Worked):
             ):
                 lines.insert(-1, _then_and_now(stop.at(0), np.ravel(self._rerun[stop.node])[0]))
         return lines
-
-
-_CARRIED = Chain((Symbol("μ"), Words("last Δw")))
 
 
 def _then_and_now(element: Element, value: float) -> Line:

@@ -104,7 +104,7 @@ def stops_of(
     if notation not in NOTATIONS:
         raise ArgumentError(f"Unknown notation {notation!r}. Use {' or '.join(NOTATIONS)}.")
     root = nodes[-1]
-    seen = {}
+    seen: dict[Tensor, Any] = {}
     for node in reversed(nodes):  # a Parameter may have changed since the forward pass
         for source, saved in zip(node.inputs, node._saved, strict=True):
             if isinstance(source, Parameter):

@@ -39,6 +39,7 @@ _IN_ASCII = {
     "²": "^2",
     "√": "sqrt",
     "≈": "~",
+    "Δ": "Delta_",
     "\u0302": "_hat",
     "⁽": "^(",
     "⁾": ")",
@@ -219,7 +220,7 @@ class Html(Style):
     """Markup of <i>, <sub> and <sup> alone, which browsers and Graphviz labels both take."""
 
     def words(self, text: str) -> str:
-        return html.escape(super().words(text))
+        return html.escape(super().words(text)).replace("   ", "\u2003\u2003")
 
     def number(self, value: float) -> str:
         return super().number(value).replace("-", "−")

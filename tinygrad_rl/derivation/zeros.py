@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation.formula import Call, Number, symbols_in
-from tinygrad_rl.derivation.jacobians import Elementwise
 from tinygrad_rl.derivation.layout import Phrase
 from tinygrad_rl.derivation.paths import Path, Routes
 
@@ -14,10 +14,10 @@ def why_zero(routes: Routes, largest: Path | None) -> Phrase:
         return _why_no_path(routes)
     if routes.size > 0:
         return ["The paths cancel: their sum is 0."]
-    zero = next((factor for factor in reversed(largest.factors) if factor.value == 0), None)
+    zero = next((factor for factor in largest.factors if factor.value == 0), None)
     if zero is None:
         return ["The product of the factors is too small for floating point, and rounds to 0."]
-    start = "The gradient stops at " if routes.count == 1 else "Every path has a 0 in it, such as "
+    start = "It is 0 because " if routes.count == 1 else "Every path has a 0 in it, such as "
     if isinstance(zero.formula, Number):
         return [start, zero.partial, " = 0: a small change there does not get through."]
     inputs = list(symbols_in(zero.formula))
@@ -47,10 +47,9 @@ def _why_no_path(routes: Routes) -> Phrase:
             ]
         return [*start, ": the forward pass did not use it."]
     for node in graph.nodes:
-        chooses = node.op is not None and node.op.chosen and node not in routes.cone
-        if chooses and isinstance(jacobian := graph.jacobian(node), Elementwise):
-            if any(source in routes.cone for source in jacobian.sources.values()):
-                return [*start, " here: it is in a branch that np.where did not choose."]
+        shut = node.op is not None and node.op.chosen and node not in routes.cone
+        if shut and any(source in routes.cone for source in sources_of(node)):
+            return [*start, " here: it is in a branch that np.where did not choose."]
     reached = [s for s in graph.stops.values() if s.node in routes.cone and s is not variable.stop]
     if not reached:
         return [
@@ -65,4 +64,4 @@ def _why_no_path(routes: Routes) -> Phrase:
     first, *others = np.flatnonzero(routes.cone[last.node])
     more = f" and {len(others)} more of its kind" if others else ""
     end: Phrase = [f"{more}, which ", output, " does not use."]
-    return [*start, ": that leads only to ", last.at(first).symbol, *end]
+    return [*start, ": that leads only to ", last.at(int(first)).symbol, *end]
