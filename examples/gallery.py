@@ -85,10 +85,10 @@ def folded_layers():
 
 
 def folded_chain():
-    rate, y = tg.Parameter(2.8, name="r"), tg.Tensor(0.3, requires_grad=True, name="start")
+    rate, y = tg.Parameter(0.0004, name="h"), tg.Tensor(0.3, requires_grad=True, name="x")
     for _ in range(5000):
-        y = rate * y * (1 - y)
-    return tg.draw(y.named("end"))
+        y = y + rate * np.sin(y)
+    return tg.draw(y.named("y"))
 
 
 def dead_units():
@@ -101,7 +101,7 @@ def dead_units():
 
 def not_finite():
     x = tg.Tensor([3.0, 4.0], requires_grad=True, name="x")
-    distance = np.sqrt(np.sum((x - tg.Tensor([3.0, 4.0], name="goal")) ** 2)).named("distance")
+    distance = np.sqrt(np.sum((x - tg.Tensor([3.0, 4.0], name="goal")) ** 2)).named("D")
     return tg.draw(distance, findings=tg.diagnose(distance))
 
 

@@ -8,6 +8,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from tinygrad_rl.drawing.dot import sizing_graph
 from tinygrad_rl.drawing.picture import Arrow, Card, Picture, Point
 from tinygrad_rl.drawing.render import measure
 
-_LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 12.0, 8.0
-_MOST_LABELS = 12  # between two columns
+_LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 14.0, 8.0
+_MOST_LABELS = 9  # between two columns
 #: Where along its arrow a label may sit, the better first.
 _SPOTS = sorted(np.linspace(0.2, 0.8, 25), key=lambda t: abs(t - 0.5))
 _SAMPLES = np.linspace(0, 1, 60)
@@ -43,10 +44,18 @@ class _Span:
     arrow: Arrow
     start: float
     end: float
-    straight: bool
+    #: Whether it leaves a lane or enters one. It does so level, and is otherwise straight.
+    from_lane: bool
+    to_lane: bool
 
-    def height_at(self, t: np.ndarray) -> np.ndarray:
-        return self.start + (self.end - self.start) * (t if self.straight else t * t * (3 - 2 * t))
+    def controls(self) -> np.ndarray:
+        """Return the heights of a cubic Bézier curve's four points, evenly spaced across."""
+        third = (self.end - self.start) / 3
+        inner = self.start + third * (not self.from_lane), self.end - third * (not self.to_lane)
+        return np.array([self.start, *inner, self.end])
+
+    def height_at(self, t: Any) -> Any:
+        return self.controls() @ [(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3]
 
 
 def arrange(picture: Picture, columns: list[Column]) -> None:
@@ -66,10 +75,11 @@ class _Layout:
         self.labelled = {k: self._worth_labels(k) for k in range(len(columns))}
         labelled = [arrow for arrows in self.labelled.values() for arrow in arrows]
         self.sizes = measure(sizing_graph(picture, labelled).source)
+        self.tallest = max(sum(self.sizes[card.id][1] for card in c.cards) for c in columns)
 
     def _worth_labels(self, k: int) -> list[Arrow]:
         arrows = [a for a in self.crossing[k] if a.lines and self.column_of[a.head] == k]
-        if len(arrows) > _MOST_LABELS:
+        if len(arrows) > _MOST_LABELS or any(arrow.essential for arrow in arrows):
             arrows = [arrow for arrow in arrows if arrow.highlighted or arrow.essential]
         arrows.sort(key=lambda a: (not any(x.marked or x.bold for x in a.lines), not a.highlighted))
         return arrows[:_MOST_LABELS]
@@ -112,11 +122,10 @@ class _Layout:
 
         blocks: list[Sequence[Card | Arrow]] = [*([lane] for lane in lanes), *column.blocks]
         labels = max(len(self.labelled[k]), len(self.labelled.get(k + 1, ())))
-        tallest = max(len(other.cards) for other in self.columns)
         spacing = _LEAST_SPACING
-        if labels > 2 and len(column.cards) > 1:  # labels need air between the arrows
+        if len(column.cards) > 1:  # labels need air between the arrows
             used = sum(2 * self._half_height(card) for card in column.cards)
-            wanted = min(130 + 45 * labels, 130 * tallest + 60)
+            wanted = max(min(130 + 45 * labels, 460) * (labels > 1), 0.7 * self.tallest)
             spacing = min(max(spacing, (wanted - used) / (len(column.cards) - 1)), 150)
         y, after_card = 0.0, False
         for block in sorted(blocks, key=pull, reverse=True):
@@ -130,14 +139,15 @@ class _Layout:
         column.heights = {part: height - middle for part, height in column.heights.items()}
 
     def _spans(self, k: int) -> list[_Span]:
-        """Return the arrows of a gap. They fan out along a card's side, so their tips keep apart."""
+        """Return the arrows of a gap. They fan out along a card's side, to keep tips apart."""
         here, before = self.columns[k].heights, self.columns[k - 1].heights
         spans = [
             _Span(
                 arrow,
                 self._before(arrow, k),
                 here[arrow] if arrow in here else here[arrow.head],
-                straight=arrow not in here and arrow not in before,
+                from_lane=arrow in before,
+                to_lane=arrow in here,
             )
             for arrow in self.crossing[k]
         ]
@@ -168,7 +178,7 @@ class _Layout:
         for arrow, (x, y) in places.items():
             arrow.label_position = (left + x, y)
         for span in spans:
-            self._route(span, left, left + width, last=self.column_of[span.arrow.head] == k)
+            self._route(span, left, left + width)
         return width
 
     def _place_labels(
@@ -200,17 +210,13 @@ class _Layout:
         sizes = zip(self.sizes[arrow.id], self.sizes[other.id], here, there, strict=True)
         return all(abs(p - q) < (a + b) / 2 + 4 for a, b, p, q in sizes)
 
-    def _route(self, span: _Span, left: float, right: float, *, last: bool) -> None:
-        route, start, tip = (
-            span.arrow.route,
-            np.array([left, span.start]),
-            np.array([right, span.end]),
-        )
-        if route:  # along its lane, past the column before
-            route += [route[-1], (left, span.start), (left, span.start)]
-        else:
-            route.append((left, span.start))
-        direction = (tip - start) / np.hypot(*(tip - start)) if span.straight else np.array([1, 0])
-        end = tip - direction * (_TIP if last and not span.arrow.bundle else 0)
-        handle = direction * (end[0] - left) / 3
-        route += [(x, y) for x, y in (start + handle, end - handle, end, *[tip] * last)]
+    def _route(self, span: _Span, left: float, right: float) -> None:
+        route = span.arrow.route
+        points = np.column_stack([np.linspace(left, right, 4), span.controls()])
+        if span.from_lane:  # first along the lane, past the column before
+            route += [route[-1], (left, span.start)]
+        if not span.to_lane:
+            tip, direction = points[3].copy(), points[3] - points[2]
+            points[3] -= direction / np.hypot(*direction) * _TIP * (not span.arrow.bundle)
+            points = np.vstack([points, tip])
+        route += [(x, y) for x, y in points]

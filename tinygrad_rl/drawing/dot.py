@@ -11,7 +11,8 @@ from tinygrad_rl.drawing.palette import INK, Scale, blend, hue_of
 from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Point
 
 _TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
-_NOTE_WIDTH = 100  # characters
+_SPACER = '<tr><td height="12"></td></tr>'
+_NOTE_WIDTH = 115  # characters
 
 
 def _text(text: str, colour: str, *, size: int | None = None, bold: bool = False) -> str:
@@ -28,7 +29,7 @@ def _row(line: Line, size: int | None = None) -> str:
     bold = line.bold or line.marked
     if line.continues:
         return (
-            f'<tr><td></td><td align="left">{_text("     " + line.text, INK[line.role])}</td></tr>'
+            f'<tr><td></td><td align="left">{_text("      " + line.text, INK[line.role])}</td></tr>'
         )
     if not line.symbol:
         text = _text(line.text, INK[line.role], size=size, bold=bold)
@@ -57,10 +58,10 @@ def _card_style(card: Card, scale: Scale) -> dict[str, str]:
         shapes = ["filled"]
     if card.kind == "fold":
         style["peripheries"] = "2"
-    if card.gradient:
+    if card.gradient and not card.is_output:
         hue = hue_of(card.gradient, card.signed)
         style |= {"fillcolor": blend(hue, 0.03 + 0.23 * scale(card.gradient) ** 2), "color": hue}
-        if card.signed and card.gradient < 0:
+        if card.signed and card.gradient < 0 and not (card.highlighted or card.has_finding):
             shapes.append("dashed")
     if card.highlighted:
         style |= {"color": INK["name"], "penwidth": "2.6"}
@@ -84,73 +85,83 @@ def _tag_style(arrow: Arrow, line: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _arrow_style(arrow: Arrow, scale: Scale) -> dict[str, str]:
-    style = {"color": palette.FAINT if arrow.route else palette.LINE}
+def _arrow_style(arrow: Arrow, scale: Scale, strength: float) -> dict[str, str]:
+    style = {"color": palette.FAINT if arrow.tagged else palette.LINE}
     if arrow.gradient:
-        size = scale(arrow.gradient) ** 2
-        style["color"] = blend(hue_of(arrow.gradient), 0.35 + 0.55 * size)
+        size = strength * scale(arrow.gradient) ** 2
+        style["color"] = blend(hue_of(arrow.gradient), 0.4 + 0.55 * size)
         style["penwidth"] = f"{0.7 + 1.8 * size:.2f}"
     if arrow.gradient and arrow.gradient < 0:
         style["style"] = "dashed"
     if arrow.bundle:  # translucent, since it may be painted over other arrows
         style |= {"color": palette.LINE + "24", "penwidth": "5", "arrowhead": "none"}
     if arrow.highlighted:
-        style |= {"color": INK["name"], "penwidth": "3.2"}
+        style |= {"color": INK["name"], "penwidth": "3", "style": "solid"}
     if arrow.stopped:
         style |= {"style": "dotted", "color": palette.LINE, "arrowhead": "tee", "penwidth": "1.6"}
     if arrow.route:
         style["pos"] = f"e,{_point(arrow.route[-1])} {' '.join(map(_point, arrow.route[:-1]))}"
-    elif arrow.lines:
-        style["label"] = _label(arrow.lines, 12)
+    elif arrow.tail.kind in ("computed", "fold"):
+        style["weight"] = "8"  # keeps the chain of operations in line, with the leaves beside it
+    if arrow.lines and not arrow.tagged and (arrow.label_position or not arrow.route):
+        style["label"] = _label(arrow.lines, 12, padding=3)
+        style |= {"lp": _point(arrow.label_position)} if arrow.label_position else {}
     return style
 
 
-def _legend(picture: Picture, scale: Scale) -> str:
+def _legend(picture: Picture) -> str:
     """Return a row of swatches for the colours that the picture uses."""
-    signed = any(card.gradient and card.signed for card in picture.cards)
-    entries = [(palette.POSITIVE, "positive"), (palette.NEGATIVE, "negative (dashed)")] * signed
-    if any(card.gradient and not card.signed for card in picture.cards):
-        entries.append((palette.UNSIGNED, "a tensor's"))
-    if not entries:
-        return ""
-    cells = [
-        f"<td>{_text(picture.coloured_by + ', deeper when larger: ', INK['note'], size=11)}</td>"
+    parts = [(card.gradient, card.signed) for card in picture.cards if not card.is_output]
+    parts += [(arrow.gradient, True) for arrow in picture.arrows]
+    used = {hue_of(gradient, signed) for gradient, signed in parts if gradient}
+    entries = [
+        "".join(_text("■", blend(hue, share), size=11) for share in (0.2, 0.5, 1))
+        + _text(f" {meaning}    ", INK["note"], size=11)
+        for hue, meaning in palette.MEANINGS.items()
+        if hue in used
     ]
-    for hue, meaning in entries:
-        cells += [f'<td width="11" bgcolor="{blend(hue, s)}"></td>' for s in (0.12, 0.35, 0.8)]
-        cells.append(f"<td>{_text(f' {meaning}   ', INK['note'], size=11)}</td>")
+    if entries:
+        entries.insert(0, _text(f"{picture.coloured_by}, small to large:  ", INK["note"], size=11))
     if any(line.marked for card in picture.cards for line in card.lines):
-        cells.append(f'<td width="22" bgcolor="{palette.MARKER}"></td>')
-        cells.append(f"<td>{_text(' factor of the path', INK['note'], size=11)}</td>")
-    return _TABLE.format(0, f"<tr>{''.join(cells)}</tr>")
+        meaning = _text(" a factor of the first path", INK["note"], size=11)
+        entries.append(_text("■■", palette.MARKER, size=11) + meaning)
+    return "".join(entries)
 
 
-def _caption(picture: Picture, scale: Scale) -> str:
+def _caption(picture: Picture) -> str:
     """Return the notes and the legend, or nothing."""
     rows = [
         _text(text, INK[note.role], size=13 if note.role == "finding" else 11)
         for note in picture.notes
         for text in textwrap.wrap(note.text, _NOTE_WIDTH, subsequent_indent="    ")
     ]
-    cells = [f'<td align="left">{row}</td>' for row in rows]
-    if legend := _legend(picture, scale):
-        cells.append(f'<td align="left">{legend}</td>')
-    if not cells:
-        return ""
-    body = "".join(f"<tr>{cell}</tr>" for cell in ['<td height="12"></td>', *cells])
-    return f"<{_TABLE.format(2, body)}>"
+    body = "".join(
+        f'<tr><td align="left">{row}</td></tr>' for row in [*rows, _legend(picture)] if row
+    )
+    return f"<{_TABLE.format(2, _SPACER + body)}>" if body else ""
 
 
-def _title(lines: Sequence[Line]) -> str:
-    """Return the rows of a derivation, with their equals signs in one column."""
-    rows = "".join(_row(line, 12 if line.role == "note" else 19) for line in lines)
-    return f"""<{_TABLE.format(2, rows + '<tr><td height="14"></td></tr>')}>"""
+def _title(rows: Sequence[Sequence[str]]) -> str:
+    """Return a derivation as a table, with its last row, the result, in bold."""
+    body = ""
+    for row in rows:
+        size, bold = 19 if len(rows) <= 3 else 16, row is rows[-1]
+        cells = (
+            _text(f"{cell} ", INK["name"], size=size, bold=bold and cell != row[0]) for cell in row
+        )
+        body += "<tr>" + "".join(f'<td align="left">{cell}</td>' for cell in cells) + "</tr>"
+    return f"<{_TABLE.format(2, body + _SPACER)}>"
+
+
+def _card_scale(picture: Picture) -> Scale:
+    """The output's own gradient is always 1, and would make all of a small loss's look pale."""
+    return Scale(card.gradient for card in picture.cards if not card.is_output)
 
 
 def _new_graph() -> graphviz.Digraph:
     font = {"fontname": palette.FONT, "fontsize": "14"}
     return graphviz.Digraph(
-        graph_attr={**font, "pad": "0.25", "nodesep": "0.25", "ranksep": "0.3"},
+        graph_attr={**font, "pad": "0.25", "nodesep": "0.25", "ranksep": "0.25"},
         node_attr={
             **font,
             "shape": "box",
@@ -176,8 +187,8 @@ def sizing_graph(picture: Picture, arrows: Iterable[Arrow]) -> graphviz.Digraph:
 def graph_of(picture: Picture) -> graphviz.Digraph:
     """Return the graph of a picture. Node names are ids of our own, never a user's text."""
     graph = _new_graph()
-    scale = Scale(card.gradient for card in picture.cards)
-    graph.attr(label=_caption(picture, scale), labelloc="b")
+    scale = _card_scale(picture)
+    graph.attr(label=_caption(picture), labelloc="b")
     cards = graphviz.Digraph("cards")
     if picture.title_position:
         graph.attr(layout="nop2", outputorder="edgesfirst")  # nop2 keeps the given positions
@@ -185,7 +196,7 @@ def graph_of(picture: Picture) -> graphviz.Digraph:
             where = _point(picture.title_position)
             graph.node("title", _title(picture.title), id="title", shape="plain", pos=where)
     else:
-        graph.attr(rankdir="TB" if picture.downward else "LR")
+        graph.attr(rankdir="LR")
         if picture.title:  # a graph has one label, so the title belongs to an unseen frame
             cards.name = "cluster_cards"
             cards.attr(label=_title(picture.title), labelloc="t", peripheries="0", id="title")
@@ -197,10 +208,11 @@ def graph_of(picture: Picture) -> graphviz.Digraph:
         graph.node(f"heading{count}", label, shape="plain", pos=_point(point))
 
     arrow_scale = Scale(arrow.gradient for arrow in picture.arrows)
+    strength = 1.0 if len(picture.arrows) <= 20 else 0.55  # a thicket of arrows must not shout
     for arrow in picture.arrows:
-        style = _arrow_style(arrow, arrow_scale)
+        style = _arrow_style(arrow, arrow_scale, strength)
         graph.edge(arrow.tail.id, arrow.head.id, id=arrow.id, **style)
-        if arrow.label_position:
+        if arrow.tagged and arrow.label_position:
             name, where = f"{arrow.id}_label", _point(arrow.label_position)
             graph.node(name, id=name, pos=where, **_tag_style(arrow, style))
     return graph

@@ -102,8 +102,8 @@ def draw(
 
     ``view="ops"`` has a box for each operation, and folds a graph of more than ``max_nodes``.
     ``view="neurons"`` has a box for each neuron, for one ``example`` of a batch. It keeps
-    ``max_neurons`` of each layer (by default all of up to 8, and else 4) and ``max_layers`` columns.
-    ``highlight`` takes what ``explain`` takes, and ``findings`` what ``diagnose`` returns.
+    ``max_neurons`` of each layer (by default all of up to 8, and else 3) and ``max_layers``
+    columns. ``highlight`` takes what ``explain`` takes, and ``findings`` what ``diagnose`` returns.
 
     >>> x = Tensor(3.0, requires_grad=True, name="x")
     >>> "∂y/∂x" in draw((x * x).named("y")).source

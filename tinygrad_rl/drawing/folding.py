@@ -40,7 +40,7 @@ class Group:
 
 
 def fold(nodes: Sequence[Tensor], keep: Collection[Tensor], budget: int) -> list[Group]:
-    """Group nodes, given oldest first, into about ``budget`` boxes. Those to ``keep`` stay alone."""
+    """Group nodes, given oldest first, into about ``budget`` boxes. Those to ``keep`` stay out."""
     if len(nodes) <= budget:
         return [Group([node]) for node in nodes]
     folder = _Folder(nodes, keep)
@@ -112,7 +112,7 @@ class _Folder:
         return last.op, last.shape, group.reason
 
     def by_repetition(self, groups: list[Group], *, ends: bool) -> list[Group]:
-        """Fold the runs of the period that saves most. With ``ends``, one round stays to be read."""
+        """Fold the runs of the period that saves most. With ``ends``, one round stays unfolded."""
         codes: dict[Hashable, int] = {}
         sequence = np.array([codes.setdefault(self._signature(g), len(codes)) for g in groups])
         best: tuple[int, int, list[tuple[int, int]]] = (0, 0, [])
@@ -188,7 +188,10 @@ class _Folder:
         for group, leaves in inside.items():
             group.nodes[:0] = leaves
         boxes.sort(key=lambda box: box[0] not in self.keep)
-        room = max(budget - len(groups) - 1, sum(box[0] in self.keep for box in boxes))
+        room = budget - len(groups) - 1
+        if any(group.reason == "stretch" for group in groups):
+            room = min(room, budget // 6)  # each has an arrow to most stretches
+        room = max(room, sum(box[0] in self.keep for box in boxes))
         if len(boxes) > room + 1:
             boxes[room:] = [[leaf for box in boxes[room:] for leaf in box]]
         return [Group(box, "leaves" if len(box) > 1 else None) for box in boxes] + groups

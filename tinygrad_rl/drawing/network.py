@@ -10,10 +10,10 @@ import numpy as np
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation import Element, ElementGraph, Stop
-from tinygrad_rl.ops.elementwise import cast, identity, multiply, negative
+from tinygrad_rl.ops.elementwise import absolute, cast, identity, multiply, negative, square
 from tinygrad_rl.ops.matmul import matmul
 
-#: Past this many nodes, unnamed operations are not gathered into neurons: folding hides them anyway.
+#: Past this many nodes, unnamed operations are not gathered into neurons: folds hide them anyway.
 _MOST_GATHERED = 30_000
 
 
@@ -35,7 +35,7 @@ def _is_weight(node: Tensor) -> bool:
 
 
 def _is_activation(node: Tensor) -> bool:
-    if node.op is None or node.op in (identity, cast, negative):
+    if node.op is None or node.op in (identity, cast, negative, square, absolute):
         return False
     return len(node.inputs) == 1 and node.op.kind in ("elementwise", "custom")
 
@@ -44,15 +44,18 @@ def graph_of_neurons(nodes: list[Tensor], notation: str, keep: set[Tensor]) -> E
     """Return a graph whose stops are inputs, weights, sums and activations, named or not."""
     root = nodes[-1]
     keep = keep | {root}
+    weights = set(filter(_is_weight, nodes))
     for node in nodes:
         sources = sources_of(node)
-        if node.stopped and node.op is None:
+        if node.op and node.op.kind == "move" and weights.issuperset(sources):
+            weights.add(node)  # transposed or reshaped
+        elif node.stopped and node.op is None:
             keep.add(node)
-        elif node.op in (multiply, matmul) and any(map(_is_weight, sources)):
+        elif node.op in (multiply, matmul) and weights.intersection(sources):
             keep.update(source for source in sources if source.op is None)
     graph = ElementGraph(root, notation=notation, keep=keep)
     activations = list(filter(_is_activation, nodes))
-    if len(nodes) <= _MOST_GATHERED and any(map(_is_weight, nodes)):
+    if len(nodes) <= _MOST_GATHERED and weights:
         keep.update(activations, (node.inputs[0] for node in activations))
         graph.stops = {
             node: stop
@@ -104,7 +107,7 @@ class Network:
             return False
         if stop.shape != total.shape or self._sources[stop] != [total]:
             return False
-        if total.role == "z" and stop.role != "y" and not _is_activation(stop.node):
+        if stop.role != "y" and not _is_activation(stop.node):
             return False  # a loss on a linear output is no part of that neuron
         steps = self.graph.region(stop)
         return all(

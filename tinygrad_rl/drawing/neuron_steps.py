@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tinygrad_rl.derivation import Element, definition, slope_formula, with_numbers
 from tinygrad_rl.drawing.picture import Arrow, Line, Step, equation
 from tinygrad_rl.drawing.selection import Bank, Neuron
+from tinygrad_rl.drawing.view import CLICKABLE
 from tinygrad_rl.drawing.writing import counted, factor, number, product, write
 
 if TYPE_CHECKING:
@@ -102,7 +103,8 @@ def _backward(
 def _weights(view: NeuronView, neuron: Neuron, arrows: Sequence[Arrow]) -> list[Line]:
     """Return the gradient of each weight of a neuron, one to a row."""
     graph, total, lines = view.graph, neuron.total, []
-    weights = [*(view.links[arrow].weight for arrow in arrows), *view.inflows[neuron].own]
+    own = list(view.inflows[neuron].own)[:CLICKABLE]
+    weights = [*(view.links[arrow].weight for arrow in arrows), *own]
     upstream, slopes = graph.gradient(total), graph.row(total)
     for weight in weights:
         if weight is None or not weight.stop.node.requires_grad:

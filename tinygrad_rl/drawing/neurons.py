@@ -17,21 +17,29 @@ from tinygrad_rl.derivation import (
     slope_formula,
 )
 from tinygrad_rl.derivation.formula import Number, Partial
-from tinygrad_rl.derivation.paths import MOST_SLOPES
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.columns import Column, arrange
 from tinygrad_rl.drawing.network import Layer, Network
 from tinygrad_rl.drawing.neuron_steps import steps_of
 from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Step
 from tinygrad_rl.drawing.selection import Bank, Neuron, Selector
-from tinygrad_rl.drawing.view import MOST_ARROWS, MOST_BOXES, SHOWN_PATHS, View, refuse_past
+from tinygrad_rl.drawing.view import (
+    CLICKABLE,
+    MOST_ARROWS,
+    MOST_BOXES,
+    SHOWN_PATHS,
+    View,
+    refuse_past,
+)
 from tinygrad_rl.drawing.wiring import Link, Wiring
-from tinygrad_rl.drawing.writing import counted, factor, number, write
+from tinygrad_rl.drawing.writing import counted, number, write
 from tinygrad_rl.errors import ArgumentError
 
 _MOST_DETAILED = 5  # cards in a column, before all cards drop to two rows
-_MOST_WITH_GRADIENTS = 6  # arrows into a column, before their labels drop the weight's gradient
+_MOST_WITH_GRADIENTS = 4  # arrows into a column, before their labels drop the weight's gradient
 _LONGEST_SLOPE = 24  # characters of a formula on an arrow
+_MOST_STATED = 4  # weights on one card
+_SLOPE = "slope: "
 
 
 def _stated(element: Element, *, known: bool = False) -> Line:
@@ -53,12 +61,12 @@ class NeuronView(View):
     ) -> None:
         self.graph, self.picture, self.network = graph, Picture(), Network(graph)
         if highlight is not None:
-            self.derivation = self.derive(graph.find(highlight), MOST_SLOPES)
+            self.derivation = self.derive(graph.find(highlight))
         self.example = self._example(example)
         gradients = graph.gradients if self.has_gradients else {}
         wanted = self._wanted(findings)
         selector = Selector(self.network, self.example, wanted, gradients, max_neurons, max_layers)
-        columns = list(selector.columns())
+        columns = selector.columns()
         banks = [bank for column in columns for bank in column]
         widths = [sum(len(bank.shown) for bank in column) for column in columns]
         setting = "max_neurons or max_layers"
@@ -79,9 +87,9 @@ class NeuronView(View):
             self._connect(column)
         self._explain_folds(banks)
         self.annotate(findings)
-        for part in (*self.picture.cards, *self.picture.arrows):
+        for part in self.parts_on(self._paths[:1]):
             for line in part.lines:
-                line.marked = line.symbol in self._marked and part.highlighted
+                line.marked = self._is_factor(line)
         arrange(self.picture, layout)
 
     def _example(self, example: int | None) -> int:
@@ -112,7 +120,7 @@ class NeuronView(View):
         return Neuron(self.network.layer_of[element.stop], self.network.resolved(element).flat)
 
     def _neurons_on(self, path: Path) -> list[Neuron]:
-        """Return a path's neurons from the input on. A weight's path starts where its arrow does."""
+        """Return a path's neurons from the input on. A weight's path starts at its arrow's tail."""
         elements = path.elements[::-1]
         neurons = [self._neuron(e) for e in elements if e.stop in self.network.layer_of]
         if elements[0].stop not in self.network.layer_of:
@@ -128,6 +136,9 @@ class NeuronView(View):
     def _factors_of_largest_path(self) -> set[str]:
         return {write(step.formula) for path in self._paths[:1] for step in path.factors}
 
+    def _is_factor(self, line: Line) -> bool:
+        return line.symbol.removeprefix(_SLOPE) in self._marked
+
     def _column(self, banks: list[Bank]) -> Column:
         blocks = []
         for bank in banks:
@@ -138,21 +149,29 @@ class NeuronView(View):
             if bank.depth or bank.others:
                 self.cards[bank] = self.picture.card([], "fold")
                 blocks[-1].append(self.cards[bank])
-        headings = dict.fromkeys(self._heading(bank) for bank in banks)
-        return Column(" and ".join(filter(None, headings)), [block for block in blocks if block])
+        headings = {
+            self._heading(layer) for bank in banks if not bank.depth for layer in bank.layers
+        }
+        heading = " and ".join(sorted(headings - {""})[:2])
+        return Column(heading, [block for block in blocks if block])
 
-    def _heading(self, bank: Bank) -> str:
-        layer = bank.layers[0]
-        if bank.depth or layer.total.layer is None or len(bank.layers) > 1:
+    def _heading(self, layer: Layer) -> str:
+        if layer.total.layer is None:
             return ""
         if layer.total.role == "y" and not layer.weights:
             return "" if layer.sources else "input"
-        activation = layer.output.node.op if layer.output is not layer.total else None
-        return f"layer {layer.total.layer}" + (f", {activation.name}" if activation else "")
+        steps = self.graph.region(layer.output) if layer.output is not layer.total else []
+        names = [step.op.name for step in steps if step.op]
+        return ", ".join([f"layer {layer.total.layer}", *(names if len(names) == 1 else [])])
 
     def _card(self, neuron: Neuron) -> Card:
         total, output, layer = neuron.total, neuron.output, neuron.layer
-        details = [_stated(weight, known=True) for weight in list(self.inflows[neuron].own)[:4]]
+        own = list(self.inflows[neuron].own)
+        details = [_stated(weight, known=True) for weight in own[:_MOST_STATED]]
+        if len(own) > _MOST_STATED:
+            details.append(
+                Line("note", "", f"and {counted(len(own) - _MOST_STATED, 'more weight')}")
+            )
         details += [_stated(total)] * (total != output)
         names = [
             stop.symbol
@@ -168,15 +187,18 @@ class NeuronView(View):
         if self.has_gradients and node.requires_grad:
             if total != output:
                 formula, slope = self.activation_slope(neuron)
-                details.append(Line("gradient", formula, number(slope)))
+                details.append(
+                    Line("gradient", _SLOPE * ("′" not in formula) + formula, number(slope))
+                )
                 lines.append(details[-1])
             card.gradient = self.graph.gradient(total)
-            if total != self.network.resolved(self.graph.output):
+            card.is_output = total == self.network.resolved(self.graph.output)
+            if not card.is_output:
                 lines.append(Line("gradient", self.partial(total.symbol), number(card.gradient)))
         if layer.total.node.stopped:
             lines.append(Line("note", "", f"gradient stopped: {node.stopped}", bold=True))
         if not self._detailed:
-            card.lines = [x for x in lines if x not in details or x.symbol in self._marked]
+            card.lines = [x for x in lines if x not in details or self._is_factor(x)]
         return card
 
     def activation_slope(self, neuron: Neuron) -> tuple[str, float]:
@@ -192,6 +214,7 @@ class NeuronView(View):
         ends = self.cards[tail], self.cards[head]
         if ends not in self._arrows:
             self._arrows[ends] = self.picture.arrow(*ends)
+            self._arrows[ends].tagged = True
             self._arrows[ends].bundle = isinstance(tail, Bank) or isinstance(head, Bank)
         return self._arrows[ends]
 
@@ -203,7 +226,9 @@ class NeuronView(View):
                 for link in inflow.links:
                     arrow = self._arrow(link.source, neuron)
                     self._label(arrow, link, count <= _MOST_WITH_GRADIENTS)
-                    arrow.essential = bool(inflow.others) and neuron == bank.shown[0]
+                    arrow.essential = (
+                        bool(link.weight and inflow.others) and neuron == bank.shown[0]
+                    )
                 for fold in inflow.others:
                     self._arrow(fold, neuron)
             if bank in self.cards:
@@ -224,9 +249,9 @@ class NeuronView(View):
         elif not arrow.stopped and link.slope != 1:
             formula = write(link.formula)
             if isinstance(link.formula, Number) or len(formula) > _LONGEST_SLOPE:
-                arrow.lines = [Line("gradient", "", f"× {factor(link.slope)}")]
+                arrow.lines = [Line("gradient", "slope", number(link.slope))]
             else:
-                arrow.lines = [Line("gradient", formula, number(link.slope))]
+                arrow.lines = [Line("gradient", _SLOPE + formula, number(link.slope))]
 
     def _explain_folds(self, banks: Sequence[Bank]) -> None:
         """Write on each fold what it adds to the most important weighted sum that reads it."""
@@ -272,8 +297,8 @@ class NeuronView(View):
             Line("note", "", meaning),
         ]
 
-    def derive(self, element: Element, budget: int) -> Derivation:
-        return Derivation(self.graph, element, paths=SHOWN_PATHS, budget=budget)
+    def derive(self, element: Element, **options: Any) -> Derivation:
+        return Derivation(self.graph, element, paths=SHOWN_PATHS, **options)
 
     def _card_holding(self, neuron: Neuron) -> Card | None:
         """Return a neuron's own card or its fold, or None if it belongs to another example."""
@@ -312,7 +337,7 @@ class NeuronView(View):
             if link.weight is not None:
                 yield arrow, link.weight
         for neuron, inflow in self.inflows.items():
-            yield from ((self.cards[neuron], weight) for weight in inflow.own)
+            yield from ((self.cards[neuron], weight) for weight in list(inflow.own)[:CLICKABLE])
             if neuron.total.stop.node.op is None:
                 yield self.cards[neuron], neuron.total
 

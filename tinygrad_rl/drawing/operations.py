@@ -1,6 +1,5 @@
 """The operations view: a card for each node, or for each fold of a large graph."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,17 +9,22 @@ import numpy as np
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import dependents_of, sources_of
 from tinygrad_rl.derivation import Derivation, Element, ElementGraph, Path, Symbol, slope_formula
-from tinygrad_rl.derivation.paths import MOST_SLOPES
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.calls import call_text, pullback_text
 from tinygrad_rl.drawing.folding import Group, fold
 from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Role, Step, equation
-from tinygrad_rl.drawing.view import MOST_ARROWS, MOST_BOXES, SHOWN_PATHS, View, refuse_past
-from tinygrad_rl.drawing.writing import counted, factor, is_listed, number, product, summary, write
+from tinygrad_rl.drawing.view import (
+    CLICKABLE,
+    MOST_ARROWS,
+    MOST_BOXES,
+    SHOWN_PATHS,
+    View,
+    refuse_past,
+)
+from tinygrad_rl.drawing.wrapping import wrap
+from tinygrad_rl.drawing.writing import counted, factor, is_listed, product, summary, write
 
-_MOST_ACROSS = 10  # cards in a row, before a picture turns to run downward
 _MOST_KEPT_FINDINGS = 4
-_CLICKABLE_ELEMENTS = 12  # of one tensor
 
 
 def _rows(role: Role, symbol: str, array: Any) -> list[Line]:
@@ -40,9 +44,9 @@ class OperationsView(View):
     ) -> None:
         refuse_past(MOST_BOXES, min(max_nodes, len(graph.nodes)), "nodes", "max_nodes")
         self.graph, self.picture = graph, Picture()
-        keep = {finding.node for finding in findings[:_MOST_KEPT_FINDINGS]}
+        keep = {graph.root, *(finding.node for finding in findings[:_MOST_KEPT_FINDINGS])}
         if highlight is not None:
-            self.derivation = self.derive(graph.find(highlight), MOST_SLOPES)
+            self.derivation = self.derive(graph.find(highlight))
             keep.add(self.derivation.variable.stop.node)
         self._gradients = graph.gradients if self.has_gradients else {}
         self._constants: dict[Tensor, Symbol] = {}
@@ -53,8 +57,11 @@ class OperationsView(View):
         self._connect()
         self._say_what_was_folded(groups)
         self.annotate(findings)
+        wrap(self.picture)
 
     def _symbol(self, node: Tensor) -> Symbol:
+        if node is self.graph.root and self.has_gradients:
+            return self.graph.output.symbol
         if node in self.graph.stops:
             return self.graph.stops[node].symbol
         return self._constants.setdefault(node, Symbol("const", (len(self._constants) + 1,)))
@@ -90,7 +97,7 @@ class OperationsView(View):
         else:
             card = self.picture.card([], "leaf" if node.requires_grad else "constant")
         card.lines += _rows("value", name, value)
-        card.lines[0].bold = True
+        card.lines[0].bold, card.is_output = True, node is self.graph.root
         if (gradient := self._gradient(node)) is not None and node.size:
             card.lines += _rows("gradient", self.partial(self._symbol(node)), gradient)
             card.signed = node.size == 1
@@ -107,7 +114,7 @@ class OperationsView(View):
             assert stop.scope is not None
             return f"{stop.symbol.scope or stop.scope.name or stop.scope.kind}, layer {stop.layer}"
         if group.reason == "repetition":
-            return f"× {group.repeats:,} more of the same"
+            return f"repeated {group.repeats:,} times"
         return counted(sum(node.op is not None for node in group.nodes), "operation")
 
     def _connect(self) -> None:
@@ -118,15 +125,12 @@ class OperationsView(View):
                     if (tail := self._card_of[source]) is not head:
                         links[tail, head] = source
         refuse_past(MOST_ARROWS, len(links), "arrows", "max_nodes")
-        depth: dict[Card, int] = defaultdict(int)
         for (tail, head), source in links.items():
             arrow = self.picture.arrow(tail, head)
             arrow.stopped = source.stopped is not None
-            depth[head] = max(depth[head], depth[tail] + 1)
             node = self._groups[head].nodes[-1]
             if "fold" not in (tail.kind, head.kind) and source.requires_grad:
                 self._label_slope(arrow, source, node)
-        self.picture.downward = max(depth.values(), default=0) >= _MOST_ACROSS
 
     def _label_slope(self, arrow: Arrow, source: Tensor, node: Tensor) -> None:
         if source.size == node.size == 1:
@@ -149,8 +153,8 @@ class OperationsView(View):
         }
         if parts := [f"{count:,} {way}" for way, count in folded.items() if count]:
             self.picture.note(
-                f"Double frames hold {sum(folded.values()):,} of the {len(self.graph.nodes):,} "
-                f"nodes, folded: {', '.join(parts)}. Raise max_nodes to see more."
+                f"Of {len(self.graph.nodes):,} nodes, the double frames fold {', '.join(parts)}. "
+                "Raise max_nodes to see more."
             )
 
     @cached_property
@@ -160,10 +164,10 @@ class OperationsView(View):
             return ElementGraph(self.graph.root, notation=self.graph.notation)
         return self.graph
 
-    def derive(self, element: Element, budget: int) -> Derivation:
+    def derive(self, element: Element, **options: Any) -> Derivation:
         node = element.stop.node
         graph = self.graph if node.op and element.stop.invented else self._named_graph
-        return Derivation(graph, (node, element.index), paths=SHOWN_PATHS, budget=budget)
+        return Derivation(graph, (node, element.index), paths=SHOWN_PATHS, **options)
 
     def parts_on(self, paths: Sequence[Path]) -> list[Card | Arrow]:
         if not paths:
@@ -187,10 +191,10 @@ class OperationsView(View):
     def weights(self) -> Iterator[tuple[Card | Arrow, Element]]:
         for card, group in self._groups.items():
             leaves = [node for node in group.nodes if node.op is None and node in self._gradients]
-            leaves = [leaf for leaf in leaves if leaf.requires_grad][:_CLICKABLE_ELEMENTS]
+            leaves = [leaf for leaf in leaves if leaf.requires_grad][:CLICKABLE]
             for leaf in leaves:
                 sizes = np.abs(self._gradients[leaf]).ravel()
-                most = min(_CLICKABLE_ELEMENTS // len(leaves), sizes.size)
+                most = min(CLICKABLE // len(leaves), sizes.size)
                 for flat in np.sort(np.argpartition(-sizes, most - 1)[:most]):
                     yield card, self.graph.stops[leaf].at(flat)
 

@@ -17,6 +17,8 @@ from tinygrad_rl.drawing.writing import number, write
 
 #: The slopes that each of a page's many derivations follows back from one stop.
 _BUDGET = 50_000
+#: Finite differences rerun the graph for each weight, so a page has them only up to this cost.
+_MOST_CHECKED = 200_000
 
 
 def _ids(parts: Iterable[Card | Arrow]) -> list[str]:
@@ -44,10 +46,11 @@ def _weights(view: View) -> tuple[list[dict[str, Any]], int | None]:
         variable = view.derivation.variable
         derivations[variable.stop.node, variable.index] = view.derivation
     entries, chosen = [], None
+    small = sum(node.size + 100 for node in view.graph.nodes) <= _MOST_CHECKED
     for part, element in view.weights():
         key = element.stop.node, element.index
         if key not in derivations:
-            derivations[key] = view.derive(element, _BUDGET)
+            derivations[key] = view.derive(element, budget=_BUDGET, check=small)
         if chosen is None and derivations[key] is view.derivation:
             chosen = len(entries)
         entries.append(_entry(view, part.id, derivations[key]))

@@ -1,7 +1,7 @@
 """Colours. Hue gives a gradient's sign, and depth its size.
 
-Orange against blue stays apart in the common kinds of colour blindness. In greyscale, depth and line
-width still give the size, and dashes the sign.
+Orange against blue stays apart in the common kinds of colour blindness. In greyscale, depth and
+line width still give the size, and dashes the sign.
 """
 
 import math
@@ -21,6 +21,12 @@ INK: dict[Role, str] = {
 LINE, FAINT, PAPER = "#6b7280", "#b6bcc6", "#ffffff"
 MARKER = "#ffe566"
 POSITIVE, NEGATIVE, UNSIGNED = "#dd6412", "#2171b5", "#6d5bb0"
+MEANINGS = {
+    POSITIVE: "positive",
+    NEGATIVE: "negative (dashed)",
+    UNSIGNED: "largest in a tensor",
+    INK["finding"]: "inf or NaN",
+}
 
 #: Sizes that are this many powers of ten below the largest get the palest colour.
 DECADES = 3
@@ -51,4 +57,5 @@ class Scale:
     def __call__(self, gradient: float) -> float:
         if not math.isfinite(gradient):
             return 1.0
-        return max(0.0, 1 + (math.log10(abs(gradient)) - math.log10(self.largest)) / DECADES)
+        below = math.log10(self.largest) - math.log10(abs(gradient))
+        return min(1.0, max(0.0, 1 - below / DECADES))

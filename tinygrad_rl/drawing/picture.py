@@ -38,6 +38,7 @@ class Card:
     gradient: float | None = None
     #: False where ``gradient`` is the size of many numbers, and so has no sign.
     signed: bool = True
+    is_output: bool = False
     highlighted: bool = False
     #: The centre and the least width, where the view does its own layout.
     position: Point | None = None
@@ -69,6 +70,8 @@ class Arrow:
     #: The points of a cubic spline and then the arrow's tip, where the view does its own layout.
     route: list[Point] = field(default_factory=list)
     label_position: Point | None = None
+    #: Its label lies on it in a frame, and not beside it.
+    tagged: bool = False
 
 
 @dataclass
@@ -95,15 +98,14 @@ class Picture:
 
     cards: list[Card] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
-    title: list[Line] = field(default_factory=list)
+    #: The rows of the highlighted derivation, cell by cell.
+    title: list[list[str]] = field(default_factory=list)
     #: Where the view does its own layout: the title's centre, and captions for the columns.
     title_position: Point | None = None
     headings: list[tuple[str, Point]] = field(default_factory=list)
     #: What the colours stand for: "Gradient of Q".
     coloured_by: str = ""
     notes: list[Line] = field(default_factory=list)
-    #: Top to bottom, for a graph that would be too long from left to right.
-    downward: bool = False
 
     def card(self, lines: list[Line], kind: CardKind = "computed") -> Card:
         """Add a card."""

@@ -85,7 +85,7 @@ def measure(source: str) -> dict[str, tuple[float, float]]:
 
 
 def svg_of(source: str, tooltips: Mapping[str, str]) -> str:
-    """Return an ``<svg>`` element. Its parts say their numbers on hover, where Graphviz says ids."""
+    """Return an ``<svg>`` element. On hover its parts say their numbers, and not their ids."""
     svg = render(source, "svg").decode()
     svg = re.sub(r"(?s)<!--.*?-->\n", "", svg[svg.index("<svg") :])
 

@@ -1,17 +1,18 @@
 """Which neurons of a wide or deep network get a card of their own."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.derivation import Element
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation import Element, Stop
 from tinygrad_rl.drawing.network import Layer, Network
 
 #: By default a layer of up to WHOLE neurons is drawn whole, and a wider one keeps KEPT.
-WHOLE, KEPT = 8, 4
+WHOLE, KEPT = 8, 3
 _MOST_BANKS = 3  # in one column
 
 
@@ -49,12 +50,14 @@ class Selector:
     network: Network
     example: int
     wanted: Sequence[Neuron]
-    gradients: Mapping[object, object]
+    gradients: Mapping[Tensor, Any]
     max_neurons: int | None
     max_layers: int
+    #: For each stop, the positions that feed a neuron which has been kept.
+    _feeding: dict[Stop, Any] = field(default_factory=dict)
 
-    def columns(self) -> Iterator[list[Bank]]:
-        """Yield the banks of each column. A run of hidden columns is one bank."""
+    def columns(self) -> list[list[Bank]]:
+        """Return the banks of each column. A run of hidden columns is one bank."""
         columns = self.network.columns()
         wanted = {neuron.layer.column for neuron in self.wanted[:2]}
         by_need = sorted(
@@ -63,12 +66,15 @@ class Selector:
         )
         deep = len(columns) > self.max_layers
         kept = {0, len(columns) - 1, *by_need[: self.max_layers - 2 * deep]}
-        for is_kept, group in itertools.groupby(range(len(columns)), kept.__contains__):
+        found: list[list[Bank]] = []
+        # From the output back, since a layer prefers the neurons that feed those already kept.
+        for is_kept, group in itertools.groupby(reversed(range(len(columns))), kept.__contains__):
             run = [columns[k] for k in group]
             if is_kept or len(run) == 1:
-                yield from map(self._banks, run)
+                found += map(self._banks, run)
             else:
-                yield [Bank([layer for column in run for layer in column], [], 0, len(run))]
+                found.append([Bank([layer for column in run for layer in column], [], 0, len(run))])
+        return found[::-1]
 
     def _banks(self, column: list[Layer]) -> list[Bank]:
         sizes = {layer: len(self.network.neurons_of(layer, self.example)) for layer in column}
@@ -89,15 +95,22 @@ class Selector:
         ranked.sort(key=lambda entry: entry[0])
         wanted = [neuron for neuron in self.wanted if neuron.flat in spans.get(neuron.layer, ())]
         shown = list(dict.fromkeys([*wanted, *(neuron for _, neuron in ranked)]))[:most]
+        for neuron in shown[:KEPT]:
+            for stop, slopes in self.network.graph.row(neuron.total).items():
+                if stop in self.network.layer_of:
+                    self._feeding[stop] = self._feeding.get(stop, False) | (slopes.ravel() != 0)
         return Bank(layers, shown, count - len(shown))
 
     @np.errstate(all="ignore")
-    def _best(self, layer: Layer, span: range, most: int) -> list[tuple[float, Neuron]]:
+    def _best(self, layer: Layer, span: range, most: int) -> list[tuple[Any, Neuron]]:
         """Rank by |y · ∂output/∂y|: how far the output would move if the neuron fell silent."""
         part = slice(span.start, span.stop)
         values = np.ravel(layer.output.value)[part].astype(float)
         gradient = self.gradients.get(layer.output.node)
-        slopes = 1.0 if gradient is None else np.ravel(gradient)[part]  # type: ignore[call-overload]
+        slopes = 1.0 if gradient is None else np.ravel(gradient)[part]
         # The small constant lets the gradient decide among silent neurons.
         ranks = -np.nan_to_num((np.abs(values) + 1e-9) * np.abs(slopes), nan=np.inf)
-        return [(ranks[k], Neuron(layer, span[k])) for k in np.argsort(ranks, kind="stable")[:most]]
+        feeding = self._feeding.get(layer.output)
+        apart = np.ones(len(span), bool) if feeding is None else ~feeding[part]
+        best = np.lexsort((ranks, apart))[:most]
+        return [((apart[k], ranks[k]), Neuron(layer, span[k])) for k in best]

@@ -1,20 +1,26 @@
 """What the two views have in common: a picture, its steps, and the weights in it."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tinygrad_rl.derivation import Derivation, Element, ElementGraph, Partial, Path, Symbol
 from tinygrad_rl.derivation.formula import Chain
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Step
-from tinygrad_rl.drawing.writing import counted, factor, number, product, write
+from tinygrad_rl.drawing.writing import counted, number, product, write
 from tinygrad_rl.errors import LimitError
 
 #: The most boxes and arrows in one picture. Far fewer can be read.
 MOST_BOXES, MOST_ARROWS = 1000, 10_000
 #: The paths of a derivation that a picture follows.
-SHOWN_PATHS = 4
-_LONGEST_TITLE = 80
+SHOWN_PATHS = 3
+#: The most weights of one card that the page derives.
+CLICKABLE = 12
+_LONGEST_TITLE = 110  # characters
+_MOST_FACTORS = 12
+_MOST_MARKS = 3  # on one card
 
 
 def refuse_past(limit: int, count: int, what: str, setting: str) -> None:
@@ -52,8 +58,8 @@ class View(ABC):
         """Return the cards on which to mark a finding."""
 
     @abstractmethod
-    def derive(self, element: Element, budget: int) -> Derivation:
-        """Return the derivation of a weight."""
+    def derive(self, element: Element, **options: Any) -> Derivation:
+        """Return the derivation of a weight. The options are those of ``Derivation``."""
 
     @property
     def has_gradients(self) -> bool:
@@ -83,32 +89,43 @@ class View(ABC):
                 f"it was cut off by {root.stopped}" if root.stopped else "nothing in it is tracked"
             )
             picture.note(f"This value has no graph: {cause}.")
+        kinds = Counter(finding.kind for finding in findings)
         messages = []
         for count, finding in enumerate(findings, 1):
-            messages.append(Line("finding", "", f"⚠ {count}  {finding.message}"))
+            mark = f"⚠ {finding.kind}" + (f" ({count})" if kinds[finding.kind] > 1 else "")
+            messages.append(Line("finding", "", f"{mark}: {finding.message}"))
             for card in self.cards_for(finding):
-                card.lines.append(Line("finding", "", f"⚠ {count} {finding.kind}", bold=True))
+                if sum(line.role == "finding" for line in card.lines) < _MOST_MARKS:
+                    card.lines.append(Line("finding", "", mark, bold=True))
         picture.notes[:0] = messages
 
-    def _title(self, derivation: Derivation) -> list[Line]:
-        """Return the chain rule, in symbols and in numbers that add up to the derivative."""
+    def _title(self, derivation: Derivation) -> list[list[str]]:
+        """Return the chain rule: one path's factors, or a row for each path, which add up."""
         paths, total = derivation.paths, number(derivation.value)
-        left = write(Partial(derivation.output.symbol, derivation.variable.symbol))
-        if not paths:
-            return [Line("name", left, total), Line("note", "", derivation.reason or "")]
-        chain = write(Chain(tuple(step.formula for step in paths[0].factors)))
-        numbers = product(step.value for step in paths[0].factors)
-        if derivation.count == 1:
-            rows = [write(derivation.headline), numbers]
+        if derivation.reason:
+            self.picture.note(derivation.reason)
+        if derivation.count > 1:
+            rows = [
+                ["+", _fitted(_chain(path)) or f"path {count}", f"   {number(path.value)}"]
+                for count, path in enumerate(paths, 1)
+            ]
+            if (others := derivation.count - len(paths)) or not derivation.complete:
+                rest = counted(others, "other path") if derivation.complete else "all other paths"
+                rows.append(["+", f"{rest}, sum", f"   {number(derivation.remainder)}"])
+            rows[0][0] = "="
         else:
-            terms = [factor(path.value) for path in paths]
-            if others := derivation.count - len(paths):
-                rest = counted(others, "other path") if derivation.complete else "other paths"
-                terms.append(f"({rest}, sum = {number(derivation.remainder)})")
-            rows = [write(derivation.headline), " + ".join(terms)]
-        rows = [row for row in dict.fromkeys(rows) if len(row) <= _LONGEST_TITLE and row != total]
-        lines = [Line("name", " ", row) for row in rows] + [Line("name", " ", total, bold=True)]
-        lines[0].symbol = left
-        if derivation.count > 1 and len(chain) <= _LONGEST_TITLE:
-            self.picture.note(f"Largest path: {chain} = {numbers} = {number(paths[0].value)}")
-        return lines
+            sides = [(_chain(path), product(step.value for step in path.factors)) for path in paths]
+            distinct = dict.fromkeys(side for pair in sides for side in pair if side != total)
+            rows = [["=", side] for side in distinct if _fitted(side)]
+        rows.append(["=", total])
+        return [["" if k else write(derivation.partial), *row] for k, row in enumerate(rows)]
+
+
+def _chain(path: Path) -> str:
+    if len(path.factors) > _MOST_FACTORS:
+        return f"a product of {len(path.factors):,} local derivatives"
+    return write(Chain(tuple(step.formula for step in path.factors)))
+
+
+def _fitted(text: str) -> str:
+    return text if len(text) <= _LONGEST_TITLE else ""

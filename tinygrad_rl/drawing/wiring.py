@@ -1,5 +1,6 @@
 """The connections among the neurons that have cards, and to the folds that hold the rest."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ import numpy as np
 from tinygrad_rl.derivation import Element, Formula, Stop, Symbol, lookup, slope_formula
 from tinygrad_rl.drawing.network import Layer, Network
 from tinygrad_rl.drawing.selection import Bank, Neuron
+from tinygrad_rl.ops.elementwise import multiply
 
 
 @dataclass(eq=False)
@@ -71,9 +73,24 @@ class Wiring:
                 inflow.own |= {stop.at(k): float(s) for k, s in zip(columns, slopes, strict=True)}
         for link in inflow.links:
             inflow.own.pop(link.weight, None)  # type: ignore[arg-type]
-        if inflow.others:
-            inflow.own = {w: slope for w, slope in inflow.own.items() if slope == 1 or w.stop.role}
+        if inflow.others:  # drop the weights on the links from folded neurons
+            paired = set(self._partners(total.stop).values())
+            inflow.own = {
+                weight: slope
+                for weight, slope in inflow.own.items()
+                if len(found[weight.stop].column) == 1 and weight.stop not in paired
+            }
         return inflow
+
+    def _partners(self, total: Stop) -> dict[Stop, Stop]:
+        """Return the scalar weight by which a hand-wired sum multiplies each of its inputs."""
+        weights, partners = set(self.network.layer_of[total].weights), {}
+        for step in self.graph.region(total):
+            if step.op is multiply:
+                for x, w in itertools.permutations(map(self.graph.stops.get, step.inputs)):
+                    if x in self.network.layer_of and w in weights and w.value.size == 1:
+                        partners[x] = w
+        return partners
 
     def _read(
         self, inflow: Inflow, neuron: Neuron, stop: Stop, columns: np.ndarray, slopes: np.ndarray
@@ -82,7 +99,7 @@ class Wiring:
         alias = self.network.aliases.get(stop)
         flats = np.full_like(columns, alias.flat) if alias else columns
         for k in np.flatnonzero(np.isin(flats, self.shown[layer])):
-            formula, weight = self._slope(neuron, stop.at(columns[k]))
+            formula, weight = self._slope(neuron, stop.at(columns[k]), slopes[k])
             inflow.links.append(
                 Link(Neuron(layer, int(flats[k])), float(slopes[k]), formula, weight)
             )
@@ -90,11 +107,16 @@ class Wiring:
             bank, values = self.bank_of[layer], np.ravel(stop.value)[columns[folded]]
             inflow.others[bank] = inflow.others.get(bank, 0.0) + float(slopes[folded] @ values)
 
-    def _slope(self, neuron: Neuron, source: Element) -> tuple[Formula, Element | None]:
+    def _slope(
+        self, neuron: Neuron, source: Element, slope: float
+    ) -> tuple[Formula, Element | None]:
         total = neuron.total
         if (dense := self.graph.dense(total.stop)) and dense.source is source.stop:
             weight = dense.weight[source.index[-1], total.index[-1]]
             return weight.symbol, weight
+        partner = self._partners(total.stop).get(source.stop)
+        if partner and partner.at(0).value == slope:
+            return partner.at(0).symbol, partner.at(0)
         formula = slope_formula(self.graph, total, source)
         named = isinstance(formula, Symbol) and lookup.matches(neuron.layer.weights, str(formula))
         return formula, named[0] if named else None
@@ -105,10 +127,10 @@ class Wiring:
         for layer in bank.layers:
             for source in layer.sources:
                 origin = self.bank_of[source]
-                if origin not in found and (origin.depth or origin.others):
-                    if self.hidden(layer).any() and self.hidden(source).any():
-                        found.add(origin)
-                        yield origin
+                is_new_fold = origin not in found and (origin.depth or origin.others)
+                if is_new_fold and self.hidden(layer).any() and self.hidden(source).any():
+                    found.add(origin)
+                    yield origin
                 for flat in self.shown[source]:
                     if (neuron := Neuron(source, flat)) not in found and self._feeds(neuron, layer):
                         found.add(neuron)

@@ -70,7 +70,9 @@ def product(values: Iterable[float]) -> str:
 
 def counted(count: float, noun: str) -> str:
     """Write "1 other" or "1,024 others"."""
-    return f"{count:,.0f} {noun}{'s' * (count != 1)}" if count < 1e12 else f"{count:.2g} {noun}s"
+    return (
+        f"{count:,.0f} {noun}{'s' * (count != 1)}" if count < 1e12 else f"{_short(count)} {noun}s"
+    )
 
 
 def is_listed(array: Any) -> bool:
@@ -91,14 +93,23 @@ def summary(array: Any) -> list[str]:
         return ["[]"]
     if is_listed(values):
         text = _nested(values, _short if values.size > 1 else number)
-        return text.replace("], ", "],\n").split("\n") if values.size > 2 else [text]
+        return (
+            text.replace("], ", "],\n").split("\n")
+            if values.size > 2 and values.shape[-1] > 1
+            else [text]
+        )
     finite = np.isfinite(values)
     if finite.all():
-        return [f"{_short(values.min())} … {_short(values.max())}"]
+        return [_range(values)]
     counts = {"NaN": np.isnan(values).sum(), "inf": np.isinf(values).sum()}
     broken = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     rest = values[finite]
-    return [f"{_short(rest.min())} … {_short(rest.max())}", broken] if rest.size else [broken]
+    return [_range(rest), broken] if rest.size else [broken]
+
+
+def _range(values: Any) -> str:
+    low, high = values.min(), values.max()
+    return f"all {_short(low)}" if low == high else f"{_short(low)} … {_short(high)}"
 
 
 def _nested(values: Any, style: Any) -> str:

@@ -1,0 +1,143 @@
+"""A long chain of operations, broken into rows like a line of text, so that it fits a slide.
+
+Graphviz lays the graph out as one strip. We cut the strip where few arrows cross, and stack it.
+"""
+
+import itertools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygrad_rl.drawing.dot import graph_of, sizing_graph
+from tinygrad_rl.drawing.picture import Picture, Point
+from tinygrad_rl.drawing.render import measure, render
+
+Points = NDArray[np.float64]
+
+#: A strip of up to this many points is left whole. A slide is 960 wide, and ROW is a row's aim.
+_WIDEST, _ROW = 1250, 1100
+_MOST_CUT = 4  # arrows, at one cut
+_MARGIN, _LANE, _CORNER = 14.0, 8.0, 10.0
+
+
+def _points(text: str) -> Points:
+    return np.array([pair.split(",")[-2:] for pair in text.split()], float)
+
+
+@dataclass
+class _Strip:
+    """Graphviz's layout: each card's box, and each arrow's spline followed by its tip."""
+
+    centres: Points
+    halves: Points
+    splines: list[Points]
+    labels: list[Points | None]
+
+    @classmethod
+    def of(cls, picture: Picture) -> "_Strip":
+        bare = Picture(picture.cards, picture.arrows)
+        layout = json.loads(render(graph_of(bare).source, "json0"))
+        found: dict[str, Any] = {
+            x.get("id"): x for x in layout["objects"] + layout.get("edges", [])
+        }
+        cards, arrows = ([found[x.id] for x in parts] for parts in (bare.cards, bare.arrows))
+        return cls(
+            np.vstack([_points(card["pos"]) for card in cards]),
+            36 * np.array([[card["width"], card["height"]] for card in cards], float),
+            [np.roll(_points(arrow["pos"]), -1, axis=0) for arrow in arrows],
+            [_points(arrow["lp"])[0] if "lp" in arrow else None for arrow in arrows],
+        )
+
+    def crossing(self, x: float) -> list[int]:
+        """Return the arrows that a cut at x would meet."""
+        return [k for k, spline in enumerate(self.splines) if spline[0, 0] < x < spline[-1, 0]]
+
+    def cuts(self) -> list[float]:
+        """Return where the rows start and end: just before a column, and evenly if possible."""
+        lefts, rights = (self.centres[:, 0] + sign * self.halves[:, 0] for sign in (-1, 1))
+        start, end = lefts.min() - _MARGIN, rights.max()
+        free = [x for x in set(lefts - _MARGIN) if not ((lefts < x) & (x < rights)).any()]
+        cut = {x: count for x in free if 0 < (count := len(self.crossing(x))) <= _MOST_CUT}
+        width, height = end - start, np.ptp(self.centres[:, 1])
+        rows = max(2, round(width / _ROW)) if width > max(_WIDEST, 3 * height) else 1
+        chosen = set()
+        for aim in np.linspace(start, end, rows + 1)[1:-1]:
+            if near := [x for x in cut if abs(x - aim) < 0.45 * width / rows]:
+                chosen.add(min(near, key=lambda x: (abs(x - aim) + 250 * cut[x], x)))
+        return [start, *sorted(chosen), end]
+
+
+def wrap(picture: Picture) -> None:
+    """Place the parts of a picture in rows. One that is short, or too tangled, is left to dot."""
+    strip = _Strip.of(picture)
+    cuts = strip.cuts()
+    if len(cuts) == 2:
+        return
+    curves = [_sampled(spline) for spline in strip.splines]
+    corners = [strip.centres + sign * strip.halves for sign in (-1, 1)]
+    ink = np.vstack(
+        [*corners, *curves, *(x + np.array([0, 10]) for x in strip.labels if x is not None)]
+    )
+
+    # Each row's shift from the strip to the page, and the height of the channel below it.
+    shifts, channels, top = [], [], 0.0
+    for start, end in itertools.pairwise(cuts):
+        heights = ink[(start <= ink[:, 0]) & (ink[:, 0] <= end), 1]
+        shifts.append(np.array([-start, top - heights.max()]))
+        channels.append(top - np.ptp(heights) - _MARGIN)
+        top = channels[-1] - _MARGIN - _LANE * (len(strip.crossing(end)) - 1)
+
+    def placed(point: Points) -> Point:
+        x, y = point + shifts[int(np.searchsorted(cuts[1:-1], point[0]))]
+        return x, y
+
+    for card, centre in zip(picture.cards, strip.centres, strict=True):
+        card.position = placed(centre)
+    for k, arrow in enumerate(picture.arrows):
+        label, spline, curve = strip.labels[k], strip.splines[k], curves[k]
+        arrow.label_position = None if label is None else placed(label)
+        rows = [row for row, x in enumerate(cuts[1:-1]) if k in strip.crossing(x)]
+        if not rows:
+            arrow.route = list(map(placed, spline))
+            continue
+        line = [placed(point) for point in curve if point[0] < cuts[rows[0] + 1]]
+        for row in rows:
+            cut = cuts[row + 1]
+            heights = {n: np.interp(cut, *curves[n].T) for n in strip.crossing(cut)}
+            lane = sorted(heights, key=heights.__getitem__).index(k)  # the lowest turns first
+            right = cut + shifts[row][0] + _CORNER + _LANE * lane
+            left, level = -_CORNER - _LANE * (len(heights) - lane), channels[row] - _LANE * lane
+            before, after = (heights[k] + shifts[n][1] for n in (row, row + 1))
+            line += [(right, before), (right, level), (left, level), (left, after)]
+            line += [placed(point) for point in curve if cut < point[0] < cuts[row + 2]]
+        x, y = (
+            spline[-2] + shifts[rows[-1] + 1]
+        )  # where the arrowhead starts, even if before the cut
+        line += [(x, y)] * (line[-1] != (x, y))
+        arrow.route = [*_rounded(np.array(line)), placed(spline[-1])]
+    height = measure(sizing_graph(Picture(title=picture.title), []).source)["title"][1]
+    picture.title_position = (float(np.diff(cuts).max()) / 2, height / 2 + 6)
+
+
+def _sampled(spline: Points) -> Points:
+    """Return points along a spline, without its tip."""
+    t = np.linspace(0, 1, 7)[1:, None]
+    weights = np.hstack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3])
+    return np.vstack(
+        [spline[:1], *(weights @ spline[k : k + 4] for k in range(0, len(spline) - 4, 3))]
+    )
+
+
+def _rounded(line: Points) -> list[Point]:
+    """Return a spline that follows a line, with its corners rounded."""
+    spline = [line[0]]
+    for before, corner, after in zip(line, line[1:], line[2:], strict=False):
+        enter, leave = (
+            corner + (other - corner) * min(0.5, _CORNER / (np.hypot(*(other - corner)) + 1e-9))
+            for other in (before, after)
+        )
+        spline += [spline[-1], enter, enter, corner, corner, leave]
+    return [(x, y) for x, y in [*spline, spline[-1], line[-1], line[-1]]]
