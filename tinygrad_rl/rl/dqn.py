@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from tinygrad_rl import nn
 from tinygrad_rl.errors import ArgumentError, DivergenceError
 from tinygrad_rl.nn.arguments import whole
-from tinygrad_rl.rl import checkpoints, spaces
+from tinygrad_rl.rl import spaces
 from tinygrad_rl.rl.agent import Agent
 from tinygrad_rl.rl.encoder import Encoder
 from tinygrad_rl.rl.environments import actions_of, make_env, recipe_of
@@ -22,7 +22,9 @@ from tinygrad_rl.rl.replay import ReplayBuffer
 from tinygrad_rl.rl.replay_learner import ReplayLearner
 from tinygrad_rl.rl.selection import Score, Selection
 from tinygrad_rl.rl.settings import DQNSettings
-from tinygrad_rl.training.checkpoint_file import FilePath
+
+if TYPE_CHECKING:
+    from tinygrad_rl.training.checkpoint_file import FilePath
 
 #: Schedules span at least this, so that many short calls of ``learn`` act like one long one.
 SHORTEST_SCHEDULE = 50_000
@@ -209,6 +211,8 @@ class DQN(Agent):
 
     def save(self, path: FilePath) -> None:
         """Write all that is needed to act, and to go on learning as if nothing had happened."""
+        from tinygrad_rl.rl import checkpoints
+
         checkpoints.save(self, path)
 
     @classmethod
@@ -219,6 +223,8 @@ class DQN(Agent):
 
         An agent that was given its own ``q`` needs one of the same structure here.
         """
+        from tinygrad_rl.rl import checkpoints
+
         agent = cls.__new__(cls)
         agent.env = None if env is None else make_env(env)
         checkpoints.restore(agent, path, q, jit)

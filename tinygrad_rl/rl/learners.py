@@ -211,7 +211,7 @@ class ControlLearner(OnlineLearner):
                 values = self.q(state)
             _one_value(values[..., 0], "Q(s, a)")
             self._n_actions = values.shape[-1]
-        index = action if type(action) is int else as_tensor(action).reshape(()).data
+        index = action if type(action) is int else _one_value(action, "An action").data
         checks.positions("Actions", index, self._n_actions)
         return np.int64(index)
 

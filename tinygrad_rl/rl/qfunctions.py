@@ -15,12 +15,12 @@ from tinygrad_rl.operation import Value
 from tinygrad_rl.rl import checks
 
 
-def select(values: Tensor, action: Any) -> Tensor:
+def select(values: Value, action: Any) -> Value:
     """Return the value of one action in each row, with the actions along the last axis."""
     action = _actions_for(values.shape[:-1], action, values.shape[-1])
     if values.ndim == 1:
-        return as_tensor(values[action])
-    return as_tensor(values[(*np.indices(values.shape[:-1], sparse=True), action)])
+        return values[action]
+    return values[(*np.indices(values.shape[:-1], sparse=True), action)]
 
 
 def _actions_for(batch: tuple[int, ...], action: Any, n_actions: int) -> Value:
@@ -62,7 +62,7 @@ class QFunction(Module):
 
     def value(self, state: Any, action: Any) -> Tensor:
         """Return Q(s, a) for the given action."""
-        return select(self.values(state), action)
+        return as_tensor(select(self.values(state), action))
 
     def forward(self, state: Any, action: Any = None) -> Tensor:
         """Return the values of all actions, or that of one under the name Q."""

@@ -55,8 +55,7 @@ class ReplayLearner:
 
     def update_on_each(self, batches: Batch) -> NDArray[Any]:
         """Take a step on each of some batches, and return their losses."""
-        with np.errstate(all="ignore"):  # the agent reports divergence, with its cause
-            return np.asarray(self._step.scan(*batches))
+        return np.asarray(self._step.scan(*batches))
 
     def copy_to_target(self) -> None:
         """Make the target network equal to Q."""

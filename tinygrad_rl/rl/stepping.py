@@ -4,7 +4,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from tinygrad_rl.errors import ArgumentError, MissingExtraError, TraceError
+import numpy as np
+
+from tinygrad_rl.errors import ArgumentError, TraceError
 
 #: Compiling takes about as long as some thousands of eager calls, so a few calls are not worth it.
 EAGER_CALLS = 2000
@@ -13,8 +15,8 @@ EAGER_CALLS = 2000
 class Step:
     """A function that becomes compiled. Either way it gives the same results, to rounding.
 
-    With ``jit=None`` it is compiled once it has been called often, if the jit extra is installed
-    and it can be traced. ``True`` compiles at once or raises, and ``False`` never compiles.
+    With ``jit=None`` it is compiled once it has been called often, if it can be traced.
+    ``True`` compiles at once or raises, and ``False`` never compiles.
     """
 
     def __init__(self, function: Callable[..., Any], jit: bool | None) -> None:
@@ -29,41 +31,34 @@ class Step:
         self._eager_calls_left = 0
 
     def __call__(self, *args: Any) -> Any:
-        if self._compiled is None and not self._compile():
+        if self._compiled is not None or self._compile():
+            try:
+                return self._compiled(*args)
+            except TraceError as error:
+                self._give_up(error)
+        with np.errstate(all="ignore"):  # the learner reports divergence, with its cause
             return self.function(*args)
-        try:
-            return self._compiled(*args)
-        except (TraceError, MissingExtraError) as error:
-            self._give_up(error)
-        return self.function(*args)
 
     def scan(self, *columns: Any) -> Any:
         """Call the function on each row of the columns, and return its results."""
         if self._compiled is not None or self._compile():
             try:
-                return self._compiled.scan(*columns)
-            except (TraceError, MissingExtraError) as error:
+                with np.errstate(all="ignore"):
+                    return self._compiled.scan(*columns)
+            except TraceError as error:
                 self._give_up(error)
-        return [self.function(*row) for row in zip(*columns, strict=True)]
+        return np.array([self(*row) for row in zip(*columns, strict=True)])
 
     def _compile(self) -> bool:
         self._eager_calls_left -= 1
-        if self.jit is False or self._eager_calls_left >= 0:
-            return False
-        try:
+        if self.jit is not False and self._eager_calls_left < 0:
             from tinygrad_rl.compiler import jit
 
             self._compiled = jit(self.function)
-        except ImportError as error:
-            self._give_up(error)
         return self._compiled is not None
 
-    def _give_up(self, error: Exception) -> None:
+    def _give_up(self, error: TraceError) -> None:
         if self.jit:
             raise error
         self.jit, self._compiled = False, None
-        if isinstance(error, TraceError):
-            warnings.warn(f"Learning goes on without jit, more slowly. {error}", stacklevel=4)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_compiled": None}  # a copy compiles for its own Parameters
+        warnings.warn(f"Learning goes on without jit, more slowly. {error}", stacklevel=4)

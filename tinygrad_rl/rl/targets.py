@@ -5,16 +5,17 @@ gradient. ``terminated`` means that no future follows. A time limit (``truncated
 the next value still counts. The formulas are those of Sutton and Barto, Reinforcement Learning.
 """
 
-import numbers
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor
-from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.errors import DTypeError, ShapeError
 from tinygrad_rl.nn.arguments import fraction, whole
-from tinygrad_rl.nn.losses import half_sse_loss, matched
+from tinygrad_rl.nn.losses import matched
+from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.elementwise import stop_gradient
+from tinygrad_rl.ops.operands import as_operand
 from tinygrad_rl.rl.qfunctions import select
 
 
@@ -31,6 +32,7 @@ def td_target(
     >>> td_target([1.0, 1.0], [5.0, 5.0], [False, True], discount=0.9).tolist()
     [5.5, 1.0]
     """
+    next_value = _floats(next_value, semi_gradient)
     return _finish(_backup("td_target", reward, next_value, terminated, discount), semi_gradient)
 
 
@@ -42,7 +44,7 @@ def q_target(
     >>> q_target(1.0, [2.0, 5.0], False, discount=0.9).item()
     5.5
     """
-    best = _action_values("q_target", next_q).max(axis=-1)
+    best = _action_values("q_target", next_q, semi_gradient).max(axis=-1)
     return _finish(_backup("q_target", reward, best, terminated, discount), semi_gradient)
 
 
@@ -60,7 +62,8 @@ def double_q_target(
     >>> double_q_target(1.0, [2.0, 5.0], [7.0, 3.0], False, discount=0.5).item()
     2.0
     """
-    next_q, chooser_q = _action_values("double_q_target", next_q), as_tensor(chooser_q)
+    next_q = _action_values("double_q_target", next_q, semi_gradient)
+    chooser_q = _floats(chooser_q, semi_gradient=True)
     _same_shape("double_q_target", "next_q", next_q, "chooser_q", chooser_q)
     chosen = select(next_q, np.argmax(chooser_q, axis=-1))
     return _finish(_backup("double_q_target", reward, chosen, terminated, discount), semi_gradient)
@@ -80,7 +83,7 @@ def sarsa_target(
     >>> sarsa_target(1.0, [2.0, 5.0], 0, False, discount=0.5).item()
     2.0
     """
-    taken = select(_action_values("sarsa_target", next_q), next_action)
+    taken = select(_action_values("sarsa_target", next_q, semi_gradient), next_action)
     return _finish(_backup("sarsa_target", reward, taken, terminated, discount), semi_gradient)
 
 
@@ -99,11 +102,11 @@ def expected_sarsa_target(
     2.5
     """
     caller = "expected_sarsa_target"
-    next_q = _action_values(caller, next_q)
+    next_q = _action_values(caller, next_q, semi_gradient)
     policy = _in_dtype(next_probabilities, next_q.dtype)
     _same_shape(caller, "next_q", next_q, "next_probabilities", policy)
     # An action that is masked with −inf has probability 0, and 0 · inf would be NaN.
-    mean = (policy * _zero_where((policy == 0) & (next_q == -np.inf), next_q)).sum(axis=-1)
+    mean = (policy * np.where((policy == 0) & (next_q == -np.inf), 0, next_q)).sum(axis=-1)
     return _finish(_backup(caller, reward, mean, terminated, discount), semi_gradient)
 
 
@@ -126,7 +129,8 @@ def n_step_target(
     [4.0, 8.0, 12.0]
     """
     caller = "n_step_target"
-    rewards, values, terminated, cut = _steps(caller, rewards, next_values, terminated, truncated)
+    values = _floats(next_values, semi_gradient)
+    rewards, terminated, cut = _steps(caller, rewards, values, terminated, truncated)
     returns = _backup(caller, rewards, values, terminated, discount)
     for _ in range(min(whole("n", n), len(values)) - 1):
         later = np.concatenate([returns[1:], values[-1:]])
@@ -150,7 +154,8 @@ def lambda_return(
     [4.0, 2.0]
     """
     caller, decay = "lambda_return", fraction("trace_decay", trace_decay)
-    rewards, values, terminated, cut = _steps(caller, rewards, next_values, terminated, truncated)
+    values = _floats(next_values, semi_gradient)
+    rewards, terminated, cut = _steps(caller, rewards, values, terminated, truncated)
     returns = [_backup(caller, rewards[-1], values[-1], terminated[-1], discount)]
     for t in reversed(range(len(values) - 1)):
         ahead = np.where(cut[t], values[t], (1 - decay) * values[t] + decay * returns[-1])
@@ -164,56 +169,60 @@ def td_loss(prediction: Any, target: Any) -> Tensor:
     >>> td_loss([1.0, 2.0], [3.0, 2.0]).item()
     1.0
     """
-    return half_sse_loss(*matched("td_loss", prediction, target), reduction="mean")
+    prediction, target = matched("td_loss", prediction, target)
+    if not (count := prediction.size):
+        raise ShapeError("td_loss got an empty batch, which has no mean.")
+    squares = np.square(target - prediction)
+    return (squares.sum() if squares.ndim else squares) * (0.5 / count)  # type: ignore[no-any-return]
 
 
-def _backup(caller: str, reward: Any, next_value: Any, terminated: Any, discount: Any) -> Tensor:
-    """Return r + γ · next_value, with its gradient. One number may stand for a whole batch."""
-    next_value = _floats(next_value)
-
-    def fitted(name: str, value: Any, dtype: Any) -> Any:
-        if type(value) in (float, int, bool):
-            return value
-        value = _in_dtype(value, dtype)
-        if value.ndim:
-            _same_shape(caller, name, value, "next value", next_value)
-        return value
-
-    if isinstance(discount, numbers.Real):
-        discount = fraction("discount", discount)
-    if type(terminated) is float and 0 < terminated < 1:
-        raise ArgumentError(f"{caller} got terminated={terminated}. It must be true or false.")
+def _backup(caller: str, reward: Any, next_value: Value, terminated: Any, discount: Any) -> Value:
+    """Return r + γ · next_value. One number may stand for a whole batch."""
+    dtype = next_value.dtype  # followed, so that float64 rewards do not widen a float32 graph
     if terminated is not False:
-        next_value = _zero_where(fitted("terminated flag", terminated, np.bool_), next_value)
-    future = fitted("discount", discount, next_value.dtype) * next_value
-    return fitted("reward", reward, next_value.dtype) + future  # type: ignore[no-any-return]
+        flags = _fitted(caller, "terminated flag", terminated, np.dtype(bool), next_value)
+        next_value = np.where(flags, 0, next_value)  # multiplying by 0 would let a NaN through
+    if type(discount) is not float or not 0 <= discount <= 1:
+        if isinstance(discount, (float, int, np.number)):
+            discount = fraction("discount", discount)
+        else:
+            discount = _fitted(caller, "discount", discount, dtype, next_value)
+    if type(reward) is not float:
+        reward = _fitted(caller, "reward", reward, dtype, next_value)
+    return reward + discount * next_value
 
 
-def _finish(target: Any, semi_gradient: bool) -> Tensor:
+def _finish(target: Value, semi_gradient: bool) -> Tensor:
     if semi_gradient:
-        return stop_gradient(target, reason="TD target")  # type: ignore[no-any-return]
+        return stop_gradient(as_tensor(target), reason="TD target")  # type: ignore[no-any-return]
     return as_tensor(target).named("residual target")
 
 
-def _zero_where(condition: Any, values: Tensor) -> Any:
-    """Choose, where multiplying by 0 would let a NaN or an inf through."""
-    return np.where(condition, 0, values)
+def _floats(values: Any, semi_gradient: bool) -> Value:
+    """Return a Tensor where its gradient is wanted, and else plain values, which are quicker."""
+    if not isinstance(values, Tensor):
+        values = as_operand(values)
+    if semi_gradient and isinstance(values, Tensor):
+        values = values._data
+    return values if values.dtype.kind == "f" else _in_dtype(values, np.dtype(float))
 
 
-def _floats(values: Any) -> Tensor:
-    tensor = as_tensor(values)
-    return tensor if tensor.dtype.kind == "f" else _in_dtype(tensor, np.float64)
+def _in_dtype(values: Any, dtype: np.dtype[Any]) -> Value:
+    values = as_operand(values)
+    if values.dtype.kind not in "fiub":
+        raise DTypeError(f"A target needs real numbers, and got {values!r:.60}.")
+    return values if values.dtype == dtype else values.astype(dtype)
 
 
-def _in_dtype(values: Any, dtype: Any) -> Tensor:
-    """Follow the network's dtype, so that float64 rewards do not widen a float32 graph."""
-    if isinstance(values, Tensor) and values.dtype == dtype:
-        return values
-    return Tensor(values, dtype=dtype)
+def _fitted(caller: str, name: str, given: Any, dtype: np.dtype[Any], next_value: Value) -> Value:
+    values = _in_dtype(given, dtype)
+    if values.ndim:
+        _same_shape(caller, name, values, "next value", next_value)
+    return values
 
 
-def _action_values(caller: str, next_q: Any) -> Tensor:
-    values = _floats(next_q)
+def _action_values(caller: str, next_q: Any, semi_gradient: bool) -> Value:
+    values = _floats(next_q, semi_gradient)
     if not values.ndim or not values.shape[-1]:
         raise ShapeError(
             f"{caller} needs a value for each action along the last axis, and got shape "
@@ -222,25 +231,22 @@ def _action_values(caller: str, next_q: Any) -> Tensor:
     return values
 
 
-def _steps(caller: str, rewards: Any, values: Any, terminated: Any, truncated: Any) -> Any:
-    """Return rewards, values and both flags in one shape, the last step marked as truncated."""
-    values = _floats(values)
+def _steps(caller: str, rewards: Any, values: Value, terminated: Any, truncated: Any) -> Value:
+    """Return the rewards and both flags in the shape of the values, the last step as truncated."""
     rewards = _in_dtype(rewards, values.dtype)
-    _same_shape(caller, "rewards", rewards, "next_values", values)
+    _same_shape(caller, "reward", rewards, "next value", values)
     if not values.ndim or not len(values):
         raise ShapeError(f"{caller} needs one or more steps, and got shape {values.shape}.")
     last = np.zeros(values.shape, bool)
     last[-1] = True
-    flags = []
-    for name, given in (("terminated", terminated), ("truncated", truncated)):
-        flag = as_tensor(given)
-        if flag.ndim:
-            _same_shape(caller, name, flag, "next_values", values)
-        flags.append(np.broadcast_to(flag != 0, values.shape))
-    return rewards, values, flags[0], flags[1] | last
+    terminated, truncated = (
+        np.broadcast_to(_fitted(caller, name, flags, last.dtype, values) != 0, values.shape)
+        for name, flags in (("terminated flag", terminated), ("truncated flag", truncated))
+    )
+    return rewards, terminated, truncated | last
 
 
-def _same_shape(caller: str, name: str, a: Tensor, other: str, b: Tensor) -> None:
+def _same_shape(caller: str, name: str, a: Value, other: str, b: Value) -> None:
     if a.shape == b.shape:
         return
     advice = "They must be the same."
@@ -248,7 +254,7 @@ def _same_shape(caller: str, name: str, a: Tensor, other: str, b: Tensor) -> Non
         if longer.shape == (*shorter.shape, 1):
             both = np.broadcast_shapes(a.shape, b.shape)
             index = ", ".join([*":" * shorter.ndim, "0"])
-            advice = f"They would broadcast to {both}. Use {label.replace(' ', '_')}[{index}]."
+            advice = f"They would broadcast to {both}. Index the {label} with [{index}]."
     raise ShapeError(
         f"{caller} got a {name} of shape {a.shape} and a {other} of shape {b.shape}. {advice}"
     )

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tinygrad_rl as tg
+from tinygrad_rl import rl
+
+
+def test_the_next_state_survives_the_end_of_its_episode():
+    replay = rl.ReplayBuffer(10, n_step=3)
+    replay.add(1, 0, 0.0, 2, True)
+    replay.add(0, 0, 0.0, 1, False)
+    assert replay[0].next_state == 2
+    assert replay.batch(np.arange(2)).next_states.tolist() == [2, 1]
+
+
+def test_a_reused_array_is_copied():
+    replay, state = rl.ReplayBuffer(10), np.zeros(1)
+    replay.add(state, 0, 0.0, state + 1, False)
+    state += 5
+    assert (replay[0].state, replay[0].next_state) == (0, 1)
+
+
+def test_whole_first_states_do_not_round_later_ones():
+    replay = rl.ReplayBuffer(10)
+    replay.add([0], 0, 0, [1], False)
+    assert replay[0].state == 0
+    replay.add([0.5], 0, 0.25, [1], False)
+    assert (replay[1].state, replay[1].reward) == (0.5, 0.25)
+
+
+@given(st.integers(0, 1000), st.integers(1, 20), st.integers(1, 5), st.integers(1, 60))
+def test_runs_equal_their_definition_however_the_buffer_wraps(seed, capacity, n, count):
+    rng = np.random.default_rng(seed)
+    rewards, (terminated, truncated, exploring) = (
+        rng.normal(size=count),
+        rng.random((3, count)) < 0.2,
+    )
+    replay = rl.ReplayBuffer(capacity, n_step=n, discount=0.5)
+    for t in range(count):
+        replay.add([t], t, rewards[t], [t + 0.5], terminated[t], truncated[t], exploring[t])
+        if rng.random() < 0.2:
+            replay.sample(1, rng)
+    restored = rl.ReplayBuffer(capacity, n_step=n, discount=0.5)
+    restored.load_state_dict(replay.state_dict())
+    np.testing.assert_equal(restored.sample(9, 0), replay.sample(9, 0))
+
+    batch = replay.batch(np.arange(len(replay)))
+    assert batch.actions.tolist() == list(range(count))[-capacity:]
+    for _, first, total, following, ended, discount in zip(*batch, strict=True):
+        last = first
+        while last < min(first + n, count) - 1 and not (
+            terminated[last] or truncated[last] or exploring[last + 1]
+        ):
+            last += 1
+        assert total == pytest.approx(
+            sum(0.5**k * r for k, r in enumerate(rewards[first : last + 1]))
+        )
+        assert (following, ended, discount) == (
+            last + 0.5,
+            terminated[last],
+            0.5 ** (last - first + 1),
+        )
+
+
+def test_sampling_is_uniform_and_a_large_capacity_costs_nothing():
+    replay = rl.ReplayBuffer(10**12)
+    for action in range(4):
+        replay.add([0.0], action, 0.0, [0.0], False)
+    counts = np.bincount(replay.sample((40, 100), 0).actions.ravel())
+    assert len(counts) == 4 and abs(counts - 1000).max() < 120
+
+
+def test_bad_use_is_refused():
+    replay = rl.ReplayBuffer(10)
+    with pytest.raises(tg.ArgumentError, match="empty"):
+        replay.sample(1, 0)
+    replay.add([0.0], 0, 0.0, [0.0], False)
+    with pytest.raises(tg.ShapeError, match=r"\(1,\).*\(2,\)"):
+        replay.add([0.0, 1.0], 0, 0.0, [0.0, 1.0], False)
+    assert len(replay) == 1

@@ -1,0 +1,71 @@
+"""Small environments whose right answers can be worked out by hand."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Corridor(gymnasium.Env):
+    """Action 6 moves right, and 5 stays. Each step costs 1. It edits its one observation array."""
+
+    def __init__(self, length=4, limit=20):
+        self.length, self.limit = length, limit
+        self.observation_space = spaces.Box(0, length, (1,), np.float32)
+        self.action_space = spaces.Discrete(2, start=5)
+        self.place = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place[:], self.time = 0, 0
+        return self.place, {}
+
+    def step(self, action):
+        assert action in (5, 6)
+        self.place += action - 5
+        self.time += 1
+        return self.place, -1.0, self.place[0] == self.length, self.time == self.limit, {}
+
+
+class Quiz(gymnasium.Env):
+    """One step: a random observation is shown, and the action ``answer(observation)`` earns 1."""
+
+    action_space = spaces.Discrete(2, start=-1)
+
+    def __init__(self, space, answer):
+        self.observation_space, self.answer = space, answer
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        self.shown = self.observation_space.sample()
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, float(action + 1 == self.answer(self.shown)), True, False, {}
+
+
+class Faulty(gymnasium.Wrapper):
+    """A corridor whose tenth step gives a chosen observation or reward."""
+
+    def __init__(self, **fault):
+        super().__init__(Corridor())
+        self.fault, self.count = fault, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.count += 1
+        fault = self.fault if self.count == 10 else {}
+        return fault.get("observation", observation), fault.get("reward", reward), *rest
+
+
+#: Settings under which these are learned in a few hundred steps.
+QUICK = {
+    "hidden": (16,),
+    "lr": 0.02,
+    "warmup": 64,
+    "batch_size": 32,
+    "train_every": 16,
+    "updates": 8,
+    "target_rate": 0.2,
+    "schedule_steps": 600,
+    "evaluations": 3,
+}
