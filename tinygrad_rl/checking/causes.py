@@ -29,6 +29,13 @@ class Cause(NamedTuple):
     kind: str | None
     text: str
     node: Tensor | None = None
+    #: The user's file and line that made the node.
+    line: str | None = None
+
+    @property
+    def may_be_a_rule(self) -> bool:
+        """Whether, at second order, a rule that goes wrong on Tensors would look like this."""
+        return self.kind == "cut" or self.text == ILL_CONDITIONED
 
 
 class _Reading(NamedTuple):
@@ -65,6 +72,10 @@ def _outline(readings: list[_Reading]) -> list[Any]:
     return [(r.node.op and r.node.op.name, np.shape(r.value)) for r in readings]
 
 
+def _finite(values: Value) -> Value:
+    return np.where(np.isfinite(values), values, 0)[()]
+
+
 def _name(node: Tensor) -> str:
     return node.op.name if node.op else "the result"
 
@@ -73,7 +84,7 @@ def cause_of(comparison: Comparison, mismatch: Mismatch) -> Cause | None:
     """Return what explains a mismatch, or None if nothing but a wrong rule could."""
     line = comparison.line(np.array([mismatch.position]))
     places = offsets(mismatch.estimate.step, line.size)
-    runs = [comparison.run_at(line, t) for t in (0, *places)]
+    runs = [comparison.run_at(line, t, with_lines=not t) for t in (0, *places)]
     graphs = [_readings(run) for run in runs if run is not None]
     if (
         runs[0] is None
@@ -85,8 +96,10 @@ def cause_of(comparison: Comparison, mismatch: Mismatch) -> Cause | None:
     moving: list[tuple[_Reading, Value]] = []
     largest = 0.0
     for reading, *others in zip(*graphs, strict=True):
+        if all(other.value is reading.value for other in others):
+            continue
         value = np.asarray(reading.value, np.float64)
-        changes = [np.nan_to_num(other.value - value, posinf=0, neginf=0) for other in others]
+        changes = [_finite(other.value - value) for other in others]
         found = slopes_from(changes, places)
         if not np.any(found.outer):
             continue
@@ -101,17 +114,19 @@ def cause_of(comparison: Comparison, mismatch: Mismatch) -> Cause | None:
             return Cause(None, f"a kink inside, at {_name(reading.node)}")
         moving.append((reading, found.slope))
 
-    root = runs[0].root
+    root, lines = runs[0].root, runs[0].lines
     grads = backpropagate(root, mismatch.claim.seed[()], within=_float_nodes(root))
     gap = abs(mismatch.actual - mismatch.expected)
     if not math.isfinite(gap):
-        return _source_of_inf(root, grads)
+        return _source_of_inf(root, grads, lines)
 
     def flow(node: Any, slope: Value) -> Value:
-        return np.nan_to_num(grads.get(node, 0) * slope) if isinstance(node, Tensor) else 0
+        return _finite(grads.get(node, 0) * slope) if isinstance(node, Tensor) else 0
 
     paths = [np.sum(np.abs(flow(r.node, slope))) for r, slope in moving if not r.is_constant]
-    if gap <= comparison.rtol * max(paths, default=0):  # large terms cancel in the gradient
+    recorded = sum(np.sum(flow(root, slope)) for r, slope in moving[-1:] if r.value is root._data)
+    # Large terms cancel in the gradient, or a rule rounds otherwise on Tensors than on arrays.
+    if min(gap, abs(recorded - mismatch.actual)) <= comparison.rtol * max(paths, default=0):
         return Cause(None, ILL_CONDITIONED)
 
     held = Comparison(with_constants_held(comparison.subject), comparison.rng, comparison.rtol)
@@ -124,7 +139,10 @@ def cause_of(comparison: Comparison, mismatch: Mismatch) -> Cause | None:
         return float(abs(np.sum(flow(source, entry[1])))) if known else 0.1 * gap
 
     cuts = [entry for entry in moving if entry[0].is_constant]
-    return _cut(max(cuts, key=weight)[0] if cuts else None)
+    cause = _cut(max(cuts, key=weight)[0] if cuts else None)
+    return cause._replace(
+        line=lines.get(cause.node) if cause.node is not None and cause.node.op else None
+    )
 
 
 def _float_nodes(root: Tensor) -> set[Tensor]:
@@ -155,8 +173,8 @@ def _cut(reading: _Reading | None) -> Cause:
     return Cause("cut", f"{text} {_HOLD}", node)
 
 
-def _source_of_inf(root: Tensor, grads: dict[Tensor, Value]) -> Cause:
-    """Name the last operation whose slope is the first to be inf or NaN on the way back."""
+def _source_of_inf(root: Tensor, grads: dict[Tensor, Value], lines: dict[Tensor, str]) -> Cause:
+    """Name the first operation on the way back that turns a finite gradient into inf or NaN."""
 
     def broken(node: Tensor) -> Value:
         return ~np.isfinite(grads.get(node, 0))
@@ -169,4 +187,4 @@ def _source_of_inf(root: Tensor, grads: dict[Tensor, Value]) -> Cause:
     if node.op is not None and node.op.kind == "custom":
         advice += ", or declare it elementwise=True if np.where discards those elements"
     text = f"The slope of {_name(node)} is inf or NaN here, although the whole has a finite one."
-    return Cause("not finite", f"{text} {advice}.", node)
+    return Cause("not finite", f"{text} {advice}.", node, lines.get(node))

@@ -1,31 +1,29 @@
-"""``check_grad``: its arguments, and the verdict."""
+"""``check_grad``: compare each order, find the cause of a mismatch, and report."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.checking.arguments import subject_of
 from tinygrad_rl.checking.causes import Cause, cause_of
 from tinygrad_rl.checking.comparison import Comparison, Mismatch
 from tinygrad_rl.checking.report import Fault, Report, Skip, at_order
 from tinygrad_rl.checking.rules import RTOL, rule_without_derivative, wrong_rules
 from tinygrad_rl.checking.subject import (
     Subject,
-    Variable,
     element_name,
     gradient_of,
     with_constants_held,
 )
-from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import dependents_of
-from tinygrad_rl.core.structure import leaves_of, rebuilt
 from tinygrad_rl.errors import ArgumentError, UnsupportedError
-from tinygrad_rl.ops.operands import real_array
 
+_UNEXPLAINED = Cause("unexplained", "The gradient is wrong, but no single rule could be blamed.")
 _ON_TENSORS = (
     "cannot be differentiated again. Write it with NumPy functions of g, out and the inputs, "
     "which are Tensors at second order: no .data, .item() or np.asarray."
@@ -61,79 +59,8 @@ def check_grad(
         raise ArgumentError(f"rtol must lie between 0 and 1, and got {rtol!r}.")
     report = Report(order)
     with np.errstate(all="ignore"):
-        _check(_subject(f, arrays, wrt), report, hold_detached, rtol, np.random.default_rng(seed))
+        _check(subject_of(f, arrays, wrt), report, hold_detached, rtol, np.random.default_rng(seed))
     return report.or_raise()
-
-
-def _subject(f: Callable[..., Any], arrays: Sequence[Any], wrt: Any) -> Subject:
-    if isinstance(f, Tensor) or not callable(f):
-        raise ArgumentError(
-            f"check_grad needs a function to call again and again, and got a {type(f).__name__}. "
-            "Write check_grad(lambda: loss(net), wrt=net.parameters())."
-        )
-    arguments = [
-        Variable(label, real_array(x.data if isinstance(x, Tensor) else x, np.float64))
-        for name, array in zip(_argument_names(f, len(arrays)), arrays, strict=True)
-        for label, x in _labelled(name, array)
-    ]
-    variables = arguments + _weights(wrt)
-    if not variables:
-        raise ArgumentError(
-            "check_grad has nothing to differentiate by. Give arrays for f, or wrt= with at least "
-            "one Parameter that is not frozen."
-        )
-
-    def function(leaves: Sequence[Tensor]) -> Tensor:
-        remaining = iter(leaves)
-        result = f(*[rebuilt(array, remaining) for array in arrays])
-        if result is None:
-            raise ArgumentError("The function returned None. Return a number or an array.")
-        parts = [as_tensor(part) for part in leaves_of(result)]
-        return parts[0] if len(parts) == 1 else as_tensor(np.concatenate(parts, axis=None))
-
-    return Subject(function, variables)
-
-
-def _argument_names(f: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(f).parameters.values())
-    except (TypeError, ValueError):  # some of NumPy's functions do not tell
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    if len(names) >= count:
-        return names[:count]
-    return ["x"] if count == 1 else [f"x{k}" for k in range(count)]
-
-
-def _labelled(label: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the arrays in an argument, each with its path: params['w']."""
-    leaves = leaves_of(value)
-    if len(leaves) == 1 and leaves[0] is value:
-        yield label, value
-        return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _labelled(f"{label}[{key!r}]", item)
-
-
-def _weights(wrt: Any) -> list[Variable]:
-    if hasattr(wrt, "parameters"):
-        wrt = wrt.parameters()
-    given = wrt if isinstance(wrt, Iterable) and not isinstance(wrt, Tensor) else [wrt]
-    entries = given.items() if isinstance(given, Mapping) else ((None, x) for x in given)
-    labels: dict[Tensor, str] = {}
-    taken: set[str] = set()
-    for k, (key, leaf) in enumerate([] if wrt is None else entries):
-        if not isinstance(leaf, Tensor) or leaf.op is not None:
-            got = "a computed Tensor" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
-            raise ArgumentError(
-                f"wrt takes Parameters and other leaf Tensors, and got {got}. Pass plain values "
-                "as arguments: check_grad(f, x)."
-            )
-        if leaf.requires_grad and leaf not in labels:
-            label = str(key or leaf.name or f"wrt[{k}]")
-            labels[leaf] = f"wrt[{k}]" if label in taken else label
-            taken.add(label)
-    return [Variable(label, leaf.data, leaf) for leaf, label in labels.items()]
 
 
 def _check(
@@ -190,23 +117,34 @@ def _on_tensors(node: Tensor) -> Cause:
 def _tally(
     comparison: Comparison, report: Report, order: int, culprit: Callable[[], Tensor | None]
 ) -> None:
-    """Add the outcomes of one order to the report, up to the first fault."""
-    subject, root, rtol = comparison.subject, comparison.base.root, comparison.rtol
-    own_faults = wrong_rules(root, rtol=rtol)
-    sampled = functools.cache(lambda: wrong_rules(root, builtins=True, rtol=rtol))
+    """Add the outcomes of one order to the report, up to the first fault.
+
+    ``culprit`` finds a node whose rule goes wrong on Tensors.
+    """
+    subject = comparison.subject
+    test_rules = functools.cache(
+        functools.partial(wrong_rules, comparison.base.root, rtol=comparison.rtol)
+    )
+
+    def blame(mismatch: Mismatch) -> Fault | Cause:
+        """Try the explanations from the cheapest to the dearest."""
+        if faults := test_rules() or test_rules(builtins=True):
+            return faults[0]
+        cause = cause_of(comparison, mismatch)
+        if cause is None:
+            faults = test_rules(builtins=True, sample=None)
+            return faults[0] if faults else _UNEXPLAINED
+        if cause.may_be_a_rule and (node := culprit()) is not None:
+            return _on_tensors(node)
+        return cause
+
     counted = subject.starts[-order]  # the cotangent of order 2 is not one of the user's elements
     checked = 0
-
     for positions, reason, mismatch in comparison.outcomes():
         if mismatch is not None:
-            faults = own_faults or sampled()
-            cause = None if faults else cause_of(comparison, mismatch)
-            if cause is None or cause.kind is not None:
-                if cause is None:
-                    faults = faults or wrong_rules(root, builtins=True, sample=None, rtol=rtol)
-                elif cause.kind == "cut" and (node := culprit()) is not None:
-                    cause = _on_tensors(node)
-                _fail(report, comparison, mismatch, order, faults[0] if faults else cause)
+            cause = blame(mismatch)
+            if isinstance(cause, Fault) or cause.kind is not None:
+                _fail(report, comparison, mismatch, order, cause)
                 return
             reason = cause.text
         positions = positions[positions < counted]
@@ -214,13 +152,12 @@ def _tally(
             checked += len(positions)
         elif len(positions):
             k, element = subject.locate(int(positions.min()))
-            report.add_skip(
-                Skip(subject.variables[k].label, element, len(positions), reason, order)
-            )
+            label = subject.variables[k].label
+            report.add_skip(Skip(label, element, len(positions), reason, order))
 
     report.checked += checked
-    if own_faults:
-        report.fault = own_faults[0]
+    if faults := test_rules():  # a fault that is too small to show beside the rest of the function
+        report.fault = faults[0]
         report.failure = "The gradient of the whole function does not show it at this point."
     elif counted and not checked:
         report.failure = (
@@ -229,11 +166,7 @@ def _tally(
 
 
 def _fail(
-    report: Report,
-    comparison: Comparison,
-    mismatch: Mismatch,
-    order: int,
-    cause: Fault | Cause | None,
+    report: Report, comparison: Comparison, mismatch: Mismatch, order: int, cause: Fault | Cause
 ) -> None:
     subject, output = comparison.subject, mismatch.output
     element = subject.locate(mismatch.position)[1]
@@ -248,11 +181,10 @@ def _fail(
         f"At {element} = {subject.point[mismatch.position]:.6g}, {slope} should be {expected:.7g} "
         f"(finite differences) and is {actual:.7g} (backpropagation)."
     )
-    if not isinstance(cause, Fault):
-        kind, text, node = cause or (
-            None,
-            "The gradient is wrong, and no one rule is at fault.",
-            None,
-        )
-        cause = Fault(kind or "unexplained", text, element, expected, actual, node)
-    report.fault = cause
+    if isinstance(cause, Fault):
+        report.fault = cause
+        return
+    assert cause.kind is not None
+    report.fault = Fault(cause.kind, cause.text, element, expected, actual, cause.node)
+    if cause.line is not None:
+        report.notes.append(f"That {report.fault.operation} is in {cause.line}.")

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,7 +28,10 @@ Positions: TypeAlias = NDArray[np.intp]
 _EFFORT = 3e7
 #: What running one node costs, in elements.
 _NODE_COST = 1000
+#: With more variables than this, neighbours share a probe.
 _MOST_VARIABLES = 16
+#: Results of up to this many elements are kept, to be weighed again by another seed.
+_MOST_REMEMBERED = 2**18
 _NOT_REACHED = "among too many kinks or unsteady points to be tried alone"
 
 
@@ -42,12 +45,15 @@ class Claim:
     noise: float
 
 
-class Line(NamedTuple):
+@dataclass(frozen=True)
+class Line:
     """A direction to move some elements in, and the size of their values."""
 
     positions: Positions
     direction: Array
     size: float
+    #: How the result changed at the distances visited so far.
+    changes: dict[float, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -147,19 +153,24 @@ class Comparison:
         reach = np.maximum(sizes / typical, 1) if typical else 1
         return Line(positions, random_weights(self.rng, sizes.shape) * reach, typical)
 
-    def run_at(self, line: Line, t: float, *, quick: bool = False) -> Run | None:
+    def run_at(self, line: Line, t: float, **how: bool) -> Run | None:
         """Call the function some way along a line. Return None if it is not defined there."""
         point = self.subject.point.copy()
         point[line.positions] += t * line.direction
         try:
-            run = self.subject.run(point, quick=quick)
-        except (ArithmeticError, ValueError):
+            run = self.subject.run(point, **how)
+        except (ArithmeticError, ValueError, AssertionError):
             return None
         return run if run.root.shape == self.value.shape else None
 
     def _changes(self, line: Line, t: float) -> Array:
+        if t in line.changes:
+            return line.changes[t]
         run = self.run_at(line, t, quick=True)
-        return np.where(self.live, np.nan if run is None else run.root._data - self.value, 0)
+        changes = np.where(self.live, np.nan if run is None else run.root._data - self.value, 0)
+        if changes.size <= _MOST_REMEMBERED:
+            line.changes[t] = changes
+        return changes
 
     def _total_change(self, line: Line, seed: Array) -> Callable[[float], float]:
         counted = seed != 0
@@ -267,6 +278,7 @@ class Comparison:
         if verdict.outcome == "right":
             return Outcome(line.positions)
         # One result alone is easier to read, and is free of the other results' rounding.
+        alone = verdict
         for output in self._suspect_outputs(line, verdict):
             seed = np.zeros(self.value.shape)
             seed.flat[output] = 1
@@ -274,8 +286,8 @@ class Comparison:
             if alone.outcome == "wrong" and alone.estimate is not None:
                 mismatch = Mismatch(int(position), claim, alone.estimate, output)
                 return Outcome(line.positions, mismatch=mismatch)
-        if verdict.estimate is None:
-            return Outcome(line.positions, verdict.reason)
+        if verdict.estimate is None or alone.estimate is None:
+            return Outcome(line.positions, verdict.reason or alone.reason)
         mismatch = Mismatch(int(position), self.claim, verdict.estimate, None)
         return Outcome(line.positions, mismatch=mismatch)
 

@@ -15,7 +15,7 @@ from tinygrad_rl.operation import Value
 ROUNDING = 4 * 2.0**-52
 #: The inner step over the outer one. Far from any simple fraction, so that a staircase or a wave
 #: does not look the same from both.
-_RATIO = 0.381966
+_RATIO = (3 - math.sqrt(5)) / 2
 #: An error bar below this share of a slope can tell it from one that is 0.1% off.
 _PRECISE = 1e-4
 #: A slope that only rounding keeps from 0 counts as known if its error bar is below this, over a
@@ -98,12 +98,15 @@ class Estimate:
         """Tell whether the error bar is a small share of the slope."""
         return self.error < share * abs(self.slope)
 
+    @property
+    def is_negligible(self) -> bool:
+        """Whether the error is mere rounding, and too small to matter beside any slope."""
+        return self.scatter <= self.rounding <= _NEGLIGIBLE / max(self.size, 1)
+
     def is_level(self, steepness: float) -> bool:
         """Tell whether the slope is surely 0, next to the slopes around it or to rounding."""
-        if abs(self.slope) > self.error:
-            return False
-        only_rounding = self.scatter <= self.rounding <= _NEGLIGIBLE / max(self.size, 1)
-        return only_rounding or self.error < _PRECISE * max(steepness, self.steepness)
+        small = self.is_negligible or self.error < _PRECISE * max(steepness, self.steepness)
+        return small and abs(self.slope) <= self.error
 
 
 def estimate(change: Callable[[float], float], step: float, size: float, noise: float) -> Estimate:
@@ -127,45 +130,60 @@ class Verdict(NamedTuple):
 def judge(claim: float, estimates: Iterable[Estimate], rtol: float) -> Verdict:
     """Accept a claim once one precise estimate agrees. Refuse it only if all evidence does."""
     seen: list[Estimate] = []
-    precise: list[Estimate] = []
+    against: list[Estimate] = []
     undefined = False
     for found in estimates:
         if not math.isfinite(found.slope + found.scatter):
             undefined = True
             continue
         seen.append(found)
-        # Rounding does not hit the claimed digits by chance, so this needs no allowance for it.
-        if abs(claim - found.slope) + found.scatter < min(rtol, _PRECISE) * abs(found.slope):
-            return Verdict("right", found)
+        # The allowance for rounding is a worst case. Digits that match show that it did not occur.
+        exact = abs(claim - found.slope) + found.scatter < min(rtol, _PRECISE) * abs(found.slope)
         level = found.is_level(seen[0].steepness if found.step < seen[0].step else 0)
-        if (level or found.resolves(_PRECISE)) and found.covers(claim, rtol):
+        if (exact or level or found.resolves(_PRECISE)) and _backs(found, claim, against, rtol):
             return Verdict("right", found)
-        if level or found.resolves(10 * _PRECISE):
-            precise.append(found)
+        if (level or found.resolves(10 * _PRECISE)) and not found.covers(claim, rtol, margin=10):
+            against.append(found)
 
-    against = [found for found in precise if not found.covers(claim, rtol, margin=10)]
     if against:
-        best = against[0]
-        others = [found for found in seen if found is not best]
-        seconded = any(e.covers(best.slope, rtol, 3) and not e.covers(claim, rtol) for e in others)
-        finer = [e for e in others if e.step < best.step and e in precise]
-        disputed = any(e.resolves(0.3) and _prefers(e, claim, best.slope) for e in others) or any(
-            not e.covers(best.slope, 10 * _PRECISE, margin=10) and not _both_level(e, best)
-            for e in finer
-        )
-        if seconded and not disputed:
-            return Verdict("wrong", best)
-    if claim == 0 and seen and not undefined and not any(e.steepness for e in seen):
-        return Verdict("right", seen[0])  # no step changed the result at all
+        if _stands(against[0], claim, seen, rtol) and not _cancels(against[0], claim, seen, rtol):
+            return Verdict("wrong", against[0])
+    elif seen:
+        best = min(seen, key=lambda e: e.error)
+        unmoved = not undefined and not any(e.steepness for e in seen)
+        if (best.is_negligible and best.covers(claim, rtol)) or (unmoved and claim == 0):
+            return Verdict("right", best)
     return Verdict("unknown", reason=_obstacle(seen, undefined))
 
 
-def _prefers(found: Estimate, claim: float, rival: float) -> bool:
-    return found.covers(claim, 0) and not found.covers(rival, 0)
+def _backs(found: Estimate, claim: float, rivals: Sequence[Estimate], rtol: float) -> bool:
+    """Tell whether an estimate agrees with a claim, and could tell it from the rival slopes."""
+    return found.covers(claim, rtol) and not any(found.covers(e.slope, 0) for e in rivals)
 
 
-def _both_level(a: Estimate, b: Estimate) -> bool:
-    return abs(a.slope) <= a.error and abs(b.slope) <= b.error
+def _stands(refutation: Estimate, claim: float, seen: Sequence[Estimate], rtol: float) -> bool:
+    """Tell whether another step size bears a refutation out, and none speaks against it."""
+    slope, others = refutation.slope, [e for e in seen if e is not refutation]
+    if any(e.resolves(0.3) and _backs(e, claim, [refutation], 0) for e in others):
+        return False
+    finer = [e for e in others if e.step < refutation.step]
+    sharp = [e for e in finer if e.is_level(0) or e.resolves(10 * _PRECISE)]
+    if any(
+        abs(e.slope - slope) > 10 * (e.error + refutation.error) + rtol * abs(slope) for e in sharp
+    ):
+        return False
+    return any(e.covers(slope, rtol, margin=3) and not e.covers(claim, rtol) for e in others)
+
+
+def _cancels(refutation: Estimate, claim: float, seen: Sequence[Estimate], rtol: float) -> bool:
+    """Tell whether digits that a formula loses out of our sight could explain a tiny gap."""
+    gap, size = abs(claim - refutation.slope), refutation.size
+    if 0 < size < refutation.step:  # in a rule near 0, as in (cos(x) − sinc(x)) / x
+        return gap < rtol * max(e.steepness for e in seen)
+    # In a value far out on a tail, as in x · (1 + erf(x)).
+    coarser = [e for e in seen if refutation.step < e.step < size]
+    wild = any(e.covers(claim, rtol) and not e.resolves(0.3) for e in coarser)
+    return wild and gap < 1000 * ROUNDING
 
 
 def _obstacle(seen: Sequence[Estimate], undefined: bool) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tinygrad_rl.checking.causes import cause_of
 from tinygrad_rl.checking.comparison import Comparison, Mismatch, random_weights
 from tinygrad_rl.checking.report import Fault
 from tinygrad_rl.checking.subject import Subject, Variable, element_name, gradient_of, has_rule
@@ -45,9 +46,10 @@ def rule_without_derivative(root: Tensor, rtol: float) -> Tensor | None:
         first = _compare(node, live, rtol)
         try:
             subject = gradient_of(first.subject, first.claim.seed, first.live)
-            if _first_mismatch(Comparison(subject, first.rng, rtol)):
-                return node
+            mismatch = _first_mismatch(second := Comparison(subject, first.rng, rtol))
         except UnsupportedError:
+            return node
+        if mismatch and (cause := cause_of(second, mismatch)) and cause.may_be_a_rule:
             return node
     return None
 

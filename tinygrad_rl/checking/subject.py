@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
+import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -20,6 +22,7 @@ Array: TypeAlias = NDArray[np.float64]
 Function: TypeAlias = Callable[[Sequence[Tensor]], Tensor]
 
 _FLOAT64 = np.dtype(np.float64)
+_LIBRARIES = ("tinygrad_rl", "numpy")
 
 
 def element_name(label: str, shape: tuple[int, ...], position: int) -> str:
@@ -43,6 +46,8 @@ class Run(NamedTuple):
 
     root: Tensor
     leaves: Sequence[Tensor]
+    #: If asked for: the user's file and line that made each node.
+    lines: dict[Tensor, str]
 
 
 class Subject:
@@ -55,7 +60,7 @@ class Subject:
         self.function, self.quick, self.variables = function, quick or function, variables
         self.point: Array = flatten([x.value for x in variables])
         self.starts = [0, *itertools.accumulate(x.value.size for x in variables)]
-        #: The leaves of ``variables`` that an operation has read.
+        #: Holds each leaf of ``variables`` once an operation has read it.
         self.used: set[Tensor] = set()
         self._held: list[Tensor] = []
         self._generators: dict[int, tuple[Any, Any]] = {}
@@ -66,36 +71,40 @@ class Subject:
         variable = self.variables[k]
         return k, element_name(variable.label, variable.value.shape, position - self.starts[k])
 
-    def run(self, point: Array, *, quick: bool = False) -> Run:
+    def run(self, point: Array, *, quick: bool = False, with_lines: bool = False) -> Run:
         """Call the function at a point. Afterwards, every leaf that it read is as it was."""
         before = {
             x.leaf: (x.leaf._data, x.leaf._grad) for x in self.variables if x.leaf is not None
         }
+        weights = set(before)
         turns = itertools.count()
+        lines: dict[Tensor, str] = {}
 
         def handle(op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
             for x in operands:
                 if isinstance(x, Tensor) and x.op is None:
-                    if x in before:
+                    if x in weights:
                         self.used.add(x)
-                    elif x.requires_grad or isinstance(x, Parameter):
+                    elif x not in before and (x.requires_grad or isinstance(x, Parameter)):
                         before[x] = (x._data, x._grad)
             if op.kind == "random" or (op is stop_gradient and params["reason"] == "TD target"):
                 return self._hold(next(turns), op, operands, params)
             if op is cast and params["dtype"].kind == "f":
                 return apply(cast, operands, {"dtype": _FLOAT64})
-            return apply(op, tuple(map(_widened, operands)), params)
+            node = apply(op, tuple(map(_widened, operands)), params)
+            if with_lines:
+                lines[node] = _users_line()
+            return node
 
         try:
             leaves = [self._leaf(k, point) for k in range(len(self.variables))]
             with enable_grad(), intercept(handle):
                 root = (self.quick if quick else self.function)(leaves)
-            # A weight gets its old value back below, so the result cannot be the weight itself.
-            return Run(Tensor(root) if root in before else root, leaves)
+                # A weight gets its old value back below, so the result cannot be that very node.
+                return Run(Tensor(root) if root in weights else root, leaves, lines)
         finally:
             for leaf, (data, grad) in before.items():
                 leaf._data, leaf._grad = data, grad
-            self.used &= {x.leaf for x in self.variables}
 
     def _leaf(self, k: int, point: Array) -> Tensor:
         variable = self.variables[k]
@@ -114,6 +123,14 @@ class Subject:
                 params = {**params, "rng": pair[1]}
             self._held.append(apply(op, operands, params))
         return self._held[turn]
+
+
+def _users_line() -> str:
+    """Return the innermost place on the call stack that is the user's own code."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}"
 
 
 def _widened(operand: Value) -> Value:
@@ -137,7 +154,7 @@ def has_rule(node: Tensor, position: int) -> bool:
 
 def with_constants_held(subject: Subject) -> Subject:
     """Return the function that backpropagation sees: the recorded graph, with every cut fixed."""
-    root, recorded = subject.run(subject.point)
+    root, recorded, _ = subject.run(subject.point)
     moving = dependents_of(root, recorded)
     nodes = [node for node in nodes_of(root) if node in moving and node.op is not None]
 

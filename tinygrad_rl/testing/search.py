@@ -10,7 +10,7 @@ from hypothesis.errors import NoSuchExample
 
 from tinygrad_rl.checking import Report, check_grad
 from tinygrad_rl.checking.rules import RTOL
-from tinygrad_rl.errors import ArgumentError, GradientError, ShapeError
+from tinygrad_rl.errors import ArgumentError, GradientError
 from tinygrad_rl.ops.shapes import Shape
 from tinygrad_rl.testing.values import DOMAIN, Domain, arrays, broadcastable_shapes, is_bounds
 
@@ -26,7 +26,7 @@ def check_op(
     order: int = 1,
     hold_detached: bool = False,
     rtol: float = RTOL,
-    max_examples: int = 100,
+    max_examples: int = 200,
     seed: int = 0,
 ) -> Report:
     """Check the gradient of f at many inputs, and shrink a failure to the simplest one.
@@ -51,10 +51,10 @@ def check_op(
             return check_grad(f, *inputs, order=order, hold_detached=hold_detached, rtol=rtol)
         except GradientError as error:
             return error.report  # type: ignore[attr-defined, no-any-return]
-        except (ShapeError, IndexError) as error:
+        except (ValueError, TypeError, IndexError) as error:
             error.add_note(
-                f"check_op tried the shapes {[x.shape for x in inputs]}. Say which ones the "
-                "function takes, as in shapes=[(2, 3), (3,)]."
+                f"check_op tried the shapes {[x.shape for x in inputs]}. If the function needs "
+                "others, give them, as in shapes=[(2, 3), (3,)]."
             )
             raise
 
@@ -87,7 +87,7 @@ def _inputs(count: int, domain: Any, shapes: Shapes | None) -> st.SearchStrategy
     several = isinstance(domain, (list, tuple)) and not is_bounds(domain)
     domains = domain if several else [domain] * count
     if shapes is None:
-        shapes = broadcastable_shapes(count, max_dims=2)
+        shapes = broadcastable_shapes(count, max_dims=2, max_side=4)
     elif count == 1 and isinstance(shapes, tuple) and all(type(n) is int for n in shapes):
         shapes = [shapes]
 

@@ -1,0 +1,85 @@
+"""Turns the arguments of ``check_grad`` into one function of named variables."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.checking.subject import Subject, Variable
+from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.core.structure import leaves_of, rebuilt
+from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.ops.operands import real_array
+
+
+def subject_of(f: Callable[..., Any], arrays: Sequence[Any], wrt: Any) -> Subject:
+    """Return f as a function of its arrays and of the tracked leaves in ``wrt``."""
+    if isinstance(f, Tensor) or not callable(f):
+        raise ArgumentError(
+            f"check_grad needs a function to call again and again, and got a {type(f).__name__}. "
+            "Write check_grad(lambda: loss(net), wrt=net.parameters())."
+        )
+    arguments = [
+        Variable(label, real_array(x.data if isinstance(x, Tensor) else x, np.float64))
+        for name, array in zip(_argument_names(f, len(arrays)), arrays, strict=True)
+        for label, x in _labelled(name, array)
+    ]
+    variables = arguments + _weights(wrt)
+    if not variables:
+        raise ArgumentError(
+            "check_grad has nothing to differentiate by. Give arrays for f, or wrt= with at least "
+            "one Parameter that is not frozen."
+        )
+
+    def function(leaves: Sequence[Tensor]) -> Tensor:
+        remaining = iter(leaves)
+        result = f(*[rebuilt(array, remaining) for array in arrays])
+        if result is None:
+            raise ArgumentError("The function returned None. Return a number or an array.")
+        parts = [as_tensor(part) for part in leaves_of(result)]
+        return parts[0] if len(parts) == 1 else as_tensor(np.concatenate(parts, axis=None))
+
+    return Subject(function, variables)
+
+
+def _argument_names(f: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(f).parameters.values())
+    except (TypeError, ValueError):  # some of NumPy's functions do not tell
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if len(names) >= count:
+        return names[:count]
+    return ["x"] if count == 1 else [f"x{k}" for k in range(count)]
+
+
+def _labelled(label: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the arrays in an argument, each with its path: params['w']."""
+    leaves = leaves_of(value)
+    if len(leaves) == 1 and leaves[0] is value:
+        yield label, value
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _labelled(f"{label}[{key!r}]", item)
+
+
+def _weights(wrt: Any) -> list[Variable]:
+    if hasattr(wrt, "parameters"):
+        wrt = wrt.parameters()
+    given = wrt if isinstance(wrt, Iterable) and not isinstance(wrt, Tensor) else [wrt]
+    entries = given.items() if isinstance(given, Mapping) else ((None, x) for x in given)
+    labels: dict[Tensor, str] = {}
+    taken: set[str] = set()
+    for k, (key, leaf) in enumerate([] if wrt is None else entries):
+        if not isinstance(leaf, Tensor) or leaf.op is not None:
+            got = "a computed Tensor" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
+            raise ArgumentError(
+                f"wrt takes Parameters and other leaf Tensors, and got {got}. Pass plain values "
+                "as arguments: check_grad(f, x)."
+            )
+        if leaf.requires_grad and leaf not in labels:
+            label = str(key or leaf.name or f"wrt[{k}]")
+            labels[leaf] = f"wrt[{k}]" if label in taken else label
+            taken.add(label)
+    return [Variable(label, leaf.data, leaf) for leaf, label in labels.items()]
