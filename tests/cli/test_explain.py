@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,3 +189,13 @@ def test_a_closed_pipe_ends_quietly():
 def test_no_command_prints_help(capsys):
     assert main([]) == 0
     assert "explain" in capsys.readouterr().out
+
+
+def test_the_manuals_commands_run_and_print_what_it_shows(explain, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    assert f"$ tinygrad-rl explain\n{explain()}```" in page
+    commands = re.findall(r"(?m)^tinygrad-rl explain (?!.*--checkpoint)([^>\n]*)", page)
+    assert len(commands) == 5
+    for command in commands:
+        assert "finite differences" in explain(*command.split())

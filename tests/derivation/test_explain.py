@@ -102,6 +102,12 @@ def test_with_no_names_every_node_is_a_stop_and_is_defined():
     assert "v_1 = x² = 0.25" in lines_of(d)
 
 
+def test_the_variable_may_be_a_copy_of_what_the_output_is_picked_from():
+    x = tg.Tensor([1.0, 2.0], requires_grad=True)
+    backward = (x * x)[::-1]
+    assert [tg.explain(backward[0], (backward, k)).value for k in (0, 1)] == [1, 0]
+
+
 def test_a_network_called_twice_numbers_its_calls():
     net = reference_network()
     q, later = net([1.0, 0.5])[0], net([0.2, 1.0])[0]
@@ -201,6 +207,16 @@ def test_a_kink_is_named_and_gets_neither_tick_nor_cross(f, dtype):
 def test_a_point_close_to_a_kink_gets_a_tick(near):
     x = tg.Tensor(near, requires_grad=True)
     assert tg.explain(tg.relu(x), x).finite_differences.agrees
+
+
+def test_a_flat_point_of_a_cubic_gets_a_tick():
+    x = tg.Tensor(0.0, requires_grad=True)
+    assert tg.explain(x**3, x).finite_differences.agrees
+
+
+def test_a_function_too_fast_for_the_step_gets_no_cross():
+    x = tg.Tensor(0.3, requires_grad=True)
+    assert tg.explain(np.sin(1e12 * x), x).finite_differences.agrees is not False
 
 
 def test_a_gradient_that_float32_rounds_away_is_not_confirmed():

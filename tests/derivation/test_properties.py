@@ -204,3 +204,10 @@ def test_a_search_past_its_budget_says_so_and_keeps_the_value_and_the_total():
     assert cut.value == pytest.approx(whole.value, rel=1e-12)
     assert sum(path.value for path in cut.paths) + cut.remainder == pytest.approx(whole.value)
     assert cut.headline == whole.headline
+
+
+def test_slopes_kept_from_one_example_do_not_pass_for_a_formula_of_all():
+    net, x = nn.MLP([3, 30, 30, 30, 2], "tanh", dtype=np.float64, rng=0), np.full((20, 3), 1e-6)
+    x[7] = 1
+    d = Derivation(ElementGraph(net(x).sum()), "w_111", budget=100)
+    assert not d.complete and "⁽⁸⁾" not in d.text().partition("Multiplied out")[0]

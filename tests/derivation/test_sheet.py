@@ -95,7 +95,12 @@ def test_a_large_network_shows_the_weights_that_change_most_or_those_asked_for()
     sheet = tg.explain_step(loss, opt, weights=3)
     changes = np.concatenate([abs(sheet.new[p] - p.data).ravel() for p in net.parameters()])
     assert sorted(abs(row.change) for row in sheet.rows) == pytest.approx(np.sort(changes)[-3:])
-    assert "These 3 of 241 weights change most." in sheet.text()
+    for line in (
+        "These 3 of 241 weights",
+        "y_1 = relu(z_1) = (",
+        "δ_1j = relu'(z_1j) · w_2j1 · δ_21",
+    ):
+        assert line in sheet.text()
     asked = tg.explain_step(loss, opt, weights=["b21", (net.layers[0].weight, (9, 0))])
     assert [row.name for row in asked.rows] == ["b_21", "w_1_10_1"]
 

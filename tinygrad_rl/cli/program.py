@@ -1,8 +1,6 @@
 """What all subcommands share: the parser, the exit codes and the console."""
 
 import argparse
-import importlib
-import importlib.util
 import io
 import os
 import re
@@ -10,11 +8,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from tinygrad_rl.cli import evaluate, explain, train
 from tinygrad_rl.derivation.layout import for_console
 from tinygrad_rl.errors import ArgumentError, TinygradError
 
 #: The modules of this package that each add one subcommand, by ``register(commands)``.
-COMMANDS = ("explain", "train", "evaluate")
+COMMANDS = (explain, train, evaluate)
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,8 +33,8 @@ class Parser(argparse.ArgumentParser):
 def _parser() -> Parser:
     parser = Parser(prog="tinygrad-rl", description="The autodiff engine that shows its work.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name in COMMANDS:
-        importlib.import_module(f"tinygrad_rl.cli.{name}").register(commands)
+    for command in COMMANDS:
+        command.register(commands)
     parser.set_defaults(run=lambda arguments: parser.print_help())
     return parser
 

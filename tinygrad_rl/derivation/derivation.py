@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.core import Tensor, as_tensor, seed_for
 from tinygrad_rl.derivation.differences import Check, agree, finite_differences
 from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
 from tinygrad_rl.derivation.factors import definition
@@ -66,7 +66,8 @@ def explain(
 
 
 def require_graph(root: Tensor) -> None:
-    """Refuse an output that recorded nothing, where a gradient of 0 would mislead."""
+    """Refuse an output of several numbers, and one with no graph, where a 0 would mislead."""
+    seed_for(root)
     if not root.requires_grad and root.stopped in (None, "no_grad"):
         raise NoGraphError(
             "There is nothing to derive: the output recorded no graph. Compute it from a Parameter "
@@ -92,7 +93,7 @@ class Derivation(Worked):
     ) -> None:
         if not isinstance(paths, (int, np.integer)) or paths < 1:
             raise ArgumentError(f"paths must be a whole number from 1 up, and got {paths!r}.")
-        self.graph, self.output = graph, graph.output
+        self.graph = graph
         require_graph(graph.root)
         self.variable = graph.find(variable)
         node = self.variable.stop.node
@@ -105,6 +106,7 @@ class Derivation(Worked):
         self._routes = routes = Routes(graph, self.variable, budget)
         if min(paths, routes.count) > MOST_PATHS:
             raise LimitError(f"At most {MOST_PATHS:,} paths can be listed, and got paths={paths}.")
+        self.output = routes.output
         #: The sum over all paths of the product of their factors.
         self.value = routes.total
         #: The largest paths, by size.

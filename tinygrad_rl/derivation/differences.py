@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.stops import Element
 from tinygrad_rl.ops.elementwise import cast
 
-_STEPS = (1e-6, 1e-4, 1e-8, 1e-10)
+_USUAL_STEP, _OTHER_STEPS = 1e-6, (1e-4, 1e-8, 1e-10)
+_ROUNDING = 8 * float(np.finfo(float).eps)
+_AT_A_KINK = "cannot judge: {} has no derivative at this point"
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,6 @@ class Check:
     value: float
     agrees: bool | None
     remark: str = ""
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, (np.ndarray, np.floating)) and value.dtype.kind == "f"
 
 
 @np.errstate(all="ignore")
@@ -56,10 +54,17 @@ def agree(a: float, b: float, tolerance: float) -> bool:
     return a == b or (math.isnan(a) and math.isnan(b))
 
 
-def _output_after(graph: ElementGraph, variable: Element, step: float) -> tuple[float, float]:
-    """Return the output after a step, and the rounding error that it may hold."""
-    output: float = rerun(graph, variable, step).get(graph.root, graph.root._data).item()
-    return output, 8 * float(np.finfo(float).eps) * abs(output)
+class _Estimate(NamedTuple):
+    slope: float
+    #: The most that the rounding of the output can have added to the slope.
+    noise: float
+
+
+def _estimate(graph: ElementGraph, variable: Element, step: float) -> _Estimate:
+    root = graph.root
+    runs = (rerun(graph, variable, h) for h in (-step, step))
+    low, high = (values[root].item() if root in values else 0.0 for values in runs)
+    return _Estimate((high - low) / (2 * step), _ROUNDING * abs(high) / step)
 
 
 def _in_float64(graph: ElementGraph, variable: Element) -> float:
@@ -103,43 +108,53 @@ def _kink(graph: ElementGraph, variable: Element, step: float) -> str | None:
     return None
 
 
+def _confirms(estimate: _Estimate, value: float, size: float) -> bool:
+    allowed = 2e-5 * abs(value) + 1e-9 * size + min(estimate.noise, 1e-3 * abs(value))
+    return agree(estimate.slope, value, allowed)
+
+
 def finite_differences(graph: ElementGraph, variable: Element, value: float, size: float) -> Check:
     """Compare a derivative with central differences. ``size`` is the sum of |path|."""
     unit = max(abs(variable.value), 1.0)
-    estimates = []
-    for step in (unit * step for step in _STEPS):
-        (low, _), (high, noise) = (_output_after(graph, variable, h) for h in (-step, step))
-        estimate = (high - low) / (2 * step)
-        estimates.append((estimate, noise / step))
-        if not math.isfinite(value):
-            return Check(estimate, None, "cannot judge a derivative that is not finite")
-        if noise / step > 1e-2 * max(abs(value), abs(estimates[0][0])) and len(estimates) > 2:
-            estimates.pop()  # so small a step may round to no change at all
-        elif agree(estimate, value, 2e-5 * abs(value) + 1e-9 * size):
-            return Check(estimate, True)
+    usual = _estimate(graph, variable, unit * _USUAL_STEP)
+    if not math.isfinite(value):
+        return Check(usual.slope, None, "cannot judge a derivative that is not finite")
+    if _confirms(usual, value, size):
+        return Check(usual.slope, True)
 
-    estimate = estimates[0][0]
-    narrow = {node.dtype.name for node in graph.nodes if _is_float(node._data)} - {"float64"}
-    exact = _in_float64(graph, variable) if narrow else value
-    for other, _ in estimates:
-        if narrow and agree(other, exact, 2e-5 * abs(exact) + 1e-9 * size):
+    # A long step drowns rounding, and a short one stays clear of a kink nearby.
+    long, *short = (_estimate(graph, variable, unit * step) for step in _OTHER_STEPS)
+    audible = [e for e in short if e.noise <= 1e-2 * max(abs(value), abs(usual.slope))]
+    estimates = [usual, long, *audible]
+    for estimate in estimates:
+        if _confirms(estimate, value, size):
+            return Check(estimate.slope, True)
+    if size == 0 and abs(usual.slope) <= abs(long.slope) / 5:
+        return Check(usual.slope, True)  # it falls toward 0 with the step, as for x³ at 0
+
+    exact = value
+    if narrow := {
+        node.dtype.name for node in graph.nodes if node.dtype in (np.float16, np.float32)
+    }:
+        exact = _in_float64(graph, variable)
+        for estimate in (e for e in estimates if _confirms(e, exact, size)):
             if agree(exact, value, 1e-2 * size):
-                return Check(other, True, f"to {min(narrow)} rounding")
-            estimate = other
-            break
-    if kink := _kink(graph, variable, unit * (1e-4 if narrow else 1e-8)):
-        return Check(estimate, None, f"cannot judge: {kink} has no derivative at this point")
-    if not math.isfinite(estimate):
-        return Check(estimate, None, "cannot judge: the output is not finite nearby")
-    if narrow and agree(estimate, exact, 2e-5 * abs(exact) + 1e-9 * size):
-        return Check(estimate, None, f"in float64; {min(narrow)} rounding loses this gradient")
+                return Check(estimate.slope, True, f"to {min(narrow)} rounding")
+            if kink := _kink(graph, variable, unit * 1e-4):
+                return Check(estimate.slope, None, _AT_A_KINK.format(kink))
+            return Check(estimate.slope, None, f"{min(narrow)} rounding loses this gradient")
+    if kink := _kink(graph, variable, unit * 1e-8):
+        return Check(usual.slope, None, _AT_A_KINK.format(kink))
+    if not math.isfinite(usual.slope):
+        return Check(usual.slope, None, "cannot judge: the output is not finite nearby")
+
     # Rounding in the largest value on the way can hide a small change of the output.
-    moved = rerun(graph, variable, 0.0).values()
-    largest = max(float(np.max(np.abs(v), initial=0, where=np.isfinite(v))) for v in moved)
-    estimate, noise = estimates[1]
-    noise = max(noise, 8 * float(np.finfo(float).eps) * largest / (unit * _STEPS[1]))
-    if agree(estimate, exact, noise):
-        if noise < 1e-2 * abs(value) or value == 0:
-            return Check(estimate, True)
-        return Check(estimate, None, "cannot measure a slope this small")
-    return Check(estimates[0][0], False, "a rule is wrong: tg.diagnose finds which")
+    values = rerun(graph, variable, 0.0).values()
+    largest = max(float(np.max(np.abs(v), initial=0, where=np.isfinite(v))) for v in values)
+    if agree(long.slope, exact, _ROUNDING * largest / (unit * _OTHER_STEPS[0])):
+        if value == 0 or agree(long.slope, value, 1e-3 * abs(value)):
+            return Check(long.slope, True)
+        return Check(long.slope, None, "cannot measure a slope this small")
+    if not any(agree(usual.slope, e.slope, abs(usual.slope - exact) / 2) for e in estimates[1:]):
+        return Check(usual.slope, None, "cannot judge: the result depends on the step")
+    return Check(usual.slope, False, "a rule is wrong: tg.diagnose finds which")

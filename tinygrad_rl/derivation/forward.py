@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import definition
-from tinygrad_rl.derivation.formula import Formula, Number, Values, with_numbers
+from tinygrad_rl.derivation.formula import (
+    ZERO,
+    Call,
+    Formula,
+    Number,
+    Values,
+    plus,
+    times,
+    with_numbers,
+)
 from tinygrad_rl.derivation.jacobians import Array
 from tinygrad_rl.derivation.layout import Equations, Line, abridged
 from tinygrad_rl.derivation.stops import Stop
@@ -29,6 +38,19 @@ def values_of(array: Array) -> Formula:
     return Values(tuple(Number(float(x)) for x in shown), flat.size - shown.size)
 
 
+def _of_whole_tensor(graph: ElementGraph, stop: Stop) -> list[Formula]:
+    """Return y_0·w_1 + b_1 or σ(z_1), or nothing if a stop is neither kind of step."""
+    if dense := graph.dense(stop):
+        product = times(dense.source.symbol, dense.weight.symbol)
+        return [plus(product, dense.bias.symbol if dense.bias else ZERO)]
+    sources, node = graph.sources(stop), stop.node
+    if node.op and len(node.inputs) == 1 and len(graph.region(stop)) == 1 and sources:
+        formula = definition(graph, stop.at(0)) if stop.value.size else None
+        if isinstance(formula, Call) and sources[0].shape == stop.shape:
+            return [Call(formula.name, (sources[0].symbol,))]
+    return []
+
+
 def forward_pass(graph: ElementGraph, only: Sequence[Stop] = ()) -> Equations:
     """Return the inputs of a graph, and how each stop, or only some, came from those before."""
     stops = [stop for stop in only or graph.stops.values() if not isinstance(stop.node, Parameter)]
@@ -36,7 +58,7 @@ def forward_pass(graph: ElementGraph, only: Sequence[Stop] = ()) -> Equations:
 
     def lines_of(stop: Stop) -> list[Line]:
         if stop.value.size != 1 and not (small and stop.node.op):
-            return [Line(stop.symbol, [values_of(stop.value)])]
+            return [Line(stop.symbol, [*_of_whole_tensor(graph, stop), values_of(stop.value)])]
         lines = []
         for element in map(stop.at, range(stop.value.size)):
             formula = definition(graph, element)

@@ -102,6 +102,11 @@ class Routes:
     @np.errstate(all="ignore")
     def __init__(self, graph: ElementGraph, variable: Element, budget: int = MOST_SLOPES) -> None:
         self.graph, self.variable, self.output = graph, variable, graph.output
+        if (
+            self.output.stop.node.order < variable.stop.node.order
+            and variable.stop.node in graph.stops
+        ):
+            self.output = graph.stops[graph.root].at(0)  # the variable may be one of the copies
         self.cone = graph.cone(variable)
         #: For each stop on the way, the slopes of later stops by it. The output comes first.
         self.links: dict[Stop, dict[Stop, Rows]] = defaultdict(dict)

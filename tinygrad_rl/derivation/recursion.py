@@ -233,6 +233,7 @@ class Recursion:
                 label
                 for others, label in below
                 if isinstance(label, str) and np.array_equal(others, positions)
+                if not _fixed(others) or (label == "n" and axis == 0)
             ]
             if not self.routes.complete:  # the slopes that were kept may all share a position
                 positions = self._on_the_way(upper)[axis]
@@ -259,6 +260,8 @@ class Recursion:
             spans = (np.count_nonzero(np.bincount(moving[str(letter)])) for letter in summed)
             if len(rows.row) != len(starts.row) * math.prod(spans):
                 return None
+        elif any(_fixed(positions) for positions in moving.values()):
+            return None  # the slopes that were kept cannot show what follows that letter
         extremes = [int(pick(p)) for p in moving.values() for pick in (np.argmin, np.argmax)]
         others = np.random.default_rng(0).integers(len(rows.row), size=5)
         sample = sorted({*extremes, *map(int, others)})

@@ -224,6 +224,21 @@ class Sheet(Worked):
         labels = [k + 1 for k in element.index]
         return Recursion(routes, Deltas(self.graph)).expression(element.stop, labels, sign)
 
+    def _general_lines(self, stops: Sequence[Stop]) -> dict[Stop, Line]:
+        """Return the δ-recursion with letters, as the paths from the first input meet it."""
+        first = next((s for s in self.graph.stops.values() if s.role == "y" and s.value.size), None)
+        if first is None:
+            return {}
+        recursion = Recursion(Routes(self.graph, first.at(0)), Deltas(self.graph))
+        lines = {}
+        for stop in (stop for stop in recursion.stops() if stop in stops):
+            labels = recursion.labels(stop)
+            found = recursion.expression(stop, labels, recursion.deltas.sign_of(stop))
+            line = Line(recursion.deltas.of(stop, labels), [found.formula])
+            if not recursion.constants and line.left != found.formula:
+                lines[stop] = line
+        return lines
+
     def _backward(self) -> list[Block]:
         graph, deltas = self.graph, Deltas(self.graph)
         stops = [
@@ -234,10 +249,13 @@ class Sheet(Worked):
         ]
         small = is_small(stops)
 
+        general = {} if small else self._general_lines(stops[:30])
+
         def lines_of(stop: Stop) -> list[Line]:
             sign = deltas.sign_of(stop)
             if not small:
-                return [Line(deltas.of(stop, None), [values_of(sign * graph.gradient(stop))])]
+                values = Line(deltas.of(stop, None), [values_of(sign * graph.gradient(stop))])
+                return [general[stop], values] if stop in general else [values]
             lines = []
             for element in map(stop.at, range(stop.value.size)):
                 found = self._expression(element, sign)

@@ -117,12 +117,12 @@ def stops_of(
 
     stops = {}
     for node in nodes:
-        if node.name:
+        if _is_td_target(node) and "target" not in taken:
+            symbol = Symbol("d" if notation == "wiering" else "target")
+        elif node.name:
             symbol = _symbol_for(node.name)
         elif node is root:
             symbol = Symbol(_free([root_name, "f", "out"], taken))
-        elif node.stopped == "TD target" and node._data.size and "target" not in taken:
-            symbol = Symbol("d" if notation == "wiering" else "target")
         elif node in keep or (node.requires_grad and (every or node.op is None)):
             letter, count = (step_letter, steps) if node.op else (leaf_letter, leaves)
             symbol = Symbol(letter, (next(count),))
@@ -135,6 +135,10 @@ def stops_of(
         _rename_after_wiering(list(stops.values()))
     _qualify([stop for stop in stops.values() if not (stop.invented and stop.symbol.subscript)])
     return stops
+
+
+def _is_td_target(node: Tensor) -> bool:
+    return node.name == "residual target" or (node.stopped == "TD target" and not node.name)
 
 
 def _free(choices: Sequence[str], taken: Collection[str]) -> str:
