@@ -35,7 +35,9 @@ def wrong_rules(
     """
     faults: dict[Primitive | None, Fault] = {}
     for node, live in _uses(root, builtins, sample):
-        if node.op not in faults and (fault := _wrong_rule(node, live, rtol)):
+        if node.op not in faults and (
+            fault := _wrong_rule(node, live, rtol, thorough=sample is None)
+        ):
             faults[node.op] = fault
     return list(faults.values())
 
@@ -104,8 +106,10 @@ def _first_mismatch(comparison: Comparison) -> Mismatch | None:
     return next((outcome.mismatch for outcome in outcomes if outcome.mismatch), None)
 
 
-def _wrong_rule(node: Tensor, live: Value, rtol: float) -> Fault | None:
+def _wrong_rule(node: Tensor, live: Value, rtol: float, *, thorough: bool) -> Fault | None:
     comparison = _compare(node, live, rtol)
+    if not thorough:  # spend little on an array that is full of kinks
+        comparison.budget = max(comparison.budget // 16, 2)
     mismatch = _first_mismatch(comparison)
     if mismatch is None or not comparison.is_repeatable():
         return None

@@ -8,8 +8,8 @@ import numpy as np
 from hypothesis import strategies as st
 from numpy.typing import DTypeLike, NDArray
 
-import tinygrad_rl as tg
 from tinygrad_rl.nn import MLP
+from tinygrad_rl.ops import activations as our_functions
 from tinygrad_rl.testing.values import Domain, arrays, broadcastable_shapes
 
 # Each step takes any shape and any finite value, and has a finite gradient there.
@@ -59,7 +59,8 @@ _MOST_ELEMENTS, _LARGEST = 64, 1e6
 
 
 def _evaluate(source: str, values: dict[str, Any]) -> Any:
-    return eval(source, {"np": np, "tg": tg}, values)  # the source is made of the steps above
+    """Run source that is made of the steps above, so that what is printed is what ran."""
+    return eval(source, {"np": np, "tg": our_functions}, values)
 
 
 @dataclass(frozen=True, repr=False)
