@@ -108,6 +108,12 @@ def test_the_variable_may_be_a_copy_of_what_the_output_is_picked_from():
     assert [tg.explain(backward[0], (backward, k)).value for k in (0, 1)] == [1, 0]
 
 
+def test_a_direct_term_is_told_from_the_whole_derivative():
+    x = tg.Tensor(2.0, requires_grad=True, name="x")
+    d = tg.explain((np.sin(x).named("s") * x).named("y"), x)
+    assert lines_of(d)[0] == "∂y/∂x = ∂y/∂s · ∂s/∂x + direct(∂y/∂x)"
+
+
 def test_a_network_called_twice_numbers_its_calls():
     net = reference_network()
     q, later = net([1.0, 0.5])[0], net([0.2, 1.0])[0]

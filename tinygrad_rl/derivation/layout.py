@@ -13,6 +13,7 @@ from tinygrad_rl.derivation.typeset import TEXT, Ascii, Html, Style, in_ascii
 from tinygrad_rl.errors import ArgumentError
 
 _WIDEST = 88
+_CELL = "padding:.15em .3em;border:0;vertical-align:baseline"
 
 T = TypeVar("T")
 #: Words and formulas in turn.
@@ -134,7 +135,7 @@ def _latex_block(block: Block, style: Latex) -> str:
 
 def _html_block(block: Block, style: Html) -> str:
     def cell(content: str, side: str) -> str:
-        return f'<td style="text-align:{side};padding:.15em .3em;border:0">{content}</td>'
+        return f'<td style="text-align:{side};{_CELL}">{content}</td>'
 
     if isinstance(block, Prose):
         above = ".9em" if block.heading else ".3em"
@@ -146,9 +147,7 @@ def _html_block(block: Block, style: Html) -> str:
         ]
     else:
         rows = [
-            cell(
-                style(line.left) if line.left else "", "right;white-space:nowrap;vertical-align:top"
-            )
+            cell(style(line.left) if line.left else "", "right;white-space:nowrap")
             + cell(
                 f"{line.relation or '&emsp;'} {_right_side(line, style)}"
                 + (f"&emsp;&emsp;{''.join(map(style, line.note))}" if line.note else ""),

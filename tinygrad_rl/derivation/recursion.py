@@ -19,6 +19,7 @@ from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import Writer, slope_formula
 from tinygrad_rl.derivation.formula import (
     ONE,
+    Call,
     Formula,
     Label,
     Number,
@@ -189,10 +190,13 @@ class Recursion:
         above, summed = self._labels_above(lower, labels, upper, rows, used)
         output = self.routes.output
         top = output.symbol if upper is output.stop else upper.labelled(above)
-        partial = Partial(top, lower.labelled(labels))
+        partial: Formula = Partial(top, lower.labelled(labels))
+        if upper is output.stop and len(self.routes.links[lower]) > 1:
+            partial = Call("direct", (partial,))  # or the whole would seem a term of itself
         concrete = _is_concrete([*labels, *above])
         if concrete:
             factor = slope_formula(self.graph, upper.at(rows.row[0]), lower.at(rows.column[0]))
+            factor = partial if isinstance(factor, Partial) else factor
         else:
             factor = self._general(lower, labels, upper, above, rows, summed) or partial
         slope: Formula = Number(float(rows.slope[0]))
