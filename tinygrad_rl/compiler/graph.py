@@ -61,16 +61,32 @@ class Node:
 
     def run(self, value_of: Callable[[Node], Value]) -> Value:
         """Compute the value with NumPy."""
+        return self._result(*replaced((self.args, self.kwargs), Node, value_of))
+
+    def bound(self, arrays: Mapping[Node, Any], out: Any) -> Callable[[], None]:
+        """Return the function that computes the value from some arrays into another."""
+        fixed = None
+        if all(source.type.shape for source in arrays):
+            fixed = replaced((self.args, self.kwargs), Node, arrays.__getitem__)
+
+        def value_of(source: Node) -> Value:
+            return arrays[source].item() if source.type.weak else arrays[source][()]
+
+        def call() -> None:
+            out[...] = self._result(*fixed) if fixed else self.run(value_of)
+
+        return call
+
+    def _result(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Value:
         function: Any = self.function
-        args, kwargs = replaced((self.args, self.kwargs), Node, value_of)
         result = (function.forward if isinstance(function, Primitive) else function)(
             *args, **kwargs
         )
         if Type.of(result)[:2] != self.type[:2]:
             raise TraceError(
-                f"{self.name} at {self.label} gave {Type.of(result)}, and gave {self.type} when the "
-                "step was traced. Under jit, a shape or a dtype cannot depend on values. Keep the "
-                "shape fixed with np.where, or do this part outside the step."
+                f"{self.name} at {self.label} gave {Type.of(result)}, and gave {self.type} when "
+                "the step was traced. Under jit, a shape or a dtype cannot depend on values. Keep "
+                "the shape fixed with np.where, or do this part outside the step."
             )
         return result
 

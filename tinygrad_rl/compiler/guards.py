@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import keyword
 import operator
 import random
 import types
@@ -15,11 +16,14 @@ from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.watching import (
     ATOMS,
     GENERATORS,
+    LAYOUT,
     MISSING,
     SEQUENCES,
     Link,
     Seen,
     Watcher,
+    attributes_of,
+    class_attribute,
     contents_of,
     items_of,
 )
@@ -100,7 +104,7 @@ def _restore_contents(value: Any, contents: Any) -> None:
 def _restore_link(owner: Any, link: Link, target: Any) -> None:
     if link.how == "item":
         owner.pop(link.key) if target is MISSING else owner.update({link.key: target})
-    elif target is MISSING:
+    elif target is MISSING or class_attribute(type(owner), str(link.key)) is target:
         delattr(owner, str(link.key))
     else:
         (setattr if isinstance(owner, type) else object.__setattr__)(owner, str(link.key), target)
@@ -122,12 +126,14 @@ def undo_changes(reads: list[tuple[str, Seen]]) -> list[str]:
 
 
 def _plain_links(seen: Seen) -> Iterator[tuple[Link, Any]]:
-    """Leave out the attributes of built-in containers, which their contents decide."""
-    if isinstance(seen.value, (np.ndarray, *GENERATORS, functools.partial, types.MethodType)):
-        return
+    """Leave out the attributes that cannot change, or that an object's contents decide."""
+    value = seen.value
+    sealed = isinstance(value, (tuple, *GENERATORS, functools.partial, types.MethodType))
+    sealed = sealed or type(value) in (dict, np.ndarray, *SEQUENCES)
     for link, target in seen.links.items():
-        builtin = type(seen.value) in (dict, tuple, *SEQUENCES) and link.how == "attribute"
-        if not builtin and link.key not in ("__dict__", "__class__", "__weakref__"):
+        is_layout = isinstance(value, np.ndarray) and link.key in LAYOUT
+        is_free = not sealed and link.key not in ("__dict__", "__class__", "__weakref__")
+        if link.how == "item" or is_layout or is_free:
             yield link, target
 
 
@@ -137,13 +143,19 @@ def write_guards(script: Script, reads: list[tuple[str, Seen]]) -> None:
         value, contents = seen.value, seen.contents
         for link, target in _plain_links(seen):
             _guard_link(script, value, link, target)
+        if seen.listed:
+            script.require(f"len({script.name(value)}.__dict__) == {len(attributes_of(value))}")
         if contents is None or isinstance(value, GENERATORS):
             continue
         owner = script.name(value)
         if isinstance(value, np.ndarray):
+            content = script.name(contents.tobytes())
+            equal = f"{owner}.tobytes() == {content}"
+            if value.flags.c_contiguous and value.dtype.kind in "fiub":
+                equal = f"{content}.startswith({owner})"  # compares with no copy
             script.require(
                 f"{owner}.shape == {value.shape} and {owner}.dtype is {script.name(value.dtype)}"
-                f" and {owner}.tobytes() == {script.name(contents.tobytes())}"
+                f" and {equal}"
             )
         elif 0 < len(contents) <= _UNROLLED:
             if isinstance(value, dict):
@@ -165,28 +177,45 @@ def _guard_items(script: Script, container: str, items: list[Any]) -> None:
 def guard_value(script: Script, expression: str, value: Any) -> None:
     """Require an expression to give the same value."""
     condition = f"{expression} is {script.name(value)}"
-    if isinstance(value, (*ATOMS, tuple)) and value is not None:
+    if isinstance(value, (*ATOMS, tuple)) and value is not None and type(value) is not bool:
         condition += f" or {script.name(same)}({expression}, {script.name(value)})"
     script.require(condition)
 
 
 def _guard_link(script: Script, owner: Any, link: Link, target: Any) -> None:
-    name, key = script.name(owner), link.key
+    name, key = script.name(owner), str(link.key)
     if link.how == "item":
         if target is MISSING:
             script.require(f"{script.name(key)} not in {name}")
         else:
             guard_value(script, f"{name}[{script.name(key)}]", target)
-    elif target is MISSING or hasattr(type(target), "__get__") or not str(key).isidentifier():
-        if not _is_ours(target):
-            guard_value(script, f"{script.name(link.follow)}({name})", target)
-    else:
+        return
+    # A plain attribute read is by far the quickest check, but it would run a property.
+    is_method = hasattr(type(target), "__get__") and _is_inherited(owner, key, target)
+    plain = key.isidentifier() and not keyword.iskeyword(key) and not isinstance(owner, type)
+    if is_method and _is_ours(target):
+        return
+    if plain and target is MISSING and not hasattr(type(owner), "__getattr__"):
+        script.require(f"not hasattr({name}, {key!r})")
+    elif plain and is_method and isinstance(target, types.FunctionType):
+        guard_value(script, f"{name}.{key}.__func__", target)
+    elif plain and is_method and isinstance(target, property):
+        guard_value(script, f"type({name}).{key}", target)
+    elif target is not MISSING and ((plain and not is_method) or _is_class_constant(owner, target)):
         guard_value(script, f"{name}.{key}", target)
+    else:
+        guard_value(script, f"{script.name(link.follow)}({name})", target)
+
+
+def _is_inherited(owner: Any, name: str, target: Any) -> bool:
+    return isinstance(owner, type) or class_attribute(type(owner), name) is target
+
+
+def _is_class_constant(owner: Any, target: Any) -> bool:
+    return isinstance(owner, type) and not hasattr(type(target), "__get__")
 
 
 def _is_ours(target: Any) -> bool:
     """Tell a method or property of this package, which no one replaces."""
     function = getattr(target, "fget", target)
-    return "." in getattr(function, "__qualname__", "") and str(
-        getattr(function, "__module__", "")
-    ).startswith("tinygrad_rl.")
+    return str(getattr(function, "__module__", "")).startswith("tinygrad_rl.")

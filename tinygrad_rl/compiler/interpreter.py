@@ -7,7 +7,7 @@ import numpy as np
 
 from tinygrad_rl.compiler.graph import Node
 from tinygrad_rl.compiler.script import MISS, Script
-from tinygrad_rl.compiler.tracing import Trace, kind_of
+from tinygrad_rl.compiler.tracing import Trace, fits_state
 from tinygrad_rl.operation import Value
 
 
@@ -37,7 +37,7 @@ class Interpreter:
 
     def fits_state(self) -> bool:
         """Tell whether the slots that the program reads hold the kinds that it was traced for."""
-        return all(slot.kind() == kind_of(content) for slot, content in self._trace.reads)
+        return fits_state(self._trace)
 
     @np.errstate(all="ignore")
     def _run(self, inputs: Sequence[Value]) -> Any:

@@ -64,6 +64,14 @@ def edit_in_place() -> TraceError:
     )
 
 
+def outside_graph() -> TraceError:
+    """A captured ``Tensor(..., requires_grad=True)``, or a graph that was built earlier."""
+    return refusal(
+        "uses a tracked Tensor that was made outside it, whose graph and gradient jit cannot see",
+        "Make it a tg.Parameter, compute it inside the step, or use t.detach().",
+    )
+
+
 def changed_state(what: str) -> TraceError:
     """A counter, a log, a random draw."""
     return TraceError(

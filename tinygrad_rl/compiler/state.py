@@ -43,19 +43,11 @@ class Slot(NamedTuple):
 
     def get(self) -> Value:
         """Return the value, as eager code would read it."""
-        cell = _cells_of(self.owner).get(self.name)
-        if cell is not None and cell.header[AHEAD]:
-            _RAW[self.name].__set__(self.owner, cell.download())
-        return _RAW[self.name].__get__(self.owner)
+        return _get(self.owner, self.name)
 
     def set(self, value: Value) -> None:
         """Replace the value, as eager code would."""
-        _RAW[self.name].__set__(self.owner, value)
-        cell = _cells_of(self.owner).get(self.name)
-        if cell is not None:
-            cell.header[AHEAD] = cell.header[READY] = 0
-            if type(value) is not np.ndarray:
-                cell.upload(value)
+        _set(self.owner, self.name, value)
 
     def kind(self) -> Type | bool | None:
         """Return what a trace assumes of the value: its type, or that it is None or a flag."""
@@ -65,7 +57,7 @@ class Slot(NamedTuple):
         return kind_of(self.name, self.get())
 
     def cell(self, like: Type | None) -> Cell:
-        """Return this slot's cell, for values of a type. Make one if there is none that fits."""
+        """Return a cell that holds values of a type, and count the caller among its ``users``."""
         cell = _cells_of(self.owner).get(self.name)
         if cell is None or (like is not None and not cell.holds(like)):
             self.get()
@@ -75,13 +67,49 @@ class Slot(NamedTuple):
                 self.owner._cells = {}
                 self.owner.__class__ = _resident(type(self.owner))
             cell = self.owner._cells[self.name] = Cell(like or Type((), np.dtype(bool)))
+        cell.users += 1
         return cell
 
     def sync(self, cell: Cell) -> bool:
         """Bring a cell up to date with Python. Tell whether it can hold what is there."""
-        if self.owner._cells.get(self.name) is not cell:
+        if _cells_of(self.owner).get(self.name) is not cell:
             return False
         return bool(cell.header[READY]) or cell.upload(self.get())
+
+
+def _get(owner: Any, name: str) -> Value:
+    cell = getattr(owner, "_cells", _NO_CELLS).get(name)
+    if cell is not None and cell.header[AHEAD]:
+        _RAW[name].__set__(owner, cell.download())
+    return _RAW[name].__get__(owner)
+
+
+def _set(owner: Any, name: str, value: Value) -> None:
+    _RAW[name].__set__(owner, value)
+    cell = getattr(owner, "_cells", _NO_CELLS).get(name)
+    if cell is None:
+        return
+    cell.header[AHEAD] = cell.header[READY] = 0
+    if not cell.users and not any(other.users for other in owner._cells.values()):
+        _move_out(owner)
+    elif type(value) is not np.ndarray:  # an array is copied only if compiled code runs again
+        cell.upload(value)
+
+
+def _move_out(owner: Any) -> None:
+    """Make an owner ordinary again, once the last program that used it has gone."""
+    for name in owner._cells:
+        _get(owner, name)
+    del owner._cells
+    owner.__class__ = type(owner).__base__
+
+
+def label_of(slot: Slot) -> str:
+    """Return what generated code calls a slot."""
+    if slot.name == "value":
+        return "setting"
+    name = slot.owner.name or ("weight" if Slot(slot.owner, "requires_grad").get() else "memory")
+    return f"{name}_grad" if slot.name == "_grad" else str(name)
 
 
 def kind_of(name: str, value: Value) -> Type | bool | None:
@@ -116,14 +144,15 @@ def aligned(size: int) -> Any:
 class Cell:
     """The native memory of one slot: a header, then the elements."""
 
-    __slots__ = ("array", "header", "header_address", "type")
+    __slots__ = ("_memory", "array", "header", "header_address", "type", "users")
 
     def __init__(self, like: Type) -> None:
-        self.type = like
+        self.type, self.users = like, 0
         size = max(8, int(np.prod(like.shape)) * like.dtype.itemsize)
         memory = aligned(_ALIGNMENT + size)
         self.header, self.header_address = memory[:24].data.cast("q"), memory.ctypes.data
-        self.array: Any = np.ndarray(like.shape, like.dtype, memory, _ALIGNMENT)
+        self._memory = memory[_ALIGNMENT:]
+        self.array: Any = np.ndarray(like.shape, like.dtype, self._memory)
 
     def holds(self, like: Type) -> bool:
         """Tell whether values of a type fit. All Python numbers share one cell."""
@@ -131,12 +160,11 @@ class Cell:
 
     def view(self, like: Type) -> Any:
         """Return the elements, as values of a type that fits."""
-        if like.dtype == self.array.dtype:
-            return self.array
-        return np.ndarray((), like.dtype, self.array.base, self._offset())
-
-    def _offset(self) -> int:
-        return int(self.array.ctypes.data - self.array.base.ctypes.data)
+        return (
+            self.array
+            if like.dtype == self.array.dtype
+            else self._memory.view(like.dtype)[:1].reshape(())
+        )
 
     def kind(self) -> Type | bool | None:
         """Undo ``tag_of``."""
@@ -184,12 +212,12 @@ OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
 def _property(name: str) -> property:
     def get(owner: Any) -> Value:
         observer = OBSERVER.get()
-        return Slot(owner, name).get() if observer is None else observer.read(Slot(owner, name))
+        return _get(owner, name) if observer is None else observer.read(Slot(owner, name))
 
     def put(owner: Any, value: Value) -> None:
         observer = OBSERVER.get()
         if observer is None:
-            Slot(owner, name).set(value)
+            _set(owner, name, value)
         else:
             observer.write(Slot(owner, name), value)
 

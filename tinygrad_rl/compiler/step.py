@@ -12,17 +12,20 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.compiler import nested
+from tinygrad_rl.compiler.graph import NUMBERS
 from tinygrad_rl.compiler.script import MISS
 from tinygrad_rl.compiler.state import OBSERVER
 from tinygrad_rl.compiler.tracing import Call
 from tinygrad_rl.compiler.variant import Variant
-from tinygrad_rl.core import Tensor
+from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
 from tinygrad_rl.errors import ArgumentError, ShapeError, TraceError
-from tinygrad_rl.ops.operands import real_array
+from tinygrad_rl.ops.operands import as_operand, real_array
 
 #: How many programs a step keeps. The one that has gone unused for longest makes room.
 KEPT_VARIANTS = 32
+#: After that many traces, it takes this many calls that fit no program to earn another.
+_PATIENCE = 256
 
 
 class Step:
@@ -37,6 +40,7 @@ class Step:
         functools.update_wrapper(self, function, updated=())
         self.function, self.traces = function, 0
         self._variants: list[Variant] = []
+        self._eager_calls = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         variants = self._variants
@@ -49,7 +53,10 @@ class Step:
         call = nested.mapped(_checked, (args, kwargs))
         if _needs_graph(call):
             return self.function(*args, **kwargs)
-        result = self._variant_for(call).call(*call)
+        variant = self._fitting(call)
+        if variant is None and self._is_too_soon():
+            return self.function(*args, **kwargs)
+        result = (variant or self._traced(call)).call(*call)
         if result is MISS:
             raise TraceError(
                 "What the step reads changed while it was compiled. Pass values that another "
@@ -61,19 +68,31 @@ class Step:
         others = [other for other in self._variants if other is not variant]
         self._variants = [variant, *others[: KEPT_VARIANTS - 1]]
 
-    def _variant_for(self, call: Call) -> Variant:
+    def _fitting(self, call: Call) -> Variant | None:
         variant = next((known for known in self._variants if known.fits(call)), None)
-        if variant is None:
-            variant = Variant(self.function, call)
-            self.traces += 1
-            if self.traces == 2 * KEPT_VARIANTS:
-                warnings.warn(
-                    f"{self!r} has been traced {self.traces} times, which is slow. Pass numbers and "
-                    "arrays that change as arguments, and keep their shapes the same.",
-                    stacklevel=3,
-                )
-        self._put_first(variant)
+        if variant is not None:
+            self._put_first(variant)
         return variant
+
+    def _traced(self, call: Call) -> Variant:
+        variant = Variant(self.function, call)
+        self._put_first(variant)
+        self.traces += 1
+        return variant
+
+    def _is_too_soon(self) -> bool:
+        """Tell whether a call that fits no program had better run eagerly than be traced."""
+        if self.traces < KEPT_VARIANTS:
+            return False
+        if not self._eager_calls:
+            warnings.warn(
+                f"{self!r} has been traced {self.traces} times, so calls that fit none of its "
+                "programs now mostly run eagerly. Pass the numbers and arrays that change as "
+                "arguments, and keep their shapes the same.",
+                stacklevel=3,
+            )
+        self._eager_calls += 1
+        return self._eager_calls % _PATIENCE != 0
 
     def scan(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the step on each row of its arrays, in order, and return the results stacked.
@@ -81,25 +100,27 @@ class Step:
         Numbers and other objects go to every call as they are. If a row fails or Ctrl-C is
         pressed, the rows before it have been applied.
         """
-        call = nested.mapped(
-            _checked, (tuple(map(_as_rows, args)), {k: _as_rows(v) for k, v in kwargs.items()})
-        )
+        call = tuple(map(_as_rows, args)), {key: _as_rows(x) for key, x in kwargs.items()}
         count = _count_rows(call)
         if _needs_graph(call):
             return _stacked(
                 [self.function(*a, **k) for a, k in (_row(call, i) for i in range(count))]
             )
         inputs = [_every_row(leaf, count) for leaf in nested.leaves(call) if nested.is_input(leaf)]
-        variant = first = self._variant_for(_row(call, 0))
+        variant = first = self._variant_for_row(call, 0)
         types = [result.node.type for result in first.trace.results]
         outputs = [np.empty((count, *shape), dtype) for shape, dtype, _ in types]
         done = 0
         # The first row can change what fits, as when it makes the gradients that the rest add to.
         while (done := variant.runner.run_rows(inputs, outputs, done, count)) < count:
-            variant = self._variant_for(_row(call, done))
+            variant = self._variant_for_row(call, done)
             if [result.node.type[:2] for result in variant.trace.results] != [t[:2] for t in types]:
                 raise ShapeError(f"scan cannot stack results whose shapes change at row {done}.")
         return first.stacked(outputs)
+
+    def _variant_for_row(self, call: Call, row: int) -> Variant:
+        one = _row(call, row)
+        return self._fitting(one) or self._traced(one)
 
     @property
     def source(self) -> str:
@@ -156,8 +177,15 @@ def _needs_graph(call: Call) -> bool:
     )
 
 
+class _Numbers(np.ndarray[Any, Any]):
+    """A list of Python numbers. Each row is one again, so that it cannot widen a float32."""
+
+
 def _as_rows(argument: Any) -> Any:
-    return real_array(argument) if isinstance(argument, (list, range)) else argument
+    if not isinstance(argument, (list, range)):
+        return nested.mapped(_checked, argument)
+    rows = as_operand(argument)
+    return rows.view(_Numbers) if len(argument) and type(argument[0]) in NUMBERS else rows
 
 
 def _has_rows(leaf: Any) -> bool:
@@ -180,10 +208,10 @@ def _row(call: Call, row: int) -> Call:
     def pick(leaf: Any) -> Any:
         if not _has_rows(leaf):
             return leaf
-        if len(leaf):
-            return leaf[row]
-        zeros = np.zeros(leaf.shape[1:], leaf.dtype)[()]
-        return Tensor(zeros) if isinstance(leaf, Tensor) else zeros
+        value = leaf[row] if len(leaf) else np.zeros(leaf.shape[1:], leaf.dtype)[()]
+        if isinstance(leaf, _Numbers):
+            return value.item()
+        return as_tensor(value) if isinstance(leaf, Tensor) else value
 
     return nested.mapped(pick, call)  # type: ignore[no-any-return]
 

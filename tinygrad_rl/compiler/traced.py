@@ -33,7 +33,7 @@ class Tape:
 TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
 
 #: These primitives are recorded as they are. Of any other, we try to record what it is made of.
-_BASIC = frozenset(
+BASIC = frozenset(
     {name for name in PRIMITIVES if isinstance(getattr(np, name, None), np.ufunc)} - {"square"}
     | {"where", "cast", "sum", "max", "min", "prod", "cumsum", "cumprod", "concatenate", "stack"}
     | {"reshape", "transpose", "broadcast_to", "index", "scatter", "windows"}
@@ -99,7 +99,7 @@ class Traced(ArrayInterface):
         if PRIMITIVES.get(op.name) is op:
             if op.name in ("identity", "stop_gradient"):
                 return operands[0]._plain(editable=True)
-            if op.name in _BASIC:
+            if op.name in BASIC:
                 return record(op, operands, params)
         tape = _tape()
         if op in tape.opened:
@@ -155,6 +155,10 @@ class Traced(ArrayInterface):
             value = value._call_without_rule(identity_of, (value,), {})
         self._become(record(with_item, (self, index, value)))
 
+    def _require(self, error: Exception) -> None:
+        """Make each call raise an error, and change no weight, unless all these flags are true."""
+        record(require, (self.all(), error))
+
     def item(self) -> Any:
         """Return the only element, as a traced Python number."""
         return record(item, (self,))
@@ -171,7 +175,9 @@ class Traced(ArrayInterface):
         _in_place, ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod")
     )
     __iand__, __ior__, __ixor__ = map(_in_place, ("and", "or", "xor"))
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> NoReturn:
+        raise refusals.conversion("a key of a dict or set")
 
     def __abs__(self) -> Any:
         return record(abs, (self,)) if self.node.type.weak else super().__abs__()
@@ -212,6 +218,13 @@ def identity_of(value: Value) -> Value:
 def item(array: Value) -> Any:
     """Return the only element, as a Python number."""
     return array if type(array) in NUMBERS else array.item()
+
+
+def require(holds: Value, error: Exception) -> Value:
+    """Raise a copy of an error, unless a flag is true."""
+    if not holds:
+        raise copy.copy(error)
+    return holds
 
 
 def with_item(array: Value, index: Any, value: Value) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -15,6 +16,7 @@ from tinygrad_rl.compiler import nested, refusals, state
 from tinygrad_rl.compiler.graph import Node, Type, fingerprint
 from tinygrad_rl.compiler.state import Slot
 from tinygrad_rl.compiler.traced import (
+    BASIC,
     TAPE,
     Tape,
     Traced,
@@ -29,7 +31,10 @@ from tinygrad_rl.core import Parameter, Tensor, apply, intercept
 from tinygrad_rl.core.modes import RECORDING
 from tinygrad_rl.errors import TraceError
 from tinygrad_rl.operation import PRIMITIVES, Params, Primitive, Value
+from tinygrad_rl.ops.elementwise import identity, stop_gradient
 from tinygrad_rl.ops.indexing import gather, scatter
+from tinygrad_rl.ops.matmul import matmul
+from tinygrad_rl.ops.sampling import uniform_like
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 #: What a slot holds: a value of the program, None, or a flag.
@@ -75,6 +80,11 @@ def kind_of(content: Content) -> Type | bool | None:
     return content.type if isinstance(content, Node) else content
 
 
+def fits_state(trace: Trace) -> bool:
+    """Tell whether the slots that a program reads hold the kinds that it was traced for."""
+    return all(slot.kind() == kind_of(content) for slot, content in trace.reads)
+
+
 class _Tracer:
     """Holds the slots' values for the length of a trace."""
 
@@ -101,7 +111,7 @@ class _Tracer:
         if slot.key not in self.values:
             value = content = slot.get()
             if isinstance(state.kind_of(slot.name, value), Type):
-                value = new_input(value, _label(slot))
+                value = new_input(value, state.label_of(slot))
                 content = value.node
             self.values[slot.key] = value
             self.trace.reads.append((slot, content))
@@ -131,16 +141,24 @@ class _Tracer:
         for x in operands:
             outside = isinstance(x, Tensor) and x.order < self.first_order
             if outside and not isinstance(x, Parameter) and x.requires_grad and RECORDING.get():
-                raise refusals.refusal(
-                    "uses a tracked Tensor that was made outside it, whose graph jit cannot see",
-                    "Make it a tg.Parameter, compute it inside the step, or use t.detach().",
-                )
-        if op.kind == "random":
-            return Tensor(op(*[lifted(getattr(x, "_data", x)) for x in operands], **params))
-        result = apply(op, operands, params)
-        if result.op is op and (op.kind in ("reduction", "linalg") or op not in _built_in()):
-            result.op = _with_fallback(op)
+                raise refusals.outside_graph()
+        if op in _built_in() and ((op.kind == "elementwise" and op.name in BASIC) or op in _AS_IS):
+            return apply(op, operands, params)
+        result = apply(_dispatching(op), operands, params)
+        if result.op is not None:
+            result.op = op if op.kind == "move" else _with_fallback(op)
         return result
+
+
+#: These work on traced values as they are, and the engine tells them by their identity.
+_AS_IS = (identity, stop_gradient, matmul)
+
+
+def _dispatching(op: Primitive) -> Primitive:
+    """Return a primitive whose ``forward`` hands traced values over, as a call of it does."""
+    stand_in = copy.copy(op)
+    stand_in.forward = functools.partial(Primitive.__call__, op)
+    return stand_in
 
 
 def _holding(value: Traced) -> Tensor:
@@ -166,26 +184,24 @@ def _with_fallback(op: Primitive) -> Primitive:
         return rule and (lambda *args, **params: traced_or_opaque(vjp, args, params))
 
     rules = tuple(map(guarded, op.vjp)) if isinstance(op.vjp, tuple) else guarded(op.vjp)
-    return dataclasses.replace(op, vjp=rules)
-
-
-def _label(slot: Slot) -> str:
-    if slot.name == "value":
-        return "setting"
-    name = slot.owner.name or ("weight" if Slot(slot.owner, "requires_grad").get() else "memory")
-    return f"{name}_grad" if slot.name == "_grad" else str(name)
+    stand_in = copy.copy(op)
+    stand_in.vjp = rules
+    return stand_in
 
 
 @contextlib.contextmanager
-def _traced_indices() -> Iterator[None]:
-    """Record an index operation also where only its index is traced, which dispatch cannot see."""
+def _hidden_calls() -> Iterator[None]:
+    """Record the calls that dispatch cannot see: a draw, or a traced index, for a constant."""
 
     def hooked(op: Primitive, forward: Callable[..., Value]) -> Callable[..., Value]:
-        return lambda *args, **params: (
-            record(op, args, params) if traced_in(params) else forward(*args, **params)
-        )
+        def call(*args: Value, **params: Any) -> Value:
+            if TAPE.get() is not None and (op is uniform_like or traced_in(params)):
+                return record(op, args, params)
+            return forward(*args, **params)
 
-    usual = {op: op.forward for op in (gather, scatter)}
+        return call
+
+    usual = {op: op.forward for op in (gather, scatter, uniform_like)}
     try:
         for op, forward in usual.items():
             op.forward = hooked(op, forward)
@@ -228,7 +244,7 @@ def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
         before = nested.leaves(given)
         with (
             state.observed(tracer),
-            _traced_indices(),
+            _hidden_calls(),
             intercept(tracer.operation),
             np.errstate(all="ignore"),
         ):

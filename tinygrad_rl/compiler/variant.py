@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tinygrad_rl.compiler import guards, nested, refusals
+from tinygrad_rl.compiler.graph import Node
 from tinygrad_rl.compiler.interpreter import Interpreter
 from tinygrad_rl.compiler.results import result_tensor
 from tinygrad_rl.compiler.script import Script
@@ -42,8 +43,24 @@ def _has_extra() -> bool:
     return True
 
 
+def _can_be_native(program: Trace) -> bool:
+    """Half and extended precision have no native code, and a cell holds one type only."""
+    dtypes = {node.type.dtype for node in program.nodes}
+    found = {slot.key: x.type for slot, x in program.reads if isinstance(x, Node)}
+    changes = [
+        (found.get(slot.key, x.type), x.type) for slot, x in program.writes if isinstance(x, Node)
+    ]
+    return all(x.isnative and x.char not in "eg" and x.kind in "fiub" for x in dtypes) and all(
+        old == new or (old.weak and new.weak) for old, new in changes
+    )
+
+
 def _runner_for(program: Trace) -> Runner:
-    return Interpreter(program)
+    if not (_has_extra() and _can_be_native(program)):
+        return Interpreter(program)
+    from tinygrad_rl.compiler.native import Native
+
+    return Native(program)
 
 
 class Variant:
@@ -59,6 +76,8 @@ class Variant:
             changes = guards.undo_changes(reads)
         if changes:
             raise refusals.changed_state(" and ".join(dict.fromkeys(changes)))
+        if any(seen.has_graph for _, seen in reads):
+            raise refusals.outside_graph()
         # A clock, an iterator or an unseeded generator changes where no watcher can look.
         if trace(function, call).fingerprint() != self.trace.fingerprint():
             raise refusals.changed_state(

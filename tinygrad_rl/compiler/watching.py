@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import dis
 import functools
+import gc
 import random
 import sys
 import types
@@ -20,7 +21,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from tinygrad_rl.compiler.refusals import LIBRARIES, PACKAGE
-from tinygrad_rl.core import Setting
+from tinygrad_rl.core import Parameter, Setting
 from tinygrad_rl.operation import Operand, Primitive
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
@@ -28,6 +29,8 @@ SEQUENCES = (list, collections.deque, set)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 ATOMS = (float, int, str, bytes, complex, type(None), np.generic, np.dtype, np.ufunc)
 _ENGINE = ("numpy.", *[f"tinygrad_rl.{part}." for part in ("core", "ops", "compiler", "operation")])
+#: Reading one of these is no use of an array's elements.
+LAYOUT = ("shape", "dtype", "ndim", "size")
 #: Code that uses one of these can read any attribute.
 _REFLECTION = {"getattr", "hasattr", "setattr", "vars", "__dict__", "attrgetter", "asdict"}
 
@@ -47,19 +50,21 @@ class Link(NamedTuple):
         name = str(self.key)
         if isinstance(owner, types.CellType):
             return getattr(owner, name) if owner != types.CellType() else MISSING
-        found = _class_attribute(type(owner), name)
+        found = class_attribute(type(owner), name)
         if isinstance(found, (types.MemberDescriptorType, types.GetSetDescriptorType)):
             return getattr(owner, name, MISSING)
         if isinstance(owner, type):
-            return _class_attribute(owner, name)
-        return _attributes(owner).get(name, found)
+            return class_attribute(owner, name)
+        return attributes_of(owner).get(name, found)
 
 
-def _class_attribute(cls: type, name: str) -> Any:
+def class_attribute(cls: type, name: str) -> Any:
+    """Return what a class or one of its bases holds under a name, or MISSING."""
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
 
 
-def _attributes(owner: Any) -> Any:
+def attributes_of(owner: Any) -> Any:
+    """Return an object's own attributes."""
     try:
         return object.__getattribute__(owner, "__dict__")
     except AttributeError:
@@ -98,7 +103,11 @@ def items_of(value: Any, contents: Any) -> Iterable[Any]:
     if isinstance(value, Primitive):
         return value.forward, value.vjp
     if isinstance(value, types.FunctionType):
-        return *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__
+        return (
+            *(value.__closure__ or ()),
+            value.__defaults__,
+            *(value.__kwdefaults__ or {}).values(),
+        )
     return ()
 
 
@@ -120,6 +129,10 @@ class Seen:
     #: Whether the object was used as a whole, and if it is a container, what it held.
     whole: bool = False
     contents: Any = None
+    #: Whether its attributes were listed, so that a new one matters too.
+    listed: bool = False
+    #: Whether it is a Tensor, but no Parameter, whose gradient was used.
+    has_graph: bool = False
 
 
 class _Chain(NamedTuple):
@@ -181,12 +194,15 @@ class Watcher:
             self._use(root)
 
     def __enter__(self) -> Self:
-        self._outer = sys.gettrace()
+        self._outer, self._collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()  # or finalizers would run, and be taken for part of the step
         sys.settrace(self._on_call)
         return self
 
     def __exit__(self, *error: object) -> None:
         sys.settrace(self._outer)
+        if self._collecting:
+            gc.enable()
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         module = str(frame.f_globals.get("__name__"))
@@ -220,7 +236,8 @@ class Watcher:
                 value = self._read(frame.f_globals, Link("item", root))
             value = self._read_chain(value, links)
             if reflects and not is_fixed(value):
-                for name in (*_attributes(value), *getattr(type(value), "__slots__", ())):
+                self._entry(value).listed = bool(attributes_of(value))
+                for name in (*attributes_of(value), *getattr(type(value), "__slots__", ())):
                     self._use(self._read(value, Link("attribute", name)))
                 for name in frame.f_code.co_consts:
                     if type(name) is str and name.isidentifier():
@@ -234,7 +251,8 @@ class Watcher:
             if link.how == "item" and not isinstance(value, dict):
                 self._read_anywhere(links[position:])
                 break
-            if link.how == "attribute":
+            is_layout = isinstance(value, np.ndarray) and link.key in LAYOUT
+            if link.how == "attribute" and not is_layout:
                 self._use(value)  # as in values.append(x) or array.sum()
             owner, value = value, self._read(value, link)
             if value is MISSING and link.how == "item":
@@ -246,7 +264,9 @@ class Watcher:
         return value
 
     def _read(self, owner: Any, link: Link) -> Any:
-        if isinstance(owner, (Operand, Setting)) and link.key not in _attributes(owner):
+        if isinstance(owner, (Operand, Setting)) and link.key not in attributes_of(owner):
+            if link.key in ("grad", "backward") and not isinstance(owner, Parameter):
+                self._entry(owner).has_graph = True
             return MISSING  # the trace itself sees these
         value = link.follow(owner)
         self._entry(owner).links.setdefault(link, value)
@@ -270,7 +290,7 @@ class Watcher:
 
     def _use(self, value: Any) -> None:
         """Note that the step may read all that an object holds, but for its attributes."""
-        if is_fixed(value) or (isinstance(value, Operand) and not _attributes(value)):
+        if is_fixed(value) or (isinstance(value, Operand) and not attributes_of(value)):
             return
         seen = self._entry(value)
         if seen.whole:
@@ -280,7 +300,9 @@ class Watcher:
             self._use(item)
         if isinstance(value, types.CellType):
             held = self._read(value, Link("attribute", "cell_contents"))
-            if not isinstance(held, dict):  # of a dict, the step may read single items only
+            if not isinstance(
+                held, (dict, np.ndarray)
+            ):  # one item or the shape may be all it needs
                 self._use(held)
         elif seen.contents is None and not isinstance(value, (tuple, types.FunctionType)):
             self._used.append(seen)

@@ -1,0 +1,209 @@
+"""Each kind of loop against NumPy, at sizes around the widths of vectors, tiles and blocks."""
+
+import numpy as np
+import pytest
+import scipy.special
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import tinygrad_rl as tg
+from tests.compiler.comparing import assert_same, check, normal, with_gradients
+from tinygrad_rl.compiler import machine
+
+FLOATS = [np.float32, np.float64]
+SIDES = st.sampled_from([1, 2, 3, 5, 8, 15, 16, 17, 33, 70, 130])
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.0, np.inf, -np.inf, np.nan]
+
+
+@pytest.fixture(params=[(64, 32), (32, 16), (16, 16)], ids=["512 bits", "256 bits", "128 bits"])
+def any_vectors(request, monkeypatch):
+    """Shape the code for other processors too. LLVM makes any width run on this one."""
+    vector_bytes, registers = request.param
+    other = machine.processor()._replace(vector_bytes=vector_bytes, registers=registers)
+    monkeypatch.setattr(machine, "processor", lambda: other)
+
+
+def is_native(step):
+    return "numpy_call" not in step.source
+
+
+def sweep(dtype):
+    info = np.finfo(dtype)
+    sizes = np.geomspace(float(info.smallest_subnormal), float(info.max) / 2, 3000)
+    near_limits = np.log([float(info.max), float(info.tiny)])[:, None] + np.linspace(-1, 1, 50)
+    parts = [SPECIAL, sizes, -sizes, np.linspace(-50, 50, 4001), np.linspace(0.5, 2, 999)]
+    return np.concatenate([*parts, near_limits.ravel()]).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("function", [np.exp, np.expm1, np.log, np.log1p, np.tanh, np.sqrt])
+def test_vector_functions_are_within_four_units_in_the_last_place(function, dtype):
+    x, step, info = sweep(dtype), tg.jit(function), np.finfo(dtype)
+    with np.errstate(all="ignore"):
+        exact = function(x.astype(np.longdouble)).astype(dtype)
+    np.testing.assert_allclose(step(x), exact, rtol=4 * info.eps, atol=2 * info.smallest_subnormal)
+    assert is_native(step)
+
+
+def on_floats(a, b):
+    unary = [np.sign, abs, np.floor, np.ceil, np.rint, np.trunc, np.isnan, np.isinf, np.isfinite]
+    unary += [np.negative, np.reciprocal, np.sin, np.arctanh, tg.relu, tg.sigmoid, tg.softplus]
+    binary = [np.maximum, np.minimum, np.logaddexp, np.power, np.remainder, np.floor_divide]
+    binary += [np.divide, np.less, np.greater_equal, np.not_equal, np.logical_and, np.hypot]
+    return [f(a) for f in unary], [f(a, b) for f in binary], [a**n for n in (0, 2, 3, -1, 0.5)]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_nan_and_inf_in_every_pairing(dtype):
+    values = np.array(SPECIAL, dtype)
+    assert is_native(check(on_floats, values[:, None], values))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.int64, np.uint64])
+def test_integers_wrap_and_divide_as_in_numpy(dtype):
+    info = np.iinfo(dtype)
+    values = np.array([0, 1, 2, 7, info.max, *([-1, -7, info.min] if info.min else [])], dtype)
+
+    def on_integers(a, b):
+        arithmetic = a + b, a - b, a * b, a // b, a % b, a / b, -a, abs(a), np.sign(a), a**2
+        others = a & b, a | b, ~a, a < b, a > 300, np.maximum(a, b), a.astype(np.float32), a * 0.5
+        return arithmetic, others, b.sum(), b.min(), b.argmax(), (a > 1) + (b > 1), (b > 1).sum()
+
+    assert is_native(check(on_integers, values[:, None], values))
+
+
+def test_python_numbers_stay_weak():
+    def step(x, rate, n, flag):
+        arrays = x * rate, x + n, x * (1 - flag), x * (rate > 0), x * np.exp(rate), x * abs(rate)
+        return arrays, rate * n, n // 2, n % 2, -n, n**2, flag + flag, tg.Tensor(rate) * x, n / 2
+
+    check(step, normal(3, dtype=np.float32), 0.1, 7, True)
+
+
+@pytest.mark.usefixtures("any_vectors")
+def test_products_of_any_size_and_layout():
+    @settings(max_examples=20)
+    @given(SIDES, SIDES, SIDES, st.booleans(), st.booleans(), st.sampled_from(FLOATS))
+    def compare(m, k, n, flip_a, flip_b, dtype):
+        a = normal(*((k, m) if flip_a else (m, k)), dtype=dtype)
+        b = normal(*((n, k) if flip_b else (k, n)), dtype=dtype, seed=1)
+        product = with_gradients(lambda a, b: (a.T if flip_a else a) @ (b.T if flip_b else b))
+        assert is_native(check(product, a, b))
+
+    compare()
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((3, 1, 20, 9), (2, 9, 18)), ((9,), (4, 9, 20)), ((4, 20, 9), (9,)), ((300, 400), (400, 500))],
+)
+def test_batched_and_large_products(left, right):
+    check(with_gradients(np.matmul), normal(*left), normal(*right))
+
+
+@pytest.mark.usefixtures("any_vectors")
+def test_reductions_over_any_axes():
+    @settings(max_examples=12)
+    @given(st.data(), st.lists(st.sampled_from([1, 2, 7, 16, 37]), min_size=1, max_size=3))
+    def compare(data, shape):
+        axes = data.draw(hnp.valid_tuple_axes(len(shape)))
+        order = data.draw(st.permutations(range(len(shape))))
+        x = normal(*shape, dtype=np.float32).round(1)
+        x.flat[-1] = data.draw(st.sampled_from([0, np.nan]))
+
+        def reductions(x):
+            x = x.transpose(order)
+            extremes = x.max(axes), x.min(axes), x.argmax(-1), np.argmin(x, axis=0), x.argmax()
+            return extremes, (x * 2).sum(axes), (x > 0).any(axes), (x > 0).all(axes), x.ravel()
+
+        assert is_native(check(reductions, x))
+
+    compare()
+
+
+def test_a_long_float32_sum_stays_accurate():
+    assert tg.jit(np.sum)(np.full(4_000_000, 0.1, np.float32)) == pytest.approx(4e5, rel=1e-6)
+
+
+INDICES = [
+    lambda i, j: (i,),
+    lambda i, j: (i[0],),
+    lambda i, j: (i, j),
+    lambda i, j: (i[:, None], j),
+    lambda i, j: (slice(None), i, j),
+    lambda i, j: (i, slice(None, None, -2), j),
+    lambda i, j: (1, slice(None), j),
+    lambda i, j: (..., j),
+    lambda i, j: (i, None, j),
+    lambda i, j: (slice(1, 3), i, ..., j),
+    lambda i, j: (None, np.array([True, True, False, True]), j),
+    lambda i, j: (np.arange(3), 2, i.astype(np.int8)),
+]
+
+
+@pytest.mark.parametrize("index", INDICES)
+def test_indices_that_are_inputs(index):
+    def step(x, i, j):
+        return with_gradients(lambda x: x[index(i, j)])(x)
+
+    assert is_native(check(step, normal(4, 5, 19), np.array([3, -1, 3]), np.array([0, 4, 0])))
+
+
+def test_an_input_can_index_a_constant():
+    table = tg.Tensor(normal(6, 2))
+    check(lambda i: (table[i], tg.scatter_add(np.zeros(6), i, 1.0)), np.array([5, 0, 5]))
+
+
+def test_functions_with_no_loop_run_as_numpy_calls_between_the_others():
+    def step(x):
+        signs, logs = np.linalg.slogdet(x * 2)
+        return np.sort(x + 1) * 2, scipy.special.erf(x) + logs * signs, np.percentile(x, 30)
+
+    assert not is_native(check(step, normal(4, 4)))
+
+
+def test_a_users_primitive_is_fused_like_any_other():
+    softsign = tg.primitive(
+        "add", lambda x: x / (1 + abs(x)), lambda g, out, x: g / (1 + abs(x)) ** 2
+    )
+    assert is_native(check(with_gradients(lambda x: softsign(x * 2)), normal(20)))
+
+
+def test_a_users_primitive_that_needs_real_arrays_runs_as_a_numpy_call():
+    def forward(a, b):
+        return np.array([x * y if x > 0 else y for x, y in zip(a, b, strict=True)])
+
+    def rules(g, out, a, b):
+        return g * np.asarray(b) * (a > 0), [
+            h * x if x > 0 else h for h, x in zip(g, a, strict=True)
+        ]
+
+    function = with_gradients(tg.primitive("gate", forward, rules))
+    step = check(function, normal(5), normal(5, seed=1))
+    assert_same(step(-normal(5), normal(5)), function(-normal(5), normal(5)))
+
+
+def test_arrays_that_the_step_makes_can_be_edited():
+    def step(x, i):
+        y = alias = x * 2
+        y += 1
+        y[i, 0] = x[0, 1]
+        y[y < 0] = 0
+        return alias, np.multiply(y, 3, out=np.zeros_like(x))
+
+    check(step, normal(3, 2), 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ">f4"])
+def test_dtypes_with_no_native_code_still_work(dtype):
+    check(lambda x: (x * 2).sum(), np.arange(4).astype(dtype))
+
+
+def test_dead_and_repeated_work_is_dropped():
+    def step(x):
+        np.tanh(x)
+        return np.exp(x) + np.exp(x) * (tg.Tensor(3.0) - 2).data
+
+    source = check(step, normal(9)).source
+    assert (source.count("tanh("), source.count("exp("), source.count(" * ")) == (0, 1, 0)

@@ -1,0 +1,209 @@
+"""Calling a compiled step: arguments, results, methods, copies, scans and the source."""
+
+import copy
+import dataclasses
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import tinygrad_rl as tg
+from tests.compiler.comparing import assert_same, check, normal
+from tinygrad_rl import nn, optim
+
+
+class Pair(NamedTuple):
+    x: object
+    y: object
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    x: object
+    y: object
+
+
+class Agent:
+    def __init__(self):
+        self.w = tg.Parameter(np.zeros(2))
+        self.opt = optim.SGD([self.w], lr=1.0)
+        self.held = tg.jit(self._push)
+
+    def _push(self, x):
+        self.opt.minimize(-(self.w * x).sum())
+
+    @tg.jit
+    def decorated(self, x):
+        self._push(x)
+
+
+@tg.jit
+def doubled(x):
+    return x * 2
+
+
+@pytest.mark.parametrize("pack", [Pair, Batch])
+def test_arguments_and_results_keep_their_containers(pack):
+    def function(batch, *, scale, mode):
+        total = batch.x + batch.y["deep"][0]
+        return {"both": pack(total, tg.Tensor(total)), mode: [total.sum().item() * scale, None, 3]}
+
+    step = tg.jit(function)
+    for seed in range(2):
+        batch = pack(normal(3, seed=seed), {"deep": [normal(3, seed=5)]})
+        result = step(batch, scale=seed + 0.5, mode="a")
+        assert_same(result, function(batch, scale=seed + 0.5, mode="a"))
+        assert type(result["both"]) is pack
+    assert step.traces == 1
+    assert "b" in step(batch, scale=0.5, mode="b")
+
+
+def test_each_shape_and_dtype_is_traced_once():
+    step = tg.jit(lambda x: x * 2)
+    inputs = [np.ones(2), np.ones(3), np.ones(2, np.float32), tg.Tensor(np.ones(2)), 1.0, 1]
+    for x in inputs * 2:
+        assert_same(step(x), x * 2)
+    assert step.traces == len(inputs)
+
+
+def test_any_memory_layout_is_read_rightly():
+    base = normal(6, 6)
+    for x in (base[:3, :3], base[::2, ::-2], base[:3, :3].T, np.broadcast_to(base[0, :3], (3, 3))):
+        assert_same(doubled(x), x * 2)
+        assert_same(doubled.scan(x), x * 2)
+
+
+def test_a_parameter_can_be_an_argument():
+    step = tg.jit(lambda w, x: (w * x).backward())
+    a, b = tg.Parameter(1.0), tg.Parameter(1.0)
+    step(a, 2.0), step(b, 3.0), step(a, 5.0)
+    assert (a.grad, b.grad) == (7, 3)
+
+
+def test_a_result_converts_and_pickles_as_a_plain_tensor_does():
+    w = tg.Parameter(3.0)
+    result = tg.jit(lambda: (w * w).named("loss"))()
+    assert (float(result), np.asarray(result), f"{result:.1f}", result.name) == (
+        9,
+        9,
+        "9.0",
+        "loss",
+    )
+    assert pickle.loads(pickle.dumps(result)).item() == 9
+
+
+def test_one_compiled_step_can_call_or_scan_another():
+    check(lambda x: doubled(x) + doubled.scan(x).sum(), normal(3, 2))
+
+
+@pytest.mark.parametrize("name", ["held", "decorated"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_an_object_trains_its_own_weights(name, duplicate):
+    agent = Agent()
+    getattr(agent, name)(np.ones(2))
+    other = duplicate(agent)
+    assert type(other.w) is tg.Parameter
+    getattr(other, name).scan(np.ones((2, 2)))
+    assert (agent.w.tolist(), other.w.tolist()) == ([1, 1], [3, 3])
+
+
+def test_a_decorated_function_pickles_by_name():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+
+
+def test_steps_and_weights_are_freed_with_their_object():
+    agent = Agent()
+    agent.held(np.ones(2)), agent.decorated(np.ones(2))
+    weight = weakref.ref(agent.w)
+    del agent
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_parameter_is_ordinary_again_once_its_steps_have_gone():
+    w = tg.Parameter(1.0, name="w")
+    step = tg.jit(lambda: (w * 3).backward())
+    step()
+    assert repr(w) == repr(tg.Parameter(1.0, name="w"))
+    del step
+    gc.collect()
+    w.assign(2.0)
+    assert (type(w), w.item(), w.grad) == (tg.Parameter, 2, 3)
+
+
+def test_threads_get_their_own_results():
+    step = tg.jit(lambda x, k: (np.sort(x) * k).sum())
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda k: step(np.full(3000, float(k)), k), range(400))
+    assert list(results) == [3000 * k * k for k in range(400)]
+
+
+def test_scan_shares_numbers_and_stacks_results():
+    step = tg.jit(lambda x, rate, *, offset: {"y": tg.Tensor(x * rate + offset), "first": x[0]})
+    xs = normal(5, 2, dtype=np.float32)
+    result = step.scan(xs, [0.5] * 5, offset=1.0)
+    assert_same(result, {"y": tg.Tensor(xs * 0.5 + 1), "first": xs[:, 0]})
+    assert step.scan(xs[:0], 0.5, offset=1.0)["y"].shape == (0, 2)
+
+
+def test_scan_leaves_the_gradient_of_the_last_row_or_the_sum():
+    agent, xs = Agent(), normal(5, 2)
+    agent.held.scan(xs)
+    assert_same((agent.w.data, agent.w.grad), (xs.sum(0), -xs[-1]))
+    agent.opt.zero_grad()
+    tg.jit(lambda x: (agent.w @ x).backward()).scan(xs)
+    assert_same(agent.w.grad, xs.sum(0))
+
+
+def test_a_schedule_can_run_inside_the_step():
+    agent = Agent()
+
+    @tg.jit
+    def step(x):
+        agent._push(x)
+        agent.opt.lr *= 0.5
+
+    step.scan(np.ones((3, 2)))
+    assert (agent.w.tolist(), agent.opt.lr) == ([1.75, 1.75], 0.125)
+
+
+def test_the_source_is_python_that_computes_the_same():
+    def function(x, w):
+        return tg.grad(lambda w: np.tanh(tg.softmax(x @ w.T)).sum())(w)
+
+    x, w = normal(5, 4), normal(6, 4)
+    names = {}
+    exec(check(function, x, w).source, names)
+    buffers = {name: np.zeros(64, dtype) for name, dtype in names["step"].__annotations__.items()}
+    buffers["x"], buffers["w"] = x.ravel(), w.ravel()
+    assert names["step"](**buffers) == 0
+    assert_same(buffers["result"][:24].reshape(6, 4), function(x, w))
+
+
+@pytest.mark.parametrize(
+    "name", ["x\nimport os", "for", "exp", "1", "σ", "a'b\"", "step", "loop_1"]
+)
+def test_any_name_is_safe_in_the_source(name):
+    w = tg.Parameter([1.0, 2.0], name=name)
+    step = check(lambda x: np.exp(w * x), normal(2))
+    assert "import os" not in step.source
+
+
+def test_another_constant_needs_no_other_source():
+    net = nn.MLP([2, 3, 1], rng=0)
+    first, second = (check(lambda x, c=c: net(x) * c, normal(2)).source for c in (0.9, 0.99))
+    assert first == second
+
+
+def test_there_is_no_source_before_a_call():
+    with pytest.raises(tg.TraceError, match="Call the step first"):
+        _ = tg.jit(np.sum).source
+
+
+def test_jit_needs_a_function():
+    with pytest.raises(tg.ArgumentError, match="needs a function"):
+        tg.jit(3)

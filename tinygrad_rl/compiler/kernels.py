@@ -1,0 +1,237 @@
+"""The loops of each kind of kernel. Matrix products have a file of their own."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.compiler import language
+from tinygrad_rl.compiler.fusion import Kernel
+from tinygrad_rl.compiler.loops import DType, Op, View, row_major, whole
+from tinygrad_rl.compiler.nests import Code, Nest, dtype_name, position
+from tinygrad_rl.compiler.planning import Buffer
+from tinygrad_rl.compiler.products import write_product
+
+_INFIX = {
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/",
+    "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "equal": "==", "not_equal": "!=",
+    "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=",
+}
+_PREFIX = {"negative": "-", "invert": "~"}
+#: An expression that is used once stays inside its user's, up to this many characters.
+_SHORT = 44
+
+
+def write_kernel(
+    code: Code, kernel: Kernel, buffers: Mapping[Op, Buffer], control: Mapping[str, Buffer]
+) -> None:
+    """Write the body of a kernel's function."""
+    root = kernel.root
+    if not math.prod(root.shape):
+        return
+    if root.kind == "matmul":
+        write_product(code, root)
+    elif root.kind == "transpose":
+        _write_transpose(code, root)
+    elif root.kind == "assemble":
+        _write_assemble(code, root)
+    elif root.kind == "check":
+        _write_check(code, root, control["fault"])
+    else:
+        _FusedLoop(code, kernel, buffers, control["last"]).write()
+
+
+def _number(value: Any, dtype: DType) -> str:
+    return f"{dtype_name(dtype)}({np.array(value, dtype).item()!r})"
+
+
+def _element(nest: Nest, view: View) -> str:
+    if view.op.kind == "literal":
+        return _number(view.op.detail, view.dtype)
+    return f"{nest.code.buffer(view.op)}[{nest.at(view.strides, view.offset)}]"
+
+
+def _fill(code: Code, op: Op, value: str) -> None:
+    nest = Nest(code, op.shape, [row_major(op.shape)], op.dtype.itemsize)
+    nest.open()
+    code.add(f"{_element(nest, whole(op))} = {value}")
+    code.close(len(nest.loops))
+
+
+def _applied(function: str, *operands: str) -> str:
+    if function in _INFIX:
+        return f"({operands[0]} {_INFIX[function]} {operands[1]})"
+    if function in _PREFIX:
+        return f"({_PREFIX[function]}{operands[0]})"
+    listed = ", ".join(map(_bare, operands))
+    if function in language.C_LIBRARY:
+        return f'library("{function}", {listed})'
+    return f"{'abs' if function == 'absolute' else function}({listed})"
+
+
+def _bare(expression: str) -> str:
+    """Drop the brackets that ``_applied`` puts around an operator."""
+    return expression[1:-1] if expression.startswith("(") else expression
+
+
+def _neutral(function: str, dtype: DType) -> str:
+    """Return the value that a reduction starts from."""
+    if function in ("add", "multiply"):
+        return _number(function == "multiply", dtype)
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return _number(low if function == "maximum" else high, dtype)
+    ends = (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
+    return _number(ends[function == "minimum"], dtype)
+
+
+class _FusedLoop:
+    """Maps over one shape, which may end in a reduction. Each turn loads, computes, then stores."""
+
+    def __init__(
+        self, code: Code, kernel: Kernel, buffers: Mapping[Op, Buffer], last: Buffer
+    ) -> None:
+        assert kernel.shape is not None
+        self.code, self.root, self.buffers, self.last = code, kernel.root, buffers, last
+        self.maps = [op for op in kernel.ops if op.kind == "map"]
+        self.order = row_major(kernel.shape)
+        made = set(self.maps)
+        views = [view for op in kernel.ops for view in op.inputs]
+        self.uses = collections.Counter(x.op if x.op in made else x for x in views)
+        self.values: dict[Op | View, str] = {}
+        self.named = 0
+
+        strides = [self.order, *[view.strides for view in views]]
+        if self.root.kind == "reduce":
+            kept = iter(row_major(self.root.shape))
+            self.out = tuple([0 if reduced else next(kept) for reduced in self.root.detail[1]])
+            strides.append(self.out)
+        sizes = [x.dtype.itemsize for x in (*kernel.ops, *views) if x.dtype.kind == "f"]
+        self.nest = Nest(code, kernel.shape, strides, min(sizes, default=8))
+        for op in self.maps:
+            if op.detail == "take" and self.nest.varies_by_lane(op.inputs[1].strides):
+                self.nest.width = 1
+
+    def write(self) -> None:
+        code, nest, root = self.code, self.nest, self.root
+        tables = {op.inputs[0] for op in self.maps if op.detail == "take"}
+        for view in self.uses:
+            same_throughout = isinstance(view, View) and not any(view.strides)
+            if same_throughout and nest.loops and view.op.kind != "literal" and view not in tables:
+                self.values[view] = self._variable(_element(nest, view))
+        if root.kind == "map":
+            nest.open()
+            self._turn()
+            return
+
+        function, reduced = root.detail
+        start = _neutral(function, root.dtype)
+        out = f"{code.buffer(root)}[{nest.at(self.out)}]"
+        in_memory = not reduced[-1] or any(reduced[axis] for _, axis in nest.loops[:-1])
+        if in_memory:
+            _fill(code, root, start)
+        nest.open(slice(-1))
+        total = "total" if reduced[-1] else out
+        if reduced[-1]:
+            code.add(f"total = {start}")
+        nest.open(slice(-1, None))
+        self._turn(f"{total} = {{}}", function, total)
+        if reduced[-1]:
+            code.close()
+            total = f"across({function}, total)"
+            code.add(f"{out} = {_bare(_applied(function, out, total)) if in_memory else total}")
+
+    def _turn(self, accumulate: str = "", function: str = "", total: str = "") -> None:
+        code = self.code
+        for op in self.maps:
+            expression = self._expression(op)
+            once = self.uses[op] == 1 and op not in self.buffers and len(expression) <= _SHORT
+            self.values[op] = expression if once else self._variable(expression)
+        if accumulate:
+            term = self._operand(self.root.inputs[0])
+            code.add(accumulate.format(_bare(_applied(function, total, term))))
+        for last_row_only in (False, True):
+            stored = [op for op in self.maps if op in self.buffers]
+            stored = [op for op in stored if self.buffers[op].last_row_only == last_row_only]
+            if last_row_only and stored:
+                code.open(f"if {code.parameter(self.last, 'last')}[0]:")
+            for op in stored:
+                code.add(f"{code.buffer(op)}[{self.nest.at(self.order)}] = {self.values[op]}")
+            code.close(bool(last_row_only and stored))
+
+    def _variable(self, expression: str) -> str:
+        self.named += 1
+        self.code.add(f"v{self.named} = {_bare(expression)}")
+        return f"v{self.named}"
+
+    def _operand(self, view: View) -> str:
+        known = self.values.get(view.op) or self.values.get(view)
+        if known is None:
+            known = _element(self.nest, view)
+            if self.uses[view] > 1 and view.op.kind != "literal":
+                known = self.values[view] = self._variable(known)
+        return known
+
+    def _expression(self, op: Op) -> str:
+        if op.detail == "take":
+            table, offsets = op.inputs
+            place = self.nest.at(table.strides, table.offset)
+            return f"{self.code.buffer(table.op)}[{self._operand(offsets)} + {place}]"
+        operands = [self._operand(view) for view in op.inputs]
+        if op.detail != "cast":
+            return _applied(op.detail, *operands)
+        same = op.inputs[0].dtype == op.dtype
+        return operands[0] if same else _applied(dtype_name(op.dtype), *operands)
+
+
+def _write_check(code: Code, op: Op, fault: Buffer) -> None:
+    (indices,), length = op.inputs, op.detail.length
+    nest = Nest(code, op.shape, [indices.strides, row_major(op.shape)], None)
+    nest.open()
+    code.add(f"index = {_element(nest, indices)}")
+    code.open(f"if (index < {-length}) | (index >= {length}):")
+    code.add(f"{code.parameter(fault, 'fault')}[0] = index")
+    code.add("return True")
+    code.close()
+    code.add(f"{_element(nest, whole(op))} = where(index < 0, index + {length}, index)")
+
+
+def _write_assemble(code: Code, op: Op) -> None:
+    mode, pieces = op.detail
+    if mode == "add":
+        _fill(code, op, _number(0, op.dtype))
+    inputs = iter(op.inputs)
+    for strides, offset, scattered in pieces:
+        views = [next(inputs) for _ in range(1 + scattered)]
+        if not views[0].size:
+            continue
+        nest = Nest(code, views[0].shape, [strides, *[x.strides for x in views]], op.dtype.itemsize)
+        place = nest.at(strides, offset)
+        if scattered:
+            place = f"{_element(nest, views[1])} + {place}"
+        if not nest.varies_by_lane(strides):  # two lanes might add to the same place
+            nest.width = 1
+        nest.open()
+        target, value = f"{code.buffer(op)}[{place}]", _element(nest, views[0])
+        code.add(f"{target} = {target} + {value}" if mode == "add" else f"{target} = {value}")
+        code.close(len(nest.loops))
+
+
+def _write_transpose(code: Code, op: Op) -> None:
+    (source,), (*batch, rows, columns) = op.inputs, op.shape
+    fits = min(rows, columns, code.processor.vector_bytes // max(op.dtype.itemsize, 4))
+    size = 1 << (fits.bit_length() - 1)
+    indices = [*[f"n{axis}" for axis in range(len(batch))], "i", "j"]
+    for name, count in zip(indices, batch, strict=False):
+        code.open(f"for {name} in range({count}):")
+    code.open_blocks("i", rows, size)
+    code.open_blocks("j", columns, size)
+    read = position(indices, source.strides, source.offset)
+    code.add(
+        f"transpose_block({code.buffer(op)}, {position(indices, row_major(op.shape))}, {columns}, "
+        f"{code.buffer(source.op)}, {read}, {source.strides[-1]}, {size})"
+    )

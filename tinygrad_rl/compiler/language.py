@@ -1,0 +1,107 @@
+"""The small part of Python in which generated code is written.
+
+A buffer is a flat array, and every other value is a number of one dtype. The definitions here say
+what each built-in means, so generated code also runs, slowly, as ordinary Python.
+``translation.py`` gives each the same meaning in native code.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy import (  # noqa: F401
+    bool_,
+    ceil,
+    copysign,
+    float32,
+    float64,
+    floor,
+    inf,
+    int8,
+    int16,
+    int32,
+    int64,
+    nan,
+    rint,
+    sqrt,
+    trunc,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+
+Number: TypeAlias = Any
+
+
+def lanes(count: int, width: int) -> range:
+    """Like ``range(count)``, where native code takes ``width`` turns at once, in one vector."""
+    return range(count)
+
+
+def across(combine: Callable[[Number, Number], Number], total: Number) -> Number:
+    """Combine the running totals that the lanes of a loop have kept. Python has one lane."""
+    return total
+
+
+def where(condition: Number, a: Number, b: Number) -> Number:
+    """Return a if the condition holds, and else b."""
+    return np.where(condition, a, b)[()]
+
+
+def multiply_add(a: Number, b: Number, c: Number) -> Number:
+    """Return a·b + c, with one rounding where the processor can."""
+    return a * b + c
+
+
+def quotient(a: Number, b: Number) -> Number:
+    """Divide integers, rounding towards 0. The divisor is not 0."""
+    return (a - np.fmod(a, b)) // b
+
+
+def is_single(x: Number) -> bool:
+    """Tell float32 from float64. Native code decides this when it is compiled."""
+    return bool(x.dtype == np.float32)
+
+
+def like(x: Number, value: Number) -> Number:
+    """Convert a value to the dtype of x."""
+    return x.dtype.type(value)
+
+
+def bits_of(x: Number) -> Number:
+    """Return the integer that has the bits of a float."""
+    return x.view(f"i{x.itemsize}")
+
+
+def from_bits(n: Number) -> Number:
+    """Return the float that has the bits of an integer."""
+    return n.view(f"f{n.itemsize}")
+
+
+#: The functions that come from the C library, by NumPy's name.
+C_LIBRARY = {
+    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "cbrt", "hypot", "fmod")},
+    **{name: name for name in ("exp2", "log2", "log10")},
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    "power": "pow",
+}
+
+
+def library(name: str, *args: Number) -> Number:
+    """Call a function of the C library, one lane at a time."""
+    return getattr(np, name)(*args)
+
+
+def transpose_block(
+    out: Any, start: int, out_step: int, source: Any, first: int, step: int, size: int
+) -> None:
+    """Copy a square block, so that its rows become columns."""
+    for i, j in np.ndindex(size, size):
+        out[start + i * out_step + j] = source[first + j * step + i]
+
+
+def numpy_call(calls: Any, number: int) -> bool:
+    """Call back into Python, and tell whether that raised an error."""
+    calls[number]()
+    return False

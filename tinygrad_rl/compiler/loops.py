@@ -1,0 +1,220 @@
+"""The program as a few kinds of loop over strided views. It is simplified as it is built."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+Shape: TypeAlias = tuple[int, ...]
+DType: TypeAlias = np.dtype[Any]
+#: given: an argument or a slot. literal: a number in the source. constant: data beside the source.
+#: map: elementwise. assemble: pieces put or added into place. check: indices, if in range.
+Kind: TypeAlias = Literal[
+    "given",
+    "literal",
+    "constant",
+    "map",
+    "reduce",
+    "matmul",
+    "transpose",
+    "assemble",
+    "check",
+    "numpy",
+]
+#: Other floats are data, so that a new discount or learning rate needs no new machine code.
+_LITERALS = (0.0, 0.5, 1.0, 2.0, math.inf)
+#: Below this side, moving elements one by one is as quick as transposing blocks.
+SMALLEST_BLOCK = 4
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """Something that makes one contiguous array."""
+
+    kind: Kind
+    shape: Shape
+    dtype: DType
+    inputs: tuple[View, ...] = ()
+    #: What the kind leaves open: the name of a function, the value of a constant.
+    detail: Any = None
+
+
+class View(NamedTuple):
+    """Elements of an op's array. Strides and offset count elements."""
+
+    op: Op
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @property
+    def dtype(self) -> DType:
+        return self.op.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def is_whole(self) -> bool:
+        """Tell whether this is all of its op's array, in the same order."""
+        if self.offset or self.size != math.prod(self.op.shape):
+            return False
+        pairs = zip(self.shape, self.strides, row_major(self.shape), strict=True)
+        return all(n == 1 or stride == usual for n, stride, usual in pairs)
+
+    def axes(self, order: Sequence[int]) -> View:
+        """Keep some axes, in some order. The others stay at position 0."""
+        shape, strides = (tuple([values[k] for k in order]) for values in self[1:3])
+        return View(self.op, shape, strides, self.offset)
+
+    def broadcast(self, shape: Shape) -> View:
+        """Repeat along new axes and axes of length 1."""
+        own = [stride * (n != 1) for n, stride in zip(self.shape, self.strides, strict=True)]
+        return View(self.op, shape, (0,) * (len(shape) - len(own)) + tuple(own), self.offset)
+
+    def on(self, array: Any) -> Any:
+        """Return these elements of the op's array."""
+        strides = [stride * array.itemsize for stride in self.strides]
+        if not self.size:
+            return np.empty(self.shape, array.dtype)
+        return np.ndarray(self.shape, array.dtype, array, self.offset * array.itemsize, strides)
+
+    def moved(self, move: Callable[[Any], Any]) -> View | None:
+        """Return the view that a NumPy function makes of this one, or None if it copies."""
+        memory = np.empty(math.prod(self.op.shape), np.uint8)  # only its addresses are used
+        result = move(self.on(memory))
+        if not result.size:
+            return View(self.op, result.shape, (0,) * result.ndim)
+        if not np.may_share_memory(result, memory):
+            return None
+        offset = result.__array_interface__["data"][0] - memory.__array_interface__["data"][0]
+        return View(self.op, result.shape, result.strides, offset).broadcast(result.shape)
+
+
+def row_major(shape: Shape) -> Shape:
+    """Return the strides of a contiguous array."""
+    return tuple([math.prod(shape[k + 1 :]) * (n != 1) for k, n in enumerate(shape)])
+
+
+def whole(op: Op, shape: Shape | None = None) -> View:
+    """Return all of an op's array, in its own shape or another."""
+    shape = op.shape if shape is None else shape
+    return View(op, shape, row_major(shape))
+
+
+def value_of(view: View) -> Any:
+    """Return the number that fills a view, or None if that is not known."""
+    known = view.op.kind in ("literal", "constant") and not view.op.shape
+    return view.op.detail[()] if known else None
+
+
+class Program:
+    """Ops in the order of their making. Asked for the same op twice, it makes one."""
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self._known: dict[Hashable, Op] = {}
+
+    def add(self, op: Op, key: Hashable = None) -> View:
+        """Add an op. With a key for its detail, an equal op that is already there stands for it."""
+        known = op if key is None else self._known.setdefault((*_head(op), key), op)
+        if known is op:
+            self.ops.append(op)
+        return whole(known)
+
+    def constant(self, value: Any, dtype: DType | None = None) -> View:
+        """Return an array or a number that is the same on every call."""
+        with np.errstate(all="ignore"):
+            array = np.asarray(value).astype(dtype or np.result_type(value), order="C")
+        shape, content = array.shape, array.tobytes()
+        if array.size and content == content[: array.itemsize] * array.size:
+            array, content = np.array(array.flat[0]), content[: array.itemsize]
+        literal = not array.ndim and (array.dtype.kind != "f" or abs(array) in _LITERALS)
+        op = Op("literal" if literal else "constant", array.shape, array.dtype, (), array)
+        return self.add(op, content).broadcast(shape)
+
+    def map(self, function: str, dtype: DType, *inputs: View) -> View:
+        """Apply a function elementwise, and only once along axes where no input varies."""
+        shape = np.broadcast_shapes(*[x.shape for x in inputs])
+        views = [x.broadcast(shape) for x in inputs]
+        if (same := _shortcut(function, views)) is not None:
+            return same
+        varying = [k for k, n in enumerate(shape) if n == 0 or any(x.strides[k] for x in views)]
+        views = [x.axes(varying) for x in views]
+        if function != "take":
+            views = [self._along_rows(x) for x in views]
+        op = self.add(Op("map", views[0].shape, dtype, tuple(views), function), function).op
+        small = tuple([n if k in varying else 1 for k, n in enumerate(shape)])
+        return whole(op, small).broadcast(shape)
+
+    def cast(self, x: View, dtype: DType) -> View:
+        """Convert to a dtype."""
+        if x.dtype == dtype:
+            return x
+        if x.op.kind in ("literal", "constant"):
+            return self.constant(x.on(x.op.detail), dtype)
+        return self.map("cast", dtype, x)
+
+    def copy(self, x: View) -> View:
+        """Return a new array with the elements of a view."""
+        inner = x.axes([k for k, n in enumerate(x.shape) if n != 1])
+        op = Op("map", inner.shape, x.dtype, (inner,), "cast")
+        return whole(self.add(op).op, x.shape)
+
+    def contiguous(self, x: View) -> View:
+        """Return the same elements as one whole array."""
+        x = self._along_rows(x)
+        if x.is_whole():
+            return x
+        key = ("contiguous", x)
+        if key not in self._known:
+            self._known[key] = self.copy(x).op
+        return whole(self._known[key], x.shape)
+
+    def _along_rows(self, x: View) -> View:
+        """Transpose a view whose neighbours in memory are not along its last axis."""
+        if len(x.shape) < 2 or x.strides[-1] in (0, 1) or x.strides[-2] != 1:
+            return x
+        if min(x.shape[-2:]) < SMALLEST_BLOCK or 0 in x.strides:
+            return x
+        return self.add(Op("transpose", x.shape, x.dtype, (x,)), ())
+
+    def reshape(self, x: View, shape: Shape) -> View:
+        """Give the elements another shape."""
+        if x.is_whole():
+            return whole(x.op, shape)
+        return x.moved(lambda array: array.reshape(shape)) or whole(self.contiguous(x).op, shape)
+
+    def reduce(self, function: str, x: View, axes: Sequence[int], shape: Shape) -> View:
+        """Combine the elements along some axes, which leaves a given shape."""
+        count = math.prod([x.shape[k] for k in axes])
+        if count == 1:
+            return self.reshape(x, shape)
+        if function == "add" and x.dtype == np.float32 and count > 4096:  # or rounding piles up
+            total = self.reduce(function, self.cast(x, np.dtype(np.float64)), axes, shape)
+            return self.cast(total, x.dtype)
+        order = [k for k, n in enumerate(x.shape) if n != 1]
+        reduced = tuple([k in axes for k in order])
+        kept = tuple([x.shape[k] for k in order if k not in axes])
+        op = Op("reduce", kept, x.dtype, (self._along_rows(x.axes(order)),), (function, reduced))
+        return whole(self.add(op, op.detail).op, shape)
+
+
+def _head(op: Op) -> tuple[Hashable, ...]:
+    return op.kind, op.shape, op.dtype, op.inputs
+
+
+def _shortcut(function: str, views: list[View]) -> View | None:
+    """Return the input that is the result, as in x·1. There is no x·0: that would hide a NaN."""
+    first, last = value_of(views[0]), value_of(views[-1])
+    if function == "where" and first is not None:
+        return views[1] if first else views[2]
+    if function == "multiply" and first == 1:
+        return views[1]
+    if (function in ("multiply", "divide") and last == 1) or (function == "subtract" and last == 0):
+        return views[0]
+    return None

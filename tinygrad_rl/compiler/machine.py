@@ -1,0 +1,116 @@
+"""This processor, and machine code for it, by way of llvmlite."""
+
+import ctypes
+import functools
+import hashlib
+import string
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from tinygrad_rl.compiler import cache
+
+#: What a step returns if a NumPy call has raised, and what ``enter`` does if a cell is not ready.
+RAISED, BEHIND = -1, -2
+_HERE = Path(__file__).parent
+
+
+class Processor(NamedTuple):
+    """What the generated code is shaped to."""
+
+    name: str
+    features: str
+    vector_bytes: int
+    registers: int
+
+
+@functools.cache
+def processor() -> Processor:
+    """Return this machine's processor."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    for name in ("PyObject_CallNoArgs", "Py_DecRef", "PyLong_FromLongLong"):
+        llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+    features = llvm.get_host_cpu_features()
+    vectors = (64, 32) if features.get("avx512f") else (32, 16) if features.get("avx") else (16, 16)
+    return Processor(llvm.get_host_cpu_name(), features.flatten(), *vectors)
+
+
+def _target() -> Any:
+    name, features, *_ = processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=name, features=features, opt=2, jit=True)
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    """Return all that machine code depends on, besides its source."""
+    files = ("translation.py", "instructions.py", "formulas.py", "language.py", "machine.py")
+    system = (processor(), llvm.llvm_version_info, llvm.get_process_triple())
+    return b"".join([repr(system).encode(), *[(_HERE / name).read_bytes() for name in files]])
+
+
+class Code:
+    """One function in executable memory, which lasts as long as this object."""
+
+    def __init__(self, name: str, source: str, to_assembly: Callable[[str], str]) -> None:
+        key = hashlib.sha256(_toolchain() + source.encode()).hexdigest()
+        target, context = _target(), llvm.create_context()
+        if (code := cache.read(key)) is None:
+            with llvm.parse_assembly(to_assembly(source), context) as module:
+                module.triple, module.data_layout = target.triple, str(target.target_data)
+                module.verify()
+                code = target.emit_object(module)
+            cache.write(key, code)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address(name)
+
+
+def _translate(source: str) -> str:
+    from tinygrad_rl.compiler.translation import translate  # not needed where the cache has it
+
+    return translate(source)
+
+
+@functools.lru_cache(maxsize=256)
+def compiled(source: str) -> Code:
+    """Return the function ``step`` of generated source."""
+    return Code("step", source, _translate)
+
+
+class _MethodDefinition(ctypes.Structure):
+    """CPython's PyMethodDef."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_METH_FASTCALL = 0x80
+
+
+@functools.cache
+def _entry() -> _MethodDefinition:
+    template = string.Template((_HERE / "entry.template").read_text("utf-8"))
+    source = template.substitute(header_bytes=object.__basicsize__, raised=RAISED, behind=BEHIND)
+    code = Code("enter", source, str)
+    definition = _MethodDefinition(b"enter", code.address, _METH_FASTCALL, None)
+    definition.code = code
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions read it until they die
+    return definition
+
+
+def entry_for(control: Any) -> Callable[..., int]:
+    """Return ``enter`` for a control block. As a built-in function, it costs far less than ctypes."""
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    new_function = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+    return new_function(ctypes.addressof(_entry()), control, None)  # type: ignore[no-any-return]

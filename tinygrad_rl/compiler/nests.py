@@ -1,0 +1,112 @@
+"""Writing one function of generated code: its buffers, its nested loops and their indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tinygrad_rl.compiler.loops import DType, Op, Shape
+
+if TYPE_CHECKING:
+    from tinygrad_rl.compiler.machine import Processor
+
+
+def dtype_name(dtype: DType) -> str:
+    """Return what generated code calls a dtype."""
+    return "bool_" if dtype.kind == "b" else dtype.name
+
+
+def vector_width(count: int, itemsize: int, vector_bytes: int) -> int:
+    """Return how many lanes a loop of some length gets: a power of two."""
+    return max(1, min(vector_bytes // max(itemsize, 4), 1 << (count - 1).bit_length()))
+
+
+def position(indices: Sequence[str], strides: Sequence[int], offset: int = 0) -> str:
+    """Return the expression for a place in a buffer."""
+    terms = [
+        name if stride == 1 else f"{stride} * {name}"
+        for name, stride in zip(indices, strides, strict=True)
+        if stride
+    ]
+    return " + ".join([*terms, str(offset)] if offset or not terms else terms)
+
+
+def merged_axes(shape: Shape, all_strides: Sequence[Shape]) -> list[tuple[int, int]]:
+    """Return the loops that cover a shape: for each, its length and the axis whose stride it has.
+
+    Two axes make one loop if every array steps through them as through one.
+    """
+    loops: list[tuple[int, int]] = []
+    for axis, n in enumerate(shape):
+        if n == 1:
+            continue
+        if loops and all(strides[loops[-1][1]] == n * strides[axis] for strides in all_strides):
+            n *= loops.pop()[0]
+        loops.append((n, axis))
+    return loops
+
+
+class Code:
+    """The body of a function, and the buffers that it takes."""
+
+    def __init__(self, processor: Processor, buffer_of: Callable[[Op], Any]) -> None:
+        self.processor, self._buffer_of = processor, buffer_of
+        self.lines: list[str] = []
+        self.parameters: dict[Any, str] = {}
+        self.depth = 1
+
+    def buffer(self, op: Op) -> str:
+        """Return the name of the parameter that holds an op's array."""
+        return self.parameter(self._buffer_of(op))
+
+    def parameter(self, buffer: Any, name: str | None = None) -> str:
+        """Return the name under which the function gets a buffer."""
+        return self.parameters.setdefault(buffer, name or f"x{len(self.parameters)}")
+
+    def add(self, line: str) -> None:
+        """Add a line to the innermost open block."""
+        self.lines.append("    " * self.depth + line)
+
+    def open(self, line: str) -> None:
+        """Begin a block."""
+        self.add(line)
+        self.depth += 1
+
+    def close(self, blocks: int = 1) -> None:
+        """End blocks."""
+        self.depth -= blocks
+
+    def open_blocks(self, name: str, length: int, size: int) -> None:
+        """Begin a loop over the starts of blocks. The last block ends where the length does."""
+        self.open(f"for {name}_block in range({math.ceil(length / size)}):")
+        start = f"{size} * {name}_block"
+        self.add(f"{name} = {f'min({start}, {length - size})' if length % size else start}")
+
+
+class Nest:
+    """Loops over a shape. The innermost runs on vectors, unless ``itemsize`` is None."""
+
+    def __init__(
+        self, code: Code, shape: Shape, all_strides: Sequence[Shape], itemsize: int | None
+    ) -> None:
+        self.code, self.loops = code, merged_axes(shape, all_strides)
+        self.names = [f"i{k}" for k in range(len(self.loops))]
+        self.width = 1
+        if self.loops and itemsize:
+            self.width = vector_width(self.loops[-1][0], itemsize, code.processor.vector_bytes)
+
+    def open(self, loops: slice = slice(None)) -> None:
+        """Begin the loops, or some of them."""
+        for name, (count, _) in list(zip(self.names, self.loops, strict=True))[loops]:
+            vectors = name == self.names[-1] and self.width > 1
+            turns = f"lanes({count}, {self.width})" if vectors else f"range({count})"
+            self.code.open(f"for {name} in {turns}:")
+
+    def at(self, strides: Shape, offset: int = 0) -> str:
+        """Return where the present element is in an array."""
+        return position(self.names, [strides[axis] for _, axis in self.loops], offset)
+
+    def varies_by_lane(self, strides: Shape) -> bool:
+        """Tell whether the innermost loop moves through an array."""
+        return bool(self.loops and strides[self.loops[-1][1]])

@@ -1,0 +1,120 @@
+"""Writing a plan out as Python: one function for each kernel, and ``step``, which calls them."""
+
+from __future__ import annotations
+
+import collections
+import keyword
+import math
+import re
+import textwrap
+
+import numpy as np
+
+from tinygrad_rl.compiler import formulas, language
+from tinygrad_rl.compiler.fusion import Kernel
+from tinygrad_rl.compiler.graph import Type
+from tinygrad_rl.compiler.kernels import write_kernel
+from tinygrad_rl.compiler.loops import Op
+from tinygrad_rl.compiler.machine import RAISED, Processor
+from tinygrad_rl.compiler.nests import Code, dtype_name
+from tinygrad_rl.compiler.planning import Buffer, Plan
+
+_HEADER = """\
+from tinygrad_rl.compiler.formulas import *
+from tinygrad_rl.compiler.language import *
+"""
+_RESERVED = {*vars(formulas), *vars(language), *keyword.kwlist, "step", "range", "min", "abs"}
+
+
+class Source:
+    """The generated text, and what its function ``step`` has to be given."""
+
+    def __init__(self, plan: Plan, processor: Processor) -> None:
+        self._plan, self._processor = plan, processor
+        word = Type((), np.dtype(np.int64))
+        self.control = {name: Buffer("control", name, word) for name in ("calls", "fault", "last")}
+        #: The NumPy calls by number, and the checks by the status that each returns, less 1.
+        self.calls: list[Op] = []
+        self.checks: list[Op] = []
+        #: The parameters of ``step``, ports first.
+        self.names: dict[Buffer, str] = {}
+        self._taken = set(_RESERVED)
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._functions: dict[str, str] = {}
+        for port in plan.ports:
+            self._name(port)
+        body = [line for kernel in plan.kernels for line in self._call(kernel)]
+        parameters = [
+            f"    {name}: {dtype_name(buffer.type.dtype)},  # {_remark(buffer)}"
+            for buffer, name in self.names.items()
+        ]
+        step = ["def step(", *parameters, "):", *[f"    {line}" for line in [*body, "return 0"]]]
+        functions = [f"def {name}{text}" for text, name in self._functions.items()]
+        self.text = "\n\n\n".join([_HEADER.rstrip(), "\n".join(step), *functions]) + "\n"
+
+    def _unused(self, label: str, *, numbered: bool = False) -> str:
+        """Return a name for a label, which may be any text of the user's."""
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")[:30]
+        stem = stem if stem[:1].isalpha() else f"x_{stem}".rstrip("_")
+        name = None if numbered else stem
+        while name is None or name in self._taken:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem] + (not numbered)}"
+        self._taken.add(name)
+        return name
+
+    def _name(self, buffer: Buffer) -> str:
+        if buffer not in self.names:
+            numbered = buffer.role in ("scratch", "constant") or buffer.label in (
+                "memory",
+                "setting",
+            )
+            self.names[buffer] = self._unused(buffer.label, numbered=numbered)
+        return self.names[buffer]
+
+    def _call(self, kernel: Kernel) -> list[str]:
+        """Return the lines of ``step`` that run a kernel."""
+        root, buffers = kernel.root, self._plan.buffers
+        if root.kind == "numpy":
+            self.calls.append(root)
+            inputs = ", ".join(self._name(buffers[view.op]) for view in root.inputs)
+            call = f"{self._name(buffers[root])} = {root.detail.name!r}({inputs})"
+            test = f"numpy_call({self._name(self.control['calls'])}, {len(self.calls) - 1})"
+            return [f"if {test}:  # {call}", f"    return {RAISED}"]
+
+        code = Code(self._processor, buffers.__getitem__)
+        write_kernel(code, kernel, buffers, self.control)
+        if not code.lines:
+            return []
+        parameters = [
+            f"{x}: {dtype_name(buffer.type.dtype)}" for buffer, x in code.parameters.items()
+        ]
+        text = "\n".join([f"{_listed(parameters, 0)}:", *code.lines])
+        if text not in self._functions:
+            self._functions[text] = self._unused(_title(kernel), numbered=True)
+        call = self._functions[text] + _listed([self._name(x) for x in code.parameters], 4)
+        if root.kind != "check":
+            return [call]
+        self.checks.append(root)
+        return [f"if {call}:", f"    return {len(self.checks)}"]
+
+
+def _listed(items: list[str], indent: int) -> str:
+    """Return items in brackets, on lines of their own if they are many."""
+    text = ", ".join(items)
+    if len(text) < 76:
+        return f"({text})"
+    lines = textwrap.wrap(text.replace(": ", ":\0"), 92 - indent, break_long_words=False)
+    inner = "".join(f"{' ' * (indent + 4)}{line}\n" for line in lines).replace("\0", " ")
+    return f"(\n{inner}{' ' * indent})"
+
+
+def _title(kernel: Kernel) -> str:
+    if kernel.root.kind != "map":
+        return kernel.root.kind
+    return "loop" if math.prod(kernel.root.shape) > 1 else "scalars"
+
+
+def _remark(buffer: Buffer) -> str:
+    role = {"port": "argument or result", "slot": "state"}.get(buffer.role, buffer.role)
+    return f"{role}, shape {buffer.type.shape}" if buffer.type.shape else role

@@ -1,0 +1,319 @@
+"""From generated Python to LLVM's assembly. ``language.py`` describes the part of Python used."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_rl.compiler import formulas, language
+from tinygrad_rl.compiler.instructions import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    Builder,
+    Pointer,
+    Register,
+    constant,
+)
+
+_FOLDED: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mult": operator.mul,
+    "Div": operator.truediv,
+    "Pow": operator.pow,
+}
+_LLVM_FUNCTIONS = {
+    **{name: f"llvm.{name}" for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
+    "multiply_add": "llvm.fmuladd",
+}
+
+
+class Lanes(NamedTuple):
+    """An index that is ``first`` in lane 0, and grows by ``step`` from lane to lane."""
+
+    first: Any
+    step: int
+
+
+@functools.cache
+def _formulas() -> dict[str, ast.FunctionDef]:
+    tree = ast.parse(inspect.getsource(formulas))
+    return {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+
+
+def translate(source: str) -> str:
+    """Return a module whose function ``step`` takes the table of its buffers' addresses."""
+    declarations: set[str] = set()
+    definitions = [
+        _Function(declarations).define(node)
+        for node in ast.parse(source).body
+        if isinstance(node, ast.FunctionDef)
+    ]
+    return "\n".join([*sorted(declarations), *definitions])
+
+
+class _Function:
+    """Translates one function. Values are Registers, Lanes, Pointers or Python constants."""
+
+    def __init__(self, declarations: set[str]) -> None:
+        self.code = Builder(declarations)
+        self.variables: dict[str, Any] = {}
+        #: Inside a ``lanes`` loop: how wide a vector is, and how many of its lanes are in use.
+        self.width = self.active = 1
+
+    def define(self, node: ast.FunctionDef) -> str:
+        for k, arg in enumerate(node.args.args):
+            dtype = np.dtype(self.value(arg.annotation))
+            self.variables[arg.arg] = Pointer(f"%p{k}", dtype)
+            if node.name == "step":
+                self.code.lines.append(f"%a{k} = getelementptr ptr, ptr %table, i64 {k}")
+                self.code.lines.append(f"%p{k} = load ptr, ptr %a{k}")
+        parameters = ", ".join(f"ptr {pointer.name}" for pointer in self.variables.values())
+        head = "i64 @step(ptr %table)" if node.name == "step" else f"i64 @{node.name}({parameters})"
+        self.run(node.body)
+        linkage = "" if node.name == "step" else "internal "
+        return "\n".join([f"define {linkage}{head} nounwind {{", *self.code.lines, "ret i64 0\n}"])
+
+    def run(self, statements: list[ast.stmt]) -> None:
+        code = self.code
+        for statement in statements:
+            match statement:
+                case ast.Assign(targets, expression):
+                    value = self.value(expression)
+                    for target in targets:
+                        self.assign(target, value)
+                case ast.Expr(expression):
+                    self.value(expression)
+                case ast.For(ast.Name(name), ast.Call(ast.Name("range"), [count]), body):
+                    self.loop(name, self.value(count), body)
+                case ast.For(ast.Name(name), ast.Call(ast.Name("lanes"), args), body):
+                    self.vector_loop(name, body, *map(self.value, args))
+                case ast.For(ast.Name(name), constants, body):
+                    for self.variables[name] in self.value(constants):
+                        self.run(body)
+                case ast.If(test, body):
+                    condition, then, after = self.value(test), code.fresh(), code.fresh()
+                    condition = code.convert(condition, BOOL)
+                    code.lines.append(f"br {condition}, label {then}, label {after}")
+                    code.start(then)
+                    self.run(body)
+                    code.lines.append(f"br label {after}")
+                    code.start(after)
+                case ast.Return(status):
+                    code.lines.append(f"ret {code.convert(self.value(status), INT64)}")
+                    code.start(code.fresh())
+                case _:
+                    raise NotImplementedError(ast.unparse(statement))
+
+    def carried_by(self, body: list[ast.stmt]) -> list[str]:
+        """Return the variables that pass from one turn of a loop to the next, as vectors."""
+        targets = [x for line in body if isinstance(line, ast.Assign) for x in line.targets]
+        names = [x.id for x in targets if isinstance(x, ast.Name) and x.id in self.variables]
+        for name in names:
+            self.variables[name] = self.code.widened(self.variables[name], self.width)
+        return list(dict.fromkeys(names))
+
+    def turn(self, name: str, index: Any, body: list[ast.stmt]) -> None:
+        """Translate a loop's body once. The variables that it brings in end with it."""
+        known = set(self.variables)
+        self.variables[name] = index
+        self.run(body)
+        self.variables = {key: x for key, x in self.variables.items() if key in known}
+
+    def loop(self, name: str, count: int, body: list[ast.stmt], width: int = 1) -> None:
+        code, carried = self.code, self.carried_by(body)
+        if count <= 1:
+            if count:
+                self.turn(name, Lanes(0, 1) if width > 1 else 0, body)
+            return
+        before, head, after = code.block, code.fresh(), code.fresh()
+        code.lines.append(f"br label {head}")
+        code.start(head)
+        top = len(code.lines)
+        starts = [constant(0, INT64), *[self.variables[key] for key in carried]]
+        index, *current = phis = [x._replace(name=code.fresh()) for x in starts]
+        self.variables |= dict(zip(carried, current, strict=True))
+        self.turn(name, Lanes(index, 1) if width > 1 else index, body)
+        ends = [code.operate("Add", index, width), *[self.variables[key] for key in carried]]
+        more = code.operate("NotEq", ends[0], count * width)
+        code.lines.append(f"br {more}, label {head}, label {after}")
+        code.lines[top:top] = [
+            f"{phi.name} = phi {phi.type} [{start.name}, {before}], [{end.name}, {code.block}]"
+            for phi, start, end in zip(phis, starts, ends, strict=True)
+        ]
+        code.start(after)
+
+    def vector_loop(self, name: str, body: list[ast.stmt], count: int, width: int) -> None:
+        self.width = self.active = width
+        self.loop(name, count // width, body, width)
+        if rest := count % width:
+            self.active = rest
+            before = {key: self.variables[key] for key in self.carried_by(body)}
+            self.turn(name, Lanes(count - rest, 1), body)
+            flags = ", ".join(f"i1 {int(k < rest)}" for k in range(width))
+            for key, old in before.items():  # the lanes past the end keep their totals
+                in_use = Register(f"<{flags}>", BOOL, width)
+                self.variables[key] = self.code.select(in_use, self.variables[key], old)
+        self.width = self.active = 1
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.variables[target.id] = value
+            return
+        assert isinstance(target, ast.Subscript)
+        buffer, index = self.value(target.value), self.value(target.slice)
+        value = self.code.convert(value, buffer.dtype)
+        if isinstance(index, Lanes) and index.step == 1:
+            self.code.store(buffer, index.first, self.code.widened(value, self.width), self.active)
+        else:
+            for k, position in enumerate(self.positions(index)):
+                self.code.store(buffer, position, self.code.lane(value, k))
+
+    def positions(self, index: Any) -> list[Any]:
+        """Return the index of each lane that is in use."""
+        if isinstance(index, Lanes):
+            return [self.operate("Add", index.first, k * index.step) for k in range(self.active)]
+        return [index]
+
+    def read(self, buffer: Any, index: Any) -> Any:
+        if isinstance(buffer, tuple) and not isinstance(buffer, Pointer):
+            return buffer[index]
+        if not isinstance(index, Lanes):
+            return self.code.load(buffer, index)
+        if index.step == 1:
+            return self.code.load(buffer, index.first, self.active, self.width)
+        numbers = [self.code.load(buffer, position) for position in self.positions(index)]
+        return self.code.vector(numbers, self.width)
+
+    def operate(self, name: str, a: Any, b: Any) -> Any:
+        if isinstance(b, Lanes):
+            a, b = b, a  # indices are made of sums and products only
+        if isinstance(a, Lanes):
+            return Lanes(self.operate(name, a.first, b), a.step * b if name == "Mult" else a.step)
+        if isinstance(a, Register) or isinstance(b, Register):
+            return self.code.operate(name, a, b)
+        return _FOLDED[name](a, b)
+
+    def value(self, node: ast.expr | None) -> Any:
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                if name in self.variables:
+                    return self.variables[name]
+                return getattr(formulas if hasattr(formulas, name) else language, name)
+            case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]):
+                return self.operate(type(op).__name__, self.value(a), self.value(b))
+            case ast.UnaryOp(ast.Invert(), operand):
+                x = self.value(operand)
+                return self.code.operate("BitXor", x, 1 if x.dtype == BOOL else -1)
+            case ast.UnaryOp(ast.USub(), operand):
+                x = self.value(operand)
+                return self.code.operate("Sub", -0.0, x) if isinstance(x, Register) else -x
+            case ast.IfExp(test, a, b):
+                return self.value(a if self.value(test) else b)
+            case ast.Slice(first, last):
+                return slice(first and self.value(first), last and self.value(last))
+            case ast.Subscript(buffer, index):
+                return self.read(self.value(buffer), self.value(index))
+            case ast.Call(ast.Name(name), args):
+                return self.call(name, *map(self.value, args))
+        raise NotImplementedError(node and ast.unparse(node))
+
+    def call(self, name: str, *args: Any) -> Any:
+        code = self.code
+        if name in _formulas():
+            return self.inline(_formulas()[name], args)
+        if name in _LLVM_FUNCTIONS:
+            return code.call(_LLVM_FUNCTIONS[name], *code.matched(*args))
+        if built_in := getattr(self, f"_{name}", None):
+            return built_in(*args)
+        if hasattr(language, name):
+            return code.convert(args[0], np.dtype(getattr(language, name)))
+        return code.emit(f"call i64 @{name}({', '.join(f'ptr {x.name}' for x in args)})", INT64)
+
+    def inline(self, function: ast.FunctionDef, args: tuple[Any, ...]) -> Any:
+        outer = self.variables
+        self.variables = {arg.arg: x for arg, x in zip(function.args.args, args, strict=True)}
+        *body, last = function.body
+        assert isinstance(last, ast.Return)
+        self.run(body)
+        result, self.variables = self.value(last.value), outer
+        return result
+
+    # The built-ins of the language.
+
+    def _where(self, condition: Register, a: Any, b: Any) -> Register:
+        return self.code.select(condition, a, b)
+
+    def _min(self, a: Any, b: Any) -> Any:
+        if isinstance(a, int):
+            return min(a, b)
+        return self.code.select(self.code.operate("Lt", a, b), a, b)
+
+    def _abs(self, x: Register) -> Register:
+        if x.dtype.kind == "f":
+            return self.code.call("llvm.fabs", x)
+        return self.code.select(self.operate("Lt", x, 0), self.operate("Sub", 0, x), x)
+
+    def _quotient(self, a: Register, b: Register) -> Register:
+        return self.code.operate("Div", a, b)
+
+    def _is_single(self, x: Register) -> bool:
+        return x.dtype.itemsize == 4
+
+    def _like(self, x: Register, value: Any) -> Register:
+        return self.code.convert(value, x.dtype)
+
+    def _bits_of(self, x: Register) -> Register:
+        return self.code.reinterpret(x, "i")
+
+    def _from_bits(self, n: Register) -> Register:
+        return self.code.reinterpret(n, "f")
+
+    def _across(self, combine: Callable[..., Any], total: Register) -> Register:
+        while (half := total.width // 2) > 1:
+            halves = [self.code.shuffle(total, None, range(k, k + half)) for k in (0, half)]
+            total = self.call(combine.__name__, *halves)
+        if total.width == 2:
+            total = self.call(combine.__name__, self.code.lane(total, 0), self.code.lane(total, 1))
+        return total
+
+    def _library(self, name: str, *args: Any) -> Register:
+        code = self.code
+        operands = code.matched(*args)
+        dtype, width = operands[0][1:]
+        results = [
+            code.call(
+                language.C_LIBRARY[name],
+                *[code.convert(code.lane(x, k), FLOAT64) for x in operands],
+            )
+            for k in range(min(width, self.active))
+        ]
+        return code.convert(code.vector(results, width), dtype)
+
+    def _transpose_block(self, *args: Any) -> None:
+        out, start, out_step, source, first, step, size = args
+        rows = [
+            self.code.load(source, self.operate("Add", first, k * step), size, size)
+            for k in range(size)
+        ]
+        for k, column in enumerate(self.code.transposed(rows)):
+            self.code.store(out, self.operate("Add", start, k * out_step), column, size)
+
+    def _numpy_call(self, calls: Pointer, number: int) -> Register:
+        code = self.code
+        code.declarations |= {
+            "declare i64 @PyObject_CallNoArgs(i64)",
+            "declare void @Py_DecRef(i64)",
+        }
+        result = code.emit(f"call i64 @PyObject_CallNoArgs({code.load(calls, number)})", INT64)
+        code.lines.append(f"call void @Py_DecRef({result})")
+        return code.operate("Eq", result, 0)
