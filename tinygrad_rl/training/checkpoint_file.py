@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import safetensors.numpy
-
 from tinygrad_rl.errors import ArgumentError, CheckpointError
 from tinygrad_rl.training.tagged_json import Arrays, decode, encode
 
@@ -37,6 +35,8 @@ def write_checkpoint(path: FilePath, state: Any, *, kind: str, version: int = 1)
     ``kind`` says what the state describes, and ``version`` counts that kind's layouts. Whenever
     the process or the machine stops, the path holds the earlier file or the new one, whole.
     """
+    import safetensors.numpy
+
     text, arrays = encode(state)
     metadata = {
         "format": FORMAT,
@@ -69,6 +69,8 @@ def read_checkpoint(path: FilePath, *, kind: str, version: int = 1) -> Checkpoin
 
     A damaged, foreign or newer file, or one of another kind, raises ``CheckpointError``.
     """
+    import safetensors
+
     source = _as_path(path)
     with source.open("rb") as raw:
         start = raw.read(9)

@@ -25,6 +25,10 @@ class Examples:
     def __len__(self) -> int:
         return len(self.x)
 
+    def pick(self, rows: Any) -> "Examples":
+        """Return some of the examples."""
+        return Examples(self.x[rows], self.y[rows])
+
 
 def checked_examples(x: Any, y: Any, dtype: np.dtype[Any] | None, prefix: str = "") -> Examples:
     """Return the data as finite arrays of one length. Floats take the dtype of the weights."""

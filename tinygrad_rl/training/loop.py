@@ -94,6 +94,10 @@ class Loop:
     def run(self, progress: bool | None) -> History:
         """Train until there is a reason to stop."""
         history = self.history
+        if self.validation or self.metrics:  # a fault in these should not wait for a whole epoch
+            self._evaluate(
+                (self.validation or self.data).pick(slice(_EVALUATION_BATCH)), self.metrics
+            )
         self._record()
         bar = progress_bar(progress, self.epochs, "epoch")
         with contextlib.closing(bar), in_mode(self.model, training=True):
@@ -174,9 +178,9 @@ class Loop:
             self.state.restore(self.recent[-1].start)
             history.loss.pop()
             self._stop(
-                f"The validation loss became {loss} in epoch {history.epochs + 1}. The weights are "
-                "back at the start of that epoch. Lower lr, or look for validation examples on "
-                "which the model or the loss is undefined."
+                f"The validation loss became {loss} in epoch {history.epochs + 1}. Lower lr, or "
+                "look for validation examples on which the model or the loss is undefined.",
+                weights="back at the start of that epoch",
             )
         history.validation_loss.append(loss)
         if history.best_epoch is None or loss < history.validation_loss[history.best_epoch - 1]:
@@ -196,7 +200,7 @@ class Loop:
     def _check_last_step(self) -> None:
         """No later step will show whether the last one ruined the weights, so look once more."""
         rows = self.recent[-1].plan[-1][-1]
-        loss, _ = self._evaluate(Examples(self.data.x[rows], self.data.y[rows]), {})
+        loss, _ = self._evaluate(self.data.pick(rows), {})
         if not math.isfinite(loss):
             self._diverged(self.history.epochs * len(self.shares), f"the loss became {loss}")
 
@@ -212,8 +216,9 @@ class Loop:
         if step == 0:
             self._go_to(0)
             self._stop(
-                f"Before the first step, {symptom}, so the weights are unchanged. The data are "
-                "finite: run tg.diagnose on the loss to find the operation at fault."
+                f"Before the first step, {symptom}. The data are finite: run tg.diagnose on the "
+                "loss to find the operation at fault.",
+                weights="unchanged",
             )
         stretch = self._go_to(step - 1)
         if not self.state.is_finite():  # they went bad before the loss showed it
@@ -223,11 +228,10 @@ class Loop:
         (loss,) = self.stepper.run(steps_between(stretch.plan, position, position + 1))
         cause = self._cause()
         self.state.restore(good)
-        self.optimizer.zero_grad()
         epoch, batch = divmod(step - 1, len(self.shares))
         self._stop(
-            f"After step {batch + 1} of epoch {epoch + 1}, {symptom}. {cause} The weights are back "
-            f"at the last good ones, from before that step, where the loss was {loss:.4g}."
+            f"After step {batch + 1} of epoch {epoch + 1}, {symptom}. {cause}",
+            weights=f"back at the last good ones, from before that step, with loss {loss:.4g}",
         )
 
     def _cause(self) -> str:
@@ -245,8 +249,12 @@ class Loop:
             "set max_norm or scale the data. If these are small, run tg.diagnose on the loss."
         )
 
-    def _stop(self, message: str) -> NoReturn:
+    def _stop(self, message: str, *, weights: str) -> NoReturn:
+        if self.best is not None:
+            self.state.restore(self.best)
+            weights = f"back at the best ones, from epoch {self.history.best_epoch}"
+        self.optimizer.zero_grad()
         self.history.stopped = "divergence"
-        error = DivergenceError(message)
+        error = DivergenceError(f"{message} The weights are {weights}.")
         error.history = self.history  # type: ignore[attr-defined]
         raise error

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.core import Tensor, enable_grad
-from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.training.evaluation import Measure, Model, one_number
 from tinygrad_rl.training.examples import Batches, Examples
@@ -19,8 +18,8 @@ from tinygrad_rl.training.examples import Batches, Examples
 STEPS_WORTH_COMPILING = 20_000
 #: With each so many weights, a compiled step saves that much again.
 _WEIGHTS_PER_SAVING = 50_000
-#: One trace for each batch size, and a few for a callback's changes. More would never end.
-_MOST_TRACES = 6
+#: One trace for each batch size, and one to spare. A callback that causes more would never stop.
+_MOST_TRACES = 3
 #: Batches are gathered this many bytes at a time, so that they are still in the cache when used.
 _GATHERED_BYTES = 1 << 19
 
@@ -83,8 +82,6 @@ class Stepper:
                 while done < len(batches):
                     rows = batches[done : done + (most if self._taken[size] else 1)]
                     losses.append(self._run_rows(rows))
-                    if not self._taken:
-                        self._check_gradients()
                     self._taken[size] += len(rows)
                     done += len(rows)
                     if not np.isfinite(losses[-1]).all():
@@ -118,10 +115,3 @@ class Stepper:
             pass
         self._jit = False
         return False
-
-    def _check_gradients(self) -> None:
-        if not any(p.requires_grad and p.grad is not None for p in self._optimizer.params):
-            raise ArgumentError(
-                "The loss depends on none of the optimizer's Parameters that can learn, so fit "
-                "would change nothing. Make the optimizer from this model's parameters()."
-            )

@@ -52,7 +52,7 @@ def learning_curves(
         if len(table) > 1:
             band = table.min(axis=0), table.max(axis=0)
             ax.fill_between(steps, *band, color=line.get_color(), alpha=0.2, linewidth=0)
-            name = f"{name}\n(mean and range of {len(table)})".lstrip()
+            name = f"{name}\nmean and range\nof {len(table)} runs".lstrip()
         if name:
             entries.append((line, name))
     if log is None:

@@ -93,7 +93,8 @@ def decision_boundary(
         if len(names) == 1:
             names = np.array([0, names[0] or 1]) if names[0] >= 0 else np.array([names[0], 1])
         threshold = float(names.mean()) if threshold is None else threshold
-        margins = [threshold - outputs[..., 0], outputs[..., 0] - threshold]
+        above = outputs[..., 0] - threshold
+        margins = [np.where(above == 0, 1e-30, -above), above]  # a tie goes to the lower class
     else:
         names = np.arange(outputs.shape[-1])
         if not np.isin(classes, names).all():
