@@ -8,7 +8,7 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.nn.arguments import finite, floats
+from tinygrad_rl.nn.arguments import finite, flag, floats
 from tinygrad_rl.nn.module import Module
 from tinygrad_rl.ops.activations import leaky_relu, log_softmax, relu, sigmoid, softmax, softplus
 
@@ -23,12 +23,16 @@ def silu(x: Any) -> Any:
     return x * sigmoid(x)
 
 
-def gelu(x: Any, approximate: str = "tanh") -> Any:
-    """Return x · Φ(x), with the tanh approximation of the normal distribution Φ."""
+def _check_approximation(approximate: str) -> None:
     if approximate != "tanh":
         raise ArgumentError(
             f'NumPy has no erf, so approximate must be "tanh", not {approximate!r}.'
         )
+
+
+def gelu(x: Any, approximate: str = "tanh") -> Any:
+    """Return x · Φ(x), with the tanh approximation of the normal distribution Φ."""
+    _check_approximation(approximate)
     x, scale = floats(x), 2 * math.sqrt(2 / math.pi)
     return x * sigmoid(x * (scale + scale * 0.044715 * np.square(x)))  # ½(1 + tanh u) = σ(2u)
 
@@ -114,7 +118,7 @@ class ReLU(Module):
     """max(x, 0). ``inplace`` has no effect, since a Tensor never changes."""
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        flag("inplace", inplace)  # or nn.ReLU(x), meant as a call, would pass for a module
 
     def forward(self, x: Any) -> Any:
         return relu(as_tensor(x))
@@ -150,10 +154,10 @@ class GELU(Module):
     """x · Φ(x), in the tanh approximation."""
 
     def __init__(self, approximate: str = "tanh") -> None:
-        self.approximate = approximate
+        _check_approximation(approximate)
 
     def forward(self, x: Any) -> Any:
-        return gelu(x, self.approximate)
+        return gelu(x)
 
 
 class SiLU(Module):

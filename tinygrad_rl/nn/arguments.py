@@ -87,17 +87,18 @@ def floats(x: Any) -> Tensor:
     return tensor if tensor.dtype.kind == "f" else tensor.astype(np.float64)
 
 
+def require(valid: Value, values: Value, rule: str, advice: str = "") -> None:
+    """Refuse values unless all are valid. Under ``jit``, every compiled call makes the check."""
+    if isinstance(valid, Operand):
+        valid._require(ArgumentError(f"{rule}. {advice}".rstrip()))  # type: ignore[attr-defined]
+    elif np.count_nonzero(valid) < valid.size:
+        raise ArgumentError(f"{rule}, and got {np.extract(~valid, values)[0]}. {advice}".rstrip())
+
+
 def positions(values: Value, count: int, what: str) -> Value:
     """Return whole numbers from 0 to count − 1 as an index. NumPy would wrap a negative one."""
     valid = (values >= 0) & (values < count)
     if values.dtype.kind == "f":
         valid = valid & (values == np.floor(values))
-    if isinstance(valid, Operand):
-        # Under jit there is no value to look at yet. Indexing raises on one that is past the end.
-        return np.where(valid, values, np.intp(count)).astype(np.intp)  # type: ignore[call-overload]
-    if np.count_nonzero(valid) < valid.size:
-        raise ArgumentError(
-            f"{what} must be whole numbers from 0 to {count - 1}, and got "
-            f"{np.extract(~valid, values)[0]}."
-        )
+    require(valid, values, f"{what} must be whole numbers from 0 to {count - 1}")
     return values.astype(np.intp, copy=False)

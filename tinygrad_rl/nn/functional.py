@@ -79,6 +79,5 @@ def one_hot(labels: Any, num_classes: int) -> Any:
     array([[0., 0., 1.],
            [1., 0., 0.]], dtype=float32)
     """
-    classes = as_tensor(np.arange(whole("num_classes", num_classes)))
-    picked = classes[positions(as_tensor(labels).data, num_classes, "The labels")]
-    return (picked[..., None] == classes).astype(np.float32)
+    labels = positions(as_tensor(labels).data, whole("num_classes", num_classes), "The labels")
+    return (labels[..., None] == np.arange(num_classes)).astype(np.float32)

@@ -39,9 +39,11 @@ class Layer(Module):
         self._given_names = names
 
     def _input(self, x: Any, like: Any) -> Tensor:
-        """Return the input as a named Tensor. Plain data takes the dtype of ``like``."""
+        """Return the input as a named Tensor. Plain data and integers take ``like.dtype``."""
         if not isinstance(x, Tensor):
             return Tensor(x, name=self._input_name, dtype=like.dtype)
+        if x._data.dtype.kind != "f":
+            x = Tensor(x, name=x.name, dtype=like.dtype)
         if x.name is None:
             x.name = self._input_name
         return x

@@ -134,7 +134,7 @@ class LayerNorm(Layer):
                 f"{self._title()} takes a shape that ends in {shape}, and got shape {x.shape}."
             )
         axes = tuple(range(x.ndim - len(shape), x.ndim))
-        deviations = center(floats(x), axis=axes)
+        deviations = center(x, axis=axes)
         variance = sum_of_squares(deviations, axis=axes, keepdims=True) / math.prod(shape)
         z: Tensor = deviations * (variance + self.eps) ** -0.5
         if self.weight is not None:
@@ -196,7 +196,7 @@ class Dropout(Module):
         x = floats(x)
         if not self.training or self.p == 0:
             return x
-        kept = uniform_like(x._data, rng=self.rng) >= self.p
+        kept = uniform_like(x, rng=self.rng) >= self.p
         return x * (kept.astype(x.dtype) * (1 / (1 - self.p) if self.p < 1 else 0.0))
 
     def extra_repr(self) -> str:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from tinygrad_rl.core import Parameter, Tensor, no_grad
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.activations import Activation, activation_for, step
-from tinygrad_rl.nn.arguments import Rng, flag, generator, positive, weight_dtype, whole
+from tinygrad_rl.nn.arguments import Rng, flag, generator, positive, require, weight_dtype, whole
 from tinygrad_rl.nn.init import Init, initialise
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.losses import matched
@@ -96,6 +96,7 @@ class Perceptron(Linear):
         with no_grad():
             x = self._input(x, self.weight)
             output, target = matched("Perceptron.learn", self(x), target)
+            require((target == 0) | (target == 1), target._data, "A Perceptron's target is 0 or 1")
             error = (target - output).reshape(-1, self.out_features)
             changes = (x.reshape(-1, self.in_features).T @ error, error.sum(0))
             for parameter, change in zip((self.weight, self.bias), changes, strict=True):

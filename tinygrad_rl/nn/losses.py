@@ -6,8 +6,8 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import floats, fraction, positions, positive
-from tinygrad_rl.operation import Operand, Primitive, Value
+from tinygrad_rl.nn.arguments import floats, fraction, positions, positive, require
+from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.activations import log_softmax, softplus
 from tinygrad_rl.ops.elementwise import square
 from tinygrad_rl.ops.reductions import sum_
@@ -119,11 +119,6 @@ def smooth_l1_loss(
     return _reduce(_huber(y - d, delta=beta), reduction, 1 / beta)
 
 
-def _known(target: Tensor) -> bool:
-    """Tell whether a target is fixed data that can be checked: not learned, and not traced."""
-    return not (target.requires_grad or isinstance(target._data, Operand)) and target.size > 0
-
-
 def binary_cross_entropy_with_logits(
     logits: Any, target: Any, *, reduction: Reduction = "mean", pos_weight: Any = None
 ) -> Tensor:
@@ -132,10 +127,12 @@ def binary_cross_entropy_with_logits(
     ``pos_weight`` scales the first term: one number, or one for each output.
     """
     x, t = matched("binary_cross_entropy_with_logits", logits, target)
-    if _known(t) and not (t._data.min() >= 0 and t._data.max() <= 1):
-        raise ArgumentError(
-            "binary_cross_entropy_with_logits needs targets from 0 to 1, and got some from "
-            f"{t._data.min():g} to {t._data.max():g}. For labels of ±1, use (target + 1) / 2."
+    if not t.requires_grad:  # finite differences may nudge a learned target past a bound
+        require(
+            (t._data >= 0) & (t._data <= 1),
+            t._data,
+            "binary_cross_entropy_with_logits needs targets from 0 to 1",
+            "For labels of ±1, use (target + 1) / 2.",
         )
     surprise = softplus(-x)
     if pos_weight is not None:
@@ -173,34 +170,38 @@ def cross_entropy(
     logits, target = floats(logits), as_tensor(target)
     smoothing = fraction("label_smoothing", label_smoothing)
     _check_classes(logits.shape, target.shape)
-    classes = logits.shape[-1]
     log_p = log_softmax(logits)
     if weight is not None:
-        weight = np.broadcast_to(_weights("weight", weight, logits), (classes,))
-        log_p = log_p * weight
+        weight = np.broadcast_to(_weights("weight", weight, logits), logits.shape[-1:])
 
-    counts = None  # how much each example counts in the mean, if not all alike
+    def weighted(values: Any, classes: Any = ...) -> Any:
+        return values if weight is None else values * weight[classes]
+
+    def smoothed(scores: Any) -> Any:
+        if not smoothing:
+            return scores
+        return (1 - smoothing) * scores + smoothing * weighted(log_p).mean(-1)
+
     if target.shape == logits.shape:
-        scores = _expected(log_p, target)
-    else:
-        labels = target.data
-        if ignore_index is not None:
-            kept = labels != ignore_index
-            labels, counts = np.where(kept, labels, 0), kept.astype(logits.dtype)
-        labels = positions(labels, classes, "The classes given to cross_entropy")
-        rows = (
-            [np.arange(len(labels))] if labels.ndim == 1 else np.indices(labels.shape, sparse=True)
-        )
-        scores = log_p[(*rows, labels)]
-        if weight is not None:
-            counts = weight[labels] if counts is None else weight[labels] * counts
-    if smoothing:
-        scores = (1 - smoothing) * scores + smoothing * log_p.mean(-1)
-    if ignore_index is not None and counts is not None:
+        shares = weighted(_probabilities(target).astype(logits.dtype, copy=False))
+        absent = (shares == 0) & (log_p == -np.inf)  # 0 · log 0 counts as 0
+        return _reduce(smoothed((np.where(absent, 0, log_p) * shares).sum(-1)), reduction, -1.0)
+
+    labels = target.data
+    kept = None if ignore_index is None else labels != ignore_index
+    labels = positions(
+        labels if kept is None else np.where(kept, labels, 0),
+        logits.shape[-1],
+        "The classes given to cross_entropy",
+    )
+    rows = [np.arange(len(labels))] if labels.ndim == 1 else np.indices(labels.shape, sparse=True)
+    scores = smoothed(weighted(log_p[(*rows, labels)], labels))
+    if kept is not None:
         scores = np.where(kept, scores, 0)
-    if counts is None or reduction != "mean":
+    if reduction != "mean" or (kept is None and weight is None):
         return _reduce(scores, reduction, -1.0)
-    total = counts.sum()
+    counts = np.ones(labels.shape, logits.dtype) if kept is None else kept.astype(logits.dtype)
+    total = weighted(counts, labels).sum()
     return _reduce(scores, "sum", -1.0) / (total + (total == 0))  # type: ignore[no-any-return]
 
 
@@ -219,15 +220,13 @@ def _check_classes(logits: tuple[int, ...], target: tuple[int, ...]) -> None:
         )
 
 
-def _expected(log_p: Tensor, target: Tensor) -> Any:
-    """Return Σ target · log p over the classes, where 0 · log 0 is 0."""
-    if _known(target) and not (
-        target._data.min() >= 0 and abs(target._data.sum(-1) - 1).max() < 0.02
-    ):
-        raise ArgumentError(
-            f"cross_entropy got a target in the shape of the logits, {target.shape}, so each row "
-            "must hold probabilities that add up to 1. For labels that are independent of each "
-            "other, use binary_cross_entropy_with_logits."
+def _probabilities(target: Tensor) -> Any:
+    if not target.requires_grad:
+        shares, totals = target._data, target._data.sum(-1)
+        rule = "A target in the shape of cross_entropy's logits holds probabilities, which must"
+        advice = (
+            "For labels that are independent of each other, use binary_cross_entropy_with_logits."
         )
-    absent = (target == 0) & (log_p == -np.inf)
-    return (np.where(absent, 0, log_p) * target.astype(log_p.dtype, copy=False)).sum(-1)
+        require(shares >= 0, shares, f"{rule} be from 0 to 1", advice)
+        require(abs(totals - 1.0) < 0.02, totals, f"{rule} add up to 1 in each row", advice)
+    return target

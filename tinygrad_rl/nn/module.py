@@ -144,9 +144,17 @@ class Module(metaclass=_NamesAfterInit):
         return [module for _, module in self.named_children()]
 
     def apply(self, function: Callable[[Module], object]) -> Self:
-        """Call a function on each module inside this one, and last on this one."""
-        for module in [*self.modules()[1:], self]:
-            function(module)
+        """Call a function on every module, each after the modules that it holds."""
+        done = set()
+
+        def visit(module: Module) -> None:
+            if id(module) not in done:
+                done.add(id(module))
+                for child in module.children():
+                    visit(child)
+                function(module)
+
+        visit(self)
         return self
 
     # Names for derivations and pictures

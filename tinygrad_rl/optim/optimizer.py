@@ -1,13 +1,14 @@
 """What all optimizers share. A subclass gives only its update rule."""
 
 import copy
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Setting, Tensor
-from tinygrad_rl.errors import ArgumentError, DTypeError
+from tinygrad_rl.errors import ArgumentError, DTypeError, NoGraphError
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.optim.arguments import check_keys, number, parameter_list
 from tinygrad_rl.optim.bundles import Changes, Plan, Rule
@@ -56,7 +57,13 @@ class Optimizer:
     def lr(self, value: Value) -> None:
         if isinstance(value, Tensor):
             value = value._data
-        self._lr.value = value if isinstance(value, Operand) else number("lr", value)
+        if isinstance(value, Operand):
+            value = value.item()  # type: ignore[attr-defined]
+            refusal = ArgumentError("lr must be a number that is 0 or more and finite.")
+            ((value >= 0) & (value < math.inf))._require(refusal)
+            self._lr.value = value * 1.0
+        else:
+            self._lr.value = number("lr", value)
 
     @property
     def param_groups(self) -> Any:
@@ -140,6 +147,14 @@ class Optimizer:
             )
         self.zero_grad()
         loss.backward()
+        for parameter in self.params:
+            if parameter._grad is not None:
+                break
+        else:
+            raise NoGraphError(
+                "The loss depends on none of this optimizer's Parameters, so nothing would learn. "
+                "Were they frozen, or is it the optimizer of another network or an earlier copy?"
+            )
         if max_norm is not None:
             clip_grad_norm_(self.params, max_norm)
         self.step()

@@ -1,0 +1,84 @@
+"""Layers and losses give PyTorch's values and gradients, from the same arguments."""
+
+import numpy as np
+import pytest
+
+import tinygrad_rl as tg
+from tinygrad_rl import nn
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    return torch
+
+
+def compare(torch, ours, theirs, x, *targets):
+    tracked = x.dtype.kind == "f"
+    x, twin_x = tg.Tensor(x, tracked), torch.tensor(x, requires_grad=tracked)
+    y, twin_y = ours(x, *targets), theirs(twin_x, *map(torch.tensor, targets))
+    np.testing.assert_allclose(y.data, twin_y.detach(), atol=1e-12)
+    np.sin(y).sum().backward()
+    twin_y.sin().sum().backward()
+    if tracked:
+        np.testing.assert_allclose(x.grad, twin_x.grad, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("Linear", (7, 3)),
+        ("LayerNorm", ([6, 7],)),
+        ("Embedding", (5, 3)),
+        ("Conv2d", (4, 6, 3)),
+        ("Conv2d", (4, 6, (2, 3), (2, 1), (1, 2), (2, 1), 2)),
+        ("Conv2d", (4, 6, 3, 1, "same", 2)),
+        ("MaxPool2d", (3, 2, 1)),
+        ("AvgPool2d", (3, 2, 1)),
+        ("Flatten", (1, 2)),
+        ("LeakyReLU", (0.2,)),
+        ("ELU", (0.5,)),
+        ("GELU", ("tanh",)),
+        ("SiLU", ()),
+        ("Softmax", (1,)),
+        ("LogSoftmax", (2,)),
+    ],
+)
+def test_layers(torch, name, arguments):
+    rng = np.random.default_rng(0)
+    ours, theirs = getattr(nn, name)(*arguments), getattr(torch.nn, name)(*arguments).double()
+    layout = np.transpose if name == "Linear" else np.asarray
+    for path, twin in theirs.named_parameters():
+        setattr(ours, path, tg.Parameter(layout(twin.detach().numpy())))
+    x = rng.integers(5, size=(2, 9)) if name == "Embedding" else rng.normal(size=(2, 4, 6, 7))
+    compare(torch, ours, theirs, x)
+    for mine, twin in zip(ours.parameters(), theirs.parameters(), strict=True):
+        np.testing.assert_allclose(layout(mine.grad), twin.grad, atol=1e-12)
+
+
+WEIGHTS = np.array([0.5, 1.0, 3.0])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    ("name", "options", "labels"),
+    [
+        ("MSELoss", {}, False),
+        ("L1Loss", {}, False),
+        ("HuberLoss", {"delta": 0.5}, False),
+        ("SmoothL1Loss", {"beta": 0.5}, False),
+        ("BCEWithLogitsLoss", {"pos_weight": WEIGHTS}, False),
+        ("CrossEntropyLoss", {}, True),
+        ("CrossEntropyLoss", {"weight": WEIGHTS, "label_smoothing": 0.2}, False),
+        ("CrossEntropyLoss", {"weight": WEIGHTS, "label_smoothing": 0.2, "ignore_index": 1}, True),
+    ],
+)
+def test_losses(torch, name, options, labels, reduction):
+    x, scores = np.random.default_rng(0).normal(size=(2, 12, 3))
+    twin_options = {k: torch.tensor(v) if v is WEIGHTS else v for k, v in options.items()}
+    ours = getattr(nn, name)(reduction=reduction, **options)
+    theirs = getattr(torch.nn, name)(reduction=reduction, **twin_options)
+    compare(torch, ours, theirs, x, scores.argmax(1) if labels else tg.softmax(scores))

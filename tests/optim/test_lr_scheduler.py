@@ -1,0 +1,93 @@
+import pickle
+
+import numpy as np
+import pytest
+
+import tinygrad_rl as tg
+from tinygrad_rl import optim
+from tinygrad_rl.optim import lr_scheduler
+
+
+def inverse(t):
+    return 1 / (1 + t)
+
+
+#: The arguments of each schedule, and its first step sizes from lr = 12.
+CASES = [
+    ("LambdaLR", {"lr_lambda": inverse}, [12, 6, 4, 3]),
+    ("StepLR", {"step_size": 2, "gamma": 0.5}, [12, 12, 6, 6, 3]),
+    ("ExponentialLR", {"gamma": 0.5}, [12, 6, 3, 1.5]),
+    ("MultiStepLR", {"milestones": [3, 1], "gamma": 0.5}, [12, 6, 6, 3, 3]),
+    ("LinearLR", {"start_factor": 1.0, "end_factor": 0.0, "total_iters": 3}, [12, 8, 4, 0, 0]),
+    ("CosineAnnealingLR", {"T_max": 3, "eta_min": 4}, [12, 10, 6, 4]),
+    ("CosineAnnealingLR", {"T_max": 5, "warmup": 2}, [4, 8, 12, 9, 3, 0, 0]),
+]
+every_schedule = pytest.mark.parametrize(("name", "options", "rates"), CASES)
+
+
+def make(name, options):
+    return getattr(lr_scheduler, name)(optim.SGD([tg.Parameter(0.0)], lr=12), **options)
+
+
+def run(schedule, steps):
+    rates = []
+    for _ in range(steps):
+        rates += schedule.get_last_lr()
+        schedule.optimizer.step()
+        schedule.step()
+    return rates
+
+
+@every_schedule
+def test_each_schedule_gives_its_step_sizes(name, options, rates):
+    assert run(make(name, options), len(rates)) == pytest.approx(rates)
+
+
+@every_schedule
+def test_a_schedule_runs_inside_a_compiled_step(name, options, rates):
+    schedule = make(name, options)
+    (w,) = schedule.optimizer.params
+
+    @tg.jit
+    def step():
+        schedule.optimizer.minimize(-w)
+        schedule.step()
+        return w.detach()
+
+    assert [step().item() for _ in rates] == pytest.approx(np.cumsum(rates))
+
+
+@every_schedule
+def test_a_schedule_resumes_from_a_state_dict_or_a_pickle(name, options, rates):
+    schedule, fresh = make(name, options), make(name, options)
+    run(schedule, 2)
+    fresh.load_state_dict(schedule.state_dict())
+    for resumed in (fresh, pickle.loads(pickle.dumps(schedule))):
+        assert run(resumed, len(rates) - 2) == pytest.approx(rates[2:])
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(("name", "options", "rates"), CASES[:-1])
+def test_pytorch_gives_the_same_step_sizes(name, options, rates):
+    import torch
+
+    opt = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=12)
+    twin = getattr(torch.optim.lr_scheduler, name)(opt, **options)
+    assert run(twin, len(rates)) == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: lr_scheduler.StepLR(0.1, 5), "needs an optimizer"),
+        (lambda: make("StepLR", {"step_size": 0}), "step_size"),
+        (lambda: make("MultiStepLR", {"milestones": 5}), "list of steps"),
+        (lambda: make("CosineAnnealingLR", {"T_max": 5, "warmup": 5}), "T_max .* 6 or more"),
+        (lambda: make("LambdaLR", {"lr_lambda": 0.5}), "function of the step"),
+        (lambda: run(make("LambdaLR", {"lr_lambda": lambda t: 1 - t}), 3), "lr must be"),
+        (lambda: make("ExponentialLR", {"gamma": 0.5}).load_state_dict({}), "Missing"),
+    ],
+)
+def test_bad_arguments_are_refused(call, message):
+    with pytest.raises(tg.ArgumentError, match=message):
+        call()
