@@ -267,12 +267,12 @@ def test_a_zero_says_why():
         assert d.value == 0 and reason in d.reason and d.reason in d.text()
 
 
-def test_an_untracked_input_warns_of_steps_that_left_no_record():
+def test_an_untracked_input_is_refused_where_steps_on_it_left_no_record():
     w, x = tg.Parameter(2.0, name="w"), tg.Tensor(3.0, name="x")
-    assert "requires_grad=True" in tg.explain(w * x + x * x, x).text()
-    assert "requires_grad=True" not in tg.explain(w * x, x).text()
-    with pytest.raises(tg.NoGraphError, match="requires_grad=True"):
-        tg.explain(w * (x * x), x)
+    for output in (w * x + x * x, w * (x * x)):
+        with pytest.raises(tg.NoGraphError, match="requires_grad=True"):
+            tg.explain(output, x)
+    assert tg.explain(w * x, x).value == 2
 
 
 def test_bad_input_says_what_to_do():

@@ -34,3 +34,9 @@ class LayerName(str):
 
     def __getnewargs__(self) -> tuple[str, int | None, Scope]:  # type: ignore[override]
         return self.role, self.layer, self.scope
+
+
+#: Why a semi-gradient target is ``stopped``. Checks hold such a value fixed while they perturb.
+TD_TARGET = "TD target"
+#: The name of a target whose gradient was asked for.
+RESIDUAL_TARGET = "residual target"

@@ -56,7 +56,12 @@ def apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS
         node._saved = saved
         node.stopped = None
     else:
-        node._become_leaf(False, _why_stopped(op, operands, params, tracked))
+        node.requires_grad, node.op, node.params = False, None, NO_PARAMS
+        node.inputs = node._saved = ()
+        if not op.differentiable:
+            node.stopped = params.get("reason")
+        else:
+            node.stopped = "no_grad" if tracked else _inherit_stop(operands, node.order)
     return node
 
 
@@ -64,15 +69,16 @@ def _as_input(operand: Any) -> Value:
     return operand if type(operand) in (float, int, bool) else as_tensor(operand)
 
 
-def _why_stopped(op: Primitive, operands: Sequence[Value], params: Params, tracked: bool) -> Any:
-    if not op.differentiable:
-        return params.get("reason")
-    if tracked:
-        return "no_grad"
+def _inherit_stop(operands: Sequence[Value], order: int) -> str | None:
+    """For a step among constants, which leaves no record: tell what, if anything, cut them off."""
+    stopped = None
     for operand in operands:
-        if isinstance(operand, Tensor) and operand.stopped:
-            return operand.stopped
-    return None
+        if isinstance(operand, Tensor):
+            if operand.stopped:
+                stopped = operand.stopped
+            elif RECORDING.get() and not hasattr(operand, "unrecorded_since"):
+                operand.unrecorded_since = order
+    return stopped
 
 
 def as_tensor(data: Any) -> Tensor:
@@ -104,6 +110,7 @@ class Tensor(ArrayInterface):
         "params": "The settings of ``op``, such as ``axis``.",
         "requires_grad": "Whether gradients flow to this tensor.",
         "stopped": "What cut this value from its graph (such as 'detach'), or None.",
+        "unrecorded_since": "If set, the order of its first use among constants alone.",
     }
     _rank = 1
     _apply = staticmethod(apply)
@@ -119,6 +126,7 @@ class Tensor(ArrayInterface):
     params: Params
     requires_grad: bool
     stopped: str | None
+    unrecorded_since: int
 
     def __init__(
         self,
@@ -138,19 +146,16 @@ class Tensor(ArrayInterface):
         if requires_grad and data.dtype.kind != "f":
             data = data.astype(np.float64)
         self.name, self._grad, self.order = name, None, _next_order()
+        self.requires_grad, self.params = requires_grad, NO_PARAMS
         if not isinstance(data, Tensor):
-            self._data = data
-            self._become_leaf(requires_grad, None)
+            self._data, self.op, self.stopped = data, None, None
+            self.inputs = self._saved = ()
             return
         copy = identity(data)  # made from Tensors, this one stays on their graph
-        self._data, self.order = copy._data, copy.order
-        self._become_leaf(requires_grad or copy.requires_grad, copy.stopped)
-        self.op, self.inputs, self._saved = copy.op, copy.inputs, copy._saved
-
-    def _become_leaf(self, requires_grad: bool, stopped: str | None) -> None:
-        self.requires_grad, self.stopped = requires_grad, stopped
-        self.op, self.params = None, NO_PARAMS
-        self.inputs = self._saved = ()
+        self._data, self.op, self.order = copy._data, copy.op, copy.order
+        self.inputs, self._saved = copy.inputs, copy._saved
+        self.requires_grad = requires_grad or copy.requires_grad
+        self.stopped = None if self.requires_grad else copy.stopped
 
     @property
     def data(self) -> Any:

@@ -75,6 +75,12 @@ def require_graph(root: Tensor) -> None:
         )
 
 
+def _has_unrecorded_use(graph: ElementGraph, constant: Tensor) -> bool:
+    """Tell whether another constant of the graph may have been computed from this one."""
+    since = getattr(constant, "unrecorded_since", math.inf)
+    return any(x.order >= since and not x.requires_grad and not x.stopped for x in graph.nodes)
+
+
 class Derivation(Worked):
     """A derivative as a sum over paths, each a product of local factors.
 
@@ -97,9 +103,9 @@ class Derivation(Worked):
         require_graph(graph.root)
         self.variable = graph.find(variable)
         node = self.variable.stop.node
-        if node not in graph.stops and not node.requires_grad:
+        if not node.requires_grad and (node not in graph.stops or _has_unrecorded_use(graph, node)):
             raise NoGraphError(
-                f"The graph holds no record of {self.variable.stop.name}. Make it with "
+                f"The graph holds no full record of {self.variable.stop.name}. Make it with "
                 "requires_grad=True before the forward pass."
             )
         self._check = check
@@ -167,7 +173,7 @@ class Derivation(Worked):
         return self._recursion.expression(self.variable.stop, [k + 1 for k in self.variable.index])
 
     def blocks(self) -> Sequence[Block]:
-        notes = [Prose(note) for note in (self._reason(), self._caveat()) if note]
+        notes = [Prose(reason)] if (reason := self._reason()) else []
         if not self.paths:
             return [self._result([]), *notes]
         if self.count == 1:
@@ -190,18 +196,6 @@ class Derivation(Worked):
         lines = [Line(None, [step]) for step in distinct.values()]
         lines.append(Line(None, [Number(self.value)], checks))
         return Equations([lines[0]._replace(left=self.partial), *lines[1:]], indent=0)
-
-    def _caveat(self) -> Phrase:
-        """An untracked input leaves no record in steps that hold no weight."""
-        node = self.variable.stop.node
-        later = (x for x in self.graph.nodes if x.order > node.order and not x.requires_grad)
-        if node.requires_grad or all(x.stopped for x in later):
-            return ()
-        return [
-            "Whatever was computed from ",
-            self.variable.stop.symbol,
-            " alone counts as a constant. To follow that too, give it requires_grad=True.",
-        ]
 
     def _legend(self, path: Path) -> list[Block]:
         """Say what the names that we made up stand for."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
-from tinygrad_rl.core.names import LayerName, Scope
+from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET, LayerName, Scope
 from tinygrad_rl.derivation.formula import Label, Symbol
 from tinygrad_rl.errors import ArgumentError
 
@@ -138,7 +138,7 @@ def stops_of(
 
 
 def _is_td_target(node: Tensor) -> bool:
-    return node.name == "residual target" or (node.stopped == "TD target" and not node.name)
+    return node.name == RESIDUAL_TARGET or (node.stopped == TD_TARGET and not node.name)
 
 
 def _free(choices: Sequence[str], taken: Collection[str]) -> str:

@@ -12,11 +12,9 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
-from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.names import RESIDUAL_TARGET, LayerName
 from tinygrad_rl.diagnosis.findings import Finding
 
-#: The name that ``rl`` gives a target whose gradient was asked for.
-RESIDUAL = "residual target"
 #: A TD error has a handful of terms. A sum is taken apart no further than this.
 _MOST_STEPS = 200
 
@@ -71,7 +69,7 @@ def _terms_of(total: Tensor) -> tuple[list[_Term], bool]:
         if not waiting:
             break
         term = waiting.pop()
-        if term.node.name == RESIDUAL or term.scale == 0:
+        if term.node.name == RESIDUAL_TARGET or term.scale == 0:
             continue
         parts = _parts(term)
         if parts is not None:

@@ -10,6 +10,7 @@ from tinygrad_rl.ops.elementwise import LN2, ufunc
 from tinygrad_rl.ops.operands import as_floats, as_operand
 from tinygrad_rl.ops.reductions import Axis, axes_of, keep_dims
 from tinygrad_rl.ops.registry import implements
+from tinygrad_rl.ops.shortcuts import bounded, total
 
 
 @functools.cache
@@ -21,41 +22,41 @@ def _sigmoid_constants(dtype: np.dtype[Any]) -> tuple[Value, Value]:
 def _stable_sigmoid(x: Value) -> Value:
     # Past the cap the result rounds to 1 anyway, and below it exp cannot overflow.
     cap, one = _sigmoid_constants(x.dtype)
-    e = np.exp(np.minimum(x, cap))
+    e = np.exp(bounded(np.minimum, x, cap))
     return e / (one + e)
 
 
-def _leak(values: Value, x: Value, slope: float) -> Value:
-    return np.where(x > 0, values, values * slope)
+def _leak(x: Value, slope: float) -> Value:
+    if 0 < slope <= 1:  # np.where is many times slower, on signs that it cannot predict
+        return np.maximum(x, x * slope)
+    return np.where(x > 0, x, x * slope)
 
 
-def _shift(x: Value, axis: tuple[int, ...]) -> Value:
-    """Return the largest element, by which exp is scaled down; 0 if it is not finite."""
-    peak = np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
-    return np.where(np.isfinite(peak), peak, 0)
+def _peak(x: Value, axis: tuple[int, ...]) -> Value:
+    """Return the largest element, by which exp is scaled down. It is finite for a row of −inf."""
+    return np.maximum.reduce(x, axis, keepdims=True, initial=np.finfo(x.dtype).min)
 
 
-def _log_total(shifted: Value, axis: tuple[int, ...]) -> Value:
-    with np.errstate(divide="ignore", over="ignore"):  # a row of −inf, or one that holds +inf
-        return np.log(np.add.reduce(np.exp(shifted), axis, keepdims=True))
+def _total_or_one(e: Value, axis: tuple[int, ...]) -> Value:
+    """Add up shifted exps. The largest is 1, so only a row that is all masked comes to less."""
+    return np.maximum(total(e, axis), 1)
 
 
 def _stable_logsumexp(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
-    shift = _shift(x, axis)
-    result = _log_total(x - shift, axis) + shift
+    shift = np.minimum(_peak(x, axis), np.finfo(x.dtype).max)
+    with np.errstate(divide="ignore", over="ignore"):  # a row of −inf, or one that holds +inf
+        result = np.log(total(np.exp(x - shift), axis)) + shift
     return result if keepdims else result.squeeze(axis)
 
 
 def _stable_softmax(x: Value, axis: tuple[int, ...]) -> Value:
-    e = np.exp(x - _shift(x, axis))
-    total = np.add.reduce(e, axis, keepdims=True)
-    return e / (total + (total == 0))  # a row with every entry masked gives zeros
+    e = np.exp(x - _peak(x, axis))
+    return e / _total_or_one(e, axis)
 
 
 def _stable_log_softmax(x: Value, axis: tuple[int, ...]) -> Value:
-    shifted = x - _shift(x, axis)
-    total = _log_total(shifted, axis)
-    return shifted - np.where(total == -np.inf, 0, total)
+    shifted = x - _peak(x, axis)
+    return shifted - np.log(_total_or_one(np.exp(shifted), axis))
 
 
 def _weight_of(a: Value, b: Value) -> Value:
@@ -64,13 +65,13 @@ def _weight_of(a: Value, b: Value) -> Value:
 
 
 _sigmoid = builtin("sigmoid", _stable_sigmoid, lambda g, y, x: g * y * (1 - y), symbol="σ")
-_relu = builtin("relu", lambda x: np.maximum(x, 0), lambda g, y, x: g * (x > 0))
+_relu = builtin("relu", lambda x: bounded(np.maximum, x, 0), lambda g, y, x: g * (x > 0))
 _leaky_relu = builtin(
-    "leaky_relu", lambda x, slope: _leak(x, x, slope), lambda g, y, x, slope: _leak(g, x, slope)
+    "leaky_relu", _leak, lambda g, y, x, slope: g * ((x <= 0).astype(g.dtype) * slope + (x > 0))
 )
 _softplus = builtin(
     "softplus",
-    lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
+    lambda x: bounded(np.maximum, x, 0) + np.log1p(np.exp(-abs(x))),
     lambda g, y, x: g * _sigmoid(x),
     slopes=("σ({0})",),
 )
@@ -87,13 +88,13 @@ _logsumexp = builtin(
 _softmax: Primitive = builtin(
     "softmax",
     _stable_softmax,
-    lambda g, y, x, axis: y * (g - (g * y).sum(axis, keepdims=True)),
+    lambda g, y, x, axis: y * (g - total(g * y, axis)),
     kind="reduction",
 )
 _log_softmax = builtin(
     "log_softmax",
     _stable_log_softmax,
-    lambda g, y, x, axis: g - np.exp(y) * g.sum(axis, keepdims=True),
+    lambda g, y, x, axis: g - np.exp(y) * total(g, axis),
     kind="reduction",
 )
 

@@ -8,11 +8,18 @@ from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.elementwise import ufunc
 from tinygrad_rl.ops.operands import as_operand, as_weak_operand
 from tinygrad_rl.ops.registry import implements
+from tinygrad_rl.ops.shortcuts import SMALL
 
 
 def _share_if_larger(g: Value, a: Value, b: Value) -> Value:
     """Give all of g where a > b, and half of it on a tie."""
     return g * ((a > b).astype(g.dtype) + (a >= b)) * 0.5
+
+
+def _clamp(x: Value, low: Value, high: Value) -> Value:
+    if type(x) is np.ndarray and x.size > SMALL:  # one pass, but slower to call
+        return x.clip(low, high)
+    return np.minimum(np.maximum(x, low), high)
 
 
 maximum = ufunc(
@@ -29,7 +36,7 @@ minimum = ufunc(
 )
 clamp = builtin(
     "clip",
-    lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    _clamp,
     lambda g, y, x, low, high: g * ((y == x) & (low < high)),
     lambda g, y, x, low, high: g * ((x < low) & (low < high)),
     lambda g, y, x, low, high: g * ((x > high) | (low >= high)),

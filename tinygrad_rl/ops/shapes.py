@@ -11,17 +11,15 @@ from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.operands import as_operand
 from tinygrad_rl.ops.registry import implements
+from tinygrad_rl.ops.shortcuts import SMALL, total
 
 Shape = tuple[int, ...]
 
-#: Up to this many elements, filling an array is quicker than NumPy's broadcast view.
-_FILL_LIMIT = 4096
-
 
 def _broadcast(x: Value, shape: Shape) -> Value:
-    if x.ndim > len(shape) or math.prod(shape) > _FILL_LIMIT:
+    if x.ndim > len(shape) or math.prod(shape) > SMALL:
         return np.broadcast_to(x, shape)
-    filled = np.empty(shape, x.dtype)
+    filled = np.empty(shape, x.dtype)  # quicker to make than a view
     filled[...] = x
     return filled
 
@@ -127,9 +125,9 @@ def unbroadcast(a: Value, shape: Shape) -> Value:
     """Undo a broadcast from a shape, by adding up the copies."""
     extra = a.ndim - len(shape)
     if extra:
-        a = np.add.reduce(a, tuple(range(extra)))
+        a = total(a, (0,) if extra == 1 else tuple(range(extra)), False)
     if a.shape != shape:
-        a = np.add.reduce(a, tuple([k for k, n in enumerate(shape) if n == 1]), keepdims=True)
+        a = total(a, tuple([k for k, n in enumerate(shape) if n == 1]))
     return a
 
 

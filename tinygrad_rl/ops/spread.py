@@ -8,10 +8,11 @@ from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.operands import as_floats
 from tinygrad_rl.ops.reductions import Axes, Axis, axes_of, count_of, keep_dims, with_dtype
 from tinygrad_rl.ops.registry import implements
+from tinygrad_rl.ops.shortcuts import total, total_of_squares
 
 
 def _minus_mean(x: Value, axis: Axes) -> Value:
-    return x - np.add.reduce(x, axis, keepdims=True) / max(count_of(x, axis), 1)
+    return x - total(x, axis) / max(count_of(x, axis), 1)
 
 
 def _deviations(x: Value, axis: Axes) -> Value:
@@ -25,7 +26,7 @@ center = builtin(
 )
 sum_of_squares = builtin(
     "sum_of_squares",
-    lambda x, axis, keepdims: np.add.reduce(x * x, axis, keepdims=keepdims),
+    total_of_squares,
     lambda g, y, x, axis, keepdims: keep_dims(2 * g, x, axis) * x,
     kind="reduction",
 )
@@ -39,8 +40,8 @@ def var(
 ) -> Value:
     """Return Σ (a − mean)² / (n − ddof)."""
     a, axes = as_floats(with_dtype(a, dtype)), axes_of(a, axis)
-    total = sum_of_squares(center(a, axis=axes), axis=axes, keepdims=keepdims)
-    return total / max(count_of(a, axes) - float(ddof), 0)
+    squares = sum_of_squares(center(a, axis=axes), axis=axes, keepdims=keepdims)
+    return squares / max(count_of(a, axes) - float(ddof), 0)
 
 
 @implements(np.std)
