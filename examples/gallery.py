@@ -3,13 +3,17 @@
 Usage: python examples/gallery.py [FOLDER]
 """
 
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn, rl
+
+IMAGES = Path(__file__).parents[1] / "docs" / "images"
 
 
 def reference_q():
@@ -122,10 +126,40 @@ PICTURES = [
 ]
 
 
+def file_of(picture):
+    return picture.__name__.replace("_", "-") + ".png"
+
+
+def shrink(path):
+    """Store a PNG with a palette, at a third of the size."""
+    Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2).save(path)
+    print(path)
+
+
 def rebuild(folder):
     for picture in PICTURES:
-        print(picture().save(Path(folder, picture.__name__.replace("_", "-") + ".png")))
+        drawing = picture()
+        drawing.graph.attr(dpi="144")
+        shrink(drawing.save(Path(folder, file_of(picture))))
+
+
+def photograph_stepper(folder):
+    """Save the stepper page and, if there is a Chromium, a screenshot of its backward pass."""
+    page = reference_neurons().save(Path(folder, "reference-stepper.html").absolute())
+    if not (chromium := shutil.which("chromium")):
+        print("There is no chromium on PATH, so stepper.png stays as it is.")
+        return
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=chromium).new_page(device_scale_factor=1.5)
+        tab.goto(page.as_uri())
+        tab.keyboard.press("End")
+        tab.screenshot(path=page.with_name("stepper.png"))
+    shrink(page.with_name("stepper.png"))
 
 
 if __name__ == "__main__":
-    rebuild(sys.argv[1] if len(sys.argv) > 1 else Path(__file__).parents[1] / "docs" / "images")
+    destination = sys.argv[1] if len(sys.argv) > 1 else IMAGES
+    rebuild(destination)
+    photograph_stepper(destination)

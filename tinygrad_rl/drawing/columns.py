@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.drawing.dot import sizing_graph
-from tinygrad_rl.drawing.picture import Arrow, Card, Picture, Point
+from tinygrad_rl.drawing.picture import Arrow, Card, Picture, Point, bezier
 from tinygrad_rl.drawing.render import measure
 
-_LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 14.0, 8.0
+_LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 11.0, 8.0
 _MOST_LABELS = 9  # between two columns
 #: Where along its arrow a label may sit, the better first.
 _SPOTS = sorted(np.linspace(0.2, 0.8, 25), key=lambda t: abs(t - 0.5))
@@ -55,7 +55,7 @@ class _Span:
         return np.array([self.start, *inner, self.end])
 
     def height_at(self, t: Any) -> Any:
-        return self.controls() @ [(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3]
+        return bezier(self.controls(), t)
 
 
 def arrange(picture: Picture, columns: list[Column]) -> None:
@@ -131,7 +131,8 @@ class _Layout:
         for block in sorted(blocks, key=pull, reverse=True):
             for part in block:
                 is_card = isinstance(part, Card)
-                y -= (spacing if is_card and after_card else _LANE) + self._half_height(part)
+                room = spacing if is_card and after_card else _LANE * (1 + is_card + after_card)
+                y -= room + self._half_height(part)
                 column.heights[part] = y
                 y, after_card = y - self._half_height(part), is_card
         ends = [column.heights[c] + s * self._half_height(c) for c in column.cards for s in (1, -1)]
@@ -173,7 +174,7 @@ class _Layout:
         for stretch in (1.0, 1.4, 1.8, 2.2):
             width = max(least, widest * stretch + 70)
             cost, places = self._place_labels(k, spans, width)
-            tries.append((cost + stretch, width, places))
+            tries.append((cost + 1.5 * stretch, width, places))
         _, width, places = min(tries, key=lambda entry: entry[0])
         for arrow, (x, y) in places.items():
             arrow.label_position = (left + x, y)

@@ -123,7 +123,7 @@ def _legend(picture: Picture) -> str:
     if entries:
         entries.insert(0, _text(f"{picture.coloured_by}, small to large:  ", INK["note"], size=11))
     if any(line.marked for card in picture.cards for line in card.lines):
-        meaning = _text(" a factor of the first path", INK["note"], size=11)
+        meaning = _text(" a factor in the top row", INK["note"], size=11)
         entries.append(_text("■■", palette.MARKER, size=11) + meaning)
     return "".join(entries)
 

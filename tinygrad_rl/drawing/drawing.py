@@ -86,12 +86,21 @@ def _check_counts(**counts: tuple[Any, int | None]) -> None:
             raise ArgumentError(f"{name} must be a whole number{bound}, and got {value!r}.")
 
 
+def _listed(findings: Any) -> list[Finding]:
+    if findings is None:
+        return []
+    listed = list(findings) if isinstance(findings, Iterable) else [findings]
+    if not all(isinstance(finding, Finding) for finding in listed):
+        raise ArgumentError(f"findings must be what tg.diagnose returns, and got {findings!r}.")
+    return listed
+
+
 def draw(
     output: Tensor,
     view: str = "ops",
     highlight: Any = None,
     *,
-    findings: Iterable[Finding] = (),
+    findings: Iterable[Finding] | Finding | None = None,
     notation: str = "yang-ying",
     example: int | None = None,
     max_nodes: int = 30,
@@ -122,7 +131,8 @@ def draw(
         max_neurons=(max_neurons, 1),
         max_layers=(max_layers, 3),
     )
-    nodes, marks = nodes_of(output), list(findings)
+    marks = _listed(findings)
+    nodes = nodes_of(output)
     if marks and not {finding.node for finding in marks} <= set(nodes):
         raise ArgumentError(
             "These findings are about another graph. Draw the one that was diagnosed: "

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import sources_of
-from tinygrad_rl.derivation import Element, ElementGraph, Stop
+from tinygrad_rl.derivation import Element, ElementGraph, Path, Stop, Symbol, lookup
 from tinygrad_rl.ops.elementwise import absolute, cast, identity, multiply, negative, square
 from tinygrad_rl.ops.matmul import matmul
 
@@ -26,6 +28,21 @@ class Layer:
     column: int = 0
     sources: list[Layer] = field(default_factory=list)
     weights: list[Stop] = field(default_factory=list)
+
+
+class Neuron(NamedTuple):
+    """One position of a layer."""
+
+    layer: Layer
+    flat: int
+
+    @property
+    def total(self) -> Element:
+        return self.layer.total.at(self.flat)
+
+    @property
+    def output(self) -> Element:
+        return self.layer.output.at(self.flat)
 
 
 def _is_weight(node: Tensor) -> bool:
@@ -146,3 +163,34 @@ class Network:
         if not self.is_batched(layer.total):
             return range(size)
         return range(example * size // self.batch, (example + 1) * size // self.batch)
+
+    def neuron_at(self, element: Element) -> Neuron:
+        """Return the neuron that an element is the sum, the output or another name of."""
+        return Neuron(self.layer_of[element.stop], self.resolved(element).flat)
+
+    def neurons_on(self, path: Path) -> list[Neuron]:
+        """Return a path's neurons from the input on. A weight's path starts at its arrow's tail."""
+        elements = list(path.elements[::-1])
+        if elements[0].stop not in self.layer_of:
+            # A sum's slope by a weight is the output of the neuron that the weight multiplies.
+            slope = path.factors[-1].formula
+            sources = [stop for stop in self._sources[elements[1].stop] if stop in self.layer_of]
+            named = lookup.matches(sources, str(slope)) if isinstance(slope, Symbol) else []
+            elements[:1] = named[:1]
+        return list(dict.fromkeys(map(self.neuron_at, elements)))
+
+    def layer_holding(self, node: Tensor) -> Layer:
+        """Return the layer that a node is, or else the first that reads it."""
+        if (own := self.graph.stops.get(node)) in self.layer_of:
+            return self.layer_of[own]
+        return next(
+            layer
+            for stop, layer in self.layer_of.items()
+            if any(source is node for step in self.graph.region(stop) for source in step.inputs)
+        )
+
+    def units(self, layer: Layer, units: Sequence[int], example: int) -> list[Neuron]:
+        """Return a neuron for each unit of a finding. In an image, a unit is a channel."""
+        span, shape = self.neurons_of(layer, example), layer.total.shape
+        stride = shape[2] * shape[3] if len(shape) == 4 else 1
+        return [Neuron(layer, span[k * stride]) for k in units if k * stride < len(span)]

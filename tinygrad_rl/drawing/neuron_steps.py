@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tinygrad_rl.derivation import Element, definition, slope_formula, with_numbers
+from tinygrad_rl.drawing.network import Neuron
 from tinygrad_rl.drawing.picture import Arrow, Line, Step, equation
-from tinygrad_rl.drawing.selection import Bank, Neuron
+from tinygrad_rl.drawing.selection import Bank
 from tinygrad_rl.drawing.view import CLICKABLE
 from tinygrad_rl.drawing.writing import counted, factor, number, product, write
 
@@ -60,7 +61,7 @@ def _defined(view: NeuronView, element: Element, numbers: str = "") -> list[Line
 
 def _forward(view: NeuronView, neuron: Neuron) -> list[Line]:
     inflow, terms = view.inflows[neuron], []
-    if view.is_weighted_sum(neuron):
+    if inflow.adds_up_to(neuron.total.value):
         terms += [product([link.slope, link.source.output.value]) for link in inflow.links]
         terms += [f"({_name_of(b)}, sum = {number(x)})" for b, x in inflow.others.items()]
         terms += [factor(weight.value * slope) for weight, slope in inflow.own.items()]

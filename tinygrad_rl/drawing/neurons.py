@@ -6,23 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation import (
     Derivation,
     Element,
     ElementGraph,
     Path,
-    Symbol,
-    lookup,
     slope_formula,
 )
 from tinygrad_rl.derivation.formula import Number, Partial
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.columns import Column, arrange
-from tinygrad_rl.drawing.network import Layer, Network
+from tinygrad_rl.drawing.network import Layer, Network, Neuron
 from tinygrad_rl.drawing.neuron_steps import steps_of
 from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Step
-from tinygrad_rl.drawing.selection import Bank, Neuron, Selector
+from tinygrad_rl.drawing.selection import Bank, Selector
 from tinygrad_rl.drawing.view import (
     CLICKABLE,
     MOST_ARROWS,
@@ -37,7 +34,7 @@ from tinygrad_rl.errors import ArgumentError
 
 _MOST_DETAILED = 5  # cards in a column, before all cards drop to two rows
 _MOST_WITH_GRADIENTS = 4  # arrows into a column, before their labels drop the weight's gradient
-_LONGEST_SLOPE = 24  # characters of a formula on an arrow
+_SHORT_SLOPE, _LONGEST_SLOPE = 12, 24  # characters of a formula, and of one on the highlighted path
 _MOST_STATED = 4  # weights on one card
 _SLOPE = "slope: "
 
@@ -109,29 +106,12 @@ class NeuronView(View):
         return self.derivation.paths if self.derivation else ()
 
     def _wanted(self, findings: Sequence[Finding]) -> list[Neuron]:
-        wanted = [neuron for path in self._paths for neuron in self._neurons_on(path)]
+        network = self.network
+        wanted = [neuron for path in self._paths for neuron in network.neurons_on(path)]
         for finding in findings:
-            for layer in self._layers_holding(finding.node):
-                span = self.network.neurons_of(layer, self.example)
-                wanted += [Neuron(layer, span[k]) for k in finding.units[:2] if k < len(span)]
-        return wanted + [self._neuron(element) for element in self.network.aliases.values()]
-
-    def _neuron(self, element: Element) -> Neuron:
-        return Neuron(self.network.layer_of[element.stop], self.network.resolved(element).flat)
-
-    def _neurons_on(self, path: Path) -> list[Neuron]:
-        """Return a path's neurons from the input on. A weight's path starts at its arrow's tail."""
-        elements = path.elements[::-1]
-        neurons = [self._neuron(e) for e in elements if e.stop in self.network.layer_of]
-        if elements[0].stop not in self.network.layer_of:
-            for source in self._multiplied_by(elements[1], path.factors[-1].formula):
-                neurons.insert(0, self._neuron(source))
-        return list(dict.fromkeys(neurons))
-
-    def _multiplied_by(self, total: Element, formula: Any) -> list[Element]:
-        """Return the neuron whose output a weight multiplies, which is the sum's slope by it."""
-        sources = [s for s in self.graph.sources(total.stop) if s in self.network.layer_of]
-        return lookup.matches(sources, str(formula))[:1] if isinstance(formula, Symbol) else []
+            layer = network.layer_holding(finding.node)
+            wanted += network.units(layer, finding.units[:2], self.example)
+        return wanted + [network.neuron_at(element) for element in network.aliases.values()]
 
     def _factors_of_largest_path(self) -> set[str]:
         return {write(step.formula) for path in self._paths[:1] for step in path.factors}
@@ -248,7 +228,8 @@ class NeuronView(View):
                 (arrow.lines if roomy or chosen else arrow.details).append(line)
         elif not arrow.stopped and link.slope != 1:
             formula = write(link.formula)
-            if isinstance(link.formula, Number) or len(formula) > _LONGEST_SLOPE:
+            wordy = len(formula) > (_LONGEST_SLOPE if formula in self._marked else _SHORT_SLOPE)
+            if isinstance(link.formula, Number) or wordy:
                 arrow.lines = [Line("gradient", "slope", number(link.slope))]
             else:
                 arrow.lines = [Line("gradient", _SLOPE + formula, number(link.slope))]
@@ -276,17 +257,9 @@ class NeuronView(View):
                 f"(example={self.example}). A weight's gradient is summed over the whole batch."
             )
 
-    def is_weighted_sum(self, neuron: Neuron) -> bool:
-        """Tell whether a neuron's total is Σ weight · input, plus its own weights."""
-        inflow = self.inflows[neuron]
-        terms = [link.slope * link.source.output.value for link in inflow.links]
-        terms += [*inflow.others.values(), *(w.value * slope for w, slope in inflow.own.items())]
-        weighted = bool(inflow.links) and all(link.weight for link in inflow.links)
-        return weighted and abs(sum(terms) - neuron.total.value) <= 1e-4 * sum(map(abs, terms))
-
     def _fold_lines(self, bank: Bank) -> list[Line]:
         readers = (n for n, inflow in self.inflows.items() if bank in inflow.others)
-        if reader := next(filter(self.is_weighted_sum, readers), None):
+        if reader := next((n for n in readers if self.inflows[n].adds_up_to(n.total.value)), None):
             total = self.inflows[reader].others[bank]
             meaning = f"of weight · value, into {write(reader.total.symbol)}"
         else:
@@ -309,26 +282,17 @@ class NeuronView(View):
     def parts_on(self, paths: Sequence[Path]) -> list[Card | Arrow]:
         parts: list[Card | Arrow | None] = []
         for path in paths:
-            cards = [card for n in self._neurons_on(path) if (card := self._card_holding(n))]
+            cards = [card for n in self.network.neurons_on(path) if (card := self._card_holding(n))]
             parts += [*cards, *map(self._arrows.get, itertools.pairwise(cards))]
         return list(filter(None, dict.fromkeys(parts)))
 
-    def _layers_holding(self, node: Tensor) -> list[Layer]:
-        """Return the layer that a node is, or else the first that reads it."""
-        if (stop := self.graph.stops.get(node)) in self.network.layer_of:
-            return [self.network.layer_of[stop]]
-        for stop, layer in self.network.layer_of.items():
-            if any(source is node for step in self.graph.region(stop) for source in step.inputs):
-                return [layer]
-        return []
-
     def cards_for(self, finding: Finding) -> list[Card]:
-        cards = []
-        for layer in self._layers_holding(finding.node):
-            span = self.network.neurons_of(layer, self.example)
-            flats = [span[k] for k in finding.units if k < len(span)] or self.wiring.shown[layer]
-            cards += [self._card_holding(Neuron(layer, flat)) for flat in flats or span[:1]]
-        return list(filter(None, dict.fromkeys(cards)))
+        layer = self.network.layer_holding(finding.node)
+        neurons = self.network.units(layer, finding.units, self.example)
+        neurons = neurons or [Neuron(layer, flat) for flat in self.wiring.shown[layer]]
+        cards = list(filter(None, dict.fromkeys(map(self._card_holding, neurons))))
+        fold = self.cards.get(self.wiring.bank_of[layer])
+        return cards or ([fold] if fold else [])
 
     def weights(self) -> Iterator[tuple[Card | Arrow, Element]]:
         if not self.has_gradients:

@@ -70,7 +70,7 @@ function choose(number) {
   const weight = weights[number];
   byId("weights").value = weight ? number : "";
   byId("hint").hidden = Boolean(weight);
-  byId("derivation-text").textContent = weight ? weight.text : "";
+  byId("derivation-text").innerHTML = weight ? weight.html : ""; // Python escaped every name
   mark("chosen", weight ? [weight.part] : []);
   mark("on-path", weight ? weight.parts : []);
 

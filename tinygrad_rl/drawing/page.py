@@ -33,7 +33,7 @@ def _entry(view: View, part: str | None, derivation: Derivation) -> dict[str, An
     return {
         "part": part,
         "name": write(derivation.variable.symbol),
-        "text": derivation.text(),
+        "html": derivation.html(),
         "parts": list(dict.fromkeys(part for path in paths for part in path["parts"])),
         "paths": paths if len(paths) > 1 else [],
     }
@@ -45,7 +45,8 @@ def _weights(view: View) -> tuple[list[dict[str, Any]], int | None]:
     if view.derivation is not None:
         variable = view.derivation.variable
         derivations[variable.stop.node, variable.index] = view.derivation
-    entries, chosen = [], None
+    entries: list[dict[str, Any]] = []
+    chosen = None
     small = sum(node.size + 100 for node in view.graph.nodes) <= _MOST_CHECKED
     for part, element in view.weights():
         key = element.stop.node, element.index

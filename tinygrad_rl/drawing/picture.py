@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
 
 #: A ``value`` is known after the forward pass and a ``gradient`` after the backward pass.
 Role: TypeAlias = Literal["name", "value", "gradient", "note", "finding"]
@@ -137,6 +139,11 @@ class Picture:
             for arrow in self.arrows
             for name in (arrow.id, f"{arrow.id}_label")
         }
+
+
+def bezier(controls: Any, t: Any) -> Any:
+    """Return the points of a cubic Bézier curve, for t from 0 to 1."""
+    return np.array([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3]).T @ controls
 
 
 def equation(symbol: str, *sides: str) -> list[Line]:

@@ -3,32 +3,17 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.derivation import Element, Stop
-from tinygrad_rl.drawing.network import Layer, Network
+from tinygrad_rl.derivation import Stop
+from tinygrad_rl.drawing.network import Layer, Network, Neuron
 
 #: By default a layer of up to WHOLE neurons is drawn whole, and a wider one keeps KEPT.
 WHOLE, KEPT = 8, 3
 _MOST_BANKS = 3  # in one column
-
-
-class Neuron(NamedTuple):
-    """One position of a layer."""
-
-    layer: Layer
-    flat: int
-
-    @property
-    def total(self) -> Element:
-        return self.layer.total.at(self.flat)
-
-    @property
-    def output(self) -> Element:
-        return self.layer.output.at(self.flat)
 
 
 @dataclass(eq=False)

@@ -106,12 +106,12 @@ class View(ABC):
             self.picture.note(derivation.reason)
         if derivation.count > 1:
             rows = [
-                ["+", _fitted(_chain(path)) or f"path {count}", f"   {number(path.value)}"]
+                ["+", _fitted(_chain(path)) or f"path {count}", f"   (= {number(path.value)})"]
                 for count, path in enumerate(paths, 1)
             ]
             if (others := derivation.count - len(paths)) or not derivation.complete:
                 rest = counted(others, "other path") if derivation.complete else "all other paths"
-                rows.append(["+", f"{rest}, sum", f"   {number(derivation.remainder)}"])
+                rows.append(["+", rest, f"   (sum = {number(derivation.remainder)})"])
             rows[0][0] = "="
         else:
             sides = [(_chain(path), product(step.value for step in path.factors)) for path in paths]

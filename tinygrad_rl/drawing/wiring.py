@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tinygrad_rl.derivation import Element, Formula, Stop, Symbol, lookup, slope_formula
-from tinygrad_rl.drawing.network import Layer, Network
-from tinygrad_rl.drawing.selection import Bank, Neuron
+from tinygrad_rl.drawing.network import Layer, Network, Neuron
+from tinygrad_rl.drawing.selection import Bank
 from tinygrad_rl.ops.elementwise import multiply
 
 
@@ -32,6 +32,13 @@ class Inflow:
     others: dict[Bank, float] = field(default_factory=dict)
     #: Weights that lie on no link, such as the bias, with the sum's slope by each.
     own: dict[Element, float] = field(default_factory=dict)
+
+    def adds_up_to(self, total: float) -> bool:
+        """Tell whether a total is Σ weight · input plus a bias, which a reader can check."""
+        terms = [link.slope * link.source.output.value for link in self.links]
+        terms += [*self.others.values(), *(w.value * slope for w, slope in self.own.items())]
+        weighted = bool(self.links) and all(link.weight for link in self.links)
+        return weighted and abs(sum(terms) - total) <= 1e-4 * sum(map(abs, terms))
 
 
 class Wiring:

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.drawing.dot import graph_of, sizing_graph
-from tinygrad_rl.drawing.picture import Picture, Point
+from tinygrad_rl.drawing.picture import Picture, Point, bezier
 from tinygrad_rl.drawing.render import measure, render
 
 Points = NDArray[np.float64]
 
 #: A strip of up to this many points is left whole. A slide is 960 wide, and ROW is a row's aim.
 _WIDEST, _ROW = 1250, 1100
-_MOST_CUT = 4  # arrows, at one cut
+_WIDTH_PER_CUT_ARROW = 700  # the longer the strip, the more arrows it is worth bending
 _MARGIN, _LANE, _CORNER = 14.0, 8.0, 10.0
 
 
@@ -60,7 +60,8 @@ class _Strip:
         lefts, rights = (self.centres[:, 0] + sign * self.halves[:, 0] for sign in (-1, 1))
         start, end = lefts.min() - _MARGIN, rights.max()
         free = [x for x in set(lefts - _MARGIN) if not ((lefts < x) & (x < rights)).any()]
-        cut = {x: count for x in free if 0 < (count := len(self.crossing(x))) <= _MOST_CUT}
+        most = min(6, max(2, (end - start) // _WIDTH_PER_CUT_ARROW))
+        cut = {x: count for x in free if 0 < (count := len(self.crossing(x))) <= most}
         width, height = end - start, np.ptp(self.centres[:, 1])
         rows = max(2, round(width / _ROW)) if width > max(_WIDEST, 3 * height) else 1
         chosen = set()
@@ -85,9 +86,9 @@ def wrap(picture: Picture) -> None:
     # Each row's shift from the strip to the page, and the height of the channel below it.
     shifts, channels, top = [], [], 0.0
     for start, end in itertools.pairwise(cuts):
-        heights = ink[(start <= ink[:, 0]) & (ink[:, 0] <= end), 1]
-        shifts.append(np.array([-start, top - heights.max()]))
-        channels.append(top - np.ptp(heights) - _MARGIN)
+        inked = ink[(start <= ink[:, 0]) & (ink[:, 0] <= end), 1]
+        shifts.append(np.array([-start, top - inked.max()]))
+        channels.append(top - np.ptp(inked) - _MARGIN)
         top = channels[-1] - _MARGIN - _LANE * (len(strip.crossing(end)) - 1)
 
     def placed(point: Points) -> Point:
@@ -124,11 +125,9 @@ def wrap(picture: Picture) -> None:
 
 def _sampled(spline: Points) -> Points:
     """Return points along a spline, without its tip."""
-    t = np.linspace(0, 1, 7)[1:, None]
-    weights = np.hstack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3])
-    return np.vstack(
-        [spline[:1], *(weights @ spline[k : k + 4] for k in range(0, len(spline) - 4, 3))]
-    )
+    t = np.linspace(0, 1, 7)[1:]
+    pieces = (bezier(spline[k : k + 4], t) for k in range(0, len(spline) - 4, 3))
+    return np.vstack([spline[:1], *pieces])
 
 
 def _rounded(line: Points) -> list[Point]:

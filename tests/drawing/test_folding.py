@@ -1,0 +1,47 @@
+import graphlib
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tinygrad_rl as tg
+from tinygrad_rl import nn
+from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.drawing.folding import fold
+
+
+@st.composite
+def graphs(draw):
+    """Patterns that repeat, with layers, fresh leaves and links far back."""
+    rng = np.random.default_rng(draw(st.integers(0, 99)))
+    layer = nn.Linear(2, 2, rng=0)
+    steps = [
+        lambda made: np.sin(made[-1]),
+        lambda made: made[-1] * tg.Parameter([0.5, 1.0]),
+        lambda made: (made[-1] + made[rng.integers(len(made))]) / 2,
+        lambda made: layer(np.cos(made[-1])),
+    ]
+    made = [tg.Parameter([0.1, 0.2])]
+    patterns = st.tuples(st.lists(st.sampled_from(steps), min_size=1), st.integers(1, 20))
+    for pattern, repeats in draw(st.lists(patterns, min_size=1, max_size=6)):
+        for step in pattern * repeats:
+            made.append(step(made))
+    return nodes_of(made[-1])
+
+
+@given(graphs(), st.integers(10, 40), st.integers(0, 10**6))
+def test_folds_hold_each_node_once_make_no_cycle_and_meet_the_budget(nodes, budget, pick):
+    keep = {nodes[-1], nodes[pick % len(nodes)]}
+    groups = fold(nodes, keep, budget)
+    assert sorted(node.order for g in groups for node in g.nodes) == [x.order for x in nodes]
+    assert len(groups) <= budget
+    group_of = {node: group for group in groups for node in group.nodes}
+    assert all(len(group_of[node].nodes) == 1 for node in keep)
+    reads = {g: {group_of[x] for node in g.nodes for x in sources_of(node)} - {g} for g in groups}
+    graphlib.TopologicalSorter(reads).prepare()  # raises on a cycle
+
+
+def test_thousands_of_leaves_share_a_box():
+    total = np.stack([tg.Parameter(1.0) for _ in range(2000)]).sum()
+    groups = fold(nodes_of(total), {total}, 30)
+    assert [(len(g.nodes), g.reason) for g in groups] == [(2000, "leaves"), (1, None), (1, None)]

@@ -1,0 +1,114 @@
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tinygrad_rl as tg
+from examples import gallery
+from tinygrad_rl import nn
+
+NUMBER = r"(−?[\d.]+(?:e−?\d+)?)"
+
+
+def numbers(pattern, text):
+    return [float(found.replace("−", "-")) for found in re.findall(pattern + NUMBER, text)]
+
+
+def test_the_reference_network_shows_the_lectures_figures(seen, q):
+    picture = seen(tg.draw(q, view="neurons", highlight="w_111"))
+    title = " ".join(picture.says("title").split())
+    assert title == (
+        "∂Q/∂w₁₁₁ = σ′(z₂₁) · w₂₁₁ · σ′(z₁₁) · y₀₁ = 0.2414 · 0.7 · 0.2253 · 1 = 0.03808"
+    )
+    assert picture.says(picture.find("b₁₁ =")).splitlines() == [
+        *["b₁₁ = 0.1", "z₁₁ = 0.65", "y₁₁ = 0.657", "σ′(z₁₁) = 0.2253", "∂Q/∂z₁₁ = 0.03808"]
+    ]
+    assert "Q = y₂₁ = 0.5926" in picture.text
+    assert picture.says(picture.find("w₂₁₁ =")) == "w₂₁₁ = 0.7\n∂Q/∂w₂₁₁ = 0.1586"
+
+
+def test_each_label_lies_on_the_arrow_of_its_weight(seen, q):
+    picture = seen(tg.draw(q, view="neurons"))
+    boxes = picture.boxes()
+    ends = {"w₁₁₂": ("y₀₁", "y₁₂"), "w₁₂₁": ("y₀₂", "y₁₁"), "w₂₂₁": ("y₁₂", "y₂₁")}
+    for weight, cards in ends.items():
+        label = picture.find(f"{weight} =")
+        start, *_, end = picture.points(label.removesuffix("_label"))
+        for point, card in zip((start, end), cards, strict=True):
+            low, high = boxes[picture.find(f"{card} =")]
+            assert (low - 12 <= point).all() and (point <= high + 12).all()
+        x, y = np.mean(boxes[label], axis=0)
+        assert np.interp(x, [start[0], end[0]], [start[1], end[1]]) == pytest.approx(y, abs=1)
+
+
+@given(st.integers(10, 70), st.integers(0, 99), st.integers(1, 5))
+def test_shown_terms_and_the_fold_add_up_to_the_sum(seen, width, seed, kept):
+    net = nn.MLP([2, width, 1], "tanh", dtype=np.float64, rng=seed)
+    net.layers[1].bias.assign([0.25])
+    output = net([0.7, -0.3])[0].named("Q")
+    picture = seen(tg.draw(output, "neurons", max_neurons=kept))
+    ys, weights = (numbers(rf"\n{symbol}[₀-₉,]+ = ", picture.text) for symbol in ("y₁", "w₂"))
+    (others,) = numbers(f"{width - kept} others, sum = ", picture.text)
+    assert len(ys) == len(weights) == kept
+    assert np.dot(ys, weights) + others + 0.25 == pytest.approx(output.item(), abs=2e-3)
+
+
+def test_the_paths_in_the_title_add_up_to_the_gradient(seen):
+    net = nn.MLP([4, 64, 64, 2], "tanh", rng=0)
+    output = net([0.2, -1.0, 0.6, 1.4])[1]
+    picture = seen(tg.draw(output, "neurons", highlight="w_1_2_40"))
+    output.backward()
+    parts = numbers(r"\((?:sum )?= ", picture.says("title"))
+    total = numbers("", picture.says("title"))[-1]
+    assert "61 other paths" in picture.says("title")
+    assert len(parts) == 4
+    assert [sum(parts), total] == pytest.approx([net.layers[0].weight.grad[1, 39]] * 2, rel=5e-3)
+    assert picture.find("y₁,₄₀ =") and picture.find("∂z₃₂/∂w₁,₂,₄₀ =")
+
+
+def test_a_wide_layer_keeps_the_neurons_that_matter(seen):
+    net = nn.MLP([1, 30, 1], "tanh", rng=0)
+    net.layers[0].weight.assign(np.ones((1, 30)))
+    net.layers[1].weight.assign(np.where(np.isin(np.arange(30), [4, 16, 28]), -5, 0.1)[:, None])
+    text = seen(tg.draw(net([1.0])[0], "neurons")).text
+    assert re.findall(r"\n(y₁[₀-₉,]+) =", text) == ["y₁₅", "y₁,₁₇", "y₁,₂₉"]
+
+
+def test_a_batch_shows_one_example_and_the_whole_batchs_gradient(seen):
+    net = nn.Linear(1, 1, rng=0)
+    loss = net([[2.0], [3.0], [7.0]]).sum().named("L")
+    text = seen(tg.draw(loss, "neurons", example=1)).text
+    assert "y₀₁⁽²⁾ = 3" in text and "∂L/∂w₁₁₁ = 12" in text and "example 2 of 3" in text
+    assert "y₀₁⁽³⁾ = 7" in seen(tg.draw(loss, "neurons", highlight="w_111")).text
+
+
+def test_a_deep_network_folds_its_middle_but_not_the_highlighted_weight(seen):
+    output = nn.MLP([2] * 31, "tanh", rng=0)([1.0, 0.5])[0]
+    text = seen(tg.draw(output, "neurons", highlight="w_15_1_2")).text
+    shown = len(re.findall(r"(?m)^layer \d+", text))
+    assert shown + sum(map(int, re.findall(r"(\d+) more layers", text))) == 30
+    assert "w₁₅,₁,₂ =" in text and shown < 7
+
+
+def test_hand_wired_neurons_put_their_weights_on_arrows(seen):
+    picture = seen(gallery.hand_wired())
+    assert picture.says(picture.find("w₆ =")) == "w₆ = 0.3\n∂y/∂w₆ = 1"
+    assert sum(name.endswith("_label") for name in picture.groups) == 6
+    assert "a₁ = 0.55\nh₁ = 0.5005" in picture.text
+
+
+def test_unnamed_scalar_operations_gather_into_neurons(seen):
+    xs = [tg.Tensor(0.5), tg.Tensor(-1.0)]
+    for width in (3, 1):
+        xs = [np.tanh(sum(tg.Parameter(0.3) * x for x in xs)) for _ in range(width)]
+    picture = seen(tg.draw(xs[0], "neurons"))
+    labels = sum(name.endswith("_label") for name in picture.groups)
+    assert (len(picture.boxes()) - labels, labels) == (2 + 3 + 1, 2 * 3 + 3)
+
+
+def test_a_td_target_is_shown_as_stopped(seen):
+    drawing = gallery.td_neurons()
+    assert "gradient stopped: TD target" in seen(drawing).text
+    assert drawing.source.count("arrowhead=tee") == 1
