@@ -85,3 +85,24 @@ def test_a_convolutional_network_tells_horizontal_bars_from_vertical_ones():
     for _ in range(60):
         opt.minimize(nn.cross_entropy(net(images[:120]), labels[:120]))
     assert (net(images[120:]).argmax(1) == labels[120:]).mean() > 0.9
+
+
+@pytest.mark.parametrize("activation", ["relu", "sigmoid", "tanh", "elu", None])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("frozen", [True, False])
+def test_the_shortcut_under_no_grad_gives_what_a_tensor_input_gets(activation, bias, frozen):
+    net = nn.MLP([2, 3, 2], "tanh", activation, bias=bias, init=1.0, rng=0)
+    net.requires_grad_(not frozen)
+    for x in (PAIRS / 3, PAIRS[1] / 3):
+        with tg.no_grad():
+            quick, usual = net(x), net(tg.Tensor(x, dtype=np.float32))
+        np.testing.assert_array_equal(quick.data, usual.data, strict=True)
+        assert (quick.name, quick.stopped) == (usual.name, usual.stopped)
+
+
+def test_a_compiled_target_follows_the_weights():
+    net, x = nn.MLP([2, 2, 1], "tanh", rng=0), np.ones(2)
+    compiled = tg.jit(tg.no_grad()(lambda: net(x)))
+    before = compiled().item()
+    net.layers[1].bias.assign([10.0])
+    assert compiled().item() == pytest.approx(before + 10)

@@ -84,7 +84,7 @@ def generator(rng: Rng) -> np.random.Generator:
 def floats(x: Any) -> Tensor:
     """Return an input as a Tensor of floats."""
     tensor = as_tensor(x)
-    return tensor if tensor.dtype.kind == "f" else tensor.astype(np.float64)
+    return tensor if tensor._data.dtype.kind == "f" else tensor.astype(np.float64)
 
 
 def require(valid: Value, values: Value, rule: str, advice: str = "") -> None:

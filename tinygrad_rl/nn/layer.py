@@ -41,7 +41,7 @@ class Layer(Module):
     def _input(self, x: Any, like: Any) -> Tensor:
         """Return the input as a named Tensor. Plain data and integers take ``like.dtype``."""
         if not isinstance(x, Tensor):
-            return Tensor(x, name=self._input_name, dtype=like.dtype)
+            return Tensor(x, False, self._input_name, dtype=like.dtype)
         if x._data.dtype.kind != "f":
             x = Tensor(x, name=x.name, dtype=like.dtype)
         if x.name is None:

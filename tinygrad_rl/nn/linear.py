@@ -7,14 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_rl.core import Parameter, Tensor, no_grad
+from tinygrad_rl.core import Parameter, Tensor, apply, no_grad
+from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.activations import Activation, activation_for, step
+from tinygrad_rl.nn.activations import ACTIVATIONS, Activation, activation_for, step
 from tinygrad_rl.nn.arguments import Rng, flag, generator, positive, require, weight_dtype, whole
 from tinygrad_rl.nn.init import Init, initialise
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.losses import matched
 from tinygrad_rl.nn.module import Module
+from tinygrad_rl.operation import PRIMITIVES
+from tinygrad_rl.ops.elementwise import add
+from tinygrad_rl.ops.matmul import matmul
+from tinygrad_rl.ops.shortcuts import product
+
+#: The usual activations are one primitive each. Calling it directly spares small networks a detour.
+_PRIMITIVE_OF = {id(ACTIVATIONS[name]): PRIMITIVES[name] for name in ("relu", "sigmoid", "tanh")}
 
 
 class Linear(Layer):
@@ -47,11 +55,11 @@ class Linear(Layer):
         """Take one example, or a batch along the leading axes."""
         x = self._input(x, self.weight)
         try:
-            z: Tensor = x @ self.weight
+            z = apply(matmul, (x, self.weight))
         except ShapeError:
             raise self._wrong_width(x, self.weight.shape[0]) from None
         if self.bias is not None:
-            z = z + self.bias
+            z = apply(add, (z, self.bias))
         z.name = self._sum_name
         return z
 
@@ -144,13 +152,46 @@ class MLP(Module):
 
     def forward(self, x: Any) -> Tensor:
         """Take one example, or a batch along the leading axes."""
+        if not RECORDING.get() and (y := self._unrecorded(x)) is not None:
+            return y
         last = self.layers[-1]
         for layer in self.layers:
             x = layer.forward(x)
             activation = self.output_activation if layer is last else self.activation
-            if activation is not None:
+            if op := _PRIMITIVE_OF.get(id(activation)):
+                x = apply(op, (x,))
+                x.name = layer._output_name
+            elif activation is not None:
                 x = activation(x).named(layer._output_name)
         return x  # type: ignore[no-any-return]
+
+    def _unrecorded(self, x: Any) -> Tensor | None:
+        """Do ``forward`` on bare arrays, as TD targets and actions allow. None means it cannot."""
+        if type(x) is not np.ndarray or x.dtype.kind != "f" or INTERCEPTOR.get() is not None:
+            return None
+        first, last, tracked = self.layers[0], self.layers[-1], False
+        for layer in self.layers:
+            activation = self.output_activation if layer is last else self.activation
+            op = _PRIMITIVE_OF.get(id(activation))
+            if (
+                type(layer) is not Linear
+                or layer.bias is None
+                or (activation is not None and not op)
+            ):
+                return None
+            w = layer.weight._data
+            if type(w) is not np.ndarray or x.shape[-1:] != w.shape[:1]:
+                return None
+            x = (
+                product(x.astype(w.dtype, copy=False) if layer is first else x, w)
+                + layer.bias._data
+            )
+            if op:
+                x = op.forward(x)
+            tracked = tracked or layer.weight.requires_grad or layer.bias.requires_grad
+        y = Tensor(x, False, last._output_name if op else last._sum_name)
+        y.stopped = "no_grad" if tracked else None
+        return y
 
     def extra_repr(self) -> str:
         functions = {"activation": self.activation, "output_activation": self.output_activation}

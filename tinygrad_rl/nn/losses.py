@@ -21,11 +21,9 @@ def matched(loss: str, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
     A plain target takes the prediction's dtype. One number may be the target of one output.
     """
     prediction = floats(prediction)
-    if not isinstance(target, Tensor):
+    if not isinstance(target, Tensor) or target._data.dtype.kind != "f":
         target = Tensor(target, dtype=prediction.dtype)
-    elif target.dtype.kind != "f":
-        target = target.astype(prediction.dtype)
-    if prediction.shape != target.shape and (target.ndim or prediction.size != 1):
+    if prediction._data.shape != target._data.shape and (target.ndim or prediction.size != 1):
         raise _mismatch(loss, prediction.shape, target.shape)
     return prediction, target
 

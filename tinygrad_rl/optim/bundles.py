@@ -30,6 +30,12 @@ def elementwise(rule: Method) -> Method:
     return rule
 
 
+def in_dtype(value: Value, parameter: Parameter) -> Value:
+    """Return a rule's result in a Parameter's dtype, which no step may change."""
+    dtype = parameter._data.dtype
+    return value if value.dtype == dtype else value.astype(dtype)
+
+
 class Bundle:
     """Small Parameters of one dtype and one step count, which a rule sees as one array."""
 
@@ -51,7 +57,9 @@ class Bundle:
         if not (joined and all(map(is_, [slot._data for slot in self.slots], self.views))):
             joined = [np.concatenate([slot._data for slot in row], None) for row in self.rows]
         gradient = np.concatenate([p._grad for p in self.params], None)
-        joined = rule(joined[0], gradient, *joined[1:], *count)
+        joined = [
+            in_dtype(v, self.params[0]) for v in rule(joined[0], gradient, *joined[1:], *count)
+        ]
         views = [
             array[part] if shape is None else array[part].reshape(shape)
             for array in joined

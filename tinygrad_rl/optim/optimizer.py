@@ -11,7 +11,7 @@ from tinygrad_rl.core import Parameter, Setting, Tensor
 from tinygrad_rl.errors import ArgumentError, DTypeError, NoGraphError
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.optim.arguments import check_keys, number, parameter_list
-from tinygrad_rl.optim.bundles import Changes, Plan, Rule
+from tinygrad_rl.optim.bundles import Changes, Plan, Rule, in_dtype
 from tinygrad_rl.optim.clipping import clip_grad_norm_
 
 _FLUSH_EVERY = 32
@@ -94,7 +94,7 @@ class Optimizer:
         learning = [p for p in self.params if p._grad is not None and p.requires_grad]
         changes: Changes
         if not self.memory and not self.counts_steps:
-            changes = [(p, self.rule(p._data, p._grad)[0]) for p in learning]
+            changes = [(p, in_dtype(self.rule(p._data, p._grad)[0], p)) for p in learning]
         elif isinstance(self._lr.value, Operand) or isinstance(self.params[0]._data, Operand):
             # Under jit the flush is fused into the rule's loop, so every step can afford it.
             changes = self._one_by_one(self._rule_then_flush, learning)
@@ -102,8 +102,7 @@ class Optimizer:
             changes = self._eager_changes(learning)
 
         for slot, value in changes:
-            dtype = slot._data.dtype
-            slot._data = value if value.dtype == dtype else value.astype(dtype)
+            slot._data = value
         if self.counts_steps:
             for parameter in learning:
                 self._steps[parameter].value += 1
@@ -112,7 +111,7 @@ class Optimizer:
         changes: list[tuple[Parameter, Value]] = []
         for p in parameters:
             values = rule(p._data, p._grad, *self._recall(p))
-            changes += zip((p, *self.state[p]), values, strict=True)
+            changes += zip((p, *self.state[p]), [in_dtype(v, p) for v in values], strict=True)
         return changes
 
     def _eager_changes(self, learning: list[Parameter]) -> Changes:
