@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from tinygrad_rl.core.names import TD_TARGET
 from tinygrad_rl.operation import PRIMITIVES
 from tinygrad_rl.testing import arrays, broadcastable_shapes, shapes
 
@@ -203,7 +204,7 @@ _ARGUMENTS = {
     "where": where(),
     "leaky_relu": elementwise(ANY, slope=[0.01, 0.3]),
     "cast": elementwise(ANY, dtype=[np.dtype(np.float64), np.dtype(np.float32)]),
-    "stop_gradient": elementwise(ANY, reason=["TD target"]),
+    "stop_gradient": elementwise(ANY, reason=[TD_TARGET]),
     "uniform_like": st.tuples(
         st.tuples(values(any_shape())),
         st.fixed_dictionaries({"rng": st.integers(0, 99).map(np.random.default_rng)}),

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tinygrad_rl.core import Parameter, Tensor, apply, backpropagate, enable_grad, intercept
 from tinygrad_rl.core.graph import dependents_of, nodes_of
+from tinygrad_rl.core.names import TD_TARGET
 from tinygrad_rl.operation import Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import cast, stop_gradient
 
@@ -87,7 +88,7 @@ class Subject:
                         self.used.add(x)
                     elif x not in before and (x.requires_grad or isinstance(x, Parameter)):
                         before[x] = (x._data, x._grad)
-            if op.kind == "random" or (op is stop_gradient and params["reason"] == "TD target"):
+            if op.kind == "random" or (op is stop_gradient and params["reason"] == TD_TARGET):
                 return self._hold(next(turns), op, operands, params)
             if op is cast and params["dtype"].kind == "f":
                 return apply(cast, operands, {"dtype": _FLOAT64})
