@@ -1,5 +1,7 @@
 """The error types. Each is also the built-in error that a NumPy user would catch."""
 
+from typing import Any
+
 
 class TinygradError(Exception):
     """The base of every error that this package raises on purpose."""
@@ -35,6 +37,9 @@ class NoGraphError(TinygradError, RuntimeError):
 
 class GradientError(TinygradError, AssertionError):
     """A gradient disagrees with finite differences."""
+
+    #: The ``checking.Report`` of the check that failed.
+    report: Any = None
 
 
 class TraceError(TinygradError, RuntimeError):

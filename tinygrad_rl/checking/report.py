@@ -90,7 +90,7 @@ class Report:
         if self.passed:
             return self
         error = GradientError(repr(self))
-        error.report = self  # type: ignore[attr-defined]
+        error.report = self
         raise error
 
     def __bool__(self) -> bool:

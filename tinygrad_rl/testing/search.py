@@ -50,7 +50,7 @@ def check_op(
         try:
             return check_grad(f, *inputs, order=order, hold_detached=hold_detached, rtol=rtol)
         except GradientError as error:
-            return error.report  # type: ignore[attr-defined, no-any-return]
+            return error.report  # type: ignore[no-any-return]
         except (ValueError, TypeError, IndexError) as error:
             error.add_note(
                 f"check_op tried the shapes {[x.shape for x in inputs]}. If the function needs "
