@@ -41,9 +41,10 @@ def test_a_file_of_version_1_opens():
     assert rest["notes"] == {"best": -np.inf, "shape": (2, 1), "by_epoch": {1: None}, "name": "δ"}
 
 
-def test_a_model_comes_back_bit_for_bit(path):
-    tg.save(saved := mlp(0), path)
-    net = mlp(1)
+@pytest.mark.parametrize("sizes", [(2, 3, 1), (200, 100)])
+def test_a_model_comes_back_bit_for_bit(path, sizes):
+    tg.save(saved := mlp(0, sizes), path)
+    net = mlp(1, sizes)
     assert tg.load(path, into=net) is net
     assert_state(net, saved.state_dict())
     np.testing.assert_equal(tg.load(str(path)), saved.state_dict())

@@ -1,5 +1,6 @@
 """When fit compiles its step, and that doing so changes nothing but the time."""
 
+import functools
 import importlib.util
 import warnings
 
@@ -105,6 +106,22 @@ def test_a_callback_that_keeps_changing_the_model_does_not_keep_compiling(compil
     net = dense()
     train(net, callback=lambda history: setattr(net[0], "p", 0.5 / history.epochs))
     assert compiled[0].traces <= 4
+
+
+def test_a_model_that_a_callback_makes_untraceable_goes_on_eagerly(compiled):
+    class Switching(Branching):
+        branches = False
+
+        def forward(self, x):
+            return super().forward(x) if self.branches else nn.Linear.forward(self, x)
+
+    losses = []
+    for jit in (None, False):
+        net = Switching(3, 1, dtype=np.float64, rng=0)
+        switch = functools.partial(setattr, net, "branches")
+        losses.append(train(net, callback=lambda h, f=switch: f(h.epochs > 9), jit=jit)[0].loss)
+    assert compiled[0].traces == 1
+    np.testing.assert_allclose(*losses, rtol=1e-8)
 
 
 def test_without_the_jit_extra_a_long_job_runs_eagerly_and_quietly(compiled, monkeypatch):

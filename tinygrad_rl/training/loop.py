@@ -30,10 +30,9 @@ from tinygrad_rl.training.stepping import Stepper
 
 #: Evaluation keeps no graph, so it can take batches this large even where training does not.
 _EVALUATION_BATCH = 256
-#: A stretch of several epochs holds at most so many steps, and so many examples times weights.
+#: A stretch of several epochs holds at most so many steps, and so many numbers in their graphs.
 _STRETCH_STEPS = 2048
-_STRETCH_WORK = 200_000_000
-_STRETCH_EXAMPLES = 100_000
+_STRETCH_NUMBERS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -119,16 +118,16 @@ class Loop:
             return 1
         if self.target_loss is not None and not self.stepper.has_compiled(self.dealer.size):
             return 1  # compiled steps are so quick that it pays to overshoot and go back
-        examples = min(_STRETCH_EXAMPLES, _STRETCH_WORK // max(1, self.stepper.weights))
-        most = min(_STRETCH_STEPS // len(self.shares), examples // len(self.data))
-        return max(1, min(most, self.epochs - self.history.epochs))
+        numbers = self.stepper.graph_sizes.get(self.dealer.size, _STRETCH_NUMBERS)
+        steps = min(_STRETCH_STEPS, _STRETCH_NUMBERS // max(numbers, self.dealer.size))
+        return max(1, min(steps // len(self.shares), self.epochs - self.history.epochs))
 
     def _train(self, epochs: int) -> None:
         length = len(self.shares)
         first = self.history.epochs * length
         stretch = Stretch(self.state.snapshot(), self.dealer.deal(epochs), first, epochs * length)
         self.recent = [*self.recent[-1:], stretch]
-        losses = self.stepper.run(stretch.plan)
+        losses = np.array(self.stepper.run(stretch.plan))
 
         finite = np.isfinite(losses)
         good = len(losses) if finite.all() else int(finite.argmin())

@@ -12,6 +12,7 @@ from tinygrad_rl.optim.lr_scheduler import LRScheduler
 from tinygrad_rl.training.checkpoint_file import FilePath, read_checkpoint, write_checkpoint
 
 KIND = "state"
+_LARGE = 10_000
 
 # In the order of loading: a schedule sets its optimizer's lr, so it comes after it.
 _ROLES: dict[str, type] = {
@@ -101,13 +102,26 @@ def _set_state(item: Any, state: Any) -> None:
     (item.assign if isinstance(item, Parameter) else item.load_state_dict)(state)
 
 
+def _adopted(state: Any) -> Any:
+    """Wrap large arrays that no one else holds as Tensors, which a model takes with no copy."""
+
+    def adopt(value: Any) -> Any:
+        if getattr(value, "size", 0) < _LARGE:
+            return value
+        tensor = Tensor(0.0)
+        tensor._data = value
+        return tensor
+
+    return {key: adopt(value) for key, value in state.items()} if isinstance(state, dict) else state
+
+
 def _set_all(path: FilePath, targets: list[tuple[str, Any, Any]]) -> None:
     """Give each object its state. Each is set whole or not at all, so only earlier ones go back."""
     done = []
     try:
-        for position, (_, target, state) in enumerate(targets, 1):
+        for position, (role, target, state) in enumerate(targets, 1):
             before = _state_of(target) if position < len(targets) else None
-            _set_state(target, state)
+            _set_state(target, _adopted(state) if role == "model" else state)
             done.append((target, before))
     except BaseException as error:
         for target, before in reversed(done):

@@ -10,16 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.core import Tensor, enable_grad
+from tinygrad_rl.core.graph import nodes_of
+from tinygrad_rl.errors import TraceError
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.training.evaluation import Measure, Model, one_number
 from tinygrad_rl.training.examples import Batches, Examples
 
 #: Compiling costs about as much as this many eager steps of a small network.
-STEPS_WORTH_COMPILING = 20_000
-#: With each so many weights, a compiled step saves that much again.
-_WEIGHTS_PER_SAVING = 50_000
+STEPS_WORTH_COMPILING = 2500
+#: For each so many numbers in its graph, compiled code saves as much again on a step.
+_NUMBERS_PER_SAVING = 25_000
 #: One trace for each batch size, and one to spare. A callback that causes more would never stop.
 _MOST_TRACES = 3
+#: With fewer batches than this, a call for each is quicker than one scan.
+_FEWEST_TO_SCAN = 16
 #: Batches are gathered this many bytes at a time, so that they are still in the cache when used.
 _GATHERED_BYTES = 1 << 19
 
@@ -42,76 +46,99 @@ class Stepper:
         jit: bool | None,
         certain_steps: Counter[int],
     ) -> None:
-        def step(x: Any, y: Any) -> Any:
+        def learn(x: Any, y: Any) -> Any:
             value = loss(model(x), y)
             if not (isinstance(value, Tensor) and value.size == 1):
                 one_number("loss", value)
             optimizer.minimize(value, max_norm=max_norm)
-            return value.data
+            return value
 
-        self._step, self._optimizer, self._data, self._jit = step, optimizer, data, jit
+        self._learn, self._data, self._jit = learn, data, jit
         self._compiled: Any = None
-        #: The steps on each batch size that are sure to be taken, and those that have been.
+        #: By batch size: the steps that are sure to be taken, and those that have been.
         self._certain, self._taken = certain_steps, Counter[int]()
-        #: The number of weights that learn.
-        self.weights = sum(p.size for p in optimizer.params)
+        #: By batch size: how many numbers the graph of a step holds.
+        self.graph_sizes: dict[int, int] = {}
+        self._compiled_sizes: set[int] = set()
         self._example_bytes = max(1, (data.x.nbytes + data.y.nbytes) // len(data))
 
     def has_compiled(self, size: int) -> bool:
         """Tell whether batches of a size run compiled."""
-        return self._compiled is not None and self._wants_compiling(size)
+        return size in self._compiled_sizes and self._jit is not False
 
-    def _wants_compiling(self, size: int) -> bool:
-        if self._jit is not None:
-            return self._jit
-        # A run that may stop early is compiled once it has lasted long enough to go on as long.
-        steps = max(self._certain[size], 2 * self._taken[size])
-        if steps * (1 + self.weights / _WEIGHTS_PER_SAVING) < STEPS_WORTH_COMPILING:
-            return False
-        if self._compiled is None and importlib.util.find_spec("numba") is None:
-            self._jit = False
-        return self._jit is None and self._taken[size] > 0  # the first step reports bad input
-
-    def run(self, plan: Iterable[Batches]) -> NDArray[np.float64]:
+    def run(self, plan: Iterable[Batches]) -> list[float]:
         """Return the loss before each step. Stop soon after one that is not finite."""
-        losses = [np.empty(0)]
+        losses: list[float] = []
         with enable_grad(), np.errstate(all="ignore"):
             for batches in plan:
                 size, done = batches.shape[1], 0
                 most = max(1, _GATHERED_BYTES // (size * self._example_bytes))
                 while done < len(batches):
-                    rows = batches[done : done + (most if self._taken[size] else 1)]
-                    losses.append(self._run_rows(rows))
+                    rows = batches[done : done + (most if size in self.graph_sizes else 1)]
+                    latest = self._run_rows(self._data.x.take(rows, 0), self._data.y.take(rows, 0))
+                    losses += latest
                     self._taken[size] += len(rows)
                     done += len(rows)
-                    if not np.isfinite(losses[-1]).all():
-                        return np.concatenate(losses)
-        return np.concatenate(losses)
+                    if not all(map(math.isfinite, latest)):
+                        return losses
+        return losses
 
-    def _run_rows(self, rows: Batches) -> NDArray[np.float64]:
-        xs, ys = self._data.x.take(rows, axis=0), self._data.y.take(rows, axis=0)
-        if self._wants_compiling(rows.shape[1]) and self._prepare(xs, ys):
-            return np.asarray(self._compiled.scan(xs, ys), np.float64).reshape(-1)
+    def _run_rows(self, xs: NDArray[Any], ys: NDArray[Any]) -> list[float]:
+        size = xs.shape[1]
+        if size not in self.graph_sizes:  # the first step is eager, and so reports bad input well
+            loss = self._learn(xs[0], ys[0])
+            self.graph_sizes[size] = sum(node.size for node in nodes_of(loss))
+            return [loss.item()]
+        if not self.has_compiled(size) and self._is_worth_compiling(size):
+            self._compile(xs, ys)
+        if self.has_compiled(size):
+            return self._run_compiled(xs, ys)
+        return self._run_eagerly(xs, ys)
+
+    def _run_eagerly(self, xs: NDArray[Any], ys: NDArray[Any]) -> list[float]:
         losses = []
         for x, y in zip(xs, ys, strict=True):
-            losses.append(self._step(x, y).item())
+            losses.append(self._learn(x, y).item())
             if not math.isfinite(losses[-1]):
                 break
-        return np.array(losses)
+        return losses
 
-    def _prepare(self, xs: NDArray[Any], ys: NDArray[Any]) -> bool:
-        """Compile the step for these batches if need be, and tell whether that worked."""
+    def _run_compiled(self, xs: NDArray[Any], ys: NDArray[Any]) -> list[float]:
+        try:
+            if len(xs) < _FEWEST_TO_SCAN:
+                losses = [self._compiled(x, y).item() for x, y in zip(xs, ys, strict=True)]
+            else:
+                losses = self._compiled.scan(xs, ys).ravel().tolist()
+        except TraceError:  # a callback has changed the model, and no step has run since
+            if self._jit:
+                raise
+            self._jit = False
+            return self._run_eagerly(xs, ys)
+        if self._jit is None and self._compiled.traces > _MOST_TRACES:
+            self._jit = False
+        return losses
+
+    def _is_worth_compiling(self, size: int) -> bool:
+        if self._jit is not None:
+            return self._jit
+        # A run that may stop early is expected to go on for as long again as it has lasted.
+        steps = max(self._certain[size], 2 * self._taken[size])
+        return steps * (1 + self.graph_sizes[size] / _NUMBERS_PER_SAVING) >= STEPS_WORTH_COMPILING
+
+    def _compile(self, xs: NDArray[Any], ys: NDArray[Any]) -> None:
+        """Compile the step for batches like these. Unless the user insists, give up quietly."""
+        if self._jit is None and importlib.util.find_spec("llvmlite") is None:
+            self._jit = False
+            return
         if self._compiled is None:
             from tinygrad_rl.compiler import jit
 
-            self._compiled = jit(self._step)
-        if self._jit:
-            return True
+            learn = self._learn
+            self._compiled = jit(lambda x, y: learn(x, y).data)
         try:
-            if self._compiled.traces <= _MOST_TRACES:
-                self._compiled.scan(xs[:0], ys[:0])  # with no rows, it traces and changes nothing
-                return True
-        except Exception:  # whatever the model does that tracing cannot, it has done eagerly
-            pass
-        self._jit = False
-        return False
+            self._compiled.scan(xs[:0], ys[:0])  # with no rows, it compiles and changes nothing
+        except Exception:  # whatever tracing cannot follow, the first step has done eagerly
+            if self._jit:
+                raise
+            self._jit = False
+        self._compiled_sizes.add(xs.shape[1])
