@@ -67,7 +67,8 @@ def by_definition(rewards, values, terminated, truncated, n, t):
         if terminated[step]:
             return total
         if truncated[step] or k == n - 1 or step == len(rewards) - 1:
-            return total + 0.9 ** (k + 1) * values[step]
+            break
+    return total + 0.9 ** (k + 1) * values[step]
 
 
 @given(seeds, st.integers(1, 9), st.floats(0, 1))

@@ -26,16 +26,16 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Print one line."""
-    from tinygrad_rl import rl
+    from tinygrad_rl.rl import DQN, evaluate, make_env
 
-    agent = rl.DQN.load(arguments.checkpoint)
+    agent = DQN.load(arguments.checkpoint)
     name, options = arguments.env, dict(arguments.env_option)
     if name is None:
         if agent.env_recipe is None:
             raise ArgumentError("This agent's environment cannot be made from an id. Give --env.")
         name, options = agent.env_id, agent.env_recipe["options"] | options
-    with rl.make_env(name, **options) as env:
-        result = rl.evaluate(
+    with make_env(name, **options) as env:
+        result = evaluate(
             agent, env, arguments.episodes, arguments.seed, max_steps=arguments.max_steps
         )
     print(f"{name}, after {agent.steps:,} steps: {result}")

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from tinygrad_rl import nn
 from tinygrad_rl.errors import ArgumentError, DivergenceError
+from tinygrad_rl.nn import MLP, Module
 from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.rl import spaces
 from tinygrad_rl.rl.agent import Agent
@@ -47,7 +47,7 @@ class DQN(Agent):
         env: Any,
         seed: int = 0,
         *,
-        q: nn.Module | None = None,
+        q: Module | None = None,
         jit: bool | None = None,
         **settings: Any,
     ) -> None:
@@ -61,7 +61,7 @@ class DQN(Agent):
         actions: range,
         recipe: dict[str, Any] | None,
         seed: int,
-        q: nn.Module | None,
+        q: Module | None,
         jit: bool | None,
         settings: DQNSettings,
     ) -> None:
@@ -69,7 +69,7 @@ class DQN(Agent):
         self.settings, self.env_recipe, self._has_own_network = settings, recipe, q is None
         if q is None:
             sizes = [Encoder(layout).size, *settings.hidden, len(actions)]
-            q = nn.MLP(sizes, settings.activation, rng=whole("seed", seed, 0))
+            q = MLP(sizes, settings.activation, rng=whole("seed", seed, 0))
         super().__init__(as_q_function(q), layout, actions, seed, jit)
         self.learner = ReplayLearner(self.q, settings, jit)
         self.replay = ReplayBuffer(
@@ -217,7 +217,7 @@ class DQN(Agent):
 
     @classmethod
     def load(
-        cls, path: FilePath, env: Any = None, *, q: nn.Module | None = None, jit: bool | None = None
+        cls, path: FilePath, env: Any = None, *, q: Module | None = None, jit: bool | None = None
     ) -> Self:
         """Read a checkpoint, or the one in a run's folder. It holds data only, and no code.
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_rl import nn, optim
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.nn import huber_loss
 from tinygrad_rl.operation import Value
+from tinygrad_rl.optim import Adam
 from tinygrad_rl.rl.encoder import EncodedQ
 from tinygrad_rl.rl.qfunctions import Inference
 from tinygrad_rl.rl.replay import Batch
@@ -24,7 +25,7 @@ class ReplayLearner:
         self.q, self.settings = q, settings
         self.target = copy.deepcopy(q.form).named("target").eval()
         self._inference = Inference(q.form)
-        self.optimizer = optim.Adam(q.parameters(), lr=settings.lr)
+        self.optimizer = Adam(q.parameters(), lr=settings.lr)
         self._pairs = list(
             zip(self.target._stored().values(), q.form._stored().values(), strict=True)
         )
@@ -42,7 +43,7 @@ class ReplayLearner:
             target = q_target(rewards, next_q, terminated, discounts)
         else:
             target = double_q_target(rewards, next_q, chooser_q, terminated, discounts)
-        return nn.huber_loss(q(self.q.inputs(states), actions), target)
+        return huber_loss(q(self.q.inputs(states), actions), target)
 
     def update(self, *batch: Value) -> Value:
         """Take one step, and return the loss from before it."""

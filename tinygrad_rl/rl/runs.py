@@ -47,11 +47,10 @@ class Plan:
 
     def agent(self) -> DQN:
         """Make the agent, or load it. Nothing is written."""
-        env = make_env(self.env, **self.env_options)
+        env, asked = make_env(self.env, **self.env_options), DQNSettings.of(**self.settings)
         if not self.resume:
             return DQN(env, self.seed or 0, **self.settings)
         agent = DQN.load(self.folder)
-        asked = DQNSettings.of(**self.settings)
         pairs = {
             name: (getattr(agent.settings, name), getattr(asked, name)) for name in self.settings
         }

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET
 from tinygrad_rl.errors import DTypeError, ShapeError
 from tinygrad_rl.nn.arguments import fraction, whole
 from tinygrad_rl.nn.losses import matched
@@ -194,8 +195,8 @@ def _backup(caller: str, reward: Any, next_value: Value, terminated: Any, discou
 
 def _finish(target: Value, semi_gradient: bool) -> Tensor:
     if semi_gradient:
-        return stop_gradient(as_tensor(target), reason="TD target")  # type: ignore[no-any-return]
-    return as_tensor(target).named("residual target")
+        return stop_gradient(as_tensor(target), reason=TD_TARGET)  # type: ignore[no-any-return]
+    return as_tensor(target).named(RESIDUAL_TARGET)
 
 
 def _floats(values: Any, semi_gradient: bool) -> Value:
