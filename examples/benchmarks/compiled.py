@@ -149,8 +149,8 @@ class Classifier(WithAdam):
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def against_jax(work, target, *, scan=False):
-    """JAX gets donated buffers and inputs that are already its own arrays."""
+def against_jax(work, target, *, scan=False, same_inputs=False):
+    """JAX gets donated buffers and, unless ``same_inputs``, inputs that are its own arrays."""
     import jax
 
     step, state = work.theirs()
@@ -161,7 +161,8 @@ def against_jax(work, target, *, scan=False):
         def step(state, *rows):
             return jax.lax.scan(lambda state, row: one(state, *row), state, rows)
 
-    compiled, their_batch = jax.jit(step, donate_argnums=0), jax.device_put(tuple(batch))
+    compiled = jax.jit(step, donate_argnums=0)
+    their_batch = batch if same_inputs else jax.device_put(tuple(batch))
 
     def theirs():
         nonlocal state
@@ -171,6 +172,7 @@ def against_jax(work, target, *, scan=False):
     for _ in range(3):  # a later loss shows that the updates agree too
         assert_same(ours(*batch).data, theirs(), 1e-3)
     name, peer = (f"{work.name}, scanned", "jax.lax.scan") if scan else (work.name, "jax.jit")
+    peer += ", given NumPy arrays" if same_inputs else ", given its own arrays"
     per = SCAN_ROWS if scan else 1
     return race(name, lambda: ours(*batch), peer, theirs, target=target, per=per)
 
@@ -214,9 +216,10 @@ def rows():
     import jax
 
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # quicker on one core
-    for scan, target in ((False, 5), (True, 1.3)):
-        for sizes in ([4, 32, 1], [198, 80, 1]):
-            yield against_jax(TD(sizes), target, scan=scan)
+    for sizes in ([4, 32, 1], [198, 80, 1]):
+        yield against_jax(TD(sizes), 5, same_inputs=True)
+        yield against_jax(TD(sizes), 5)
+        yield against_jax(TD(sizes), 1.3, scan=True)
     yield against_jax(DQN([4, 64, 64, 2], 32), 3)
     yield against_jax(DQN([4, 120, 84, 2], 128), 2)
     yield against_jax(DQN([4, 256, 256, 2], 64), 1.2)

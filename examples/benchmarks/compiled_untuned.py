@@ -47,13 +47,14 @@ def convolutions():
 
 
 def attention():
-    net = nn.ModuleList([nn.Linear(48, 48, rng=k) for k in range(3)])
+    layers = [nn.Linear(48, 48, rng=k) for k in range(3)]
 
     def model(x):
-        q, k, v = (layer(x) for layer in net)
+        q, k, v = (layer(x) for layer in layers)
         return tg.softmax(q @ k.mT / 7) @ v
 
-    return training(model, net.parameters(), nn.mse_loss, normal(8, 30, 48), normal(8, 30, 48))
+    params = [p for layer in layers for p in layer.parameters()]
+    return training(model, params, nn.mse_loss, normal(8, 30, 48), normal(8, 30, 48))
 
 
 def recurrent():

@@ -60,6 +60,52 @@ def test_random_networks_and_their_gradients(examples):
     compare()
 
 
+UPDATES = [
+    lambda a, b, i: b,
+    lambda a, b, i: a.T,
+    lambda a, b, i: a * 0.5 + b,
+    lambda a, b, i: np.tanh(a @ b),
+    lambda a, b, i: a - b.mean(0),
+    lambda a, b, i: a[::-1] + b.T,
+    lambda a, b, i: a[i] * b.max(1, keepdims=True),
+    lambda a, b, i: np.sort(a) - b,
+    lambda a, b, i: np.broadcast_to(a[0, 1], b.shape),
+    lambda a, b, i: np.concatenate([a[1:], b[:1]]),
+    lambda a, b, i: tg.scatter_add(a, i, b),
+    lambda a, b, i: (a + b).reshape(-1)[::-1].reshape(a.shape),
+    lambda a, b, i: np.where(a > b, a, 0.25),
+    lambda a, b, i: np.ones(a.shape),
+]
+
+
+@sampled(25, 1000)
+def test_weights_that_are_updated_from_each_other_in_any_order(examples):
+    slot = st.integers(0, 2)
+    updates = st.lists(
+        st.tuples(slot, st.sampled_from(UPDATES), slot, slot), min_size=1, max_size=7
+    )
+
+    @settings(max_examples=examples)
+    @given(updates, st.sampled_from([2, 9]), st.booleans())
+    def compare(updates, side, return_all):
+        def outcome(wrap):
+            weights = [tg.Parameter(normal(side, side, seed=k)) for k in range(3)]
+
+            def step(i):
+                seen = [w.data for w in weights]
+                for target, update, a, b in updates:
+                    weights[target].assign(update(weights[a].data, weights[b].data, i))
+                    seen.append(weights[target].data)
+                return seen if return_all else None
+
+            run, rows = wrap(step), np.arange(side) // 2
+            return run(rows), run(rows[::-1]), [w.data for w in weights]
+
+        assert_same(outcome(tg.jit), outcome(lambda step: step), 1e-10)
+
+    compare()
+
+
 OPTIMIZERS = {
     "SGD": lambda p: optim.SGD(p, lr=0.05),
     "momentum": lambda p: optim.SGD(p, lr=0.02, momentum=0.9, weight_decay=0.01),

@@ -150,6 +150,23 @@ def test_indices_that_are_inputs(index):
     assert is_native(check(step, normal(4, 5, 19), np.array([3, -1, 3]), np.array([0, 4, 0])))
 
 
+@pytest.mark.parametrize("fill", [0.0, 1.0, 0.3])
+def test_an_operand_that_is_one_constant_throughout(fill):
+    def step(x, i):
+        filled = np.full((20, 20), fill)
+        products = filled @ x, x @ filled, filled[0] @ x, x.T @ filled[0], np.sort(x * 0 + filled)
+        return products, tg.Tensor(filled)[i], np.concatenate([x, filled]), np.power(filled, x)
+
+    check(step, normal(20, 20), np.array([1, 3]))
+
+
+def test_long_rows():
+    def step(x):
+        return x.max(), x.argmax(1), (x > 3).any(1), np.exp(x).sum(1), x % 0.3, np.sin(x), x @ x[0]
+
+    check(step, normal(9, 2003))
+
+
 def test_an_input_can_index_a_constant():
     table = tg.Tensor(normal(6, 2))
     check(lambda i: (table[i], tg.scatter_add(np.zeros(6), i, 1.0)), np.array([5, 0, 5]))

@@ -4,13 +4,16 @@ import _thread
 import collections
 import copy
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 import random
 import sys
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -18,7 +21,7 @@ import pytest
 import tinygrad_rl as tg
 from tests.compiler.comparing import assert_same, normal, state_of
 from tinygrad_rl import nn, optim
-from tinygrad_rl.compiler import variant
+from tinygrad_rl.compiler import traced, variant
 
 X, Y = normal(6, 3), normal(6, 2)
 ONES = np.ones(2)
@@ -280,6 +283,31 @@ def test_a_captured_container_or_array_that_is_edited(container, key, read):
     assert step(1.0) == 5
 
 
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda cfg: tg.jit(lambda: cfg.gamma),
+        lambda cfg: tg.no_grad()(lambda: cfg.gamma),
+        lambda cfg: functools.partial(Computed.method, cfg),
+        lambda cfg: functools.partial(lambda ref: ref().gamma, weakref.ref(cfg)),
+        lambda cfg: functools.partial(lambda ref: ref().method(), weakref.ref(cfg)),
+        lambda cfg: functools.partial(lambda proxy: proxy.gamma, weakref.proxy(cfg)),
+        lambda cfg: functools.partial(
+            lambda view: view["gamma"], types.MappingProxyType(vars(cfg))
+        ),
+        lambda cfg: functools.partial(operator.attrgetter("gamma"), cfg),
+    ],
+)
+def test_an_attribute_behind_a_wrapper(reader):
+    cfg = Computed()
+    cfg.gamma = 2.0
+    read = reader(cfg)
+    step = tg.jit(lambda x: x * read())
+    assert step(1.0) == 2
+    cfg.gamma = 5.0
+    assert step(1.0) == 5
+
+
 def test_what_the_step_does_not_read_may_change_freely():
     agent = types.SimpleNamespace(
         cfg={"gamma": 2.0, "episode": 0}, steps=0, memory=np.zeros((9, 2))
@@ -516,6 +544,12 @@ def test_a_captured_tracked_tensor_is_refused():
         with pytest.raises(tg.TraceError, match=r"tg\.Parameter"):
             tg.jit(function)(2.0)
     assert w.grad is None
+
+
+def test_a_step_that_is_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr(traced, "MOST_OPERATIONS", 100)
+    with pytest.raises(tg.LimitError, match=r"step\.scan"):
+        tg.jit(lambda x: sum(x * k for k in range(10**9)))(1.0)
 
 
 # Failures.

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import gc
 import pickle
+import queue
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -140,6 +142,23 @@ def test_threads_get_their_own_results():
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda k: step(np.full(3000, float(k)), k), range(400))
     assert list(results) == [3000 * k * k for k in range(400)]
+
+
+def test_other_threads_run_eagerly_as_usual_while_a_step_is_traced():
+    w, results = tg.Parameter([1.0, 2.0]), queue.SimpleQueue()
+
+    def eagerly():
+        results.put((w[[1, 1]].sum().item(), nn.Dropout(rng=0)(w).data.tolist()))
+
+    def run_beside(x):
+        thread = threading.Thread(target=eagerly)
+        thread.start(), thread.join()
+        w.assign(w * x)
+
+    eagerly()
+    tg.jit(run_beside)(3.0)
+    assert (results.qsize(), w.tolist()) == (3, [3, 6])
+    assert results.get() == results.get() == results.get()
 
 
 def test_scan_shares_numbers_and_stacks_results():

@@ -17,6 +17,7 @@ from tinygrad_rl.compiler.watching import (
     ATOMS,
     GENERATORS,
     LAYOUT,
+    MAPPINGS,
     MISSING,
     SEQUENCES,
     Link,
@@ -27,15 +28,20 @@ from tinygrad_rl.compiler.watching import (
     contents_of,
     items_of,
 )
+from tinygrad_rl.core.names import LayerName
 
 #: Up to this length, a container is checked item by item in the generated code.
 _UNROLLED = 64
 
 
-def outside_reads(watcher: Watcher) -> list[tuple[str, Seen]]:
-    """Return what was seen of the objects that were there before the step, each with a name."""
+def outside_reads(watcher: Watcher, earlier: Watcher | None) -> list[tuple[str, Seen]]:
+    """Return what was seen of the objects that were there before the step, each with a name.
+
+    They are those that the step can reach, and those that an earlier run has met too.
+    """
     found: dict[int, tuple[str, Seen]] = {}
-    unvisited = [("an object that it holds", root) for root in watcher.roots]
+    met = [seen.value for key, seen in watcher.seen.items() if earlier and key in earlier.seen]
+    unvisited = [("an object that it holds", root) for root in (*met, *watcher.roots)]
     while unvisited:
         name, value = unvisited.pop()
         seen = watcher.seen.get(id(value))
@@ -60,6 +66,8 @@ def same(a: Any, b: Any) -> bool:
         return True
     if type(a) is not type(b):
         return False
+    if isinstance(a, types.MethodType):
+        return bool(a == b)
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(same, a, b))
     return isinstance(a, ATOMS) and bool(a == b) and (bool(a) or repr(a) == repr(b))  # −0.0
@@ -72,7 +80,7 @@ def same_contents(value: Any, contents: Any) -> bool:
         return bool(same_type and value.tobytes() == contents.tobytes())
     if isinstance(value, GENERATORS):
         return _frozen(contents_of(value)) == _frozen(contents)  # type: ignore[no-any-return]
-    if isinstance(value, dict):
+    if isinstance(value, MAPPINGS):
         return same_contents(list(value), list(contents)) and same_contents(
             list(value.values()), list(contents.values())
         )
@@ -129,10 +137,12 @@ def _plain_links(seen: Seen) -> Iterator[tuple[Link, Any]]:
     """Leave out the attributes that cannot change, or that an object's contents decide."""
     value = seen.value
     sealed = isinstance(value, (tuple, *GENERATORS, functools.partial, types.MethodType))
-    sealed = sealed or type(value) in (dict, np.ndarray, *SEQUENCES)
+    sealed = sealed or type(value) in (*MAPPINGS, np.ndarray, *SEQUENCES)
     for link, target in seen.links.items():
         is_layout = isinstance(value, np.ndarray) and link.key in LAYOUT
         is_free = not sealed and link.key not in ("__dict__", "__class__", "__weakref__")
+        if isinstance(target, LayerName):
+            continue  # what pictures call a tensor changes no value
         if link.how == "item" or is_layout or is_free:
             yield link, target
 
@@ -158,7 +168,7 @@ def write_guards(script: Script, reads: list[tuple[str, Seen]]) -> None:
                 f" and {equal}"
             )
         elif 0 < len(contents) <= _UNROLLED:
-            if isinstance(value, dict):
+            if isinstance(value, MAPPINGS):
                 _guard_items(script, owner, list(contents))
                 _guard_items(script, f"{owner}.values()", list(contents.values()))
             else:
@@ -177,7 +187,11 @@ def _guard_items(script: Script, container: str, items: list[Any]) -> None:
 def guard_value(script: Script, expression: str, value: Any) -> None:
     """Require an expression to give the same value."""
     condition = f"{expression} is {script.name(value)}"
-    if isinstance(value, (*ATOMS, tuple)) and value is not None and type(value) is not bool:
+    if (
+        isinstance(value, (*ATOMS, tuple, types.MethodType))
+        and value is not None
+        and type(value) is not bool
+    ):
         condition += f" or {script.name(same)}({expression}, {script.name(value)})"
     script.require(condition)
 

@@ -89,6 +89,17 @@ class Builder:
         self.lines.append(f"{block[1:]}:")
         self.block = block
 
+    def jump(self) -> str:
+        """End the block with a jump to a new one, and return that one's name."""
+        block = self.fresh()
+        self.lines.append(f"br label {block}")
+        return block
+
+    def table_entry(self, position: int, dtype: np.dtype[Any]) -> Pointer:
+        """Return a buffer whose address is in the table."""
+        entry = self.emit(f"getelementptr ptr, ptr %table, i64 {position}", INT64)
+        return Pointer(self.emit(f"load ptr, ptr {entry.name}", INT64).name, dtype)
+
     def emit(self, instruction: str, dtype: np.dtype[Any], width: int = 1) -> Register:
         """Add an instruction, and return its result."""
         name = self.fresh()

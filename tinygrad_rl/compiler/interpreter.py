@@ -7,13 +7,19 @@ import numpy as np
 
 from tinygrad_rl.compiler.graph import Node
 from tinygrad_rl.compiler.script import MISS, Script
-from tinygrad_rl.compiler.tracing import Trace, fits_state
+from tinygrad_rl.compiler.state import Slot
+from tinygrad_rl.compiler.tracing import Trace, kind_of
 from tinygrad_rl.operation import Value
 
 
 def _own(value: Value) -> Value:
     """Return a value that shares no memory with an argument or another result."""
     return value.copy()[()] if isinstance(value, np.ndarray) else value
+
+
+def _commit(writes: list[tuple[Slot, Value]]) -> None:
+    for slot, value in writes:
+        slot.set(value)
 
 
 class Interpreter:
@@ -37,7 +43,7 @@ class Interpreter:
 
     def fits_state(self) -> bool:
         """Tell whether the slots that the program reads hold the kinds that it was traced for."""
-        return fits_state(self._trace)
+        return all(slot.kind() == kind_of(content) for slot, content in self._trace.reads)
 
     @np.errstate(all="ignore")
     def _run(self, inputs: Sequence[Value]) -> Any:
@@ -48,8 +54,12 @@ class Interpreter:
         values |= {node: slot.get() for slot, node in trace.reads if isinstance(node, Node)}
         for node in self._calls:
             values[node] = node.run(values.__getitem__)
-        for slot, content in trace.writes:
-            slot.set(_own(values[content]) if isinstance(content, Node) else content)
+        writes = [(s, _own(values[x]) if isinstance(x, Node) else x) for s, x in trace.writes]
+        try:
+            _commit(writes)
+        except KeyboardInterrupt:
+            _commit(writes)  # all of a step, or none
+            raise
         return [_own(values[result.node]) for result in trace.results]
 
     def write_call(self, script: Script, inputs: list[str]) -> tuple[list[str], list[str]]:

@@ -17,11 +17,23 @@ from tinygrad_rl.compiler.planning import Buffer
 from tinygrad_rl.compiler.products import write_product
 
 _INFIX = {
-    "add": "+", "subtract": "-", "multiply": "*", "divide": "/",
-    "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "equal": "==", "not_equal": "!=",
-    "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=",
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
 }
 _PREFIX = {"negative": "-", "invert": "~"}
+#: Each step of these waits for the last, so two vectors at a time keep the processor busier.
+_LONG_CHAINS = ("exp", "expm1", "log", "log1p", "logaddexp", "tanh")
 #: An expression that is used once stays inside its user's, up to this many characters.
 _SHORT = 44
 
@@ -110,8 +122,14 @@ class _FusedLoop:
             kept = iter(row_major(self.root.shape))
             self.out = tuple([0 if reduced else next(kept) for reduced in self.root.detail[1]])
             strides.append(self.out)
-        sizes = [x.dtype.itemsize for x in (*kernel.ops, *views) if x.dtype.kind == "f"]
-        self.nest = Nest(code, kernel.shape, strides, min(sizes, default=8))
+        dtypes = [op.dtype for op in kernel.ops] + [view.dtype for view in views]
+        itemsize = min((dtype.itemsize for dtype in dtypes if dtype.kind == "f"), default=8)
+        self.nest = Nest(code, kernel.shape, strides, itemsize)
+        turns = self.nest.loops[-1][0] // self.nest.width if self.nest.loops else 0
+        if turns >= 4 and any(op.detail in _LONG_CHAINS for op in self.maps):
+            self.nest.width *= 2
+        elif turns >= 16 and self.root.kind == "reduce" and len(self.maps) <= 2:
+            self.nest.width *= 4  # each running total waits for its last update
         for op in self.maps:
             if op.detail == "take" and self.nest.varies_by_lane(op.inputs[1].strides):
                 self.nest.width = 1
@@ -120,8 +138,9 @@ class _FusedLoop:
         code, nest, root = self.code, self.nest, self.root
         tables = {op.inputs[0] for op in self.maps if op.detail == "take"}
         for view in self.uses:
-            same_throughout = isinstance(view, View) and not any(view.strides)
-            if same_throughout and nest.loops and view.op.kind != "literal" and view not in tables:
+            if not isinstance(view, View) or view in tables or view.op.kind == "literal":
+                continue
+            if nest.loops and not any(view.strides):  # the same throughout
                 self.values[view] = self._variable(_element(nest, view))
         if root.kind == "map":
             nest.open()
@@ -179,8 +198,8 @@ class _FusedLoop:
     def _expression(self, op: Op) -> str:
         if op.detail == "take":
             table, offsets = op.inputs
-            place = self.nest.at(table.strides, table.offset)
-            return f"{self.code.buffer(table.op)}[{self._operand(offsets)} + {place}]"
+            place = self.nest.at(table.strides, table.offset, self._operand(offsets))
+            return f"{self.code.buffer(table.op)}[{place}]"
         operands = [self._operand(view) for view in op.inputs]
         if op.detail != "cast":
             return _applied(op.detail, *operands)
@@ -210,9 +229,7 @@ def _write_assemble(code: Code, op: Op) -> None:
         if not views[0].size:
             continue
         nest = Nest(code, views[0].shape, [strides, *[x.strides for x in views]], op.dtype.itemsize)
-        place = nest.at(strides, offset)
-        if scattered:
-            place = f"{_element(nest, views[1])} + {place}"
+        place = nest.at(strides, offset, _element(nest, views[1]) if scattered else "")
         if not nest.varies_by_lane(strides):  # two lanes might add to the same place
             nest.width = 1
         nest.open()

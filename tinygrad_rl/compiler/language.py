@@ -9,29 +9,20 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy import (  # noqa: F401
-    bool_,
-    ceil,
-    copysign,
-    float32,
-    float64,
-    floor,
-    inf,
-    int8,
-    int16,
-    int32,
-    int64,
-    nan,
-    rint,
-    sqrt,
-    trunc,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
 
 Number: TypeAlias = Any
+
+bool_, float32, float64, inf, nan = np.bool_, np.float32, np.float64, np.inf, np.nan
+int8, int16, int32, int64 = np.int8, np.int16, np.int32, np.int64
+uint8, uint16, uint32, uint64 = np.uint8, np.uint16, np.uint32, np.uint64
+sqrt, floor, ceil, trunc, rint, copysign = (
+    np.sqrt,
+    np.floor,
+    np.ceil,
+    np.trunc,
+    np.rint,
+    np.copysign,
+)
 
 
 def lanes(count: int, width: int) -> range:
@@ -46,7 +37,7 @@ def across(combine: Callable[[Number, Number], Number], total: Number) -> Number
 
 def where(condition: Number, a: Number, b: Number) -> Number:
     """Return a if the condition holds, and else b."""
-    return np.where(condition, a, b)[()]
+    return np.where(condition, a, b).flat[0]
 
 
 def multiply_add(a: Number, b: Number, c: Number) -> Number:

@@ -18,6 +18,7 @@ from tinygrad_rl.operation import PRIMITIVES, Primitive
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 #: The C library takes one element at a time. From this many on, NumPy's vector code is quicker.
 _NUMPY_FROM = 128
+_ONE_BY_ONE = {*language.C_LIBRARY, "remainder", "floor_divide"}
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _TESTS = {"isnan", "isinf", "isfinite", "signbit"}
@@ -28,9 +29,16 @@ _ON_INTEGERS = {"invert", *_LOGICAL.values()}
 _ON_FLOATS = {"divide", "sqrt", "floor", "ceil", "trunc", "rint", "copysign"}
 _ON_FLAGS = {"add": "bitwise_or", "multiply": "bitwise_and"}
 _OPERATORS: dict[Any, str] = {
-    operator.lt: "less", operator.le: "less_equal", operator.eq: "equal", abs: "absolute",
-    operator.gt: "greater", operator.ge: "greater_equal", operator.ne: "not_equal",
-    operator.invert: "invert", operator.floordiv: "floor_divide", operator.mod: "remainder",
+    operator.lt: "less",
+    operator.le: "less_equal",
+    operator.eq: "equal",
+    abs: "absolute",
+    operator.gt: "greater",
+    operator.ge: "greater_equal",
+    operator.ne: "not_equal",
+    operator.invert: "invert",
+    operator.floordiv: "floor_divide",
+    operator.mod: "remainder",
 }
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _REDUCTIONS |= {"any": "maximum", "all": "minimum"}
@@ -118,7 +126,7 @@ class Lowering:
         native = _native_name(name, dtype, math.prod(node.type.shape))
         if native is not None:
             return self.program.map(native, node.type.dtype, *inputs)
-        if name in language.C_LIBRARY and dtype.kind == "f":
+        if name in _ONE_BY_ONE and dtype.kind == "f":
             return self._numpy_function(getattr(np, name), node, inputs)
         return None
 
@@ -202,6 +210,8 @@ class Lowering:
         rank = len(x.shape)
         axes = range(rank) if axis is None else [k % rank for k in np.atleast_1d(axis).tolist()]
         if name in ("argmax", "argmin"):
+            if x.size >= 2**14 and x.shape[-1] >= _NUMPY_FROM and rank - 1 in axes:
+                return None  # NumPy searches long rows in one pass
             return selection.first_extreme(program, _REDUCTIONS[name[3:]], x, axes, shape)
         result = program.reduce(_REDUCTIONS[name], program.cast(x, dtype), axes, shape)
         if initial is None:
@@ -263,6 +273,6 @@ def _native_name(name: str, dtype: DType, size: int) -> str | None:
         if name in ("floor_divide", "remainder"):
             return f"integer_{name}"
         return name if name in _ON_INTEGERS else None
-    if name in language.C_LIBRARY:
+    if name in _ONE_BY_ONE:
         return name if size < _NUMPY_FROM else None
     return name if name in _ON_FLOATS or hasattr(formulas, name) else None

@@ -107,10 +107,11 @@ def _entry() -> _MethodDefinition:
     return definition
 
 
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
 def entry_for(control: Any) -> Callable[..., int]:
-    """Return ``enter`` for a control block. As a built-in function, it costs far less than ctypes."""
-    signature = ctypes.PYFUNCTYPE(
-        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-    )
-    new_function = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-    return new_function(ctypes.addressof(_entry()), control, None)  # type: ignore[no-any-return]
+    """Return ``enter`` for a control block. A built-in function costs far less than ctypes."""
+    return _new_function(ctypes.addressof(_entry()), control, None)  # type: ignore[no-any-return]

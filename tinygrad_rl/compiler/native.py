@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,8 @@ from tinygrad_rl.compiler.planning import Buffer, Plan
 from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.source import Source
 from tinygrad_rl.compiler.state import AHEAD, READY, TAG, Cell, Slot, aligned, tag_of
-from tinygrad_rl.compiler.tracing import Trace, fits_state, kind_of
+from tinygrad_rl.compiler.tracing import Trace, kind_of
 
-#: The words of the control block that change. ``entry.template`` reads it.
-_ROWS, _LAST = 5, 6
 #: A scan comes back to Python after about this many elements' work, so that Ctrl-C is heard.
 _WORK_BETWEEN_SIGNALS = 20_000_000
 
@@ -61,17 +59,15 @@ class Native:
             )
             for op in source.calls
         ]
-        self._control = _words([0] * _LAST)
+        last = _words([])
         self._arrays[source.control["calls"]] = _words(map(id, self._calls))
         self._arrays[source.control["fault"]] = self._fault
-        self._arrays[source.control["last"]] = self._control[_LAST:]
+        self._arrays[source.control["last"]] = last
         table = _words(_address(self._arrays[x]) if x in self._arrays else 0 for x in source.names)
         self._strides = _words([0] * len(self._ports)).view(np.int64)
-        self._blocks = (table, self._expected(), self._marks(), self._strides)
-        self._control[: _ROWS + 1] = [self._code.address, *map(_address, self._blocks), 1]
-        self._enter = machine.entry_for(self._control)
-        if self._calls:
-            self._enter = np.errstate(all="ignore")(self._enter)
+        self._blocks = (table, self._expected(), self._marks(), self._strides, last)
+        self._addresses = [self._code.address, *map(_address, self._blocks)]
+        self._ask, self._once = self._entry(rows=0), self._entry(rows=1)
 
         left = {slot.key: kind_of(content) for slot, content in trace.writes}
         repeats = all(left.get(slot.key, kind_of(x)) == kind_of(x) for slot, x in trace.reads)
@@ -82,6 +78,11 @@ class Native:
     def __del__(self) -> None:
         for cell in self._leases:
             cell.users -= 1
+
+    def _entry(self, rows: int) -> Callable[..., int]:
+        """Return the function that runs the program on some rows. See ``entry.template``."""
+        enter = machine.entry_for(_words([*self._addresses, rows]))
+        return np.errstate(all="ignore")(enter) if self._calls else enter
 
     def _array_of(self, buffer: Buffer) -> Any:
         if buffer.role == "slot":
@@ -110,17 +111,17 @@ class Native:
         return all(cell.header[READY] or slot.sync(cell) for slot, cell in self._cells.values())
 
     def fits_state(self) -> bool:
-        return fits_state(self._trace) and self._sync()
+        return self._ask() == 0 or (self._sync() and self._ask() == 0)
 
     def _take_back_gradients(self) -> None:
         for slot in self._lent:
             if not self._cells[slot.key][1].header[AHEAD]:
                 slot.set(slot.get())
 
-    def _recover(self, status: int, *ports: Any) -> bool:
+    def _recover(self, status: int, enter: Callable[..., int], *ports: Any) -> bool:
         """Deal with a status other than 0. Tell whether the program has run after all."""
         if status == machine.BEHIND and self._sync():
-            status = self._enter(*ports)
+            status = enter(*ports)
         if status > 0:
             length, axis, line, error = self._checks[status - 1]
             if error is not None:
@@ -153,8 +154,8 @@ class Native:
             inside.append(f"{name(self._take_back_gradients)}()")
         listed = ", ".join(ports)
         inside += [
-            f"status = {name(self._enter)}({listed})",
-            f"if status and not {name(self._recover)}(status, {listed}): return MISS",
+            f"status = {name(self._once)}({listed})",
+            f"if status and not {name(self._recover)}(status, {name(self._once)}, {listed}): return MISS",
         ]
         return [
             *before,
@@ -170,13 +171,10 @@ class Native:
             with self._lock:
                 self._take_back_gradients()
                 self._strides[:-1] = [port.strides[0] for port in ports]
-                try:
-                    self._control[_ROWS] = end - start
-                    status = self._enter(*ports)
-                    if status and not self._recover(status, *ports):
-                        break
-                finally:
-                    self._control[_ROWS] = 1
+                enter = self._entry(rows=end - start)
+                status = enter(*ports)
+                if status and not self._recover(status, enter, *ports):
+                    break
             start = end
         return start
 

@@ -22,6 +22,8 @@ def members_of(value: Any) -> dict[Any, Any] | None:
     A dataclass is a container if it holds an array, as a batch does and a configuration does not.
     """
     kind = type(value)
+    if kind is np.ndarray:
+        return None
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
         return dict(enumerate(value))
     if isinstance(value, dict):

@@ -79,6 +79,9 @@ class Code:
 
     def open_blocks(self, name: str, length: int, size: int) -> None:
         """Begin a loop over the starts of blocks. The last block ends where the length does."""
+        if length == size:
+            self.add(f"{name} = 0")
+            return
         self.open(f"for {name}_block in range({math.ceil(length / size)}):")
         start = f"{size} * {name}_block"
         self.add(f"{name} = {f'min({start}, {length - size})' if length % size else start}")
@@ -103,9 +106,10 @@ class Nest:
             turns = f"lanes({count}, {self.width})" if vectors else f"range({count})"
             self.code.open(f"for {name} in {turns}:")
 
-    def at(self, strides: Shape, offset: int = 0) -> str:
-        """Return where the present element is in an array."""
-        return position(self.names, [strides[axis] for _, axis in self.loops], offset)
+    def at(self, strides: Shape, offset: int = 0, further: str = "") -> str:
+        """Return where the present element is in an array, or ``further`` on by an expression."""
+        steps = [strides[axis] for _, axis in self.loops]
+        return position([further, *self.names], [bool(further), *steps], offset)
 
     def varies_by_lane(self, strides: Shape) -> bool:
         """Tell whether the innermost loop moves through an array."""

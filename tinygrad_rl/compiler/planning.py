@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -46,9 +46,9 @@ class Plan:
         self._program, views = lowering.program, lowering.views
         self.buffers: dict[Op, Buffer] = {}
         self.ports = [Buffer("port", node.label, node.type) for node in trace.arguments]
-        for node, port in zip(trace.arguments, self.ports, strict=True):
-            self.buffers[views[node].op] = port
-        given = {}
+        for argument, port in zip(trace.arguments, self.ports, strict=True):
+            self.buffers[views[argument].op] = port
+        given: dict[Hashable, Op] = {}
         for slot, node in trace.reads:
             if isinstance(node, Node):
                 given[slot.key] = views[node].op
@@ -60,9 +60,12 @@ class Plan:
             if isinstance(node, Node) and views[node] != whole(given.get(slot.key, _NOTHING)):
                 buffer = Buffer("slot", label_of(slot), node.type, slot)
                 targets[self._maker_of(views[node], targets)] = buffer
+        taken = {*targets, *self._shared}
         for result in trace.results:
             self.ports.append(Buffer("port", "result", result.node.type))
-            targets[self._maker_of(views[result.node], targets | self._shared)] = self.ports[-1]
+            maker = self._maker_of(views[result.node], taken)
+            targets[maker] = self.ports[-1]
+            taken.add(maker)
 
         self.kernels = fuse(self._program.ops, targets)
         self._readers: dict[Op, list[tuple[int, bool]]] = defaultdict(list)
@@ -76,19 +79,20 @@ class Plan:
     def _keep_ports_from_numpy(self) -> None:
         """NumPy calls are bound to their arrays once, so they get copies of the arguments."""
         program, ops = self._program, self._program.ops
-        self._shared: dict[Op, Any] = {}
+        self._shared: set[Op] = set()
         copies: dict[Op, Op] = {}
         program.ops = []
         for op in ops:
             if op.kind == "numpy":
                 for view in op.inputs:
-                    if self.buffers.get(view.op) in self.ports and view.op not in copies:
+                    buffer = self.buffers.get(view.op)
+                    if buffer and buffer.role == "port" and view.op not in copies:
                         copies[view.op] = program.copy(whole(view.op)).op
                 op.inputs = tuple([x._replace(op=copies.get(x.op, x.op)) for x in op.inputs])
-                self._shared |= dict.fromkeys([op, *[view.op for view in op.inputs]])
+                self._shared |= {op, *[view.op for view in op.inputs]}
             program.ops.append(op)
 
-    def _maker_of(self, view: View, taken: dict[Op, Any]) -> Op:
+    def _maker_of(self, view: View, taken: Container[Op]) -> Op:
         """Return an op whose own array is the view, so that it can write straight to a target."""
         op = view.op
         if op.kind in SOURCES or op in taken or not view.is_whole():
@@ -127,12 +131,9 @@ class Plan:
         for number, kernel in enumerate(self.kernels):
             for op in kernel.ops:
                 for source in (view.op for view in op.inputs):
-                    needs_memory = op.kind == "numpy" or op.detail == "take"
-                    if source.kind == "constant" or (source.kind == "literal" and needs_memory):
-                        constant = Buffer(
-                            "constant", "constant", Type.of(source.detail), source.detail
-                        )
-                        self.buffers.setdefault(source, constant)
+                    if source.kind in ("constant", "literal") and source not in self.buffers:
+                        like = Type(source.shape, source.dtype)
+                        self.buffers[source] = Buffer("constant", "constant", like, source.detail)
                 last = max((reader for reader, _ in self._readers.get(op, ())), default=number)
                 if op in self.buffers or (op.kind == "map" and last == number):
                     continue

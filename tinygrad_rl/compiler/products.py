@@ -7,17 +7,18 @@ import numpy as np
 from tinygrad_rl.compiler.loops import SMALLEST_BLOCK, Op, Program, View, whole
 from tinygrad_rl.compiler.nests import Code, position, vector_width
 
-#: A product with more multiplications than this goes to BLAS, which blocks it for the caches and
-#: can use several cores.
-BLAS_FROM = 2**23
-
 
 def suits_blas(a: View, b: View) -> bool:
-    """Tell whether a product is better left to NumPy."""
-    rows = math.prod(a.shape[:-1] if len(b.shape) <= 2 else a.shape[-2:-1])
-    return (
-        a.dtype.kind != "f" or not (a.size and b.size) or rows * math.prod(b.shape[-2:]) > BLAS_FROM
-    )
+    """Tell whether a product is better left to NumPy.
+
+    BLAS blocks a large one for the caches, and can use several cores. A thin one gains little.
+    """
+    if a.dtype.kind != "f" or not (a.size and b.size):
+        return True
+    m = math.prod(a.shape[:-1] if len(b.shape) <= 2 else a.shape[-2:-1])
+    k, n = a.shape[-1], b.shape[-1] if len(b.shape) > 1 else 1
+    thinnest = min(m, k, n)
+    return k > 1 and m * k * n > (2**21 if thinnest == 1 else 2**22 if thinnest >= 128 else 2**23)
 
 
 def lower_product(program: Program, a: View, b: View, shape: tuple[int, ...]) -> View:

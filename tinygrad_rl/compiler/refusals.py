@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import warnings
 from pathlib import Path
 from types import FrameType
 
@@ -12,15 +13,26 @@ PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 LIBRARIES = ("<frozen ", *{sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")})
 
 
+def _users_frame() -> tuple[FrameType | None, int]:
+    """Return the innermost frame that is in no library, and how far out from our caller it is."""
+    frame: FrameType | None = sys._getframe(2)
+    depth = 1
+    while frame is not None and frame.f_code.co_filename.startswith((PACKAGE, "<jit", *LIBRARIES)):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
 def users_line() -> str:
-    """Return the innermost line of the running code that is in no library."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith((PACKAGE, "<jit")) and not file.startswith(LIBRARIES):
-            return f"{os.path.basename(file)}:{frame.f_lineno}"
-        frame = frame.f_back
-    return "an unknown line"
+    """Return the file and number of the user's line that is running."""
+    frame, _ = _users_frame()
+    if frame is None:
+        return "an unknown line"
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def warn(message: str) -> None:
+    """Give a warning at the user's line."""
+    warnings.warn(message, stacklevel=_users_frame()[1] + 1)
 
 
 def refusal(what: str, advice: str) -> TraceError:
@@ -44,7 +56,7 @@ def conversion(target: str) -> TraceError:
         "first value only",
         "Compute with it as it is (np.exp for math.exp, x.astype for np.asarray, np.stack for "
         "np.array, t.item() for float(t), tg.Tensor(array)[i] for array[i]), or return it and "
-        "convert it outside the step. A size or a count can be read from a closure or an attribute.",
+        "convert it outside the step. Read a size or a count from a closure or an attribute.",
     )
 
 

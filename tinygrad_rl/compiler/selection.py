@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -52,9 +53,9 @@ def locate(program: Program, x: View, index: Sequence[Any], line: str) -> Locate
             parts += np.nonzero(part)
         else:
             return None
-    closed = parts if any(part is Ellipsis for part in parts) else [*parts, Ellipsis]
+    closed: list[Any] = parts if any(part is Ellipsis for part in parts) else [*parts, Ellipsis]
     if not any(isinstance(part, View) or np.ndim(part) for part in parts):
-        plain = tuple([part if _is_basic(part) else int(part) for part in closed])
+        plain = tuple([part if _is_basic(part) else operator.index(part) for part in closed])
         view = x.moved(lambda array: array[plain])
         return view and Located(view, None)
 

@@ -51,21 +51,23 @@ class Slot(NamedTuple):
 
     def kind(self) -> Type | bool | None:
         """Return what a trace assumes of the value: its type, or that it is None or a flag."""
-        cell = _cells_of(self.owner).get(self.name)
-        if cell is not None and cell.header[AHEAD]:
-            return cell.kind()
-        return kind_of(self.name, self.get())
+        value = self.get()
+        if self.name == "requires_grad":
+            return bool(value)
+        return None if value is None else Type.of(value)
 
     def cell(self, like: Type | None) -> Cell:
         """Return a cell that holds values of a type, and count the caller among its ``users``."""
         cell = _cells_of(self.owner).get(self.name)
+        if cell is None and like is None and self.name == "_grad":
+            like = Type.of(_get(self.owner, "_data"))  # for the gradient that comes later
         if cell is None or (like is not None and not cell.holds(like)):
             self.get()
             if cell is not None:
                 cell.header[READY] = 0  # for good: programs that use it no longer match
             elif not _cells_of(self.owner):
                 self.owner._cells = {}
-                self.owner.__class__ = _resident(type(self.owner))
+                self.owner.__class__ = _resident(self.owner.__class__)
             cell = self.owner._cells[self.name] = Cell(like or Type((), np.dtype(bool)))
         cell.users += 1
         return cell
@@ -85,6 +87,7 @@ def _get(owner: Any, name: str) -> Value:
 
 
 def _set(owner: Any, name: str, value: Value) -> None:
+    value = bool(value) if name == "requires_grad" else value
     _RAW[name].__set__(owner, value)
     cell = getattr(owner, "_cells", _NO_CELLS).get(name)
     if cell is None:
@@ -110,13 +113,6 @@ def label_of(slot: Slot) -> str:
         return "setting"
     name = slot.owner.name or ("weight" if Slot(slot.owner, "requires_grad").get() else "memory")
     return f"{name}_grad" if slot.name == "_grad" else str(name)
-
-
-def kind_of(name: str, value: Value) -> Type | bool | None:
-    """Return ``Slot.kind`` for a value."""
-    if name == "requires_grad":
-        return bool(value)
-    return None if value is None else Type.of(value)
 
 
 def tag_of(kind: Type | bool | None) -> int:
@@ -228,7 +224,7 @@ _PROPERTIES = {name: _property(name) for name in _RAW}
 
 
 @functools.cache
-def _resident(base: type) -> type:
+def _resident(base: Any) -> Any:
     """Return the subclass that looks and pickles like its base, and whose slots are in cells."""
 
     def as_plain(owner: Any, protocol: int) -> Any:
@@ -239,7 +235,7 @@ def _resident(base: type) -> type:
     names = _NAMES[Parameter if issubclass(base, Parameter) else Setting]
     members: dict[str, Any] = {name: _PROPERTIES[name] for name in names}
     members |= {"__slots__": (), "__module__": base.__module__, "__reduce_ex__": as_plain}
-    return type(base)(base.__name__, (base,), members)  # type: ignore[misc,no-any-return]
+    return type(base)(base.__name__, (base,), members)
 
 
 _TRACING = threading.RLock()

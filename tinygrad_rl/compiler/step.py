@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import sys
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler import nested
+from tinygrad_rl.compiler import nested, refusals
 from tinygrad_rl.compiler.graph import NUMBERS
 from tinygrad_rl.compiler.script import MISS
 from tinygrad_rl.compiler.state import OBSERVER
@@ -40,18 +39,21 @@ class Step:
         functools.update_wrapper(self, function, updated=())
         self.function, self.traces = function, 0
         self._variants: list[Variant] = []
+        self._latest: Callable[..., Any] = lambda args, kwargs: MISS
         self._eager_calls = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        variants = self._variants
-        for variant in variants:
-            result = variant.call(args, kwargs)
-            if result is not MISS:
-                if variant is not variants[0]:
-                    self._put_first(variant)
+        latest = self._latest  # not called as a method: that lookup would be slower
+        result = latest(args, kwargs)
+        return self._find_and_call(args, kwargs) if result is MISS else result
+
+    def _find_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for other in self._variants[1:]:
+            if (result := other.call(args, kwargs)) is not MISS:
+                self._put_first(other)
                 return result
         call = nested.mapped(_checked, (args, kwargs))
-        if _needs_graph(call):
+        if _needs_graph(nested.leaves(call)):
             return self.function(*args, **kwargs)
         variant = self._fitting(call)
         if variant is None and self._is_too_soon():
@@ -67,6 +69,7 @@ class Step:
     def _put_first(self, variant: Variant) -> None:
         others = [other for other in self._variants if other is not variant]
         self._variants = [variant, *others[: KEPT_VARIANTS - 1]]
+        self._latest = variant.call
 
     def _fitting(self, call: Call) -> Variant | None:
         variant = next((known for known in self._variants if known.fits(call)), None)
@@ -85,11 +88,10 @@ class Step:
         if self.traces < KEPT_VARIANTS:
             return False
         if not self._eager_calls:
-            warnings.warn(
+            refusals.warn(
                 f"{self!r} has been traced {self.traces} times, so calls that fit none of its "
                 "programs now mostly run eagerly. Pass the numbers and arrays that change as "
-                "arguments, and keep their shapes the same.",
-                stacklevel=3,
+                "arguments, and keep their shapes the same."
             )
         self._eager_calls += 1
         return self._eager_calls % _PATIENCE != 0
@@ -101,12 +103,13 @@ class Step:
         pressed, the rows before it have been applied.
         """
         call = tuple(map(_as_rows, args)), {key: _as_rows(x) for key, x in kwargs.items()}
-        count = _count_rows(call)
-        if _needs_graph(call):
+        given = nested.leaves(call)
+        count = _count_rows(given)
+        if _needs_graph(given):
             return _stacked(
                 [self.function(*a, **k) for a, k in (_row(call, i) for i in range(count))]
             )
-        inputs = [_every_row(leaf, count) for leaf in nested.leaves(call) if nested.is_input(leaf)]
+        inputs = [_every_row(leaf, count) for leaf in given if nested.is_input(leaf)]
         variant = first = self._variant_for_row(call, 0)
         types = [result.node.type for result in first.trace.results]
         outputs = [np.empty((count, *shape), dtype) for shape, dtype, _ in types]
@@ -167,13 +170,12 @@ def _checked(leaf: Any) -> Any:
     return leaf
 
 
-def _needs_graph(call: Call) -> bool:
+def _needs_graph(given: list[Any]) -> bool:
     """Tell whether something outside follows the step's operations: tg.grad, or another jit."""
     if INTERCEPTOR.get() is not None or OBSERVER.get() is not None:
         return True
     return RECORDING.get() and any(
-        isinstance(leaf, Tensor) and leaf.requires_grad and nested.is_input(leaf)
-        for leaf in nested.leaves(call)
+        isinstance(leaf, Tensor) and leaf.requires_grad and nested.is_input(leaf) for leaf in given
     )
 
 
@@ -192,8 +194,8 @@ def _has_rows(leaf: Any) -> bool:
     return nested.is_array(leaf) and leaf.ndim > 0
 
 
-def _count_rows(call: Call) -> int:
-    lengths = [len(leaf) for leaf in nested.leaves(call) if _has_rows(leaf)]
+def _count_rows(given: list[Any]) -> int:
+    lengths = [len(leaf) for leaf in given if _has_rows(leaf)]
     if len(set(lengths)) != 1:
         raise ShapeError(
             "scan needs arrays with one row for each call, so with the same length, and got "

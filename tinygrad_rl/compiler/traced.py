@@ -15,10 +15,12 @@ import numpy as np
 from tinygrad_rl.compiler import refusals
 from tinygrad_rl.compiler.graph import NUMBERS, Node, Type, replaced
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.errors import TraceError
+from tinygrad_rl.errors import LimitError, TraceError
 from tinygrad_rl.operation import NO_PARAMS, PRIMITIVES, Params, Primitive, Value, handler_of
 from tinygrad_rl.ops.interface import ArrayInterface
 from tinygrad_rl.ops.operands import as_weak_operand
+
+MOST_OPERATIONS = 100_000
 
 
 @dataclasses.dataclass
@@ -28,6 +30,15 @@ class Tape:
     nodes: list[Node] = dataclasses.field(default_factory=list)
     #: The primitives whose ``forward`` is being traced through.
     opened: set[Primitive] = dataclasses.field(default_factory=set)
+
+    def add(self, node: Node) -> None:
+        """Add a node, unless the program has grown past what can be compiled in good time."""
+        if len(self.nodes) >= MOST_OPERATIONS:
+            raise LimitError(
+                f"jit compiles up to {MOST_OPERATIONS:,} operations, and the step has more. Python "
+                "loops are unrolled: work on whole arrays, or loop over rows with step.scan."
+            )
+        self.nodes.append(node)
 
 
 TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
@@ -43,6 +54,8 @@ _SHAPE_ONLY = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.i
 _FILLED_LIKE = {np.zeros_like: np.zeros_like, np.empty_like: np.zeros_like}
 _FILLED_LIKE[np.ones_like] = np.ones_like
 _VARYING = {np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress}
+#: Tensors do these through argsort, for the gradient. Plain values have a far quicker way.
+_SORTING = {np.sort, np.partition, np.median}
 _EDITING = {np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
 
 
@@ -121,6 +134,13 @@ class Traced(ArrayInterface):
             inputs = tuple([x._plain() if x is self else x for x in inputs])
         return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: Params
+    ) -> Any:
+        if function in _SORTING and isinstance(args and args[0], Traced):
+            return self._call_without_rule(function, args, kwargs)
+        return super().__array_function__(function, types, args, kwargs)
+
     def _call_without_rule(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params
     ) -> Any:
@@ -144,7 +164,7 @@ class Traced(ArrayInterface):
             raise refusals.edit_in_place()
         return record(function, args, kwargs)
 
-    def _become(self, other: Traced) -> Traced:
+    def _become(self, other: Any) -> Traced:
         if not self.editable:
             raise refusals.edit_in_place()
         self.node, self.sample = other.node, other.sample
@@ -167,7 +187,7 @@ class Traced(ArrayInterface):
         """Return nested lists of traced Python numbers."""
         return [row.tolist() for row in self] if self.ndim else self.item()
 
-    __lt__, __le__, __gt__, __ge__, __eq__, __ne__, __invert__ = map(  # type: ignore[assignment]
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__, __invert__ = map(
         _python_operator, ("lt", "le", "gt", "ge", "eq", "ne", "invert")
     )
     __floordiv__, __mod__ = map(_python_operator, ("floordiv", "mod"))
@@ -271,7 +291,7 @@ def traced_in(value: Any) -> list[Traced]:
 def new_input(sample: Value, label: str) -> Traced:
     """Return a value that the program is given on each call."""
     node = Node(Type.of(sample), label=label)
-    _tape().nodes.append(node)
+    _tape().add(node)
     return Traced(node, sample)
 
 
@@ -296,9 +316,8 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params =
             settings = replaced(settings, np.random.Generator, copy.deepcopy)
         elif function.name == "cast":
             forward = cast
-        elif any(part.dtype.kind == "b" for part in traced_in(settings and call[1])):
-            if function.kind == "move":
-                raise refusals.varying_shape("a mask as an index")
+        elif function.kind == "move" and any(x.dtype.kind == "b" for x in traced_in(call[1])):
+            raise refusals.varying_shape("a mask as an index")
     token = TAPE.set(None)  # what a function does to its samples is no part of the program
     try:
         result = forward(*samples, **settings)
@@ -313,7 +332,7 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params =
     node = Node(Type.of(result), forward if forward is cast else function)
     node.args, node.kwargs = replaced(call, Traced, node_of)
     node.label = refusals.users_line()
-    _tape().nodes.append(node)
+    _tape().add(node)
     viewed = [x for x in traced_in(args) if np.may_share_memory(result, x.sample)]
     for source in viewed:
         source.editable = False

@@ -80,11 +80,6 @@ def kind_of(content: Content) -> Type | bool | None:
     return content.type if isinstance(content, Node) else content
 
 
-def fits_state(trace: Trace) -> bool:
-    """Tell whether the slots that a program reads hold the kinds that it was traced for."""
-    return all(slot.kind() == kind_of(content) for slot, content in trace.reads)
-
-
 class _Tracer:
     """Holds the slots' values for the length of a trace."""
 
@@ -95,7 +90,7 @@ class _Tracer:
         self.written: dict[Hashable, Slot] = {}
         self.local: dict[int, Any] = {}
 
-    def _is_local(self, owner: Any) -> bool:
+    def is_local(self, owner: Any) -> bool:
         """Tell a Parameter or Setting that the step itself has made."""
         if isinstance(owner, Parameter):
             return getattr(owner, "order", self.first_order) >= self.first_order
@@ -106,11 +101,11 @@ class _Tracer:
         return id(owner) in self.local
 
     def read(self, slot: Slot) -> Value:
-        if self._is_local(slot.owner) or TAPE.get() is None:
+        if self.is_local(slot.owner) or TAPE.get() is None:
             return slot.get()
         if slot.key not in self.values:
             value = content = slot.get()
-            if isinstance(state.kind_of(slot.name, value), Type):
+            if isinstance(slot.kind(), Type):
                 value = new_input(value, state.label_of(slot))
                 content = value.node
             self.values[slot.key] = value
@@ -118,7 +113,7 @@ class _Tracer:
         return self.values[slot.key]
 
     def write(self, slot: Slot, value: Value) -> None:
-        if self._is_local(slot.owner):
+        if self.is_local(slot.owner):
             slot.set(value)
             return
         if slot.name == "requires_grad":
@@ -250,7 +245,7 @@ def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
         ):
             with watch or contextlib.nullcontext():
                 result.returned = function(*given[0], **given[1])
-            _collect_results(result)
+            _collect_results(result, tracer)
         if list(map(id, before)) != list(map(id, nested.leaves(given))):
             raise refusals.changed_state("it edits a list or dict that it was given")
         result.writes = tracer.writes()
@@ -263,8 +258,10 @@ def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
     return result
 
 
-def _collect_results(trace: Trace) -> None:
+def _collect_results(trace: Trace, tracer: _Tracer) -> None:
     def collect(leaf: Any) -> Any:
+        if isinstance(leaf, Parameter) and tracer.is_local(leaf):
+            raise refusals.changed_state("it makes and returns a new Parameter")
         computed = isinstance(leaf, Traced) or nested.is_input(leaf)
         trace.computed.append(computed)
         if not computed:

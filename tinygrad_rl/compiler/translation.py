@@ -65,21 +65,21 @@ class _Function:
     def __init__(self, declarations: set[str]) -> None:
         self.code = Builder(declarations)
         self.variables: dict[str, Any] = {}
+        #: In ``step``: where each buffer's address is in the table, and its dtype.
+        self.table: dict[str, tuple[int, np.dtype[Any]]] = {}
         #: Inside a ``lanes`` loop: how wide a vector is, and how many of its lanes are in use.
         self.width = self.active = 1
 
     def define(self, node: ast.FunctionDef) -> str:
-        for k, arg in enumerate(node.args.args):
-            dtype = np.dtype(self.value(arg.annotation))
-            self.variables[arg.arg] = Pointer(f"%p{k}", dtype)
-            if node.name == "step":
-                self.code.lines.append(f"%a{k} = getelementptr ptr, ptr %table, i64 {k}")
-                self.code.lines.append(f"%p{k} = load ptr, ptr %a{k}")
-        parameters = ", ".join(f"ptr {pointer.name}" for pointer in self.variables.values())
-        head = "i64 @step(ptr %table)" if node.name == "step" else f"i64 @{node.name}({parameters})"
+        dtypes = {arg.arg: np.dtype(self.value(arg.annotation)) for arg in node.args.args}
+        if node.name == "step":
+            self.table = {name: (k, dtype) for k, (name, dtype) in enumerate(dtypes.items())}
+            head = "i64 @step(ptr %table)"
+        else:
+            self.variables = {name: Pointer(f"%{name}", dtype) for name, dtype in dtypes.items()}
+            head = f"internal i64 @{node.name}({', '.join(f'ptr %{name}' for name in dtypes)})"
         self.run(node.body)
-        linkage = "" if node.name == "step" else "internal "
-        return "\n".join([f"define {linkage}{head} nounwind {{", *self.code.lines, "ret i64 0\n}"])
+        return "\n".join([f"define {head} nounwind {{", *self.code.lines, "ret i64 0\n}"])
 
     def run(self, statements: list[ast.stmt]) -> None:
         code = self.code
@@ -91,12 +91,15 @@ class _Function:
                         self.assign(target, value)
                 case ast.Expr(expression):
                     self.value(expression)
+                    if self.table:  # LLVM's time grows faster than the length of a block
+                        code.start(code.jump())
                 case ast.For(ast.Name(name), ast.Call(ast.Name("range"), [count]), body):
                     self.loop(name, self.value(count), body)
                 case ast.For(ast.Name(name), ast.Call(ast.Name("lanes"), args), body):
                     self.vector_loop(name, body, *map(self.value, args))
                 case ast.For(ast.Name(name), constants, body):
-                    for self.variables[name] in self.value(constants):
+                    for item in self.value(constants):
+                        self.variables[name] = item
                         self.run(body)
                 case ast.If(test, body):
                     condition, then, after = self.value(test), code.fresh(), code.fresh()
@@ -133,8 +136,7 @@ class _Function:
             if count:
                 self.turn(name, Lanes(0, 1) if width > 1 else 0, body)
             return
-        before, head, after = code.block, code.fresh(), code.fresh()
-        code.lines.append(f"br label {head}")
+        before, head, after = code.block, code.jump(), code.fresh()
         code.start(head)
         top = len(code.lines)
         starts = [constant(0, INT64), *[self.variables[key] for key in carried]]
@@ -208,6 +210,8 @@ class _Function:
             case ast.Name(name):
                 if name in self.variables:
                     return self.variables[name]
+                if name in self.table:
+                    return self.code.table_entry(*self.table[name])
                 return getattr(formulas if hasattr(formulas, name) else language, name)
             case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]):
                 return self.operate(type(op).__name__, self.value(a), self.value(b))

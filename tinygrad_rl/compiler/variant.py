@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -16,7 +15,7 @@ from tinygrad_rl.compiler.interpreter import Interpreter
 from tinygrad_rl.compiler.results import result_tensor
 from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.tracing import Call, Trace, trace
-from tinygrad_rl.compiler.watching import Watcher
+from tinygrad_rl.compiler.watching import Seen, Watcher
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
 from tinygrad_rl.errors import install_advice
@@ -38,7 +37,7 @@ def _has_extra() -> bool:
         importlib.import_module("llvmlite.binding")
     except ImportError:
         advice = install_advice("Native code", "jit")
-        warnings.warn(f"tg.jit is running each operation with NumPy. {advice}", stacklevel=6)
+        refusals.warn(f"tg.jit is running each operation with NumPy. {advice}")
         return False
     return True
 
@@ -63,23 +62,31 @@ def _runner_for(program: Trace) -> Runner:
     return Native(program)
 
 
+def _watched_trace(
+    function: Callable[..., Any], call: Call, earlier: Watcher | None
+) -> tuple[Trace, Watcher, list[tuple[str, Seen]]]:
+    """Trace a step, and return also what it has read from outside. Refuse a change there."""
+    watcher = Watcher([function, *[x for x in nested.leaves(call) if not nested.is_input(x)]])
+    try:
+        program = trace(function, call, watcher)
+    finally:
+        reads = guards.outside_reads(watcher, earlier)
+        changes = guards.undo_changes(reads)
+    if changes:
+        raise refusals.changed_state(" and ".join(dict.fromkeys(changes)))
+    if any(seen.has_graph for _, seen in reads):
+        raise refusals.outside_graph()
+    return program, watcher, reads
+
+
 class Variant:
     """The program of one trace. ``call`` runs it, or returns MISS if it does not fit the call."""
 
     def __init__(self, function: Callable[..., Any], call: Call) -> None:
-        fixed = [leaf for leaf in nested.leaves(call) if not nested.is_input(leaf)]
-        watcher = Watcher([function, *fixed])
-        try:
-            self.trace = trace(function, call, watcher)
-        finally:
-            reads = guards.outside_reads(watcher)
-            changes = guards.undo_changes(reads)
-        if changes:
-            raise refusals.changed_state(" and ".join(dict.fromkeys(changes)))
-        if any(seen.has_graph for _, seen in reads):
-            raise refusals.outside_graph()
+        first, watcher, _ = _watched_trace(function, call, None)
+        self.trace, _, reads = _watched_trace(function, call, watcher)
         # A clock, an iterator or an unseeded generator changes where no watcher can look.
-        if trace(function, call).fingerprint() != self.trace.fingerprint():
+        if first.fingerprint() != self.trace.fingerprint():
             raise refusals.changed_state(
                 "two runs on the same arguments computed different things, as with a random draw, "
                 "a clock or an iterator"

@@ -11,9 +11,12 @@ import collections
 import dis
 import functools
 import gc
+import operator
 import random
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
@@ -25,10 +28,12 @@ from tinygrad_rl.core import Parameter, Setting
 from tinygrad_rl.operation import Operand, Primitive
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
+MAPPINGS = (dict, types.MappingProxyType)
 SEQUENCES = (list, collections.deque, set)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 ATOMS = (float, int, str, bytes, complex, type(None), np.generic, np.dtype, np.ufunc)
 _ENGINE = ("numpy.", *[f"tinygrad_rl.{part}." for part in ("core", "ops", "compiler", "operation")])
+_FORWARDING = (*weakref.ProxyTypes, threading.local)
 #: Reading one of these is no use of an array's elements.
 LAYOUT = ("shape", "dtype", "ndim", "size")
 #: Code that uses one of these can read any attribute.
@@ -55,7 +60,10 @@ class Link(NamedTuple):
             return getattr(owner, name, MISSING)
         if isinstance(owner, type):
             return class_attribute(owner, name)
-        return attributes_of(owner).get(name, found)
+        found = attributes_of(owner).get(name, found)
+        if found is MISSING and isinstance(owner, _FORWARDING):
+            return getattr(owner, name, MISSING)
+        return found
 
 
 def class_attribute(cls: type, name: str) -> Any:
@@ -75,7 +83,7 @@ def contents_of(value: Any) -> Any:
     """Return a snapshot of what a mutable container holds, or None for any other object."""
     if isinstance(value, np.ndarray):
         return value.copy()
-    if isinstance(value, dict):
+    if isinstance(value, MAPPINGS):
         return dict(value)
     if isinstance(value, SEQUENCES):
         return list(value)
@@ -88,14 +96,16 @@ def contents_of(value: Any) -> Any:
 
 def items_of(value: Any, contents: Any) -> Iterable[Any]:
     """Return the objects that are read with a container, a method or a partial function."""
-    if isinstance(value, dict):
-        return contents.values()
+    if isinstance(value, MAPPINGS):
+        return list(contents.values())
     if isinstance(value, (tuple, *SEQUENCES)):
-        return value if contents is None else contents  # type: ignore[no-any-return]
+        return value if contents is None else contents
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, types.MethodType):
         return value.__self__, value.__func__
+    if isinstance(value, weakref.ref):
+        return (value(),)
     if isinstance(value, property):
         return (value.fget,)
     if isinstance(value, (staticmethod, classmethod)):
@@ -108,7 +118,7 @@ def items_of(value: Any, contents: Any) -> Iterable[Any]:
             value.__defaults__,
             *(value.__kwdefaults__ or {}).values(),
         )
-    return ()
+    return (attributes_of(value).get("__wrapped__"),)  # as in another compiled step
 
 
 def is_fixed(value: Any) -> bool:
@@ -298,7 +308,10 @@ class Watcher:
         seen.whole, seen.contents = True, contents_of(value)
         for item in items_of(value, seen.contents):
             self._use(item)
-        if isinstance(value, types.CellType):
+        if isinstance(value, operator.attrgetter):
+            names = ".".join(value.__reduce__()[1]).split(".")
+            self._read_anywhere([Link("attribute", name) for name in names])
+        elif isinstance(value, types.CellType):
             held = self._read(value, Link("attribute", "cell_contents"))
             if not isinstance(
                 held, (dict, np.ndarray)
