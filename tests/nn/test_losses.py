@@ -200,3 +200,13 @@ def test_a_compiled_loss_still_refuses_targets_that_are_not_probabilities(loss):
     compiled(np.eye(2), np.eye(2))
     with pytest.raises(tg.ArgumentError, match="1"):
         compiled(np.eye(2), 2 * np.eye(2) - 1)
+
+
+@pytest.mark.parametrize("loss", [*ELEMENTWISE, nn.cross_entropy])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_explain_and_draw_follow_a_loss(loss, rows):
+    net = nn.Linear(2, 2, dtype=np.float64, rng=0)
+    error = loss(net(np.eye(2)[:rows] + 2), np.eye(2)[:rows]).named("E")
+    error.backward()
+    assert tg.explain(error, "w_121").value == pytest.approx(net.weight.grad[1, 0])
+    assert "E" in tg.draw(error, highlight="w_121").source

@@ -240,3 +240,44 @@ def test_the_steps_of_a_sequential_can_be_named_added_and_replaced():
 def test_sequential_says_how_to_mend_a_step(step, advice):
     with pytest.raises(tg.ArgumentError, match=advice):
         nn.Sequential(step)
+
+
+def test_a_module_can_be_named_and_called_inside_its_own_init():
+    class Probe(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(2, 3), nn.ReLU())
+            self.named("probe").append(nn.Linear(self(np.zeros(2)).size, 1))
+
+    assert [(name, name.scope.name) for name in names(Probe())[2:]] == [
+        ("w_2", "probe"),
+        ("b_2", "probe"),
+    ]
+
+
+def test_a_module_with_no_settings_refuses_an_input_in_their_place():
+    with pytest.raises(TypeError):
+        nn.Sigmoid(np.ones(2))
+
+
+def test_a_pytorch_name_that_is_missing_points_to_ours():
+    with pytest.raises(AttributeError, match=r"optim\.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_([], 1.0)
+
+
+def test_the_step_that_a_pytorch_user_writes_compiles():
+    def learn(wrap):
+        net, criterion = Heads(), nn.MSELoss()
+        opt = optim.Adam(net.parameters(), lr=0.1)
+
+        @wrap
+        def step(x, y):
+            net.zero_grad()
+            criterion(net(x), y).backward()
+            optim.clip_grad_norm_(net.parameters(), 1.0)
+            opt.step()
+
+        for k in range(4):
+            step(np.float32([k, 1]), np.float32(k))
+        return net([1, 2]).item()
+
+    assert learn(tg.jit) == pytest.approx(learn(lambda f: f), rel=1e-4)

@@ -91,3 +91,7 @@ def test_pytorch_gives_the_same_step_sizes(name, options, rates):
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(tg.ArgumentError, match=message):
         call()
+
+
+def test_a_function_of_the_step_can_index_a_list():
+    assert run(make("LambdaLR", {"lr_lambda": [1, 0.5, 0.25].__getitem__}), 2) == [12, 6]

@@ -1,5 +1,7 @@
 """Layers and losses. The names are PyTorch's wherever it has one."""
 
+from typing import TYPE_CHECKING
+
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.nn import functional, init
 from tinygrad_rl.nn.activations import (
@@ -94,3 +96,18 @@ __all__ = [
     "mse_loss",
     "smooth_l1_loss",
 ]
+
+_INSTEAD = {
+    "utils": "optim.clip_grad_norm_ and optim.clip_grad_value_",
+    "BCELoss": "BCEWithLogitsLoss, with no sigmoid before it",
+    "NLLLoss": "CrossEntropyLoss, which gives the same on log probabilities",
+    "BatchNorm1d": "LayerNorm",
+    "BatchNorm2d": "LayerNorm",
+    "Conv1d": "Conv2d, with kernel_size=(1, k) on x[..., None, :]",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept every name
+
+    def __getattr__(name: str) -> object:
+        advice = f" Use {_INSTEAD[name]}." if name in _INSTEAD else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}.{advice}")

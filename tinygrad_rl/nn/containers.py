@@ -41,6 +41,8 @@ class Sequential(Module):
     )
     """
 
+    _output_name: str | None = None
+
     def __init__(self, *steps: Step | Mapping[str, Step]) -> None:
         named = steps[0] if len(steps) == 1 and isinstance(steps[0], Mapping) else None
         pairs = enumerate(steps) if named is None else named.items()
@@ -67,7 +69,7 @@ class Sequential(Module):
     def add_module(self, name: str, module: Step) -> None:
         """Add a step with a name at the end, or replace the one that has this name."""
         self._steps[name] = _checked(module)
-        if "_scope" in vars(self):
+        if self._built:
             self._name_members()
 
     def __len__(self) -> int:

@@ -22,7 +22,8 @@ class Layer(Module):
         super()._name_members()
 
     def _join(self, parent: Scope, path: str, number: int) -> bool:
-        self._take_number(number, parent)
+        if self._sum_name.layer != number or self._sum_name.scope is not parent:
+            self._take_number(number, parent)
         self._scope.name, self._scope.parent = path, parent
         return True
 
@@ -42,11 +43,10 @@ class Layer(Module):
         """Return the input as a named Tensor. Plain data and integers take ``like.dtype``."""
         if not isinstance(x, Tensor):
             return Tensor(x, False, self._input_name, dtype=like.dtype)
-        if x._data.dtype.kind != "f":
-            x = Tensor(x, name=x.name, dtype=like.dtype)
-        if x.name is None:
-            x.name = self._input_name
-        return x
+        tensor = x if x._data.dtype.kind == "f" else Tensor(x, name=x.name, dtype=like.dtype)
+        if tensor.name is None:
+            tensor.name = self._input_name
+        return tensor
 
     def _shown(self) -> Iterator[tuple[str, Any]]:
         return (pair for pair in super()._shown() if pair[0] not in dict(self._letters))

@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.core import Tensor, apply, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.arguments import floats, fraction, positions, positive, require
 from tinygrad_rl.operation import Primitive, Value
@@ -47,13 +47,19 @@ def _mismatch(loss: str, ours: tuple[int, ...], theirs: tuple[int, ...]) -> Shap
     )
 
 
-def _reduce(losses: Any, reduction: Reduction, scale: float = 1.0) -> Tensor:
+def _share(size: int, reduction: Reduction) -> float:
+    """Return how much each of so many elements counts."""
     if reduction == "mean":
-        if not losses.size:
-            raise ShapeError(f"A mean loss needs an example, and got shape {losses.shape}.")
-        scale /= losses.size
-    elif reduction not in ("sum", "none"):
+        if not size:
+            raise ShapeError("A mean loss needs an example, and got none.")
+        return 1 / size
+    if reduction not in ("sum", "none"):
         raise ArgumentError(f'reduction must be "mean", "sum" or "none", and got {reduction!r}.')
+    return 1.0
+
+
+def _reduce(losses: Any, reduction: Reduction, scale: float = 1.0) -> Tensor:
+    scale *= _share(losses.size, reduction)
     if reduction != "none" and losses.ndim:
         losses = sum_(losses)
     return losses if scale == 1 else losses * scale  # type: ignore[no-any-return]
@@ -81,19 +87,39 @@ def l1_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> T
     return _reduce(abs(y - d), reduction)
 
 
+def _huber_slope(error: Value, delta: float) -> Value:
+    return error.clip(-delta, delta)
+
+
 def _huber_value(error: Value, delta: float) -> Value:
-    slope = error.clip(-delta, delta)
+    slope = _huber_slope(error, delta)
     return slope * (error - 0.5 * slope)
 
 
-# A primitive, since every DQN update runs it: composed, it has four nodes and a slower gradient.
-_huber = Primitive(
+# Every DQN update runs this loss. Composed it has seven nodes, so a batch gets just one.
+_huber_each = Primitive(
     "huber",
     _huber_value,
-    (lambda g, y, error, delta: g * error.clip(-delta, delta),),
+    (lambda g, y, e, delta: g * _huber_slope(e, delta),),
     "elementwise",
     "huber",
 )
+_huber_total = Primitive(
+    "huber_loss",
+    lambda a, b, delta, scale: np.add.reduce(_huber_value(a - b, delta), None) * scale,
+    (
+        lambda g, y, a, b, delta, scale: g * scale * _huber_slope(a - b, delta),
+        lambda g, y, a, b, delta, scale: g * scale * _huber_slope(b - a, delta),
+    ),
+    "reduction",
+    "huber_loss",
+)
+
+
+def _huber(y: Tensor, d: Tensor, reduction: Reduction, delta: float, scale: float = 1.0) -> Tensor:
+    if reduction == "none" or y.size == 1:
+        return _reduce(_huber_each(y - d, delta=delta), reduction, scale)
+    return apply(_huber_total, (y, d), {"delta": delta, "scale": scale * _share(y.size, reduction)})
 
 
 def huber_loss(
@@ -105,7 +131,7 @@ def huber_loss(
     array([0.125, 2.5  ])
     """
     y, d = matched("huber_loss", prediction, target)
-    return _reduce(_huber(y - d, delta=positive("delta", delta)), reduction)
+    return _huber(y, d, reduction, positive("delta", delta))
 
 
 def smooth_l1_loss(
@@ -114,7 +140,7 @@ def smooth_l1_loss(
     """Return the Huber loss with delta = beta, divided by beta."""
     y, d = matched("smooth_l1_loss", prediction, target)
     beta = positive("beta", beta)
-    return _reduce(_huber(y - d, delta=beta), reduction, 1 / beta)
+    return _huber(y, d, reduction, beta, 1 / beta)
 
 
 def binary_cross_entropy_with_logits(

@@ -15,6 +15,8 @@ from tinygrad_rl.core.names import LayerName, Scope
 from tinygrad_rl.errors import ArgumentError, UnsupportedError
 from tinygrad_rl.nn.arguments import flag
 
+_CONTAINERS: Any = (list, tuple, deque, dict)
+
 
 class Buffer(Parameter):
     """A value that a module saves and restores, and that no optimizer changes."""
@@ -26,9 +28,12 @@ def _members(value: Any, path: str) -> Iterator[tuple[str, Parameter | Module]]:
     """Find the Parameters and Modules in an attribute, through lists, tuples and dicts."""
     if isinstance(value, (Parameter, Module)):
         yield path, value
-    elif isinstance(value, (list, tuple, deque, dict)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _members(item, f"{path}.{key}")
+    elif isinstance(value, _CONTAINERS):
+        is_dict = isinstance(value, dict)
+        kinds = set(map(type, value.values() if is_dict else value))  # a quick look at a long log
+        if any(issubclass(kind, (Parameter, Module, *_CONTAINERS)) for kind in kinds):
+            for key, item in value.items() if is_dict else enumerate(value):
+                yield from _members(item, f"{path}.{key}")
 
 
 class _NamesAfterInit(ABCMeta):
@@ -36,7 +41,7 @@ class _NamesAfterInit(ABCMeta):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         module = super().__call__(*args, **kwargs)
-        module._scope = Scope(cls.__name__)
+        module._built = True
         module._name_members()
         return module
 
@@ -64,6 +69,15 @@ class Module(metaclass=_NamesAfterInit):
     #: False after ``eval()``. Dropout reads it.
     training = True
     _scope: Scope
+    _built = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)  # not in __init__, which a subclass need not call
+        module._scope = Scope(cls.__name__)
+        return module
+
+    def __init__(self) -> None:
+        pass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the output. Call the module itself, not this method."""
@@ -83,7 +97,7 @@ class Module(metaclass=_NamesAfterInit):
                 f"model. Use .{name}.assign(value)."
             )
         super().__setattr__(name, value)
-        if "_scope" in self.__dict__ and value is not old and any(_members(value, name)):
+        if self._built and value is not old and any(_members(value, name)):
             self._name_members()
 
     def add_module(self, name: str, module: Module) -> None:
@@ -177,11 +191,11 @@ class Module(metaclass=_NamesAfterInit):
 
     def _join(self, parent: Scope, path: str, number: int) -> bool:
         """Become part of a network. Return whether this module takes the layer number offered."""
-        own, ancestor = self.__dict__.get("_scope"), parent
+        own, ancestor = self._scope, parent
         while ancestor is not own and ancestor.parent is not None:
             ancestor = ancestor.parent
         # An attribute may also point back at an owner, which may still be in its __init__.
-        if own is not None and ancestor is not own:
+        if self._built and ancestor is not own:
             if own.name is None or own.name == self.__dict__.get("_path"):
                 own.name = self._path = path
             own.parent = parent

@@ -23,8 +23,8 @@ class LRScheduler:
         if not isinstance(optimizer, Optimizer):
             raise ArgumentError(f"A schedule needs an optimizer, and got {optimizer!r:.60}.")
         self.optimizer, self.base_lr = optimizer, optimizer.lr
-        self._count = Setting(0.0)
-        optimizer.lr = self.at(0.0)
+        self._count = Setting(0)
+        optimizer.lr = self.at(0)
 
     def at(self, t: Value) -> Value:
         """Return the step size after t calls of ``step``."""
@@ -47,7 +47,8 @@ class LRScheduler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a ``state_dict``. If anything does not fit, nothing changes."""
         check_keys(self, state, ("steps", "base_lr"))
-        self._count.value, self.base_lr = [number(key, state[key]) for key in ("steps", "base_lr")]
+        steps, base_lr = number("steps", state["steps"]), number("base_lr", state["base_lr"])
+        self._count.value, self.base_lr = int(steps), base_lr
         self.optimizer.lr = self.at(self._count.value)
 
 
