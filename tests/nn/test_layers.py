@@ -353,6 +353,7 @@ def test_a_wrong_shape_names_the_layer_and_both_sizes(call, message):
         (lambda: nn.Conv2d(1, 1, 3, 2, "same"), "stride 1"),
         (lambda: nn.Conv2d(1, 1, (1, 2, 3)), r"\(height, width\)"),
         (lambda: nn.MaxPool2d(2, padding=2), "at most half"),
+        (lambda: nn.Softmax(np.ones(2)), "dim must be the number of an axis"),
         (lambda: nn.GELU("none"), "tanh"),
         (lambda: nn.ReLU(np.ones(2)), "inplace must be True or False"),
     ],

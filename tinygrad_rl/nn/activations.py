@@ -8,7 +8,7 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.nn.arguments import finite, flag, floats
+from tinygrad_rl.nn.arguments import axis, finite, flag, floats
 from tinygrad_rl.nn.module import Module
 from tinygrad_rl.ops.activations import leaky_relu, log_softmax, relu, sigmoid, softmax, softplus
 
@@ -169,7 +169,7 @@ class SiLU(Module):
 
 class _AlongAxis(Module):
     def __init__(self, dim: int = -1) -> None:
-        self.dim = dim
+        self.dim = axis("dim", dim)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}"

@@ -24,6 +24,13 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def axis(name: str, value: Any) -> int:
+    """Return the number of an axis, which counts from the back if it is negative."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ArgumentError(f"{name} must be the number of an axis, and got {value!r:.60}.")
+    return int(value)
+
+
 def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
     """Return a setting for the height and for the width."""
     both = tuple(value) if isinstance(value, (tuple, list)) else (value, value)

@@ -11,6 +11,7 @@ from tinygrad_rl.core import Parameter, Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.arguments import (
     Rng,
+    axis,
     flag,
     floats,
     fraction,
@@ -210,7 +211,7 @@ class Flatten(Module):
     """
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self.start_dim, self.end_dim = start_dim, end_dim
+        self.start_dim, self.end_dim = axis("start_dim", start_dim), axis("end_dim", end_dim)
 
     def forward(self, x: Any) -> Any:
         """Return the same elements with fewer axes."""

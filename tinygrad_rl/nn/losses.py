@@ -9,7 +9,7 @@ from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.arguments import floats, fraction, positions, positive, require
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.activations import log_softmax, softplus
-from tinygrad_rl.ops.elementwise import square
+from tinygrad_rl.ops.elementwise import square, subtract
 from tinygrad_rl.ops.reductions import sum_
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -65,20 +65,26 @@ def _reduce(losses: Any, reduction: Reduction, scale: float = 1.0) -> Tensor:
     return losses if scale == 1 else losses * scale  # type: ignore[no-any-return]
 
 
+def squared_error(
+    loss: str, prediction: Any, target: Any, reduction: Reduction, scale: float
+) -> Tensor:
+    """Return scale · (prediction − target)², reduced. Bad shapes are refused in a loss's name."""
+    error = apply(subtract, matched(loss, prediction, target))
+    return _reduce(apply(square, (error,)), reduction, scale)
+
+
 def half_sse_loss(prediction: Any, target: Any, *, reduction: Reduction = "sum") -> Tensor:
     """Return E = ½ Σ (target − prediction)², whose gradient is the delta rule.
 
     >>> round(half_sse_loss([0.4], [1.0]).item(), 9)
     0.18
     """
-    y, d = matched("half_sse_loss", prediction, target)
-    return _reduce(square(y - d), reduction, 0.5)
+    return squared_error("half_sse_loss", prediction, target, reduction, 0.5)
 
 
 def mse_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> Tensor:
     """Return the mean of (prediction − target)²."""
-    y, d = matched("mse_loss", prediction, target)
-    return _reduce(square(y - d), reduction)
+    return squared_error("mse_loss", prediction, target, reduction, 1.0)
 
 
 def l1_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> Tensor:
