@@ -19,7 +19,8 @@ Y = np.sin(X[:, :1])
 def compiled(monkeypatch):
     """Make 100 steps worth compiling, and list the steps that fit gives to jit."""
     steps, jit = [], compiler.jit
-    monkeypatch.setattr(stepping, "STEPS_WORTH_COMPILING", 100)
+    monkeypatch.setattr(stepping, "COMPILING_COST", 0)
+    monkeypatch.setattr(stepping, "COMPILING_COST_PER_NODE", 100)
     monkeypatch.setattr(compiler, "jit", lambda f: steps.append(jit(f)) or steps[-1])
     return steps
 

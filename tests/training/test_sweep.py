@@ -168,3 +168,16 @@ def test_runs_group_and_print():
 def test_bad_input_is_refused_before_anything_runs(grid, settings, message):
     with pytest.raises(tg.ArgumentError, match=message):
         tg.sweep(lambda lr: lr, grid, **settings)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="workers watch their parent only on POSIX")
+def test_workers_end_when_the_sweep_is_killed():
+    code = (
+        "import time, tinygrad_rl as tg;"
+        "tg.sweep(lambda: (print('running', flush=True), time.sleep(60)), {})"
+    )
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", code], **streams) as parent:
+        assert parent.stdout.readline() == b"running\n"
+        parent.kill()
+        assert parent.communicate(timeout=30)[0] == b""  # the pipe closes with its last writer

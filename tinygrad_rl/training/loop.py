@@ -118,8 +118,9 @@ class Loop:
             return 1
         if self.target_loss is not None and not self.stepper.has_compiled(self.dealer.size):
             return 1  # compiled steps are so quick that it pays to overshoot and go back
-        numbers = self.stepper.graph_sizes.get(self.dealer.size, _STRETCH_NUMBERS)
-        steps = min(_STRETCH_STEPS, _STRETCH_NUMBERS // max(numbers, self.dealer.size))
+        if (graph := self.stepper.graph_sizes.get(self.dealer.size)) is None:
+            return 1
+        steps = min(_STRETCH_STEPS, _STRETCH_NUMBERS // max(graph.numbers, self.dealer.size))
         return max(1, min(steps // len(self.shares), self.epochs - self.history.epochs))
 
     def _train(self, epochs: int) -> None:

@@ -4,7 +4,7 @@ import importlib.util
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +16,23 @@ from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.training.evaluation import Measure, Model, one_number
 from tinygrad_rl.training.examples import Batches, Examples
 
-#: Compiling costs about as much as this many eager steps of a small network.
-STEPS_WORTH_COMPILING = 2500
-#: For each so many numbers in its graph, compiled code saves as much again on a step.
-_NUMBERS_PER_SAVING = 25_000
+# Measured costs, in units of what one node of a graph costs in an eager step.
+COMPILING_COST = 30_000
+COMPILING_COST_PER_NODE = 500
+_SAVING_PER_NUMBER = 1 / 1300
 #: One trace for each batch size, and one to spare. A callback that causes more would never stop.
 _MOST_TRACES = 3
 #: With fewer batches than this, a call for each is quicker than one scan.
 _FEWEST_TO_SCAN = 16
 #: Batches are gathered this many bytes at a time, so that they are still in the cache when used.
 _GATHERED_BYTES = 1 << 19
+
+
+class GraphSize(NamedTuple):
+    """How many nodes the graph of a step has, and how many numbers they hold."""
+
+    nodes: int
+    numbers: int
 
 
 class Stepper:
@@ -57,8 +64,8 @@ class Stepper:
         self._compiled: Any = None
         #: By batch size: the steps that are sure to be taken, and those that have been.
         self._certain, self._taken = certain_steps, Counter[int]()
-        #: By batch size: how many numbers the graph of a step holds.
-        self.graph_sizes: dict[int, int] = {}
+        #: By batch size, once a step has been taken.
+        self.graph_sizes: dict[int, GraphSize] = {}
         self._compiled_sizes: set[int] = set()
         self._example_bytes = max(1, (data.x.nbytes + data.y.nbytes) // len(data))
 
@@ -87,7 +94,8 @@ class Stepper:
         size = xs.shape[1]
         if size not in self.graph_sizes:  # the first step is eager, and so reports bad input well
             loss = self._learn(xs[0], ys[0])
-            self.graph_sizes[size] = sum(node.size for node in nodes_of(loss))
+            nodes = nodes_of(loss)
+            self.graph_sizes[size] = GraphSize(len(nodes), sum(node.size for node in nodes))
             return [loss.item()]
         if not self.has_compiled(size) and self._is_worth_compiling(size):
             self._compile(xs, ys)
@@ -123,7 +131,9 @@ class Stepper:
             return self._jit
         # A run that may stop early is expected to go on for as long again as it has lasted.
         steps = max(self._certain[size], 2 * self._taken[size])
-        return steps * (1 + self.graph_sizes[size] / _NUMBERS_PER_SAVING) >= STEPS_WORTH_COMPILING
+        nodes, numbers = self.graph_sizes[size]
+        saving = steps * (nodes + _SAVING_PER_NUMBER * numbers)
+        return saving >= COMPILING_COST + COMPILING_COST_PER_NODE * nodes
 
     def _compile(self, xs: NDArray[Any], ys: NDArray[Any]) -> None:
         """Compile the step for batches like these. Unless the user insists, give up quietly."""

@@ -4,6 +4,8 @@ A job and its outcome travel as cloudpickle bytes. So lambdas and a notebook's f
 any executor, and each run starts from its own copy of whatever the function refers to.
 """
 
+import os
+import threading
 import time
 import traceback
 from collections.abc import Generator, Mapping, Sequence
@@ -83,6 +85,18 @@ def on_executor(jobs: Sequence[Job], executor: Executor) -> Finished:
             future.cancel()
 
 
+def _end_with(parent: int) -> None:
+    """Make a worker stop if its parent is killed, as when a notebook restarts."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if os.name == "posix":  # elsewhere, an orphan keeps its parent's number
+        threading.Thread(target=watch, daemon=True).start()
+
+
 def in_local_processes(jobs: Sequence[Job], workers: int | None) -> Finished:
     """Do the jobs in fresh processes, by default one for each core.
 
@@ -98,7 +112,10 @@ def in_local_processes(jobs: Sequence[Job], workers: int | None) -> Finished:
     def start_next(pool: Any = None) -> None:
         if waiting:
             if pool is None:
-                pools.append(pool := loky.ProcessPoolExecutor(1, env=_ONE_THREAD))
+                pool = loky.ProcessPoolExecutor(
+                    1, env=_ONE_THREAD, initializer=_end_with, initargs=(os.getpid(),)
+                )
+                pools.append(pool)
             position, job = waiting.pop()
             running[pool.submit(_perform, *job)] = position, pool
 

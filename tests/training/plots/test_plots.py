@@ -54,6 +54,8 @@ def test_smoothing_looks_only_backwards_and_draws_on_the_given_axes():
     _, ax = pyplot.subplots()
     assert plots.learning_curves([0, 2, 4, 10], smooth=2, ax=ax) is ax
     assert ax.lines[0].get_ydata().tolist() == [0, 1, 3, 7]
+    wide = plots.learning_curves([3e30, 0, 0, 3, 6, 9, 0], smooth=3).lines[0].get_ydata()
+    assert wide.tolist() == [3e30, 1.5e30, 3e30 / 3, 1, 3, 6, 5]
 
 
 def test_labels_are_shown_letter_for_letter():

@@ -90,8 +90,12 @@ def _smoothed(run: Any, window: int) -> Array:
     if values.ndim != 1 or not values.size:
         raise ShapeError(f"A curve needs one row of numbers, and got shape {values.shape}.")
     window = min(window, len(values))
-    sums = np.convolve(values, np.ones(window))[: len(values)]
-    return sums / np.minimum(np.arange(1, len(values) + 1), window)
+    # A window is the end of one block and the start of the next. Subtracting running totals
+    # would drown the small losses of late epochs in the large early ones.
+    blocks = np.pad(values, (0, -len(values) % window)).reshape(-1, window)
+    sums: Array = blocks.cumsum(axis=1)
+    sums[1:, :-1] += blocks[:-1, :0:-1].cumsum(axis=1)[:, ::-1]
+    return sums.ravel()[: len(values)] / np.minimum(np.arange(1, len(values) + 1), window)
 
 
 def _on_one_axis(runs: list[Array], x: Any) -> tuple[Array, np.ma.MaskedArray[Any, Any]]:
