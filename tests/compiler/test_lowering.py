@@ -78,7 +78,11 @@ def test_python_numbers_stay_weak():
         arrays = x * rate, x + n, x * (1 - flag), x * (rate > 0), x * np.exp(rate), x * abs(rate)
         return arrays, rate * n, n // 2, n % 2, -n, n**2, flag + flag, tg.Tensor(rate) * x, n / 2
 
-    check(step, normal(3, dtype=np.float32), 0.1, 7, True)
+    def more(x, rate, n, flag):
+        return x * +rate, x * (9 // n), 9 % n, round(rate * 17), x * (1.0 - (flag & (n > 9))), 1 | n
+
+    for function in (step, more):
+        check(function, normal(3, dtype=np.float32), 0.1, 7, True)
 
 
 @pytest.mark.usefixtures("any_vectors")

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import numbers
 import operator
 import random
 import sys
@@ -113,6 +114,21 @@ def test_gradients_accumulate_across_calls_and_can_be_edited_between():
     both_ways(scenario)
 
 
+def test_gradients_can_be_edited_inside_the_step():
+    def scenario(learner, wrap):
+        first, second = learner.opt.params[:2]
+
+        def clip():
+            first.grad *= 0.5
+            np.clip(second.grad, -0.01, 0.01, out=second.grad)
+
+        wrap(lambda: (learner.accumulate(X, Y), clip(), learner.update()))()
+        learner.accumulate(X, Y)
+        wrap(clip)()
+
+    both_ways(scenario)
+
+
 def test_freezing_a_weight_takes_effect():
     def scenario(learner, wrap):
         step = wrap(learner.train)
@@ -184,6 +200,16 @@ def test_python_numbers_are_inputs():
         step(ONES, *numbers)[0] for numbers in [(0.5, 2, False), (3.0, 4, False), (1.0, 1, True)]
     ]
     assert (results, step.traces) == ([1, 12, 0], 1)
+
+
+def test_isinstance_answers_as_it_does_eagerly():
+    def kinds(x):
+        classes = np.ndarray, float, int, np.floating, numbers.Real, tg.Tensor
+        return [isinstance(x, kind) for kind in classes], np.isscalar(x)
+
+    step = tg.jit(kinds)
+    for x in (ONES, 1.0, 1, np.float32(1), tg.Tensor(1.0)):
+        assert step(x) == kinds(x)
 
 
 def test_a_global(monkeypatch):
@@ -393,6 +419,9 @@ def keep_a_result(world):
         lambda world: world.rng.random(),
         lambda world: np.random.rand(),  # noqa: NPY002
         lambda world: random.random() < 2,
+        lambda world, draw=random.random: draw() < 2,
+        lambda world, draw=np.random.rand: draw() < 2,
+        lambda world: np.random.randint(2) < 2,  # noqa: NPY002
         lambda world: np.random.default_rng().random(),
         lambda world: next(world.counter),
         lambda world: time.perf_counter_ns(),
@@ -454,11 +483,17 @@ def edit_behind_a_view(x):
     return view
 
 
+def edit_a_tensors_data(x):
+    (tg.Tensor(x) * 2).data[0] = 1
+
+
 def fill_a_plain_array(x):
     np.zeros(2)[0] = x[0]
 
 
-@pytest.mark.parametrize("function", [add_in_place, set_an_item, edit_behind_a_view])
+@pytest.mark.parametrize(
+    "function", [add_in_place, set_an_item, edit_behind_a_view, edit_a_tensors_data]
+)
 def test_an_edit_that_others_could_see_is_refused(function):
     with pytest.raises(tg.TraceError, match="in place"):
         tg.jit(function)(np.ones(2))

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import pickle
 import queue
+import random
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -148,6 +149,7 @@ def test_other_threads_run_eagerly_as_usual_while_a_step_is_traced():
     w, results = tg.Parameter([1.0, 2.0]), queue.SimpleQueue()
 
     def eagerly():
+        random.random()
         results.put((w[[1, 1]].sum().item(), nn.Dropout(rng=0)(w).data.tolist()))
 
     def run_beside(x):

@@ -61,7 +61,8 @@ class Node:
 
     def run(self, value_of: Callable[[Node], Value]) -> Value:
         """Compute the value with NumPy."""
-        return self._result(*replaced((self.args, self.kwargs), Node, value_of))
+        args, kwargs = replaced((self.args, self.kwargs), Node, value_of)
+        return self.checked(*args, **kwargs)
 
     def bound(self, arrays: Mapping[Node, Any], out: Any) -> Callable[[], None]:
         """Return the function that computes the value from some arrays into another."""
@@ -73,11 +74,12 @@ class Node:
             return arrays[source].item() if source.type.weak else arrays[source][()]
 
         def call() -> None:
-            out[...] = self._result(*fixed) if fixed else self.run(value_of)
+            out[...] = self.checked(*fixed[0], **fixed[1]) if fixed else self.run(value_of)
 
         return call
 
-    def _result(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Value:
+    def checked(self, /, *args: Any, **kwargs: Any) -> Value:
+        """Call the function, and refuse a result of another type than the trace had."""
         function: Any = self.function
         result = (function.forward if isinstance(function, Primitive) else function)(
             *args, **kwargs

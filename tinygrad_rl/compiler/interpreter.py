@@ -9,7 +9,7 @@ from tinygrad_rl.compiler.graph import Node
 from tinygrad_rl.compiler.script import MISS, Script
 from tinygrad_rl.compiler.state import Slot
 from tinygrad_rl.compiler.tracing import Trace, kind_of
-from tinygrad_rl.operation import Value
+from tinygrad_rl.operation import PRIMITIVES, Value
 
 
 def _own(value: Value) -> Value:
@@ -22,24 +22,47 @@ def _commit(writes: list[tuple[Slot, Value]]) -> None:
         slot.set(value)
 
 
+def _written_out(trace: Trace, given: list[Node], wanted: list[Node]) -> tuple[str, dict[str, Any]]:
+    """Return the source of ``step``, with a line for each call, and the objects that it names."""
+    names = {node: f"t{k}" for k, node in enumerate(trace.nodes)}
+    objects: dict[str, Any] = {}
+
+    def text(value: Any, stem: str = "constant") -> str:
+        if isinstance(value, Node):
+            return names[value]
+        if type(value) in (tuple, list) and value:
+            items = "".join(f"{text(item)}, " for item in value).rstrip()
+            return f"({items})" if type(value) is tuple else f"[{items}]"
+        name = f"{stem}_{len(objects)}"
+        objects[name] = value
+        return name
+
+    lines = [f"def step({', '.join(map(text, given))}):"]
+    for node in trace.nodes:
+        function: Any = node.function
+        if function is None:
+            continue
+        # Built-in primitives give the same type on every call. Other functions have to be checked.
+        is_fixed = PRIMITIVES.get(node.name) is function and not node.type.weak
+        forward = function.forward if is_fixed else node.checked
+        args = [*map(text, node.args), *[f"{key}={text(x)}" for key, x in node.kwargs.items()]]
+        stem = node.name if node.name.isidentifier() else "call"
+        lines.append(f"    {names[node]} = {text(forward, stem)}({', '.join(args)})  # {node.type}")
+    return "\n".join([*lines, f"    return [{', '.join(map(text, wanted))}]\n"]), objects
+
+
 class Interpreter:
     """Runs a trace as it is."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._calls = [node for node in trace.nodes if node.function is not None]
-
-    @property
-    def source(self) -> str:
-        """The calls, one a line."""
-        names = {node: f"t{k}" for k, node in enumerate(self._trace.nodes)}
-        lines = []
-        for node, name in names.items():
-            call = f"{node.name}({', '.join(names[source] for source in node.sources())})"
-            lines.append(
-                f"{name} = {call if node.function else 'given()'}  # {node.type}, {node.label!r}"
-            )
-        return "\n".join(lines) + "\n"
+        self._read = [(slot, x) for slot, x in trace.reads if isinstance(x, Node)]
+        given = [*trace.arguments, *[node for _, node in self._read]]
+        wanted = [x for _, x in trace.writes if isinstance(x, Node)]
+        #: The generated code.
+        self.source, objects = _written_out(trace, given, wanted + [x.node for x in trace.results])
+        exec(compile(self.source, "<jit step>", "exec"), objects)
+        self._step = objects.pop("step")
 
     def fits_state(self) -> bool:
         """Tell whether the slots that the program reads hold the kinds that it was traced for."""
@@ -49,18 +72,14 @@ class Interpreter:
     def _run(self, inputs: Sequence[Value]) -> Any:
         if not self.fits_state():
             return MISS
-        trace = self._trace
-        values = dict(zip(trace.arguments, inputs, strict=True))
-        values |= {node: slot.get() for slot, node in trace.reads if isinstance(node, Node)}
-        for node in self._calls:
-            values[node] = node.run(values.__getitem__)
-        writes = [(s, _own(values[x]) if isinstance(x, Node) else x) for s, x in trace.writes]
+        values = map(_own, self._step(*inputs, *[slot.get() for slot, _ in self._read]))
+        writes = [(s, next(values) if isinstance(x, Node) else x) for s, x in self._trace.writes]
         try:
             _commit(writes)
         except KeyboardInterrupt:
             _commit(writes)  # all of a step, or none
             raise
-        return [_own(values[result.node]) for result in trace.results]
+        return list(values)
 
     def write_call(self, script: Script, inputs: list[str]) -> tuple[list[str], list[str]]:
         """Return the lines of one call, and an expression for each result."""

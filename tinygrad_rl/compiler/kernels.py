@@ -217,6 +217,8 @@ def _write_check(code: Code, op: Op, fault: Buffer) -> None:
     code.add("return True")
     code.close()
     code.add(f"{_element(nest, whole(op))} = where(index < 0, index + {length}, index)")
+    code.close(len(nest.loops))
+    code.add("return False")
 
 
 def _write_assemble(code: Code, op: Op) -> None:

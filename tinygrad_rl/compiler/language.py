@@ -37,7 +37,7 @@ def across(combine: Callable[[Number, Number], Number], total: Number) -> Number
 
 def where(condition: Number, a: Number, b: Number) -> Number:
     """Return a if the condition holds, and else b."""
-    return np.where(condition, a, b).flat[0]
+    return np.result_type(a, b).type(a if condition else b)
 
 
 def multiply_add(a: Number, b: Number, c: Number) -> Number:

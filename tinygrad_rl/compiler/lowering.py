@@ -40,6 +40,7 @@ _OPERATORS: dict[Any, str] = {
     operator.floordiv: "floor_divide",
     operator.mod: "remainder",
 }
+_OPERATORS |= {getattr(operator, f"__{x}__"): f"bitwise_{x}" for x in ("and", "or", "xor")}
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _REDUCTIONS |= {"any": "maximum", "all": "minimum"}
 

@@ -152,10 +152,10 @@ class Native:
                     after.append(f"result_{k} = {name(holder.data if weak else holder)}[()]")
         if self._lent:
             inside.append(f"{name(self._take_back_gradients)}()")
-        listed = ", ".join(ports)
+        enter, listed = name(self._once), ", ".join(ports)
         inside += [
-            f"status = {name(self._once)}({listed})",
-            f"if status and not {name(self._recover)}(status, {name(self._once)}, {listed}): return MISS",
+            f"status = {enter}({listed})",
+            f"if status and not {name(self._recover)}(status, {enter}, {listed}): return MISS",
         ]
         return [
             *before,

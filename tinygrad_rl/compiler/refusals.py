@@ -30,6 +30,14 @@ def users_line() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
+def is_user_asking() -> bool:
+    """Tell whether our caller was called by the user's code, perhaps through a type test."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name in ("__instancecheck__", "isscalar"):
+        frame = frame.f_back
+    return frame is not None and not frame.f_code.co_filename.startswith((PACKAGE, *LIBRARIES))
+
+
 def warn(message: str) -> None:
     """Give a warning at the user's line."""
     warnings.warn(message, stacklevel=_users_frame()[1] + 1)

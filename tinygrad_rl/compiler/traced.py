@@ -59,14 +59,15 @@ _SORTING = {np.sort, np.partition, np.median}
 _EDITING = {np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
 
 
-def _python_operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+def _python_operator(name: str, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """Return an operator under which Python numbers stay Python numbers, as they do eagerly."""
     usual = getattr(ArrayInterface, f"__{name}__")
+    reflected = function is None and name.startswith("r")
+    on_numbers = function or getattr(operator, f"__{name[reflected:]}__")
 
     def method(self: Traced, *other: Any) -> Any:
         if all(map(_is_weak, (self, *other))):
-            operands = (*other, self) if reflected else (self, *other)
-            return record(getattr(operator, f"__{name}__"), operands)
+            return record(on_numbers, (*other, self) if reflected else (self, *other))
         return usual(self, *other)
 
     return method
@@ -187,10 +188,16 @@ class Traced(ArrayInterface):
         """Return nested lists of traced Python numbers."""
         return [row.tolist() for row in self] if self.ndim else self.item()
 
-    __lt__, __le__, __gt__, __ge__, __eq__, __ne__, __invert__ = map(
-        _python_operator, ("lt", "le", "gt", "ge", "eq", "ne", "invert")
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__, __invert__, __pos__ = map(
+        _python_operator, ("lt", "le", "gt", "ge", "eq", "ne", "invert", "pos")
     )
-    __floordiv__, __mod__ = map(_python_operator, ("floordiv", "mod"))
+    __floordiv__, __mod__, __and__, __or__, __xor__ = map(
+        _python_operator, ("floordiv", "mod", "and", "or", "xor")
+    )
+    __rfloordiv__, __rmod__, __rand__, __ror__, __rxor__ = map(
+        _python_operator, ("rfloordiv", "rmod", "rand", "ror", "rxor")
+    )
+    __abs__, __round__ = _python_operator("abs", abs), _python_operator("round", round)
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__, __ifloordiv__, __imod__ = map(
         _in_place, ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod")
     )
@@ -199,8 +206,10 @@ class Traced(ArrayInterface):
     def __hash__(self) -> NoReturn:
         raise refusals.conversion("a key of a dict or set")
 
-    def __abs__(self) -> Any:
-        return record(abs, (self,)) if self.node.type.weak else super().__abs__()
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Make ``isinstance`` in the user's code answer as it does eagerly."""
+        return type(self.sample) if refusals.is_user_asking() else Traced
 
     def __bool__(self) -> NoReturn:
         raise refusals.branch()

@@ -107,7 +107,7 @@ class _Tracer:
             value = content = slot.get()
             if isinstance(slot.kind(), Type):
                 value = new_input(value, state.label_of(slot))
-                content = value.node
+                content, value.editable = value.node, slot.name == "_grad"
             self.values[slot.key] = value
             self.trace.reads.append((slot, content))
         return self.values[slot.key]
@@ -120,10 +120,13 @@ class _Tracer:
             value = bool(value)
         elif value is not None:
             value = lifted(value)
-            value = Traced(node_of(value), value.sample)
+            value = Traced(node_of(value), value.sample, editable=slot.name == "_grad")
         self.values[slot.key], self.written[slot.key] = value, slot
 
     def writes(self) -> list[tuple[Slot, Content]]:
+        for slot, found in self.trace.reads:
+            if isinstance(found, Node) and getattr(self.values[slot.key], "node", 0) is not found:
+                self.written[slot.key] = slot  # also by an edit in place, as in p.grad[0] = 0
         values = {key: self.values[key] for key in self.written}
         return [
             (self.written[key], value.node if isinstance(value, Traced) else value)
@@ -137,11 +140,12 @@ class _Tracer:
             outside = isinstance(x, Tensor) and x.order < self.first_order
             if outside and not isinstance(x, Parameter) and x.requires_grad and RECORDING.get():
                 raise refusals.outside_graph()
-        if op in _built_in() and ((op.kind == "elementwise" and op.name in BASIC) or op in _AS_IS):
-            return apply(op, operands, params)
-        result = apply(_dispatching(op), operands, params)
-        if result.op is not None:
+        is_basic = op in _built_in() and op.kind == "elementwise" and op.name in BASIC
+        result = apply(op if is_basic or op in _AS_IS else _dispatching(op), operands, params)
+        if result.op is not None and result.op is not op:
             result.op = op if op.kind == "move" else _with_fallback(op)
+        if isinstance(result._data, Traced):
+            result._data.editable = False
         return result
 
 

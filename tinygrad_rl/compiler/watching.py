@@ -104,6 +104,8 @@ def items_of(value: Any, contents: Any) -> Iterable[Any]:
         return value.func, value.args, value.keywords
     if isinstance(value, types.MethodType):
         return value.__self__, value.__func__
+    if isinstance(value, types.BuiltinMethodType):  # as in: from random import random
+        return (value.__self__,)
     if isinstance(value, weakref.ref):
         return (value(),)
     if isinstance(value, property):
@@ -198,7 +200,7 @@ class Watcher:
         #: Attributes that were read from the result of a call or a subscript: of any object, then.
         self.loose: set[Link] = set()
         #: The objects that the step can reach with no link: its own arguments, and globals.
-        self.roots = [*roots, np.random.mtrand._rand, random.random.__self__]  # type: ignore[attr-defined]
+        self.roots = list(roots)
         self._used: list[Seen] = []
         for root in self.roots:
             self._use(root)
@@ -257,6 +259,7 @@ class Watcher:
     def _read_chain(self, value: Any, links: list[Link]) -> Any:
         for position, link in enumerate(links):
             if is_fixed(value):
+                self._use_library(value, links[position:])
                 break
             if link.how == "item" and not isinstance(value, dict):
                 self._read_anywhere(links[position:])
@@ -272,6 +275,15 @@ class Watcher:
                 break
         self._use(value)
         return value
+
+    def _use_library(self, module: Any, links: list[Link]) -> None:
+        """All that can change behind a library's function is a generator, as in np.random.rand."""
+        for link in links:
+            if isinstance(module, types.ModuleType):
+                module = getattr(module, str(link.key), None)
+        if isinstance(generator := getattr(module, "__self__", None), GENERATORS):
+            self.roots.append(generator)
+            self._use(generator)
 
     def _read(self, owner: Any, link: Link) -> Any:
         if isinstance(owner, (Operand, Setting)) and link.key not in attributes_of(owner):
