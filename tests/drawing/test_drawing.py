@@ -152,6 +152,8 @@ def test_unfolding_too_much_is_refused_with_the_way_to_narrow_it(q):
         y = y + x
     with pytest.raises(tg.LimitError, match=r"1,001 nodes.*1,000.*Lower max_nodes"):
         tg.draw(y, max_nodes=10**6)
+    with pytest.raises(tg.LimitError, match="once for each column"):
+        tg.draw(y.inputs[0], max_nodes=1000)
     wide = nn.MLP([4, 400, 400, 1], rng=0)(np.ones(4))[0]
     with pytest.raises(tg.LimitError, match=r"arrows.*10,000.*Lower max_neurons"):
         tg.draw(wide, "neurons", max_neurons=400)

@@ -15,6 +15,7 @@ import numpy as np
 from tinygrad_rl.drawing.dot import sizing_graph
 from tinygrad_rl.drawing.picture import Arrow, Card, Picture, Point, bezier
 from tinygrad_rl.drawing.render import measure
+from tinygrad_rl.drawing.view import MOST_ARROWS, refuse_past
 
 _LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 11.0, 8.0
 _MOST_LABELS = 9  # between two columns
@@ -72,6 +73,8 @@ class _Layout:
         for arrow in picture.arrows:
             for k in range(self.column_of[arrow.tail], self.column_of[arrow.head]):
                 self.crossing[k + 1].append(arrow)
+        passes = sum(map(len, self.crossing.values()))
+        refuse_past(MOST_ARROWS, passes, "arrows, counted once for each column", "max_layers")
         self.labelled = {k: self._worth_labels(k) for k in range(len(columns))}
         labelled = [arrow for arrows in self.labelled.values() for arrow in arrows]
         self.sizes = measure(sizing_graph(picture, labelled).source)

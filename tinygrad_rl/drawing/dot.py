@@ -197,6 +197,8 @@ def graph_of(picture: Picture) -> graphviz.Digraph:
             graph.node("title", _title(picture.title), id="title", shape="plain", pos=where)
     else:
         graph.attr(rankdir="LR")
+        if picture.tangled:
+            graph.attr(splines="line", nslimit="0.2", mclimit="0.2", outputorder="edgesfirst")
         if picture.title:  # a graph has one label, so the title belongs to an unseen frame
             cards.name = "cluster_cards"
             cards.attr(label=_title(picture.title), labelloc="t", peripheries="0", id="title")

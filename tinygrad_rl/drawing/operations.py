@@ -1,5 +1,6 @@
 """The operations view: a card for each node, or for each fold of a large graph."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,7 @@ from tinygrad_rl.drawing.wrapping import wrap
 from tinygrad_rl.drawing.writing import counted, factor, is_listed, product, summary, write
 
 _MOST_KEPT_FINDINGS = 4
+_MOST_BENDS = 800
 
 
 def _rows(role: Role, symbol: str, array: Any) -> list[Line]:
@@ -124,13 +126,25 @@ class OperationsView(View):
                 for source in sources_of(node):
                     if (tail := self._card_of[source]) is not head:
                         links[tail, head] = source
-        refuse_past(MOST_ARROWS, len(links), "arrows", "max_nodes")
+        self._check_size(list(links))
         for (tail, head), source in links.items():
             arrow = self.picture.arrow(tail, head)
             arrow.stopped = source.stopped is not None
             node = self._groups[head].nodes[-1]
             if "fold" not in (tail.kind, head.kind) and source.requires_grad:
                 self._label_slope(arrow, source, node)
+
+    def _check_size(self, links: Sequence[tuple[Card, Card]]) -> None:
+        """Layout takes time for each column that an arrow passes. Links come oldest head first."""
+        column: Counter[Card] = Counter()
+        for tail, head in links:
+            column[head] = max(column[head], column[tail] + 1)
+        first_read: dict[Card, int] = {}
+        for tail, head in links:
+            first_read[tail] = min(first_read.get(tail, column[head]), column[head])
+        passes = sum(column[head] - (column[tail] or first_read[tail] - 1) for tail, head in links)
+        refuse_past(MOST_ARROWS, passes, "arrows, counted once for each column", "max_nodes")
+        self.picture.tangled = passes - len(links) > _MOST_BENDS
 
     def _label_slope(self, arrow: Arrow, source: Tensor, node: Tensor) -> None:
         if source.size == node.size == 1:

@@ -108,6 +108,8 @@ class Picture:
     #: What the colours stand for: "Gradient of Q".
     coloured_by: str = ""
     notes: list[Line] = field(default_factory=list)
+    #: So many arrows pass so many columns that dot would take minutes to bend them all.
+    tangled: bool = False
 
     def card(self, lines: list[Line], kind: CardKind = "computed") -> Card:
         """Add a card."""

@@ -38,7 +38,7 @@ class _Strip:
 
     @classmethod
     def of(cls, picture: Picture) -> "_Strip":
-        bare = Picture(picture.cards, picture.arrows)
+        bare = Picture(picture.cards, picture.arrows, tangled=picture.tangled)
         layout = json.loads(render(graph_of(bare).source, "json0"))
         found: dict[str, Any] = {
             x.get("id"): x for x in layout["objects"] + layout.get("edges", [])
@@ -77,6 +77,7 @@ def wrap(picture: Picture) -> None:
     cuts = strip.cuts()
     if len(cuts) == 2:
         return
+    met = [strip.crossing(x) for x in cuts[1:]]  # at the end of each row
     curves = [_sampled(spline) for spline in strip.splines]
     corners = [strip.centres + sign * strip.halves for sign in (-1, 1)]
     ink = np.vstack(
@@ -85,11 +86,11 @@ def wrap(picture: Picture) -> None:
 
     # Each row's shift from the strip to the page, and the height of the channel below it.
     shifts, channels, top = [], [], 0.0
-    for start, end in itertools.pairwise(cuts):
+    for (start, end), arrows in zip(itertools.pairwise(cuts), met, strict=True):
         inked = ink[(start <= ink[:, 0]) & (ink[:, 0] <= end), 1]
         shifts.append(np.array([-start, top - inked.max()]))
         channels.append(top - np.ptp(inked) - _MARGIN)
-        top = channels[-1] - _MARGIN - _LANE * (len(strip.crossing(end)) - 1)
+        top = channels[-1] - _MARGIN - _LANE * (len(arrows) - 1)
 
     def placed(point: Points) -> Point:
         x, y = point + shifts[int(np.searchsorted(cuts[1:-1], point[0]))]
@@ -100,14 +101,14 @@ def wrap(picture: Picture) -> None:
     for k, arrow in enumerate(picture.arrows):
         label, spline, curve = strip.labels[k], strip.splines[k], curves[k]
         arrow.label_position = None if label is None else placed(label)
-        rows = [row for row, x in enumerate(cuts[1:-1]) if k in strip.crossing(x)]
+        rows = [row for row, arrows in enumerate(met[:-1]) if k in arrows]
         if not rows:
             arrow.route = list(map(placed, spline))
             continue
         line = [placed(point) for point in curve if point[0] < cuts[rows[0] + 1]]
         for row in rows:
             cut = cuts[row + 1]
-            heights = {n: np.interp(cut, *curves[n].T) for n in strip.crossing(cut)}
+            heights = {n: np.interp(cut, *curves[n].T) for n in met[row]}
             lane = sorted(heights, key=heights.__getitem__).index(k)  # the lowest turns first
             right = cut + shifts[row][0] + _CORNER + _LANE * lane
             left, level = -_CORNER - _LANE * (len(heights) - lane), channels[row] - _LANE * lane
