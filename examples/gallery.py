@@ -143,23 +143,22 @@ def rebuild(folder):
         shrink(drawing.save(Path(folder, file_of(picture))))
 
 
-def photograph_stepper(folder):
-    """Save the stepper page and, if there is a Chromium, a screenshot of its backward pass."""
-    page = reference_neurons().save(Path(folder, "reference-stepper.html").absolute())
+def photograph_stepper(path):
+    """Take a screenshot of the stepper's last step, if there is a Chromium."""
     if not (chromium := shutil.which("chromium")):
-        print("There is no chromium on PATH, so stepper.png stays as it is.")
+        print(f"There is no chromium on PATH, so {path} stays as it is.")
         return
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=chromium).new_page(device_scale_factor=1.5)
-        tab.goto(page.as_uri())
+        tab.set_content(reference_neurons().html())
         tab.keyboard.press("End")
-        tab.screenshot(path=page.with_name("stepper.png"))
-    shrink(page.with_name("stepper.png"))
+        tab.screenshot(path=path)
+    shrink(path)
 
 
 if __name__ == "__main__":
     destination = sys.argv[1] if len(sys.argv) > 1 else IMAGES
     rebuild(destination)
-    photograph_stepper(destination)
+    photograph_stepper(Path(destination, "stepper.png"))
