@@ -23,17 +23,14 @@ def main(epochs=4000):
         net = nn.MLP([1, hidden, 1], "tanh", init=1.0, rng=0)
         opt = optim.Adam(net.parameters(), lr=0.02)
         history = tg.fit(net, x, y, opt, nn.mse_loss, epochs=epochs, validation=unseen)
-        seen, held_out = history.loss[-1], history.validation_loss
-        print(
-            f"1-{hidden}-1: training error {seen:.3f}, validation error {held_out[-1]:.3f}"
-            f" (lowest {min(held_out):.3f}, in epoch {history.best_epoch})"
-        )
+        seen, held_out = history.loss[-1], history.validation_loss[-1]
+        print(f"1-{hidden}-1: training error {seen:.3f}, validation error {held_out:.3f}")
         fits.plot(unseen[0], net(unseen[0]).data, label=f"1-{hidden}-1")
 
     fits.set(xlabel="x", ylabel="y", title="What each network learned")
     fits.legend()
-    tg.plots.learning_curves(history, log=False, ax=curves).set_title(f"1-{hidden}-1")
-    curves.set(xscale="log", ylim=(0, 0.4))
+    tg.plots.learning_curves(history, smooth=50, log=False, ax=curves).set_title(f"1-{hidden}-1")
+    curves.set_ylim(0, 0.25)
     figure.savefig("overfitting.png")
 
 

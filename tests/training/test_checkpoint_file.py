@@ -193,6 +193,18 @@ def test_a_failed_write_leaves_the_earlier_file_and_no_litter(path, monkeypatch)
     assert list(path.parent.iterdir()) == [path]
 
 
+@posix_only
+def test_a_save_by_another_process_during_a_read_is_not_taken_for_damage(path, monkeypatch):
+    def save_then_open(*args, **settings):
+        monkeypatch.undo()
+        write_checkpoint(path, {"new": np.ones(5)}, kind="test")
+        return safetensors.safe_open(*args, **settings)
+
+    write_checkpoint(path, {"old": np.zeros(2)}, kind="test")
+    monkeypatch.setattr(safetensors, "safe_open", save_then_open)
+    assert_alike(read_checkpoint(path, kind="test").state, {"new": np.ones(5)})
+
+
 SAVER = """
 import itertools, sys, numpy as np, tinygrad_rl as tg
 for number in itertools.count(1):
@@ -202,7 +214,7 @@ for number in itertools.count(1):
 
 def test_a_save_that_is_killed_leaves_the_earlier_file_whole(tmp_path):
     def is_writing(folder):
-        return any(names for place, _, names in os.walk(folder) if ".saving-" in place)
+        return any(name.startswith(".tmp") for name in os.listdir(folder))
 
     for attempt in range(20):
         path = tmp_path / str(attempt) / "state.safetensors"

@@ -4,13 +4,16 @@ docs/checkpoints.md describes the format. Every later release must read what thi
 """
 
 import os
-import shutil
-import tempfile
+import stat
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tinygrad_rl.errors import ArgumentError, CheckpointError
 from tinygrad_rl.training.tagged_json import Arrays, decode, encode
@@ -19,6 +22,10 @@ FilePath: TypeAlias = str | os.PathLike[str]
 
 FORMAT = "tinygrad_rl"
 FORMAT_VERSION = 1
+
+_DTYPES = {"BOOL": "?"} | {
+    f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fiu" for size in (1, 2, 4, 8)
+}
 
 
 @dataclass(frozen=True)
@@ -51,17 +58,20 @@ def write_checkpoint(path: FilePath, state: Any, *, kind: str, version: int = 1)
     if target.exists() and not target.is_file():
         raise ArgumentError(f"Cannot save to {path}, which is a folder or a device. Name a file.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-        draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
-        try:
-            safetensors.numpy.save_file(arrays, draft, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"Could not write {path}, and left it as it was. {error}") from None
+    draft = target.with_name(f".tmp{os.urandom(8).hex()}")
+    try:
+        draft.touch()  # to learn the user's usual permissions: safetensors makes private files
+        mode = (target if target.exists() else draft).stat().st_mode
+        draft.unlink()
+        safetensors.numpy.save_file(arrays, draft, metadata)
         with draft.open("rb+") as file:
             os.fsync(file.fileno())  # or a power cut could leave the new name with no data
-        ordinary.touch()  # safetensors makes private files, whatever the user's umask says
-        shutil.copymode(target if target.exists() else ordinary, draft)
+        draft.chmod(stat.S_IMODE(mode))
         draft.replace(target)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Could not write {path}, and left it as it was. {error}") from None
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_checkpoint(path: FilePath, *, kind: str, version: int = 1) -> Checkpoint:
@@ -72,16 +82,8 @@ def read_checkpoint(path: FilePath, *, kind: str, version: int = 1) -> Checkpoin
     import safetensors
 
     source = _as_path(path)
-    with source.open("rb") as raw:
-        start = raw.read(9)
-    if len(start) == 9 and not start.endswith(b"{"):  # after its length, the header is JSON
-        raise CheckpointError(f"{path} is not a {FORMAT} checkpoint, nor any safetensors file.")
     try:
-        # With a memory map, a file that shrinks while it is read would crash the process.
-        with safetensors.safe_open(source, "np", backend="pread") as file:
-            metadata = file.metadata() or {}
-            _check_format(path, metadata)
-            arrays = file.get_tensors()
+        metadata, arrays = _read_safetensors(source)
         if _checksum(metadata, arrays) != metadata["crc32"]:
             raise CheckpointError(f"{path} is damaged: its contents do not match its checksum.")
         found = Checkpoint(decode(metadata["state"], arrays), int(metadata["kind_version"]))
@@ -97,6 +99,33 @@ def read_checkpoint(path: FilePath, *, kind: str, version: int = 1) -> Checkpoin
         )
     _check_version(path, f"{kind} layout", found.version, version)
     return found
+
+
+def _read_safetensors(path: Path) -> tuple[dict[str, str], Arrays]:
+    """Let safetensors check the header, and NumPy read the data, which it does much sooner."""
+    import safetensors
+
+    while True:
+        with path.open("rb") as raw:
+            start = raw.read(9)
+            if len(start) == 9 and not start.endswith(b"{"):  # the header's length, then JSON
+                raise CheckpointError(
+                    f"{path} is not a {FORMAT} checkpoint, nor any safetensors file."
+                )
+            with safetensors.safe_open(path, "np", backend="pread") as file:
+                if not os.path.samestat(os.fstat(raw.fileno()), path.stat()):
+                    continue  # another process has saved between the two openings
+                metadata = file.metadata() or {}
+                _check_format(path, metadata)
+                raw.seek(8 + int.from_bytes(start[:8], "little"))
+                parts = {name: file.get_slice(name) for name in file.offset_keys()}
+                return metadata, {name: _read_next(raw, part) for name, part in parts.items()}
+
+
+def _read_next(raw: BufferedReader, part: Any) -> NDArray[Any]:
+    array = np.empty(part.get_shape(), _DTYPES[part.get_dtype()])
+    raw.readinto(array.reshape(-1).data)
+    return array
 
 
 def _as_path(path: FilePath) -> Path:

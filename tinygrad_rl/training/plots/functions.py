@@ -22,7 +22,7 @@ _MARKERS = "os^Dv<>PX*"
 
 
 def activations(
-    functions: Any = ("sign", "sigmoid", "relu", "leaky_relu"),
+    functions: Any = ("sigmoid", "tanh", "relu"),
     *,
     limits: tuple[float, float] = (-3, 3),
     ax: Axes | None = None,
@@ -42,9 +42,10 @@ def activations(
 
     ax = axes(ax, "z", "f(z) and f′(z)")
     entries = []
-    for label, values, slopes in curves:
-        (line,) = ax.plot(z, values, linewidth=2)
-        (dashes,) = ax.plot(z, slopes, "--", color=line.get_color())
+    widths = np.linspace(1.6, 1 + 0.7 * len(curves[:5]), len(curves))[::-1]  # so that overlaps show
+    for (label, values, slopes), width in zip(curves, widths, strict=True):
+        (line,) = ax.plot(z, values, linewidth=width)
+        (dashes,) = ax.plot(z, slopes, "--", color=line.get_color(), linewidth=width)
         entries += [(line, label), (dashes, f"{label}′")]
     ax.grid(alpha=0.25)
     legend(ax, entries)

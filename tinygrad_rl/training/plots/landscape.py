@@ -85,7 +85,9 @@ def _draw_contours(ax: Axes, grid: Sequence[Any], heights: Any) -> None:
         greys = colormaps["Greys"](np.linspace(0, 0.5, len(levels) - 1))
         ax.contourf(*grid, heights, levels, colors=greys)
         lines = ax.contour(*grid, heights, levels[1:-1], colors="0.45", linewidths=0.5)
-        ax.clabel(lines, lines.levels[::2], fmt="%.2g", fontsize=8, colors="0.15")  # type: ignore[index]
+        shown = levels[1:-1:2]
+        digits = next(n for n in range(2, 18) if len({f"{x:.{n}g}" for x in shown}) == len(shown))
+        ax.clabel(lines, shown, fmt=f"%.{digits}g", fontsize=8, colors="0.15")
 
 
 @contextlib.contextmanager
