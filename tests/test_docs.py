@@ -17,7 +17,7 @@ def blocks_of(page):
     return re.findall(r"(?ms)^```(?:python|pycon)\n(.*?)^```$", page.read_text("utf-8"))
 
 
-@pytest.mark.parametrize("page", filter(blocks_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=lambda page: page.name)
 def test_python_blocks_run_and_print_what_they_show(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__docs__"}

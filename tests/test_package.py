@@ -3,7 +3,7 @@ import sys
 
 import tinygrad_rl as tg
 
-HEAVY = "graphviz pygraphviz gymnasium safetensors matplotlib tqdm numba scipy hypothesis".split()
+HEAVY = "graphviz pygraphviz gymnasium safetensors matplotlib tqdm llvmlite loky hypothesis".split()
 
 
 def test_importing_the_package_loads_no_dependency_but_numpy():
