@@ -1,6 +1,7 @@
 """Running a function both ways, and comparing all that it gives."""
 
 import numpy as np
+import pytest
 
 import tinygrad_rl as tg
 from tinygrad_rl.compiler.nested import leaves
@@ -24,6 +25,13 @@ def assert_same(compiled, eager, tolerance=None):
         error = tolerance or 300 * np.finfo(expected.dtype).eps
         scale = np.max(abs(expected), where=np.isfinite(expected), initial=1)
         np.testing.assert_allclose(ours, expected, rtol=error, atol=error * scale)
+
+
+def sampled(quick, full):
+    """Run a property on a few examples, and on many under ``-m exhaustive``."""
+    return pytest.mark.parametrize(
+        "examples", [quick, pytest.param(full, marks=pytest.mark.exhaustive)]
+    )
 
 
 def check(function, *args, tolerance=None):

@@ -8,19 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinygrad_rl as tg
-from tests.compiler.comparing import assert_same, check, normal, state_of, with_gradients
+from tests.compiler.comparing import assert_same, check, normal, sampled, state_of, with_gradients
 from tests.primitive_cases import CASES
 from tinygrad_rl import nn, optim, testing
 from tinygrad_rl.operation import PRIMITIVES
 
 DTYPES = [np.float32, np.float64]
-
-
-def sampled(quick, full):
-    """Run a property on a few examples, and on many under ``-m exhaustive``."""
-    return pytest.mark.parametrize(
-        "examples", [quick, pytest.param(full, marks=pytest.mark.exhaustive)]
-    )
 
 
 @sampled(5, 80)

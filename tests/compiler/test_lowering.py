@@ -1,5 +1,7 @@
 """Each kind of loop against NumPy, at sizes around the widths of vectors, tiles and blocks."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import scipy.special
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import tinygrad_rl as tg
-from tests.compiler.comparing import assert_same, check, normal, with_gradients
+from tests.compiler.comparing import assert_same, check, normal, sampled, with_gradients
 from tinygrad_rl.compiler import machine
 
 FLOATS = [np.float32, np.float64]
@@ -16,11 +18,14 @@ SIDES = st.sampled_from([1, 2, 3, 5, 8, 15, 16, 17, 33, 70, 130])
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.0, np.inf, -np.inf, np.nan]
 
 
-@pytest.fixture(params=[(64, 32), (32, 16), (16, 16)], ids=["512 bits", "256 bits", "128 bits"])
+@pytest.fixture(params=[(64, 32, ""), (32, 16, "avx512f"), (16, 16, "avx")], ids=str)
 def any_vectors(request, monkeypatch):
-    """Shape the code for other processors too. LLVM makes any width run on this one."""
-    vector_bytes, registers = request.param
-    other = machine.processor()._replace(vector_bytes=vector_bytes, registers=registers)
+    """Compile as for other processors too, with the features of this one that they would lack."""
+    vector_bytes, registers, lacking = request.param
+    name, features, *_ = machine.processor()
+    if f"+{lacking}," in features:
+        features += f",-{lacking}"
+    other = machine.Processor(name, features, vector_bytes, registers)
     monkeypatch.setattr(machine, "processor", lambda: other)
 
 
@@ -122,6 +127,74 @@ def test_reductions_over_any_axes():
             return extremes, (x * 2).sum(axes), (x > 0).any(axes), (x > 0).all(axes), x.ravel()
 
         assert is_native(check(reductions, x))
+
+    compare()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "length",
+    [
+        3,
+        7,
+        19,
+        *[pytest.param(n, marks=pytest.mark.exhaustive) for n in range(20, 70)],
+        2,
+        5,
+        10,
+        13,
+    ],
+)
+def test_the_unused_lanes_of_a_vector_change_no_result(length, dtype):
+    def totals(a, b):
+        terms = a / b, b / a[::-1], np.log(a), 1 / a, a * np.inf, np.sqrt(a - 0.5), a % b, -a - b
+        return [
+            reduce(x) for x, reduce in zip(terms, [np.sum] * 6 + [np.prod, np.max], strict=True)
+        ]
+
+    a, b = (1 + abs(normal(length, dtype=dtype, seed=k)) for k in (0, 1))
+    check(totals, a, b)
+    check(lambda a, b: (np.where(a > 1.1, b, a), a > 1.1), a, b)
+
+
+STEPS = [
+    lambda a, b: np.tanh(a) * b,
+    lambda a, b: np.log(1 + a * a) - b,
+    lambda a, b: a / (1.5 + tg.sigmoid(b)),
+    lambda a, b: np.where(a > 0.1, b, a),
+    lambda a, b: np.sqrt(1 + abs(a)).sum(0),
+    lambda a, b: a.mean(-1, keepdims=True),
+    lambda a, b: a.max(-1),
+    lambda a, b: a @ b.T,
+    lambda a, b: a.T @ b,
+    lambda a, b: a.T[::-1],
+    lambda a, b: a[..., ::2].reshape(-1),
+    lambda a, b: a[..., [0, -1, 0]],
+    lambda a, b: tg.softmax(a),
+    lambda a, b: np.concatenate([a, b], -1),
+    lambda a, b: np.stack([a, b], 1),
+    lambda a, b: np.pad(a, 1),
+    lambda a, b: a.astype(np.float64),
+]
+
+
+@pytest.mark.usefixtures("any_vectors")
+@sampled(12, 1000)
+def test_random_chains_of_loops_at_uneven_sizes(examples):
+    steps = st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 9)), min_size=3, max_size=7)
+
+    @settings(max_examples=examples)
+    @given(steps, st.tuples(st.integers(1, 40), st.integers(1, 40)), st.sampled_from(FLOATS))
+    def compare(steps, shape, dtype):
+        def chain(*inputs):
+            values = list(inputs)
+            for step, other in steps:
+                with contextlib.suppress(ValueError, IndexError):  # the shapes do not fit
+                    values.append(step(values[-1], values[other % len(values)]))
+            return sum(value.mean() for value in values[-2:])
+
+        inputs = [normal(*shape, dtype=dtype, seed=k) for k in range(2)]
+        check(with_gradients(chain), *inputs, tolerance=np.finfo(dtype).eps ** 0.5)
 
     compare()
 

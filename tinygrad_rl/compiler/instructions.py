@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-BOOL, INT64, FLOAT64 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
+BOOL, INT32, INT64, FLOAT64 = map(np.dtype, (np.bool_, np.int32, np.int64, np.float64))
 
 #: The instruction for each operator: on floats, on signed integers and on unsigned ones.
 _ARITHMETIC = {
@@ -76,6 +76,7 @@ class Builder:
         self.lines: list[str] = []
         self.declarations = declarations
         self._count = 0
+        self._masks: dict[tuple[int, int], Register] = {}
         self.block = ""
         self.start(self.fresh())
 
@@ -117,13 +118,26 @@ class Builder:
         return x if x.width == 1 else self.emit(f"extractelement {x}, i32 {k}", x.dtype)
 
     def vector(self, numbers: Sequence[Register], width: int) -> Register:
-        """Return a vector that starts with some numbers, and goes on with zeros."""
-        if width == 1:
-            return numbers[0]
-        result = Register("zeroinitializer", numbers[0].dtype, width)
-        for k, x in enumerate(numbers):
+        """Return a vector that starts with some numbers. Its other lanes repeat the first."""
+        result = self.widened(numbers[0], width)
+        for k, x in enumerate(numbers[1:], 1):
             result = self.emit(f"insertelement {result}, {x}, i32 {k}", x.dtype, width)
         return result
+
+    def mask(self, count: int, width: int) -> Register:
+        """Return flags for the first lanes of a vector, made once at the start of the function.
+
+        The count is hidden behind a volatile load. Where LLVM 22 can see which lanes are unused,
+        it narrows the code around them, and has been seen to get that wrong.
+        """
+        if (count, width) not in self._masks:
+            body, self.lines = self.lines, []
+            self.declarations.add(f"@count.{count} = internal constant i32 {count}")
+            limit = self.emit(f"load volatile i32, ptr @count.{count}", INT32)
+            lanes = Register(f"<{', '.join(f'i32 {k}' for k in range(width))}>", INT32, width)
+            self._masks[count, width] = self.operate("Lt", lanes, limit)
+            body[1:1], self.lines = self.lines, body
+        return self._masks[count, width]
 
     def widened(self, x: Register, width: int) -> Register:
         """Repeat a number in every lane."""
@@ -131,7 +145,10 @@ class Builder:
             return x
         if not x.name.startswith("%"):
             return Register(f"splat ({x})", x.dtype, width)
-        return self.shuffle(self.vector([x], width), None, [0] * width)
+        first = self.emit(
+            f"insertelement {type_name(x.dtype, width)} poison, {x}, i32 0", x.dtype, width
+        )
+        return self.shuffle(first, None, [0] * width)
 
     def matched(self, *values: Any) -> list[Register]:
         """Give operands one width. Python numbers take the dtype of the others."""
@@ -195,23 +212,33 @@ class Builder:
         position = self.convert(index, INT64)
         return self.emit(f"getelementptr {element}, ptr {buffer.name}, {position}", INT64).name
 
+    def _masked(self, action: str, x: Register, parameters: str, result: str) -> str:
+        """Declare LLVM's masked load or store for the type of x, and return its name."""
+        kind = "f" if x.dtype.kind == "f" else "i"
+        name = f"@llvm.masked.{action}.v{x.width}{kind}{8 * x.dtype.itemsize}.p0"
+        self.declarations.add(f"declare {result} {name}({parameters})")
+        return name
+
     def load(self, buffer: Pointer, index: Any, count: int = 1, width: int = 1) -> Register:
-        """Read ``count`` neighbours into a vector, whose other lanes are zero."""
-        stored = _as_stored(buffer.dtype)
+        """Read ``count`` neighbours into the first lanes of a vector."""
+        x = Register("zeroinitializer", _as_stored(buffer.dtype), width)
         address = self._address(buffer, index)
-        x = self.emit(f"load {type_name(stored, count)}, ptr {address}, align 1", stored, count)
-        if count == 1:
-            x = self.vector([x], width)
-        elif count < width:
-            x = self.shuffle(x, None, [min(k, count) for k in range(width)])
-        return self.convert(x, buffer.dtype)
+        instruction = f"load {x.type}, ptr {address}, align 1"
+        if count < width:
+            mask = self.mask(count, width)
+            name = self._masked("load", x, f"ptr, i32, {mask.type}, {x.type}", x.type)
+            instruction = f"call {x.type} {name}(ptr {address}, i32 1, {mask}, {x})"
+        return self.convert(self.emit(instruction, x.dtype, width), buffer.dtype)
 
     def store(self, buffer: Pointer, index: Any, x: Register, count: int = 1) -> None:
         """Write the first ``count`` lanes to neighbouring places."""
-        x = self.convert(x, _as_stored(buffer.dtype))
+        x, address = self.convert(x, _as_stored(buffer.dtype)), self._address(buffer, index)
+        instruction = f"store {x}, ptr {address}, align 1"
         if count < x.width:
-            x = self.lane(x, 0) if count == 1 else self.shuffle(x, None, range(count))
-        self.lines.append(f"store {x}, ptr {self._address(buffer, index)}, align 1")
+            mask = self.mask(count, x.width)
+            name = self._masked("store", x, f"{x.type}, ptr, i32, {mask.type}", "void")
+            instruction = f"call void {name}({x}, ptr {address}, i32 1, {mask})"
+        self.lines.append(instruction)
 
     def transposed(self, rows: list[Register]) -> list[Register]:
         """Return the columns of a square block. Each round of interleaving moves one index bit."""

@@ -138,7 +138,6 @@ class _Function:
             return
         before, head, after = code.block, code.jump(), code.fresh()
         code.start(head)
-        top = len(code.lines)
         starts = [constant(0, INT64), *[self.variables[key] for key in carried]]
         index, *current = phis = [x._replace(name=code.fresh()) for x in starts]
         self.variables |= dict(zip(carried, current, strict=True))
@@ -146,6 +145,7 @@ class _Function:
         ends = [code.operate("Add", index, width), *[self.variables[key] for key in carried]]
         more = code.operate("NotEq", ends[0], count * width)
         code.lines.append(f"br {more}, label {head}, label {after}")
+        top = code.lines.index(f"{head[1:]}:") + 1
         code.lines[top:top] = [
             f"{phi.name} = phi {phi.type} [{start.name}, {before}], [{end.name}, {code.block}]"
             for phi, start, end in zip(phis, starts, ends, strict=True)
@@ -159,9 +159,8 @@ class _Function:
             self.active = rest
             before = {key: self.variables[key] for key in self.carried_by(body)}
             self.turn(name, Lanes(count - rest, 1), body)
-            flags = ", ".join(f"i1 {int(k < rest)}" for k in range(width))
             for key, old in before.items():  # the lanes past the end keep their totals
-                in_use = Register(f"<{flags}>", BOOL, width)
+                in_use = self.code.mask(rest, width)
                 self.variables[key] = self.code.select(in_use, self.variables[key], old)
         self.width = self.active = 1
 
