@@ -33,7 +33,7 @@ def rerun(graph: ElementGraph, variable: Element, step: Any) -> dict[Tensor, Any
     start = variable.stop.node
     direction = np.zeros(variable.stop.shape)
     direction[variable.index] = 1
-    shift = direction * step
+    shift = direction[()] * step
     values = {start: variable.stop.value + shift}
     for node in graph.nodes:
         inputs, reached = list(node._saved), False

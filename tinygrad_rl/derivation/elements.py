@@ -13,6 +13,7 @@ from tinygrad_rl.core import Tensor, as_tensor, backpropagate, seed_for
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.derivation import lookup
 from tinygrad_rl.derivation.jacobians import (
+    MARKED,
     Array,
     Cone,
     Copy,
@@ -58,6 +59,8 @@ class ElementGraph:
         self.stops = stops_of(self.nodes, set(keep), notation, name)
         self._jacobians: dict[Tensor, Jacobian] = {}
         self._regions: dict[Stop, list[Tensor]] = {}
+        #: All that follows a stop, run again in float64. Derivations by its elements share it.
+        self.reruns: dict[Stop, dict[Tensor, Any]] = {}
 
     @cached_property
     def output(self) -> Element:
@@ -102,8 +105,7 @@ class ElementGraph:
     def jacobian(self, node: Tensor) -> Jacobian:
         """Return the local derivatives of one computed node."""
         if node not in self._jacobians:
-            with np.errstate(all="ignore"):
-                self._jacobians[node] = jacobian_of(node)
+            self._jacobians[node] = jacobian_of(node)
         return self._jacobians[node]
 
     def region(self, stop: Stop) -> list[Tensor]:
@@ -160,26 +162,31 @@ class ElementGraph:
         marked[element.index] = True
         cone = {element.stop.node: marked}
         for node in self.nodes if nodes is None else nodes:
-            reached = node not in cone and any(source in cone for source in sources_of(node))
-            if reached and (marked := self.jacobian(node).spread(cone)).any():
-                cone[node] = marked
+            if node not in cone and not cone.keys().isdisjoint(sources_of(node)):
+                marked = self.jacobian(node).spread(cone)
+                if marked is MARKED or marked.any():
+                    cone[node] = marked
         return cone
+
+    @np.errstate(all="ignore")
+    def entries(self, element: Element) -> dict[Stop, Rows]:
+        """Return the slopes of one element by all that it reads, also those that are 0."""
+        nodes = [*self.region(element.stop), *(s.node for s in self.sources(element.stop))]
+        everything = {node: np.ones(node.shape, bool) for node in nodes}
+        return self.slopes(element.stop, np.array([element.flat]), everything)[0]
 
     def row(self, element: Element) -> dict[Stop, Array]:
         """Return the slopes of one element by each stop before it, in the shape of that stop."""
-        nodes = [*self.region(element.stop), *(s.node for s in self.sources(element.stop))]
-        everything = {node: np.ones(node.shape, bool) for node in nodes}
-        found = self.slopes(element.stop, np.array([element.flat]), everything)[0]
         return {
             stop: np.bincount(rows.column, rows.slope, stop.value.size).reshape(stop.shape)
-            for stop, rows in found.items()
+            for stop, rows in self.entries(element).items()
         }
 
-    @np.errstate(all="ignore")
     def slopes(self, stop: Stop, elements: Array, cone: Cone) -> tuple[dict[Stop, Rows], int]:
         """Return the slopes of some elements by the stops before them, and the work that took.
 
         Unnamed steps fold: their slopes are multiplied along each way and added over the ways.
+        The caller silences NumPy's warnings, once for its many calls.
         """
         parts = {stop.node: [identity_rows(elements)]}
         queue = [(-stop.node.order, stop.node)] if stop.node.op else []

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.graph import pull_back
 from tinygrad_rl.ops.custom import CustomPrimitive
 from tinygrad_rl.ops.matmul import matmul
 from tinygrad_rl.ops.shapes import unbroadcast
@@ -34,9 +35,15 @@ class Rows(NamedTuple):
         return self if keep.all() else Rows(self.row[keep], self.column[keep], self.slope[keep])
 
 
+# A scalar graph needs these for every node, so all nodes share one read-only copy.
+#: The positions of a tensor of one element, and that element marked.
+ONLY, MARKED = np.broadcast_to(0, 1), np.broadcast_to(True, ())
+_UNIT, _ONE = Rows(ONLY, ONLY, np.broadcast_to(1.0, 1)), np.float64(1)
+
+
 def identity_rows(elements: Array) -> Rows:
     """Return the Jacobian of some elements by themselves."""
-    return Rows(elements, elements, np.ones(len(elements)))
+    return _UNIT if elements is ONLY else Rows(elements, elements, np.ones(len(elements)))
 
 
 def stacked(parts: Sequence[Rows]) -> Rows:
@@ -76,11 +83,7 @@ class Jacobian:
 
     def rule(self, position: int, g: Array) -> Array:
         """Run the operation's VJP for one input."""
-        node, rules = self.node, self.op.vjp
-        arguments = (g if g.ndim else g[()], node._data, *node._saved)
-        if callable(rules):
-            return np.asarray(rules(*arguments, **node.params)[position])
-        return np.asarray(rules[position](*arguments, **node.params))  # type: ignore[misc]
+        return np.asarray(pull_back(self.node, g if g.ndim else g[()], position))
 
     def spread(self, cone: Cone) -> Array:
         """Mark the output elements that may depend on the marked input elements."""
@@ -120,9 +123,9 @@ class Jacobian:
 class Elementwise(Jacobian):
     """Each output element has one slope by each input, and one call of the rule gives them all."""
 
-    def __init__(self, node: Tensor) -> None:
-        super().__init__(node)
-        self._slopes: dict[int, Array] = {}
+    @cached_property
+    def _slopes(self) -> dict[int, Array]:
+        return {}
 
     def slopes(self, position: int) -> Array:
         """Return each output element's slope by one input, flattened."""
@@ -153,6 +156,20 @@ class Elementwise(Jacobian):
         columns = self.columns(position, rows.column)
         slopes = rows.slope * self.slopes(position)[rows.column]
         return Rows(rows.row, columns, slopes).where(marked.ravel()[columns])
+
+
+class Scalar(Elementwise):
+    """One number from single numbers, where work on arrays would cost more than the rule does."""
+
+    def spread(self, cone: Cone) -> Array:
+        return ~MARKED if cone.keys().isdisjoint(self.sources.values()) else MARKED
+
+    def cost(self, rows: Rows) -> int:
+        return 0
+
+    def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
+        slope = pull_back(self.node, _ONE, position)
+        return rows if slope == 1 else Rows(rows.row, rows.column, rows.slope * slope)
 
 
 class Copy(Jacobian):
@@ -222,6 +239,10 @@ class Reduction(Jacobian):
 class MatrixProduct(Jacobian):
     """The slope of a·b by an element of one side is the matching element of the other."""
 
+    @cached_property
+    def _numbered(self) -> list[Array]:
+        return [_positions(value.shape) for value in self.node._saved]
+
     def _lines(self, position: int, array: Array) -> Array:
         """View an operand as (..., line, k), where k is the axis that is summed over."""
         if array.ndim == 1:
@@ -239,7 +260,7 @@ class MatrixProduct(Jacobian):
 
     def columns(self, position: int, elements: Any, terms: Any = slice(None)) -> Array:
         """Return the elements of one operand that each output element sums over."""
-        return self.line(position, _positions(self.node._saved[position].shape), elements, terms)
+        return self.line(position, self._numbered[position], elements, terms)
 
     def _spread(self, position: int, marked: Array) -> Any:
         if marked.ndim == 1:
@@ -265,7 +286,7 @@ def jacobian_of(node: Tensor) -> Jacobian:
     if op is matmul:
         return MatrixProduct(node)
     if op.kind == "elementwise" and not isinstance(op, CustomPrimitive):
-        return Elementwise(node)
+        return Elementwise(node) if node.shape or op.chosen else Scalar(node)
     if op.kind in ("move", "reduction") and "keepdims" in node.params:
         return Reduction(node)
     if op.kind == "move":
@@ -275,6 +296,7 @@ def jacobian_of(node: Tensor) -> Jacobian:
     return guess if _acts_elementwise(guess) else Jacobian(node)
 
 
+@np.errstate(all="ignore")
 def _acts_elementwise(guess: Elementwise) -> bool:
     """Tell whether a rule merely scales each element of its cotangent."""
     g = np.random.default_rng(0).uniform(1, 2, guess.shape)

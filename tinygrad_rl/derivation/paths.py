@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from tinygrad_rl.derivation.differences import rerun
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import slope_formula
 from tinygrad_rl.derivation.formula import ONE, Formula, Partial
-from tinygrad_rl.derivation.jacobians import Array, Rows, stacked
+from tinygrad_rl.derivation.jacobians import ONLY, Array, Rows, stacked
 from tinygrad_rl.derivation.stops import Element, Stop
 
 #: The most slopes that are followed back from one stop. Past it, the weakest elements are left out.
@@ -74,26 +75,40 @@ class Path:
         return math.prod(factor.value for factor in self.factors)
 
 
-def _log_size(slopes: Any) -> Any:
+_LEAST_LOG, _MOST_LOG = -1e4, 1e7
+_TOTAL, _SIZE, _COUNT, _BEST = range(4)
+_NO_PATHS = array("d", [0, 0, 0, -math.inf])
+
+
+def _log_sizes(slopes: Array) -> Any:
     """Return log|slope|, kept finite: a path with a NaN comes first, and one with a 0 last."""
-    return np.fmax(np.fmin(np.log(np.abs(slopes)), 1e7), -1e4)
+    return np.fmax(np.fmin(np.log(np.abs(slopes)), _MOST_LOG), _LEAST_LOG)
 
 
-class _Onward:
-    """For each element of a stop, what the paths from it to the output come to."""
+def _log_size(slope: float) -> float:
+    return min(_MOST_LOG, math.log(abs(slope))) if slope else _LEAST_LOG
 
-    __slots__ = ("best", "count", "size", "total")
 
-    def __init__(self, length: int) -> None:
-        self.total, self.size, self.count = np.zeros((3, length))
-        self.best = np.full(length, -np.inf)
+def _table(sums: array[float]) -> Array:
+    """View the sums of a stop as a row of totals, one of sizes, and so on."""
+    return np.frombuffer(sums).reshape(-1, 4).T
 
-    def add(self, rows: Rows, upper: _Onward) -> None:
-        row, column, slope = rows
-        np.add.at(self.total, column, slope * upper.total[row])
-        np.add.at(self.size, column, np.abs(slope) * upper.size[row])
-        np.add.at(self.count, column, upper.count[row])
-        np.maximum.at(self.best, column, _log_size(slope) + upper.best[row])
+
+def _extend(sums: array[float], rows: Rows, upper: array[float]) -> None:
+    """Add to the sums of a stop the paths that go on through one later stop."""
+    row, column, slopes = rows
+    if len(row) == 1:  # plain floats are ten times as quick, and a scalar graph has no others
+        above, here, slope = 4 * row.item(), 4 * column.item(), slopes.item()
+        sums[here + _TOTAL] += slope * upper[above + _TOTAL]
+        sums[here + _SIZE] += abs(slope) * upper[above + _SIZE]
+        sums[here + _COUNT] += upper[above + _COUNT]
+        sums[here + _BEST] = max(sums[here + _BEST], _log_size(slope) + upper[above + _BEST])
+        return
+    ours, theirs = _table(sums), _table(upper)
+    np.add.at(ours[_TOTAL], column, slopes * theirs[_TOTAL][row])
+    np.add.at(ours[_SIZE], column, np.abs(slopes) * theirs[_SIZE][row])
+    np.add.at(ours[_COUNT], column, theirs[_COUNT][row])
+    np.maximum.at(ours[_BEST], column, _log_sizes(slopes) + theirs[_BEST][row])
 
 
 class Routes:
@@ -113,30 +128,36 @@ class Routes:
         #: False if there were too many slopes to follow them all.
         self.complete = True
         self._budget = budget
-        self._onward: dict[Stop, _Onward] = {}
+        # Four numbers for each element of a stop say what its paths to the output come to: their
+        # total, the total of their sizes, their count, and the log size of the largest.
+        self._onward: dict[Stop, array[float]] = {}
         top, flat = self.output.stop, self.output.flat
         if top.node in self.cone and self.cone[top.node].flat[flat]:
-            start = self._onward[top] = _Onward(top.value.size)
-            start.total[flat] = start.size[flat] = start.count[flat] = 1
-            start.best[flat] = 0
+            self._onward[top] = _NO_PATHS * top.value.size
+            _table(self._onward[top])[:, flat] = 1, 1, 1, 0
+            if top is variable.stop:
+                self._onward[top] = array("d", [1, 1, 1, 0])
         for stop in reversed(graph.stops.values()):
             if stop in self._onward and stop is not variable.stop:
                 for lower, rows in self._slopes(stop).items():
                     self.links[lower][stop] = rows
+                    if lower is variable.stop and lower.value.size > 1:  # keep its one element
+                        rows = rows._replace(column=np.zeros_like(rows.column))
                     if lower not in self._onward:
-                        self._onward[lower] = _Onward(lower.value.size)
-                    self._onward[lower].add(rows, self._onward[stop])
-        end = self._onward.get(variable.stop) or _Onward(variable.stop.value.size)
+                        length = 1 if lower is variable.stop else lower.value.size
+                        self._onward[lower] = _NO_PATHS * length
+                    _extend(self._onward[lower], rows, self._onward[stop])
         #: The sum of the paths, the sum of their sizes, and their number.
-        self.total, self.size, self.count = (
-            float(sums[variable.flat]) for sums in (end.total, end.size, end.count)
-        )
+        self.total, self.size, self.count, _ = self._onward.get(variable.stop, _NO_PATHS)
         if not self.complete:
             self._total_from_first_steps()
 
     def elements_of(self, stop: Stop) -> Array:
         """Return the flat positions of a stop that lie on a path."""
-        return np.flatnonzero(self._onward[stop].count)
+        if stop is self.variable.stop:
+            return np.array([self.variable.flat])
+        sums = self._onward[stop]
+        return ONLY if len(sums) == 4 else np.flatnonzero(_table(sums)[_COUNT])
 
     def _slopes(self, stop: Stop) -> dict[Stop, Rows]:
         elements = self.elements_of(stop)
@@ -146,7 +167,7 @@ class Routes:
             if work * len(elements) > self._budget:
                 self.complete = False
                 moved = np.ravel(self._moved[stop.node] - self._unmoved[stop.node])[elements]
-                promise = self._onward[stop].best[elements] + _log_size(moved)
+                promise = _table(self._onward[stop])[_BEST][elements] + _log_sizes(moved)
                 most = max(int(self._budget / work / 4), 8)
                 elements = np.sort(elements[np.argsort(-promise)[:most]])
         return self.graph.slopes(stop, elements, self.cone)[0]
@@ -155,9 +176,12 @@ class Routes:
     def _moved(self) -> dict[Any, Any]:
         return rerun(self.graph, self.variable, 1e-6)
 
-    @cached_property
+    @property
     def _unmoved(self) -> dict[Any, Any]:
-        return rerun(self.graph, self.variable, 0.0)
+        reruns, stop = self.graph.reruns, self.variable.stop
+        if stop not in reruns:
+            reruns[stop] = rerun(self.graph, self.variable, 0.0)
+        return reruns[stop]
 
     def _total_from_first_steps(self) -> None:
         """Add up δ times the first factor, where the δ come from one backward sweep."""
@@ -177,12 +201,17 @@ class Routes:
         """Return the most promising steps toward the output, as (log size, step), best first."""
         steps = []
         for upper, rows in self.links[stop].items():
-            entries = np.flatnonzero(rows.column == flat)
-            sizes = _log_size(rows.slope[entries]) + self._onward[upper].best[rows.row[entries]]
-            for k in np.argsort(-sizes, kind="stable")[:most]:
-                step = (upper, int(rows.row[entries[k]]), float(rows.slope[entries[k]]))
-                steps.append((float(sizes[k]), step))
-        return sorted(steps, key=lambda pair: -pair[0])[:most]
+            sums = self._onward[upper]
+            entries: Any = [0] if len(rows.row) == 1 and rows.column.item() == flat else []
+            if len(rows.row) > 1:
+                entries = np.flatnonzero(rows.column == flat)
+                with np.errstate(all="ignore"):
+                    sizes = _log_sizes(rows.slope[entries]) + _table(sums)[_BEST][rows.row[entries]]
+                entries = entries[np.argsort(-sizes, kind="stable")[:most]]
+            for k in entries:
+                row, slope = rows.row.item(k), rows.slope.item(k)
+                steps.append((_log_size(slope) + sums[4 * row + _BEST], (upper, row, slope)))
+        return steps if len(steps) == 1 else sorted(steps, key=lambda pair: -pair[0])[:most]
 
     def largest(self, most: int) -> Iterator[Path]:
         """Yield up to ``most`` paths, the largest in size first."""
@@ -197,8 +226,7 @@ class Routes:
             loss, _, trail = heappop(queue)
             while (here := trail[0][:2])[0] is not self.output.stop:
                 if here not in known:
-                    with np.errstate(all="ignore"):
-                        known[here] = self._steps_from(here[0], here[1], most)
+                    known[here] = self._steps_from(here[0], here[1], most)
                 (best, step), *others = known[here]
                 for size, other in others:
                     heappush(queue, (loss + best - size, next(tie_break), (other, trail)))

@@ -55,7 +55,9 @@ class Stop:
 
     def at(self, flat: int) -> Element:
         """Return the element at a position of the flattened tensor."""
-        return self[np.unravel_index(flat, self.shape) if self.shape else ()]  # type: ignore[index]
+        if not (shape := self.value.shape):
+            return Element(self, ())
+        return self[np.unravel_index(flat, shape)]  # type: ignore[index]
 
     def labelled(self, labels: Sequence[Label], value: float | None = None) -> Symbol:
         """Return the symbol with a position, counted from 1, or a letter on each axis."""

@@ -66,10 +66,7 @@ class Wiring:
     def inflow(self, neuron: Neuron) -> Inflow:
         """Return the connections into a neuron."""
         inflow, total = Inflow(), neuron.total
-        # A slope of 0 is still a connection, so this asks for the entries and not for ``row``.
-        nodes = [*self.graph.region(total.stop), *(s.node for s in self.graph.sources(total.stop))]
-        everything = {node: np.ones(node.shape, bool) for node in nodes}
-        found = self.graph.slopes(total.stop, np.array([neuron.flat]), everything)[0]
+        found = self.graph.entries(total)  # a slope of 0 is still a connection
         for stop in self.graph.sources(total.stop):
             if stop not in found:
                 continue
