@@ -1,3 +1,4 @@
+import contextvars
 import copy
 import math
 import pickle
@@ -184,3 +185,34 @@ def test_a_leaf_copies_whole_and_a_computed_node_refuses(clone):
 def test_naming_a_named_node_keeps_both_names():
     y = (leaf(1.0) * 2).named("y")
     assert (y.named("Q").name, y.name) == ("Q", "y")
+
+
+def test_slice_bounds_are_part_of_the_snapshot():
+    x, start = leaf([1.0, 2.0, 3.0]), np.array(1)
+    y = x[start:2].sum()
+    start += 1
+    y.backward()
+    assert x.grad.tolist() == [0, 1, 0]
+
+
+def test_one_no_grad_object_serves_overlapping_contexts():
+    shared, first, second = tg.no_grad(), contextvars.copy_context(), contextvars.copy_context()
+    for context in (first, second):
+        context.run(shared.__enter__)
+    for context in (first, second):
+        context.run(shared.__exit__, None, None, None)
+        assert context.run(lambda: leaf(1.0) * 2).requires_grad
+
+
+def test_no_grad_refuses_to_decorate_a_generator_whose_body_it_would_miss():
+    with pytest.raises(tg.UnsupportedError, match="with"):
+        tg.no_grad()(lambda: (yield))
+
+
+def test_an_integer_parameter_never_rounds_an_update_away():
+    count = tg.Parameter([1], requires_grad=False)
+    with pytest.raises(tg.DTypeError, match="cut floats"):
+        count.assign([0.5])
+    count.requires_grad = True
+    with pytest.raises(tg.DTypeError, match="int64"):
+        (count * 0.5).backward()

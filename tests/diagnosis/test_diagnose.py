@@ -99,6 +99,7 @@ def test_a_column_against_a_vector_is_found_also_inside_a_target():
 
     assert only(loss, "broadcast").message.startswith("add got shapes")
     assert "Where the target was computed" in only(loss(), "broadcast").message
+    assert kinds(squared(v(S) - (R + 0.9 * v(S_NEXT).data))) == ["broadcast"]
 
 
 V, Q = mlp(4, 8, 1), mlp(4, 8, 2)
@@ -130,6 +131,14 @@ LEAKY_TARGETS = {
     "Q, td_loss": lambda: rl.td_loss(Q(S)[ROWS, A], R + 0.9 * Q(S_NEXT).max(1)),
     "Q, target network": lambda: squared(Q(S)[ROWS, A] - (R + 0.9 * COPY(S_NEXT).max(1))),
     "SARSA": lambda: squared(Q(S)[ROWS, A] - (R + 0.9 * Q(S_NEXT)[ROWS, A])),
+    "Q, Huber, target network": lambda: nn.huber_loss(Q(S)[ROWS, A], R + 0.9 * COPY(S_NEXT).max(1)),
+    "linear V, as a sum": lambda: (1 + 0.9 * np.sum(W * S[1]) - np.sum(W * S[2])) ** 2,
+    "V, clipped": lambda: squared(V(S)[:, 0] - np.clip(R + 0.9 * V(S_NEXT)[:, 0], -9, 9)),
+    "expected SARSA": lambda: squared(Q(S)[ROWS, A] - (R + 0.9 * Q(S_NEXT).mean(1))),
+    "soft Q": lambda: squared(Q(S)[ROWS, A] - (R + 0.9 * tg.logsumexp(Q(S_NEXT), 1))),
+    "twin Q": lambda: squared(
+        Q(S)[ROWS, A] - R - 0.9 * np.minimum(Q(S_NEXT), COPY(S_NEXT))[ROWS, A]
+    ),
     "table": lambda: (TABLE[0, 1] - (1 + 0.9 * TABLE[3].max())) ** 2,
     "actor-critic": lambda: -(tg.log_softmax(Q(S))[ROWS, A] * advantage()).mean(),
 }
@@ -155,6 +164,16 @@ def test_saturated_units_are_listed_by_layer_and_index(activation):
     assert len(only(squared(net(S * 1000)), "saturated").units) == 8
     net.layers[0].bias.assign(np.eye(8)[6] * 20)
     assert "layer 1 of critic, 1 of 8 units (index 6)" in only(squared(net(S)), "saturated").message
+
+
+def test_units_are_found_in_any_layout():
+    w, b = tg.Parameter(S_NEXT[:8].T), tg.Parameter(np.eye(8)[3] * -100)
+    conv = nn.Conv2d(2, 8, 1, rng=0)
+    conv.bias.assign(b.data)
+    for z in (w.T @ S.T + b[:, None], S.reshape(2, 4, 4, 4) @ w + b, conv(S.reshape(2, 8, 8))):
+        assert only(tg.relu(z).sum(), "dead").units == (3,)
+    neuron = tg.sigmoid(tg.Parameter(20.0) * 1.0 + tg.Parameter(30.0) * 0.5)
+    assert kinds((neuron - 0.2) ** 2) == ["saturated"]
 
 
 def test_a_flat_output_is_a_finding_only_if_it_is_wrong():
@@ -197,6 +216,12 @@ HEALTHY = {
     "ranking": lambda: tg.relu(1 - (V(S) - V(S_NEXT))).mean(),
     "two networks on one input": lambda: squared(Q(S) - 0.5 * COPY(S) - 1),
     "finite difference": lambda: squared((V(S + 0.1) - V(S)) * 10 - 1),
+    "hand-wired neuron": lambda: (W[0] * 2.0 + W[1] * -1.0 - 3) ** 2,
+    "two heads": lambda: squared((q := Q(S))[:, 0] - 0.5 * q[:, 1] - R),
+    "stencil": lambda: squared((u := V(S)[:, 0])[2:] - 2 * u[1:-1] + u[:-2] - 0.1),
+    "multiclass hinge": lambda: squared(tg.relu(1 + (q := Q(S))[:, 1:].max(1) - q[:, 0])),
+    "outer difference": lambda: squared(np.subtract.outer(V(S)[:, 0], V(S)[:, 0])),
+    "table of distances": lambda: ((z := Q(S) ** 2).sum(1, keepdims=True) + z.sum(1)).mean(),
     "satisfied hinge": lambda: tg.relu(-100 - V(S)).mean(),
     "bias on a square batch": lambda: squared(mlp(4, 32, 1)(S)),
     "gain on a column": lambda: squared(V(S[:4]) * W + W),

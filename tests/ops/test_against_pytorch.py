@@ -116,8 +116,8 @@ def softplus(x, beta=1, threshold=20):
     return np.where(x * beta > threshold, x, tg.softplus(x * beta) / beta)
 
 
-SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh ceil cos cosh exp exp2 expm1 floor fmod fmax
-    fmin hypot log log10 log1p log2 logaddexp maximum minimum pow reciprocal remainder sign sin
+SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh ceil cos cosh exp exp2 expm1 floor fmod
+    fmax fmin hypot log log10 log1p log2 logaddexp maximum minimum pow reciprocal remainder sign sin
     sinh sqrt square tan tanh trunc copysign deg2rad rad2deg floor_divide nan_to_num matmul dot
     inner outer kron reshape ravel broadcast_to hstack vstack dstack column_stack hsplit vsplit
     dsplit tile take trace flipud fliplr"""

@@ -69,3 +69,27 @@ def test_a_tensor_passed_by_keyword_is_refused_not_cut():
 def test_where_shields_a_primitive_that_says_it_is_elementwise():
     root = tg.primitive("root", np.sqrt, lambda g, out, x: g / (2 * out), elementwise=True)
     assert tg.grad(lambda x: np.where(x > 0, root(x), 0).sum())([-4, 4]).tolist() == [0, 0.25]
+
+
+def test_a_parameter_that_is_no_input_is_refused_not_cut():
+    w, x = tg.Parameter(2.0), tg.Parameter(1.0)
+    with pytest.raises(tg.ArgumentError, match="Pass it as an input"):
+        tg.primitive("scale", lambda x: x * w, lambda g, out, x: g * 2)(x)
+    with pytest.raises(tg.ArgumentError, match="Pass it as an input"):
+        tg.primitive("scale", lambda x: x * 2, lambda g, out, x: g * w)(x).backward()
+
+
+def test_editing_a_setting_afterwards_leaves_the_gradient_alone():
+    scale = tg.primitive("scale", lambda x, by: x * by[0], lambda g, out, x, by: g * by[0])
+    x, by = tg.Parameter(1.0), [3.0]
+    y = scale(x, by=by)
+    by[0] = 0
+    y.backward()
+    assert x.grad == 3
+
+
+def test_a_rule_that_works_only_on_arrays_is_named_when_it_must_be_differentiated():
+    sine = tg.primitive("sine", np.sin, lambda g, out, x: g * np.cos(np.asarray(x)))
+    assert tg.grad(sine)(0.0) == 1
+    with pytest.raises(tg.UnsupportedError, match=r"VJP of sine .*no_grad"):
+        tg.grad(tg.grad(sine))(0.0)

@@ -44,6 +44,10 @@ ONE_INPUT = {
     "square of a negative": (lambda x: x**2, -3.0, -6),
     "zeroth power at 0": (lambda x: x**0, 0.0, 0),
     "integer input": (lambda x: x / 2, 3, 0.5),
+    "small integers in arctan2": (lambda x: np.arctan2(x, np.int16([200])), 1.0, 200 / 40001),
+    "small integer base": (lambda x: np.int8([3]) ** x, 1.0, 3 * np.log(3)),
+    "unsigned in fmin": (lambda x: np.fmin(x, np.uint8([2])), [1.0, 3.0], [1, 0]),
+    "clip with crossed bounds": (lambda x: np.clip(x, 2, 1), [0.0, 1.0, 2.0], [0, 0, 0]),
     "norm at 0": (np.linalg.norm, [0.0, 0.0], [0, 0]),
     "3-norm at 0": (lambda x: np.linalg.norm(x, 3), [0.0, 0.0], [0, 0]),
     "norm with a zero row": (
@@ -141,6 +145,11 @@ UNCHOSEN = {
         lambda x: np.where([[True], [False]], np.stack(list(np.sqrt(x)[::-1]))[:, None], 0),
         [-4, 9],
         [0, 1 / 6],
+    ),
+    "row by row": (
+        lambda x: sum(np.where(r > 0, r, 0) for r in np.sqrt(x)),
+        [-4, 9, -1],
+        [0, 1 / 6, 0],
     ),
     "two wheres": (shared_by_two_wheres, [-4, 1, 9], [0, 1, 1 / 6]),
     "a chosen NaN stays": (lambda x: np.where(x < 0, np.sqrt(x), 0), [-4, 9], [nan, 0]),

@@ -26,6 +26,7 @@ CALLS = {
     "np.where(a > 0, a, b), np.where(a > b, 1.5, b), np.select([a > 1, a < 0], [a, b], a)": PAIRS,
     "a.clip(-1, 1), np.clip(a, None, b), np.clip(a, min=b), np.clip(a, b, -b)": PAIRS,
     "np.nan_to_num(a), np.nan_to_num(a + np.where(a > 0, np.nan, 0).astype(a.dtype))": ANY,
+    "np.exp(a, dtype=float), np.stack([a], dtype=float), a.copy(order='C')": FULL,
     "a.astype(np.float64), np.astype(a, a.dtype), np.full_like(a, a.sum())": ANY,
     "a.sum(), np.sum(a, keepdims=True), a.prod(), a.cumsum(), np.cumprod(a), np.nansum(a)": ANY,
     "a.mean(), a.var(), a.std(), a.max(), np.amin(a), np.ptp(a), np.nanmean(a)": FULL,

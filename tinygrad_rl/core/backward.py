@@ -10,7 +10,7 @@ import numpy as np
 
 from tinygrad_rl.core.masks import Masks
 from tinygrad_rl.core.tensor import Tensor
-from tinygrad_rl.errors import NoGraphError, ShapeError
+from tinygrad_rl.errors import DTypeError, NoGraphError, ShapeError
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.elementwise import identity
 from tinygrad_rl.ops.indexing import gather, scatter
@@ -37,6 +37,7 @@ def backpropagate(
     while queue:
         node = heappop(queue)[1]  # every user of this node is newer, so its gradient is complete
         if reads and node in reads:
+            masks.carry_reads(node, reads[node])
             _add_reads(grads, node, reads.pop(node))
         op, saved, params = node.op, node._saved, node.params
         assert op is not None
@@ -59,7 +60,7 @@ def backpropagate(
                 part = joint[position]
             elif (rule := rules[position]) is None:  # type: ignore[index]
                 continue
-            elif known and op is gather and not masks.affect(node, source):
+            elif known and op is gather:
                 reads.setdefault(source, []).append(node)
                 continue
             else:
@@ -70,8 +71,8 @@ def backpropagate(
             value = saved[position]
             if part.shape != value.shape:  # done here, so that no rule has to
                 part = unbroadcast(part, value.shape)
-            if part.dtype is not value.dtype and value.dtype.kind == "f":
-                part = part.astype(value.dtype, copy=False)
+            if part.dtype is not value.dtype:
+                part = _cast_for(source, value, part)
 
             if known:
                 grads[source] = grads[source] + part  # never in place: parts share memory
@@ -82,6 +83,17 @@ def backpropagate(
     for leaf, readers in reads.items():
         _add_reads(grads, leaf, readers)
     return grads
+
+
+def _cast_for(source: Tensor, value: Value, part: Value) -> Value:
+    if value.dtype.kind == "f":
+        return part.astype(value.dtype, copy=False)
+    if source.requires_grad:
+        raise DTypeError(
+            f"requires_grad was switched on for a Tensor of {source.dtype}, which cannot take a "
+            "small step. Make it from floats, or with requires_grad=True."
+        )
+    return part
 
 
 def _add_reads(grads: dict[Tensor, Value], source: Tensor, readers: list[Tensor]) -> None:

@@ -40,15 +40,19 @@ def dependents_of(root: Tensor, variables: Iterable[Tensor]) -> set[Tensor]:
 
 def reaches_tracked_leaf(root: Tensor) -> bool:
     """Tell whether a backward pass from the root would give any leaf a gradient."""
-    found = {root}
+    user_of: dict[Tensor, Tensor | None] = {root: None}
     unvisited = [root] if root.requires_grad else []
     while unvisited:
         node = unvisited.pop()
-        if node.op is None:
+        leaf = node if node.op is None else getattr(node, "_known_leaf", None)
+        if leaf is not None and leaf.requires_grad:
+            # Note it along the way, or a loop that asks at each round would walk all rounds before.
+            while (user := user_of[node]) is not None:
+                user._known_leaf, node = leaf, user
             return True
         for source in node.inputs:
-            if isinstance(source, Tensor) and source.requires_grad and source not in found:
-                found.add(source)
+            if isinstance(source, Tensor) and source.requires_grad and source not in user_of:
+                user_of[source] = node
                 unvisited.append(source)
     return False
 

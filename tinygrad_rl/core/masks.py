@@ -8,6 +8,7 @@ import numpy as np
 
 from tinygrad_rl.core.tensor import Tensor
 from tinygrad_rl.operation import Value
+from tinygrad_rl.ops.indexing import scatter
 from tinygrad_rl.ops.shapes import broadcast_to, unbroadcast
 
 
@@ -19,9 +20,16 @@ def _may_hold_nan(part: Value) -> bool:
 class Masks(dict[Tensor, Value]):
     """For each node that only a ``where`` has reached so far: which of its elements count."""
 
-    def affect(self, node: Tensor, source: Tensor) -> bool:
-        """Tell whether either end of an edge has a mask."""
-        return node in self or source in self
+    def carry_reads(self, source: Tensor, readers: list[Tensor]) -> None:
+        """Do ``carry`` for many ``source[i]`` at once, after another path has reached source."""
+        if source in self and all(reader in self for reader in readers):
+            indices = tuple(reader.params["index"] for reader in readers)
+            masks = [self[reader].astype(np.float32) for reader in readers]
+            self[source] = self[source] | (
+                scatter(*masks, indices=indices, shape=source.shape) != 0
+            )
+        else:
+            self.pop(source, None)
 
     def carry(self, node: Tensor, position: int, part: Value, known: bool) -> Value:
         """Pass a node's mask on to one input, and return the gradient for that input, cleared.

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable
-from contextvars import ContextVar, Token
-from typing import Any, TypeAlias
+from contextvars import ContextVar
+from typing import Any, TypeAlias, TypeVar
 
+from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.operation import Params, Primitive, Value
 
 Interceptor: TypeAlias = Callable[[Primitive, tuple[Value, ...], Params], Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RECORDING: ContextVar[bool] = ContextVar("recording", default=True)
 INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+# The open blocks of this context, as (token, rest). A _Mode holds none, so threads can share one.
+_OPEN: ContextVar[Any] = ContextVar("open_modes", default=None)
 
 
 class _Mode(contextlib.ContextDecorator):
@@ -20,16 +25,27 @@ class _Mode(contextlib.ContextDecorator):
 
     def __init__(self, mode: ContextVar[Any], value: Any) -> None:
         self._mode, self._value = mode, value
-        self._tokens: list[Token[Any]] = []
 
-    def _recreate_cm(self) -> _Mode:
-        return _Mode(self._mode, self._value)  # each call of a decorated function gets its own
+    def __call__(self, function: _Function) -> _Function:
+        lazy = (
+            inspect.isgeneratorfunction,
+            inspect.iscoroutinefunction,
+            inspect.isasyncgenfunction,
+        )
+        if any(test(function) for test in lazy):
+            raise UnsupportedError(
+                "The body of a generator or an async function runs after the call has returned, "
+                "so a decorator cannot cover it. Use a with block inside it."
+            )
+        return super().__call__(function)
 
     def __enter__(self) -> None:
-        self._tokens.append(self._mode.set(self._value))
+        _OPEN.set((self._mode.set(self._value), _OPEN.get()))
 
     def __exit__(self, *error: object) -> None:
-        self._mode.reset(self._tokens.pop())
+        token, rest = _OPEN.get()
+        _OPEN.set(rest)
+        token.var.reset(token)
 
 
 def no_grad() -> _Mode:

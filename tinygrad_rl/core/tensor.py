@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
-from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
+from tinygrad_rl.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import identity, stop_gradient
 from tinygrad_rl.ops.failures import no_derivative, shape_error, would_drop_gradient
@@ -101,6 +101,7 @@ class Tensor(ArrayInterface):
         "__weakref__": None,
         "_data": "The value: an array that nothing writes to, a NumPy scalar or a traced value.",
         "_grad": "The gradient, which may share memory with other gradients.",
+        "_known_leaf": "If set, a leaf that a backward pass from here was found to reach.",
         "_lent_grad": "The private copy of the gradient that the user was last given.",
         "_saved": "The values that the inputs had when this node was computed.",
         "inputs": "The operands of ``op``: Tensors and Python numbers. Edges point only this way.",
@@ -117,6 +118,7 @@ class Tensor(ArrayInterface):
 
     _data: Value
     _grad: Value
+    _known_leaf: Tensor
     _lent_grad: Value
     _saved: Sequence[Value]
     inputs: tuple[Value, ...]
@@ -188,6 +190,8 @@ class Tensor(ArrayInterface):
     def _like_me(self, value: Any, purpose: str) -> Value:
         """Return a private copy of a value in this tensor's dtype. Refuse another shape."""
         result = Tensor(value, dtype=self.dtype)._data
+        if self.dtype.kind != "f" and Tensor(value).dtype.kind == "f":
+            raise DTypeError(f"{purpose} would cut floats to {self.dtype}. Start from floats.")
         if result.shape != self.shape:
             raise ShapeError(
                 f"{purpose} of {self.name or 'a tensor'} needs shape {self.shape}, "

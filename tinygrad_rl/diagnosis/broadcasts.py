@@ -13,15 +13,22 @@ from tinygrad_rl.ops.indexing import gather
 
 def _is_meant(column: Tensor, vector: Tensor) -> bool:
     """Tell an outer operation, ``x[:, None] - y``, or a bias or gain, from an accident."""
-    spelled_out = column.op is gather and any(part is None for part in column.params["index"])
-    return spelled_out or any(x.op is None and x.requires_grad for x in (column, vector))
+    if column.op is gather and any(part is None for part in column.params["index"]):
+        return True
+    if any(x.op is None and x.requires_grad for x in (column, vector)):
+        return True
+    # Two values that were computed alike, as the squared lengths in a table of distances.
+    first, second = (
+        x.inputs[0] if x.op and x.op.name == "reshape" else x for x in (column, vector)
+    )
+    return first.op is not None and first.op is second.op
 
 
 def _is_outer_sum(table: Tensor) -> bool:
     """Tell whether a square is a column plus a row, as r + γ·V(s') is when the two broadcast."""
-    values = table._data
+    values = table._data * 1.0
     interaction = values - values[:, :1] - values[:1] + values[0, 0]
-    return bool(np.all(abs(interaction) <= 1e-5 * abs(values).max()))
+    return bool(np.ptp(values) and np.all(abs(interaction) <= 1e-5 * abs(values).max()))
 
 
 def accidental_broadcasts(steps: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Finding]:
@@ -40,9 +47,9 @@ def accidental_broadcasts(steps: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Fi
             if column is None or vector is None or _is_meant(column, vector):
                 continue
             cause = f"{step.op.name} got {shapes}, which broadcast to {step.shape}"
-        elif size in reported or not (step.op is subtract and len(by_shape) == 2 and table.stopped):
+        elif size in reported or not (step.op is subtract and len(by_shape) == 2):
             continue
-        elif _is_outer_sum(table):
+        elif table.op is None and (column is None) != (vector is None) and _is_outer_sum(table):
             cause = f"Where the target was computed, {shapes} were broadcast to {step.shape}"
         else:
             continue

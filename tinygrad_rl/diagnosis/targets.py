@@ -18,8 +18,9 @@ from tinygrad_rl.diagnosis.findings import Finding
 #: A TD error has a handful of terms. A sum is taken apart no further than this.
 _MOST_STEPS = 200
 
-_SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
-_ERROR_MEASURES = ("square", "power", "absolute", "multiply", "sum_of_squares", "matmul", "clip")
+_SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "huber_loss": (1, -1)}
+_ERROR_MEASURES = ("square", "power", "absolute", "multiply", "sum_of_squares", "matmul", "huber")
+_TRANSPARENT = ("where", "identity", "cast", "clip", "min", "minimum")
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class _Term:
 
     node: Tensor
     scale: float = 1.0
-    #: The ``order`` of each indexing step on the way.
-    picks: tuple[int, ...] = ()
+    #: Each indexing step on the way.
+    picks: frozenset[Tensor] = frozenset()
     greedy: bool = False
 
 
@@ -51,13 +52,20 @@ def _parts(term: _Term) -> list[_Term] | None:
         return [replace(term, node=x, scale=term.scale * _SIGNS[name][k]) for k, x in tracked]
     if name == "multiply" and len(tracked) == 1:
         ((k, source),) = tracked
+        if source.op is None:  # a weight times an input is an evaluation, not a discount
+            return None
         factors = np.ravel(node._saved[1 - k])
         largest = float(factors[np.argmax(abs(factors * 1.0))]) if factors.size else 0.0
         return [replace(term, node=source, scale=term.scale * largest)]
-    if name in ("max", "maximum"):
+    if name == "divide" and [k for k, _ in tracked] == [0]:
+        source = tracked[0][1]
+        is_mean = _name(source) == "sum"
+        divisor = 1.0 if is_mean else float(np.min(np.abs(node._saved[1]), initial=np.inf))
+        return [replace(term, node=source, scale=term.scale / divisor)] if divisor else None
+    if name in ("max", "maximum", "logsumexp"):
         return [replace(term, node=x, greedy=True) for _, x in tracked]
-    if node.op.kind == "move" or name in ("where", "identity", "cast"):
-        picks = (*term.picks, node.order) if name == "index" else term.picks
+    if node.op.kind == "move" or name in _TRANSPARENT:
+        picks = term.picks | {node} if name == "index" else term.picks
         return [replace(term, node=x, picks=picks) for _, x in tracked]
     return None
 
@@ -72,6 +80,8 @@ def _terms_of(total: Tensor) -> tuple[list[_Term], bool]:
         if term.node.name == RESIDUAL_TARGET or term.scale == 0:
             continue
         parts = _parts(term)
+        if _name(term.node) == "huber_loss" and term.node is not total:
+            continue
         if parts is not None:
             waiting += parts
             has_constant |= _name(term.node) in ("add", "subtract") and len(parts) == 1
@@ -101,36 +111,50 @@ class _Networks:
 
     def differ_only_in_state(self, a: _Term, b: _Term) -> bool:
         """Tell whether two terms are one network, or a copy of it, on two states."""
-        if a.node is b.node:  # two rows of a table, or of one batch of states
-            return bool(a.picks and b.picks) and a.picks != b.picks
-        if self.newest_weight[a.node] == self.newest_weight[b.node]:
-            same_network = _name(a.node) == _name(b.node)
-        else:
-            same_network = self.structure[a.node] == self.structure[b.node]
+        if a.node is b.node:
+            return _are_two_states(a, b)
         x, y = self.first_input[a.node], self.first_input[b.node]
-        return same_network and (x is None or y is None or not np.array_equal(x._data, y._data))
+        if x is not None and y is not None and np.array_equal(x._data, y._data):
+            return False
+        if self.newest_weight[a.node] == self.newest_weight[b.node]:
+            return _name(a.node) == _name(b.node)
+        is_layer = isinstance(a.node.name, LayerName) or _name(a.node) == "matmul"
+        return is_layer and self.structure[a.node] == self.structure[b.node]
+
+
+def _are_two_states(now: _Term, later: _Term) -> bool:
+    """Tell two rows of a table, or of a trajectory, from two heads or a plain difference."""
+    own = [pick.params["index"][:1] for pick in now.picks ^ later.picks]
+    if not (now.picks - later.picks and later.picks - now.picks):
+        return False
+    if now.scale == -later.scale and not later.greedy:
+        return False
+    shifted = [first for (first,) in filter(None, own) if isinstance(first, slice)]
+    return now.node.op is None or any(first != slice(None) for first in shifted)
 
 
 def _looks_like_target(now: _Term, later: _Term, has_constant: bool, is_error: bool) -> bool:
     discount = -later.scale / now.scale
-    if now.greedy or not 0 < discount <= 1:
+    if now.greedy or abs(now.scale) != 1 or not 0 < discount <= 1:
         return False
     if later.greedy:
         return has_constant or discount < 1
     # With γ = 1 and no max, only being squared tells it from the margin of a ranking loss.
-    return has_constant and (discount < 1 or (is_error and abs(now.scale) == 1))
+    return has_constant and (discount < 1 or is_error)
 
 
 def gradients_through_targets(nodes: Sequence[Tensor]) -> Iterator[Finding]:
     """Report the first sum that is a TD error with a gradient on both sides."""
     totals: dict[Tensor, bool] = {}  # each outermost sum, and whether it is used as an error
     for node in nodes:
-        if _name(node) not in _SIGNS:
+        if _name(node) == "huber_loss":  # the difference and its measure in one
+            totals[node] = True
+        elif _name(node) not in _SIGNS:
             for source in sources_of(node):
                 if _name(source) in _SIGNS and not isinstance(source.name, LayerName):
                     totals[source] = totals.get(source, False) or _name(node) in _ERROR_MEASURES
     if _name(nodes[-1]) in _SIGNS:
-        totals[nodes[-1]] = False
+        totals.setdefault(nodes[-1], False)
     networks = None
     for total, is_error in totals.items():
         terms, has_constant = _terms_of(total)

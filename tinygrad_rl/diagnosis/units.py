@@ -23,17 +23,29 @@ _MOST_LISTED = 12
 def weighted_sum_behind(activation: Tensor) -> Tensor | None:
     """Return the input of an activation, if that is a layer's weighted sum and not, say, a loss."""
     z = next(x for x in sources_of(activation) if x.requires_grad)
-    if isinstance(z.name, LayerName) or (z.op and z.op.name == "matmul"):
-        return z
-    is_sum = z.op is not None and z.op.name == "add"
-    parts = sources_of(z) if is_sum else []
-    weighted = any(x.op.name == "matmul" if x.op else x.requires_grad for x in parts)
-    return z if weighted else None
+    return z if isinstance(z.name, LayerName) or _is_weighted(z) else None
 
 
-def _by_unit(value: Value) -> Value:
-    """Return a table with a row for each example and a column for each unit (or channel)."""
-    value = np.moveaxis(value, 1, -1) if value.ndim == 4 else np.atleast_1d(value)
+def _is_weighted(z: Tensor, depth: int = 3) -> bool:
+    name, parts = z.op.name if z.op else "", sources_of(z)
+    has_weight = any(x.op is None and x.requires_grad for x in parts)
+    if name == "matmul" or (name in ("add", "multiply") and has_weight):
+        return True
+    return name == "add" and depth > 0 and any(_is_weighted(x, depth - 1) for x in parts)
+
+
+def _unit_axis(z: Tensor) -> int:
+    """Return the axis along which the bias runs; without one, the last, or an image's channels."""
+    if z.op is not None and z.op.name == "add":
+        bias = min(z._saved, key=np.size)
+        if len(axes := [k - np.ndim(bias) for k, n in enumerate(np.shape(bias)) if n > 1]) == 1:
+            return axes[0]
+    return -3 if z.ndim >= 3 and z.op is not None and z.op.name == "reshape" else -1
+
+
+def _by_unit(value: Value, axis: int) -> Value:
+    """Return a table with a row for each example and a column for each unit."""
+    value = np.moveaxis(np.atleast_1d(value), axis, -1)
     return value.reshape(-1, value.shape[-1])
 
 
@@ -72,11 +84,12 @@ def idle_units(nodes: Sequence[Tensor], grads: Mapping[Tensor, Value]) -> Iterat
             continue
         if (source := weighted_sum_behind(node)) is None:
             continue
-        z = _by_unit(source._data)
+        axis = _unit_axis(source)
+        z = _by_unit(source._data, axis)
         if node.op.name in _FLAT_FROM:
             flat = abs(z) > _FLAT_FROM[node.op.name]
             if node not in hidden:  # an output that is flat because it is right has done its job
-                flat &= _by_unit(grads[node]) * z > 0
+                flat &= _by_unit(grads[node], axis) * z > 0
             if (flags := flat.mean(0) >= _SATURATED_SHARE).any():
                 how = (
                     f"saturated: with |z| up to {abs(z[:, flags]).max():.3g}, {node.op.name} is "

@@ -90,13 +90,15 @@ def fmax(a: Value, b: Value) -> Value:
 @implements(np.fmin)
 def fmin(a: Value, b: Value) -> Value:
     """The minimum that passes over NaN."""
-    return -fmax(-a, -b)
+    return where(np.isnan(a), b, where(np.isnan(b), a, minimum(a, b)))
 
 
 @implements(np.copysign)
 def copysign(a: Value, b: Value) -> Value:
     """The size of a with the sign of b."""
-    return where(np.signbit(b), -abs(a), abs(a))
+    dtype = np.result_type(*[getattr(x, "dtype", x) for x in (a, b)], 1.0)
+    size = abs(as_operand(a).astype(dtype))
+    return where(np.signbit(b), -size, size)
 
 
 @implements(np.select)

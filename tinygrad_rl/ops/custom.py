@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.operation import Operand, Primitive, Rule, Value
+from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
+from tinygrad_rl.operation import Operand, Primitive, Rule, Value, handler_of
 from tinygrad_rl.ops.operands import as_operand, as_weak_operand, real_array
 from tinygrad_rl.ops.shapes import broadcast_to
 
@@ -27,8 +27,21 @@ class CustomPrimitive(Primitive):
                 f"{self.name} got a Tensor by keyword, where no gradient can reach it. "
                 "Pass it by position, or pass its .data."
             )
-        settings = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in params.items()}
+        settings = {key: _snapshot(value) for key, value in params.items()}
         return Primitive.__call__(self, *map(as_weak_operand, operands), **settings)
+
+
+def _snapshot(setting: Any) -> Any:
+    if isinstance(setting, dict):
+        return {key: _snapshot(value) for key, value in setting.items()}
+    if type(setting) in (list, tuple):
+        return type(setting)(map(_snapshot, setting))
+    return setting.copy() if isinstance(setting, np.ndarray) else setting
+
+
+def _rank(values: Sequence[Value]) -> int:
+    handler = handler_of(values)
+    return 0 if handler is None else handler._rank
 
 
 def _read_only(value: Value) -> Value:
@@ -39,10 +52,19 @@ def _read_only(value: Value) -> Value:
     return view
 
 
-def _own(result: Any) -> Value:
+def _own(name: str, result: Any, given: Sequence[Value]) -> Value:
     """Copy what a user's function returned: it may be a buffer that the function reuses."""
     result = as_operand(result)
-    return result if isinstance(result, Operand) else real_array(result)
+    if not isinstance(result, Operand):
+        return real_array(result)
+    if result._rank <= _rank(given):
+        return result
+    if getattr(result, "requires_grad", False):
+        raise ArgumentError(
+            f"{name} uses a tracked Tensor that is not one of its inputs, so that no gradient "
+            "could reach it. Pass it as an input, or use its .data."
+        )
+    return result._plain()
 
 
 def _checked(name: str, position: int, gradient: Any, out: Value, x: Value) -> Value:
@@ -52,7 +74,7 @@ def _checked(name: str, position: int, gradient: Any, out: Value, x: Value) -> V
             f"The VJP of {name} returned {'None' if gradient is None else 'a tuple'} for input "
             f"{position}. Return that input's gradient, or 0 if it has none."
         )
-    gradient, shape = _own(gradient), np.shape(x)
+    gradient, shape = _own(name, gradient, [out]), np.shape(x)
     if gradient.ndim == 0:
         return broadcast_to(gradient, shape)
     spread = len(shape) <= out.ndim and all(
@@ -66,9 +88,22 @@ def _checked(name: str, position: int, gradient: Any, out: Value, x: Value) -> V
     )
 
 
+def _run(name: str, rule: Rule, args: Sequence[Value], params: Any) -> Any:
+    try:
+        return rule(*map(_read_only, args), **params)
+    except UnsupportedError as error:
+        if not _rank(args):
+            raise
+        raise UnsupportedError(
+            f"The VJP of {name} cannot be differentiated again, which a gradient needs when it "
+            "depends on a Parameter or an outer variable. For its value alone, call tg.grad under "
+            f"tg.no_grad(). In the rule: {error}"
+        ) from error
+
+
 def _guard_one(name: str, position: int, rule: Rule) -> Rule:
     def guarded(g: Value, out: Value, *inputs: Value, **params: Any) -> Value:
-        gradient = rule(*map(_read_only, (g, out, *inputs)), **params)
+        gradient = _run(name, rule, (g, out, *inputs), params)
         return _checked(name, position, gradient, out, inputs[position])
 
     return guarded
@@ -76,7 +111,7 @@ def _guard_one(name: str, position: int, rule: Rule) -> Rule:
 
 def _guard_joint(name: str, rule: Rule) -> Rule:
     def guarded(g: Value, out: Value, *inputs: Value, **params: Any) -> list[Value]:
-        result = rule(*map(_read_only, (g, out, *inputs)), **params)
+        result = _run(name, rule, (g, out, *inputs), params)
         several = isinstance(result, tuple) or (isinstance(result, list) and len(inputs) > 1)
         gradients = result if several else (result,)
         if len(gradients) != len(inputs):
@@ -119,7 +154,7 @@ def primitive(
         )
 
     def guarded_forward(*inputs: Value, **params: Any) -> Value:
-        return _own(forward(*map(_read_only, inputs), **params))
+        return _own(name, forward(*map(_read_only, inputs), **params), inputs)
 
     guarded = (
         tuple(rule and _guard_one(name, position, rule) for position, rule in enumerate(vjp))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_rl.operation import Primitive, Rule, Value, builtin
-from tinygrad_rl.ops.operands import as_operand, real_dtype
+from tinygrad_rl.ops.operands import as_floats, as_operand, real_dtype
 from tinygrad_rl.ops.registry import implements
 
 LN2, LN10 = math.log(2), math.log(10)
@@ -33,7 +33,11 @@ def _power_by_base(g: Value, y: Value, x: Value, n: Value) -> Value:
 
 
 def _power_by_exponent(g: Value, y: Value, x: Value, n: Value) -> Value:
-    return g * y * np.log(x + (x == 0))  # 0**n is flat in n
+    return g * y * np.log(x * 1.0 + (x == 0))  # 0**n is flat in n
+
+
+def _length_squared(a: Value, b: Value) -> Value:
+    return a * 1.0 * a + b * 1.0 * b  # in floats, since a small integer type would overflow
 
 
 def _over_length(side: Value, length: Value) -> Value:
@@ -110,8 +114,8 @@ arccosh = ufunc(np.arccosh, lambda g, y, x: g / np.sinh(y))
 arctanh = ufunc(np.arctanh, lambda g, y, x: g / ((1 - x) * (1 + x)))
 arctan2 = ufunc(
     np.arctan2,
-    lambda g, y, a, b: g * b / (a * a + b * b),
-    lambda g, y, a, b: -g * a / (a * a + b * b),
+    lambda g, y, a, b: g * b / _length_squared(a, b),
+    lambda g, y, a, b: -g * a / _length_squared(a, b),
 )
 hypot = ufunc(
     np.hypot,
@@ -133,8 +137,9 @@ cast = builtin("cast", lambda x, dtype: x.astype(dtype), lambda g, y, x, dtype: 
 #: The value alone. ``reason`` says what stopped the gradient, for pictures and reports.
 stop_gradient = builtin("stop_gradient", lambda x, reason: x, None)
 
-implements(np.positive, np.conjugate, np.real, np.copy)(identity)
-implements(np.fabs)(absolute)
+implements(np.positive, np.conjugate, np.real)(identity)
+implements(np.copy)(lambda a, order="K": identity(a))
+implements(np.fabs)(lambda x: absolute(as_floats(x)))
 implements(np.fix)(trunc)
 implements(np.deg2rad, np.radians)(lambda x: x * (math.pi / 180))
 implements(np.rad2deg, np.degrees)(lambda x: x * (180 / math.pi))
@@ -144,7 +149,7 @@ implements(np.float_power)(lambda x, n: power(as_operand(x).astype(np.float64), 
 
 
 @implements(np.astype)
-def astype(x: Value, dtype: DTypeLike, *, copy: bool = True) -> Value:
+def astype(x: Value, dtype: DTypeLike, order: str = "K", *, copy: bool = True) -> Value:
     """Cast. Integers and flags are steps of their input, so they carry no gradient."""
     dtype = real_dtype(dtype)
     if dtype == x.dtype and not copy:

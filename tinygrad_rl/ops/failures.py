@@ -7,6 +7,7 @@ import numpy as np
 
 from tinygrad_rl.errors import ShapeError, UnsupportedError
 from tinygrad_rl.operation import PRIMITIVES, Params, Primitive, Value
+from tinygrad_rl.ops.registry import DIFFERENTIABLE
 
 _ADVICE = {
     "matmul": "It takes (..., n, k) @ (..., k, m), or a vector of length k on either side.",
@@ -63,4 +64,5 @@ def no_derivative(function: Callable[..., Any], kwargs: Params) -> UnsupportedEr
         f", {key}={value!r}" if isinstance(value, (str, int, float)) else f", {key}=..."
         for key, value in kwargs.items()
     )
-    return would_drop_gradient(f"{call}(...{settings}) has no derivative rule, so it")
+    scope = " for these arguments" if function in DIFFERENTIABLE else ""
+    return would_drop_gradient(f"{call}(...{settings}) has no derivative rule{scope}, so it")

@@ -1,6 +1,7 @@
 """Reading elements by position, and its mirror image: adding them back in place."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,6 +63,11 @@ scatter: Primitive = builtin(
 
 
 def _snapshot(part: Any) -> Any:
+    if type(part) is slice:
+        start, stop, step = part.start, part.stop, part.step
+        if type(start) in _BASIC and type(stop) in _BASIC and type(step) in _BASIC:
+            return part
+        return slice(*[None if n is None else operator.index(n) for n in (start, stop, step)])
     if type(part) in _BASIC:
         return part
     if isinstance(part, (list, tuple)) and holds_operand(part):

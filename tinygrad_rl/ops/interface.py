@@ -13,7 +13,7 @@ from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.operation import Operand, Params, Primitive
 from tinygrad_rl.ops import elementwise, indexing, shapes
 from tinygrad_rl.ops.matmul import matmul
-from tinygrad_rl.ops.operands import as_weak_operand
+from tinygrad_rl.ops.operands import as_operand, as_weak_operand, with_dtype
 from tinygrad_rl.ops.registry import DIFFERENTIABLE
 
 if TYPE_CHECKING:
@@ -96,6 +96,8 @@ class ArrayInterface(Operand):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__":
+            if kwargs and kwargs.keys() == {"dtype"} and ufunc in DIFFERENTIABLE:
+                return ufunc(*[with_dtype(as_operand(x), kwargs["dtype"]) for x in inputs])
             ours = None if kwargs else DIFFERENTIABLE.get(ufunc)
             if isinstance(ours, Primitive):
                 return ours(*inputs)

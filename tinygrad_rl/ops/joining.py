@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.indexing import along, gather
-from tinygrad_rl.ops.operands import as_operand
+from tinygrad_rl.ops.operands import as_operand, with_dtype
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import ravel, reshape, with_rank
 
@@ -35,9 +35,9 @@ _stack = builtin(
 
 
 @implements(np.concatenate)
-def concatenate(arrays: Iterable[Any], axis: int | None = 0) -> Value:
+def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = None) -> Value:
     """Join arrays along an axis that they have."""
-    parts = [as_operand(a) for a in arrays]
+    parts = [with_dtype(as_operand(a), dtype) for a in arrays]
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
     if parts[0].ndim == 0:
@@ -46,9 +46,9 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0) -> Value:
 
 
 @implements(np.stack)
-def stack(arrays: Iterable[Any], axis: int = 0) -> Value:
+def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Value:
     """Join arrays of one shape along a new axis."""
-    parts = [as_operand(a) for a in arrays]
+    parts = [with_dtype(as_operand(a), dtype) for a in arrays]
     return _stack(*parts, axis=normalize_axis_index(axis, parts[0].ndim + 1))
 
 

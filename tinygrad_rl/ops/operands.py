@@ -64,3 +64,8 @@ def as_floats(data: Any) -> Value:
     """Like ``as_operand``, but integers and flags become float64."""
     x = as_operand(data)
     return x if x.dtype.kind == "f" else x.astype(np.float64)
+
+
+def with_dtype(a: Value, dtype: DTypeLike | None) -> Value:
+    """Apply the ``dtype`` argument of a NumPy function."""
+    return a if dtype is None else a.astype(dtype)

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.choices import where
-from tinygrad_rl.ops.operands import as_operand
+from tinygrad_rl.ops.operands import as_operand, with_dtype
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import broadcast_to
 
@@ -57,11 +57,6 @@ _min = builtin(
     _share_among_ties,
     kind="reduction",
 )
-
-
-def with_dtype(a: Value, dtype: Any) -> Value:
-    """Apply the ``dtype`` argument of a reduction."""
-    return a if dtype is None else a.astype(dtype)
 
 
 def count_of(a: Value, axis: Axes) -> int:

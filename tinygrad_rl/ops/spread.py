@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.operation import Value, builtin
-from tinygrad_rl.ops.operands import as_floats
-from tinygrad_rl.ops.reductions import Axes, Axis, axes_of, count_of, keep_dims, with_dtype
+from tinygrad_rl.ops.operands import as_floats, with_dtype
+from tinygrad_rl.ops.reductions import Axes, Axis, axes_of, count_of, keep_dims
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shortcuts import total, total_of_squares
 
