@@ -22,7 +22,7 @@ import pytest
 import tinygrad_rl as tg
 from tests.compiler.comparing import assert_same, normal, state_of
 from tinygrad_rl import nn, optim
-from tinygrad_rl.compiler import traced, variant
+from tinygrad_rl.compiler import graph, variant
 
 X, Y = normal(6, 3), normal(6, 2)
 ONES = np.ones(2)
@@ -375,6 +375,19 @@ def test_dropout_draws_what_it_would_eagerly_and_obeys_eval():
     assert len({mask.data.tobytes() for mask in masks}) == 5
 
 
+def test_a_mode_that_the_step_switches_and_switches_back():
+    def scenario(learner, wrap):
+        return wrap(lambda x: (learner.net.eval(), learner.net(x), learner.net.train())[1])(X)
+
+    both_ways(scenario)
+
+
+def test_a_rate_that_is_set_from_an_array_stays_a_python_number():
+    opt = Learner().opt
+    tg.jit(lambda rates: setattr(opt, "lr", rates[0]))(np.float32([0.25]))
+    assert (type(opt.lr), opt.lr) == (float, 0.25)
+
+
 def test_no_grad_around_a_call_is_obeyed():
     learner = Learner()
     step = tg.jit(learner.train)
@@ -582,7 +595,7 @@ def test_a_captured_tracked_tensor_is_refused():
 
 
 def test_a_step_that_is_too_long_is_refused(monkeypatch):
-    monkeypatch.setattr(traced, "MOST_OPERATIONS", 100)
+    monkeypatch.setattr(graph, "MOST_OPERATIONS", 100)
     with pytest.raises(tg.LimitError, match=r"step\.scan"):
         tg.jit(lambda x: sum(x * k for k in range(10**9)))(1.0)
 

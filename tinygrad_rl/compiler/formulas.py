@@ -23,6 +23,9 @@ from tinygrad_rl.compiler.language import (
     where,
 )
 
+#: The functions that are long chains of steps, each of which waits for the last.
+LONG = ("exp", "expm1", "log", "log1p", "logaddexp", "tanh")
+
 # ln 2 in two parts. The first is so short that its product with an exponent is exact.
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469058e-4
 LN2, ROOT2 = math.log(2), math.sqrt(2)

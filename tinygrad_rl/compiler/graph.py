@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.errors import TraceError
+from tinygrad_rl.errors import LimitError, TraceError
 from tinygrad_rl.operation import Primitive, Value
 
 NUMBERS = (float, int, bool)
+MOST_OPERATIONS = 100_000
 
 
 class Type(NamedTuple):
@@ -91,6 +93,27 @@ class Node:
                 "the shape fixed with np.where, or do this part outside the step."
             )
         return result
+
+
+@dataclass
+class Tape:
+    """The nodes of one trace, in order."""
+
+    nodes: list[Node] = field(default_factory=list)
+    #: The primitives whose ``forward`` is being traced through.
+    opened: set[Primitive] = field(default_factory=set)
+
+    def add(self, node: Node) -> None:
+        """Add a node, unless the program has grown past what can be compiled in good time."""
+        if len(self.nodes) >= MOST_OPERATIONS:
+            raise LimitError(
+                f"jit compiles up to {MOST_OPERATIONS:,} operations, and the step has more. Python "
+                "loops are unrolled: work on whole arrays, or loop over rows with step.scan."
+            )
+        self.nodes.append(node)
+
+
+TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
 
 
 def name_of(function: Any) -> str:

@@ -12,19 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.compiler.chains import MISSING, Link, attributes_of, class_attribute
 from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.watching import (
     ATOMS,
     GENERATORS,
     LAYOUT,
     MAPPINGS,
-    MISSING,
     SEQUENCES,
-    Link,
     Seen,
     Watcher,
-    attributes_of,
-    class_attribute,
     contents_of,
     items_of,
 )
@@ -121,11 +118,17 @@ def _restore_link(owner: Any, link: Link, target: Any) -> None:
 def undo_changes(reads: list[tuple[str, Seen]]) -> list[str]:
     """Put back all that the step has changed outside itself, and say what that was."""
     changes = []
+    owners = {id(attributes_of(seen.value)): seen.value for _, seen in reads if seen.listed}
     for name, seen in reads:
         for link, target in _plain_links(seen):
             if not same(link.follow(seen.value), target):
                 changes.append(f"it sets {_name(name, link)}")
                 _restore_link(seen.value, link, target)
+        if id(seen.value) in owners and seen.contents is not None:
+            # As after net.eval() and net.train(): a new attribute that only repeats its class's.
+            for key in seen.value.keys() - seen.contents.keys():
+                if same(seen.value[key], class_attribute(type(owners[id(seen.value)]), key)):
+                    del seen.value[key]
         if seen.contents is not None and not same_contents(seen.value, seen.contents):
             draws = isinstance(seen.value, GENERATORS)
             changes.append("it draws random numbers" if draws else f"it edits {name}")

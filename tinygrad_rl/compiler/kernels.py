@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler import language
+from tinygrad_rl.compiler import formulas, language
 from tinygrad_rl.compiler.fusion import Kernel
 from tinygrad_rl.compiler.loops import DType, Op, View, row_major, whole
 from tinygrad_rl.compiler.nests import Code, Nest, dtype_name, position
@@ -32,8 +32,6 @@ _INFIX = {
     "greater_equal": ">=",
 }
 _PREFIX = {"negative": "-", "invert": "~"}
-#: Each step of these waits for the last, so two vectors at a time keep the processor busier.
-_LONG_CHAINS = ("exp", "expm1", "log", "log1p", "logaddexp", "tanh")
 #: An expression that is used once stays inside its user's, up to this many characters.
 _SHORT = 44
 
@@ -126,8 +124,8 @@ class _FusedLoop:
         itemsize = min((dtype.itemsize for dtype in dtypes if dtype.kind == "f"), default=8)
         self.nest = Nest(code, kernel.shape, strides, itemsize)
         turns = self.nest.loops[-1][0] // self.nest.width if self.nest.loops else 0
-        if turns >= 4 and any(op.detail in _LONG_CHAINS for op in self.maps):
-            self.nest.width *= 2
+        if turns >= 4 and any(op.detail in formulas.LONG for op in self.maps):
+            self.nest.width *= 2  # two chains at a time keep the processor busier
         elif turns >= 16 and self.root.kind == "reduce" and len(self.maps) <= 2:
             self.nest.width *= 4  # each running total waits for its last update
         for op in self.maps:
@@ -142,6 +140,8 @@ class _FusedLoop:
                 continue
             if nest.loops and not any(view.strides):  # the same throughout
                 self.values[view] = self._variable(_element(nest, view))
+        if any(self.buffers[op].last_row_only for op in self.maps if op in self.buffers):
+            code.add(f"is_last_row = {code.parameter(self.last, 'last')}[0]")
         if root.kind == "map":
             nest.open()
             self._turn()
@@ -177,7 +177,7 @@ class _FusedLoop:
             stored = [op for op in self.maps if op in self.buffers]
             stored = [op for op in stored if self.buffers[op].last_row_only == last_row_only]
             if last_row_only and stored:
-                code.open(f"if {code.parameter(self.last, 'last')}[0]:")
+                code.open("if is_last_row:")
             for op in stored:
                 code.add(f"{code.buffer(op)}[{self.nest.at(self.order)}] = {self.values[op]}")
             code.close(bool(last_row_only and stored))

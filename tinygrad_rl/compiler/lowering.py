@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler import formulas, language, products, selection, traced
+from tinygrad_rl.compiler import calls, formulas, language, products, selection
 from tinygrad_rl.compiler.graph import NUMBERS, Node, replaced
 from tinygrad_rl.compiler.loops import DType, Op, Program, View, value_of, whole
 from tinygrad_rl.operation import PRIMITIVES, Primitive
@@ -62,7 +62,7 @@ def _known_name(node: Node) -> str | None:
     function, name = node.function, node.name
     if isinstance(function, Primitive):
         return name if PRIMITIVES.get(name) is function else None
-    if function is getattr(np, name, None) or function is getattr(traced, name, None):
+    if function is getattr(np, name, None) or function is getattr(calls, name, None):
         return name
     return _OPERATORS.get(function) if isinstance(function, Hashable) else None
 

@@ -141,7 +141,8 @@ class Native:
                 before.append(f"{inputs[k]} = {name(np.ascontiguousarray)}({inputs[k]})")
                 ports.append(inputs[k])
             elif k < len(inputs):
-                inside.append(f"{name(holder.data if weak else holder)}[()] = {inputs[k]}")
+                target = holder.data if dtype.kind == "f" else holder  # quicker, or with checks
+                inside.append(f"{name(target)}[()] = {inputs[k]}")
                 ports.append(name(holder))
             else:
                 results.append(f"result_{k}")

@@ -134,7 +134,7 @@ class Step:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, give each object a step of its own, which is freed with it."""
-        if instance is None:
+        if instance is None or not isinstance(self.function, types.FunctionType):
             return self
         steps = getattr(instance, "__dict__", None)
         if steps is None:

@@ -3,45 +3,21 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tinygrad_rl.compiler import refusals
-from tinygrad_rl.compiler.graph import NUMBERS, Node, Type, replaced
+from tinygrad_rl.compiler.calls import cast, identity_of, item, require, with_item
+from tinygrad_rl.compiler.graph import NUMBERS, TAPE, Node, Tape, Type, replaced
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.errors import LimitError, TraceError
+from tinygrad_rl.errors import TraceError
 from tinygrad_rl.operation import NO_PARAMS, PRIMITIVES, Params, Primitive, Value, handler_of
 from tinygrad_rl.ops.interface import ArrayInterface
 from tinygrad_rl.ops.operands import as_weak_operand
-
-MOST_OPERATIONS = 100_000
-
-
-@dataclasses.dataclass
-class Tape:
-    """The nodes of one trace, in order."""
-
-    nodes: list[Node] = dataclasses.field(default_factory=list)
-    #: The primitives whose ``forward`` is being traced through.
-    opened: set[Primitive] = dataclasses.field(default_factory=set)
-
-    def add(self, node: Node) -> None:
-        """Add a node, unless the program has grown past what can be compiled in good time."""
-        if len(self.nodes) >= MOST_OPERATIONS:
-            raise LimitError(
-                f"jit compiles up to {MOST_OPERATIONS:,} operations, and the step has more. Python "
-                "loops are unrolled: work on whole arrays, or loop over rows with step.scan."
-            )
-        self.nodes.append(node)
-
-
-TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
 
 #: These primitives are recorded as they are. Of any other, we try to record what it is made of.
 BASIC = frozenset(
@@ -100,6 +76,8 @@ class Traced(ArrayInterface):
     shape = property(operator.attrgetter("node.type.shape"))
     dtype = property(operator.attrgetter("node.type.dtype"))
     ndim = property(lambda self: len(self.shape))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
     size = property(lambda self: np.size(self.sample))
 
     @staticmethod
@@ -239,30 +217,6 @@ class Traced(ArrayInterface):
     __copy__ = __deepcopy__
 
 
-def identity_of(value: Value) -> Value:
-    """Return the value."""
-    return value
-
-
-def item(array: Value) -> Any:
-    """Return the only element, as a Python number."""
-    return array if type(array) in NUMBERS else array.item()
-
-
-def require(holds: Value, error: Exception) -> Value:
-    """Raise a copy of an error, unless a flag is true."""
-    if not holds:
-        raise copy.copy(error)
-    return holds
-
-
-def with_item(array: Value, index: Any, value: Value) -> Value:
-    """Return a copy after ``copy[index] = value``."""
-    result = array.copy()
-    result[index] = value
-    return result
-
-
 def _is_traced_number(value: Any) -> bool:
     return isinstance(value, Traced) and value.node.type.weak
 
@@ -346,11 +300,6 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params =
     for source in viewed:
         source.editable = False
     return Traced(node, result, editable=not viewed)
-
-
-def cast(value: Value, dtype: Any) -> Value:
-    """Return an array or a Python number as a NumPy value of a dtype."""
-    return np.asarray(value).astype(dtype)[()]
 
 
 def _part(function: Callable[..., Any], position: int) -> Callable[..., Any]:

@@ -13,12 +13,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.compiler import nested, refusals, state
-from tinygrad_rl.compiler.graph import Node, Type, fingerprint
+from tinygrad_rl.compiler.graph import TAPE, Node, Tape, Type, fingerprint
 from tinygrad_rl.compiler.state import Slot
 from tinygrad_rl.compiler.traced import (
     BASIC,
-    TAPE,
-    Tape,
     Traced,
     lifted,
     new_input,
@@ -120,6 +118,8 @@ class _Tracer:
             value = bool(value)
         elif value is not None:
             value = lifted(value)
+            if slot.name == "value" and not value.node.type.weak:
+                value = value.item()  # a Setting holds a Python number
             value = Traced(node_of(value), value.sample, editable=slot.name == "_grad")
         self.values[slot.key], self.written[slot.key] = value, slot
 

@@ -35,6 +35,10 @@ _LLVM_FUNCTIONS = {
 }
 
 
+#: A light loop over up to this many vectors is written out, as counting would take as long.
+_UNROLLED = 6
+
+
 class Lanes(NamedTuple):
     """An index that is ``first`` in lane 0, and grows by ``step`` from lane to lane."""
 
@@ -46,6 +50,12 @@ class Lanes(NamedTuple):
 def _formulas() -> dict[str, ast.FunctionDef]:
     tree = ast.parse(inspect.getsource(formulas))
     return {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+
+
+def _is_light(body: list[ast.stmt]) -> bool:
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    return len(nodes) <= 150 and not called & {*formulas.LONG, "library"}
 
 
 def translate(source: str) -> str:
@@ -154,7 +164,12 @@ class _Function:
 
     def vector_loop(self, name: str, body: list[ast.stmt], count: int, width: int) -> None:
         self.width = self.active = width
-        self.loop(name, count // width, body, width)
+        if count // width <= _UNROLLED and _is_light(body):
+            self.carried_by(body)
+            for first in range(0, count - width + 1, width):
+                self.turn(name, Lanes(first, 1), body)
+        else:
+            self.loop(name, count // width, body, width)
         if rest := count % width:
             self.active = rest
             before = {key: self.variables[key] for key in self.carried_by(body)}
