@@ -160,7 +160,7 @@ def test_a_checkpoint_is_explained_in_a_given_state_or_its_last(explain, refusal
 
     text = explain(*given, "--action", 1, "b_32")
     assert f" = {agent.q(state, 1).item():.4g}\n" in text and "←" not in text
-    assert f"action {agent.act(state)}, the greedy one" in explain(*given)
+    assert f"action {agent.act(state)}, the greedy one" in " ".join(explain(*given).split())
     assert explain(*given).count("✓") == 2
     assert "δ = Q − r = " in explain(*given, "--reward", 1, "--terminated")
     assert "reward r = 1" in explain("--checkpoint", path)
@@ -196,6 +196,22 @@ def test_the_manuals_commands_run_and_print_what_it_shows(explain, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     assert f"$ tinygrad-rl explain\n{explain()}```" in page
     commands = re.findall(r"(?m)^tinygrad-rl explain (?!.*--checkpoint)([^>\n]*)", page)
-    assert len(commands) == 5
+    assert len(commands) == 6
     for command in commands:
         assert "finite differences" in explain(*command.split())
+
+
+def test_your_own_weights_go_layer_by_layer_and_row_by_row(explain, refusal):
+    own = explain(
+        "--weights", "[[.3, -.2], [.5, .4]]", ".7", "-.6", "--biases", ".1,-.1,.2", "b_11"
+    )
+    assert own.split("\n", 1)[1] == explain("b_11").split("\n", 1)[1]
+    assert "z_11 = w_111·y_01 + w_121·y_02 + b_11 = 2·1 + 4·0.5 + 0 = 4" in explain(
+        "--layers", "2,1", "--weights", "2,4"
+    )
+    assert "needs 6 numbers" in refusal("--weights", "1,2")
+
+
+def test_a_missing_standard_output_is_no_error(monkeypatch):
+    monkeypatch.setattr("sys.stdout", None)
+    assert main(["explain"]) == 0

@@ -296,3 +296,22 @@ def test_bad_input_says_what_to_do():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_the_slope_of_a_huber_loss_is_the_clipped_error(batch):
+    y = tg.Parameter([0.5, -4.0, 3.0, 1.0][:batch], name="y")
+    d = tg.Parameter([0.25, 0.0, 0.0, 1.0][:batch], name="d")
+    loss = nn.huber_loss((y * 1).named("h"), d, delta=2.0).named("L")
+    expected = "clip(h − d, -2, 2)" if batch == 1 else "clip(h_1 − d_1, -2, 2)/4"
+    first = tg.explain(loss, (y, 0)).paths[0].factors[0]
+    assert (first.symbol, first.value) == (expected, 0.25 / batch)
+    first = tg.explain(loss, (d, 0)).paths[0].factors[0]
+    assert (first.symbol, first.value) == ("−" + expected, -0.25 / batch)
+
+
+def test_softmax_is_written_as_an_element_of_a_function_of_the_whole_vector():
+    z = (tg.Parameter([[0.0, 1.0], [np.log(3), 0.0]]) * 1).named("z")
+    loss = nn.cross_entropy(z, [0, 1], reduction="sum").named("L")
+    factor = tg.explain(loss, "z_21").paths[0].factors[0]
+    assert (factor.symbol, factor.value) == ("softmax(z_2)_1", pytest.approx(0.75))

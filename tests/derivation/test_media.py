@@ -45,6 +45,36 @@ def samples():
     ]
 
 
+def long_samples():
+    deep = nn.MLP([20, 30, 30, 30, 30, 3], "tanh", rng=0)
+    thin = nn.MLP([1, 1, 1, 1, 1], "softplus", "softplus", rng=0)
+    small = nn.MLP([3, 4, 2], "sigmoid", rng=1)
+    return [
+        tg.explain(deep(np.linspace(-1, 1, 20))[1].named("Q"), "w_1_12_3"),
+        tg.explain(thin([0.5])[0].named("a_long_name"), "w_111", notation="wiering"),
+        tg.explain_step(nn.cross_entropy(small([1, -1, 0.5]), 1), optim.Adam(small.parameters())),
+    ]
+
+
+@pytest.mark.parametrize("ascii", [False, True])
+@pytest.mark.parametrize("width", [70, 80, 100])
+def test_text_is_wrapped_to_its_width_and_loses_nothing(width, ascii):
+    for sample in samples() + long_samples():
+        text, whole = (sample.text(ascii=ascii, width=w) for w in (width, 10_000))
+        assert max(map(len, text.splitlines())) <= width and "\0" not in text + whole
+        if hasattr(sample, "paths"):
+            assert text.split() == whole.split()
+        else:  # each part of a table repeats the first column
+            assert set(text.split()) == set(whole.split())
+
+
+def test_print_is_as_wide_as_the_terminal(monkeypatch):
+    d = long_samples()[0]
+    monkeypatch.setenv("COLUMNS", "72")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert str(d) == d.text(width=72) != d.text()
+
+
 def test_ascii_spells_the_mathematics_out():
     assert tg.explain(reference_q(), "w_111").text(ascii=True).splitlines()[:2] == [
         "dQ/dw_111 = dQ/dz_21 * dz_21/dy_11 * dy_11/dz_11 * dz_11/dw_111",
@@ -100,7 +130,7 @@ def test_latex_compiles_and_shows_names_letter_for_letter(tmp_path):
     first, *others = [*samples(), *map(derivation_by, [*NAMES, "é重\n"])]
     body = "\n\n".join(sample.latex() for sample in (first, *others))
     (tmp_path / "all.tex").write_text(
-        first.latex(document=True).replace(first.latex(), body), "ascii"
+        first.latex(document=True, width=69).replace(first.latex(), body), "ascii"
     )
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -108,3 +138,13 @@ def test_latex_compiles_and_shows_names_letter_for_letter(tmp_path):
     shown = subprocess.check_output(["pdftotext", "all.pdf", "-"], cwd=tmp_path, encoding="utf-8")
     for name in ("fc:w", "<lambda>", "w\\", "x&amp;y", "{a|b}", "</script>", r"\input{x}", "50%#$"):
         assert name in shown
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="no TeX")
+def test_latex_stays_within_the_margins_of_an_article(tmp_path):
+    body = "\n\n".join(sample.latex() for sample in samples() + long_samples())
+    assert "U+" not in body  # Adam's m̂ is an accent, and no unknown character
+    start = r"\documentclass{article}\usepackage{amsmath,amssymb}\begin{document}"
+    (tmp_path / "a.tex").write_text(start + body + r"\end{document}")
+    log = subprocess.check_output(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, text=True)
+    assert not re.findall(r"Overfull .hbox .* detected", log)

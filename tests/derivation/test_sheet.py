@@ -121,3 +121,19 @@ def test_bad_input_says_what_to_do():
         tg.explain_step(w * w, opt)
     with pytest.raises(tg.ArgumentError, match="x_1 is not one of this optimizer's weights"):
         tg.explain_step(loss, opt, weights=["x_1"])
+
+
+def test_the_forward_pass_never_puts_a_bare_number_in_place_of_a_sum():
+    net = nn.MLP([4, 1], rng=0)
+    sheet = tg.explain_step(net([1, 2, 3, 4])[0] ** 2, optim.SGD(net.parameters(), 0.1))
+    assert "z_11 = w_111·y_01 + w_121·y_02 + w_131·y_03 + w_141·y_04 + b_11\n" in sheet.text()
+    w, b = tg.Parameter(np.ones(9), name="w"), tg.Parameter(0.5, name="b")
+    z = (w @ tg.Tensor(np.ones(9), name="x") + b).named("z")
+    assert "z = Σ_i w_i·x_i + b = 9.5" in tg.explain_step(z**2, optim.SGD([w, b], 0.1)).text()
+
+
+def test_a_batch_is_written_example_by_example():
+    net = nn.MLP([2, 2, 1], rng=0)
+    loss = net([[0, 0], [0, 1], [1, 0], [1, 1]]).sum()
+    text = tg.explain_step(loss, optim.SGD(net.parameters(), 0.1)).text()
+    assert "y_0 = ((0, 0), (0, 1), (1, 0), (1, 1))" in text

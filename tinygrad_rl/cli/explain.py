@@ -36,6 +36,8 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
     add("--activation", metavar="NAME", help="sigmoid (default), tanh, relu, leaky_relu, sign, ...")
     add("--output-activation", metavar="NAME", help="default: linear, or sigmoid after sigmoids")
     add("--seed", type=int, help="draw the weights from this seed")
+    add("--weights", nargs="+", metavar="W", help="your own: w_111 w_112 w_121 ... w_211 ...")
+    add("--biases", nargs="+", metavar="B", help="your own: b_11 b_12 ... b_21 ...")
     add("--input", "--state", nargs="+", metavar="X", help="the input or the state: 1,0.5")
     add("--output", type=int, metavar="J", help="which output is Q, from 1 (default 1)")
     add("--checkpoint", metavar="PATH", help="use an agent that train saved")
@@ -67,7 +69,8 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
 
 def _recover_weight(arguments: argparse.Namespace) -> None:
     """In ``--input 1 0.5 w_211``, the list of numbers has swallowed the weight."""
-    for words in (arguments.layers, arguments.input, arguments.next_input):
+    for option in ("layers", "weights", "biases", "input", "next_input"):
+        words = getattr(arguments, option)
         named = words and len(words) > 1 and re.fullmatch(r"(?!inf|nan)[^\W\d].*", words[-1], re.I)
         if named and arguments.weight is None:
             arguments.weight = words.pop()
@@ -123,10 +126,8 @@ def run(arguments: argparse.Namespace) -> None:
     lesson = Lesson(subject, derivation, sheet, arguments.sheet, findings)
     if arguments.latex:
         text = lesson.latex(document=True, digits=arguments.digits)
-    elif arguments.ascii:
-        text = lesson.text(ascii=True, digits=arguments.digits)
     else:
-        text = lesson.console_text(digits=arguments.digits)
+        text = lesson.console_text(ascii=arguments.ascii, digits=arguments.digits)
 
     if arguments.draw is not None:
         variable = derivation.variable

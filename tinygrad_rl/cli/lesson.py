@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tinygrad_rl.cli.subjects import Subject
 from tinygrad_rl.derivation import Derivation, Sheet
+from tinygrad_rl.derivation.breaking import Phrase
 from tinygrad_rl.derivation.formula import (
     Formula,
     Number,
@@ -14,7 +15,7 @@ from tinygrad_rl.derivation.formula import (
     with_numbers,
 )
 from tinygrad_rl.derivation.forward import forward_pass
-from tinygrad_rl.derivation.layout import Block, Equations, Line, Phrase, Prose, Worked
+from tinygrad_rl.derivation.layout import Block, Equations, Line, Prose, Worked
 from tinygrad_rl.derivation.sheet import CARRIED
 from tinygrad_rl.diagnosis import Findings
 

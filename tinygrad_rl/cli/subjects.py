@@ -70,6 +70,18 @@ def _refuse(arguments: Namespace, names: str, reason: str) -> None:
             raise ArgumentError(f"--{name.replace('_', '-')} {reason}.")
 
 
+def _fill(option: str, words: list[str], parameters: list[Any]) -> None:
+    """Give some Parameters the typed numbers, layer by layer and row by row."""
+    values, sizes = typed.numbers(option, words), [p.size for p in parameters]
+    if len(values) != sum(sizes):
+        raise ArgumentError(
+            f"{option} needs {sum(sizes):,} numbers for this network, layer by layer, and got "
+            f"{len(values):,}."
+        )
+    for parameter, part in zip(parameters, np.split(values, np.cumsum(sizes)[:-1]), strict=True):
+        parameter.assign(part.reshape(parameter.shape))
+
+
 def _network(arguments: Namespace) -> tuple[Subject, Any]:
     _refuse(arguments, "action", "is for a --checkpoint. Pick a network's output with --output")
     sizes = typed.sizes("--layers", arguments.layers) if arguments.layers else [2, 2, 1]
@@ -88,10 +100,16 @@ def _network(arguments: Namespace) -> tuple[Subject, Any]:
     rng = np.random.default_rng(arguments.seed or 0)
     network = nn.MLP(sizes, hidden, last, dtype=np.float64, rng=rng)
     origin = f"weights from seed {arguments.seed or 0}"
-    if sizes == [2, 2, 1] and arguments.seed is None:
+    if arguments.weights:
+        origin = "your weights"
+        _fill("--weights", arguments.weights, [layer.weight for layer in network.layers])
+    elif sizes == [2, 2, 1] and arguments.seed is None:
         origin = "the reference weights"
         for parameter, value in zip(network.parameters(), _REFERENCE, strict=True):
             parameter.assign(value)
+    if arguments.biases:
+        origin += " and your biases"
+        _fill("--biases", arguments.biases, [layer.bias for layer in network.layers])
 
     def read_state(option: str, words: list[str]) -> list[float]:
         state = typed.numbers(option, words)
@@ -117,7 +135,11 @@ def _network(arguments: Namespace) -> tuple[Subject, Any]:
 
 
 def _agent(arguments: Namespace) -> tuple[Subject, Any]:
-    _refuse(arguments, "layers activation output_activation seed", "cannot change a --checkpoint")
+    _refuse(
+        arguments,
+        "layers activation output_activation seed weights biases",
+        "cannot change a --checkpoint",
+    )
     _refuse(arguments, "output", "is for a new network. Pick an agent's action with --action")
     agent = rl.DQN.load(arguments.checkpoint)
 

@@ -7,11 +7,9 @@ from tinygrad_rl.derivation.formula import Formula, Partial, Symbol, with_number
 from tinygrad_rl.derivation.paths import Factor, Path
 from tinygrad_rl.derivation.sheet import Sheet, Update, explain_step
 from tinygrad_rl.derivation.stops import NOTATIONS, Element, Stop
-from tinygrad_rl.derivation.typeset import ASCII, HTML, TEXT
+from tinygrad_rl.derivation.typeset import TEXT
 
 __all__ = [
-    "ASCII",
-    "HTML",
     "NOTATIONS",
     "TEXT",
     "Dense",

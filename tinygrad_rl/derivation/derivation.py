@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor, seed_for
+from tinygrad_rl.derivation.breaking import Phrase
 from tinygrad_rl.derivation.differences import Check, agree, finite_differences
 from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
 from tinygrad_rl.derivation.factors import definition
@@ -27,7 +28,6 @@ from tinygrad_rl.derivation.layout import (
     Block,
     Equations,
     Line,
-    Phrase,
     Prose,
     Worked,
     abridged,
@@ -42,6 +42,8 @@ from tinygrad_rl.errors import ArgumentError, LimitError, NoGraphError
 
 MOST_PATHS = 10_000
 _MOST_LINES, _MOST_FACTORS, _USUAL_PATHS = 25, 9, 5
+_RECURSION_LINES = 8  # that long paths must leave free
+_LONGEST_WORKED = 74  # characters of a δ's formula and its numbers, past which the numbers go
 
 
 def explain(
@@ -109,6 +111,7 @@ class Derivation(Worked):
                 "requires_grad=True before the forward pass."
             )
         self._check = check
+        self._recursion_lines: dict[Stop, Line] = {}
         self._routes = routes = Routes(graph, self.variable, budget)
         if min(paths, routes.count) > MOST_PATHS:
             raise LimitError(f"At most {MOST_PATHS:,} paths can be listed, and got paths={paths}.")
@@ -181,9 +184,15 @@ class Derivation(Worked):
             steps = [_chain(factors, part) for part in ("partial", "formula", "value")]
             return [self._result(steps), *self._legend(self.paths[0]), *notes]
         result = self._result([step for step in self._first_step if step is not None])
-        listing = self._listing()
-        spare = 2 * max(len(self.paths) - _USUAL_PATHS, 0)
-        room = _MOST_LINES + spare - height_of([result, *notes, *listing])
+        allowed = _MOST_LINES + 2 * max(len(self.paths) - _USUAL_PATHS, 0)
+        allowed -= height_of([result, *notes])
+        for_paths = allowed - height_of(self._recursion_blocks(_RECURSION_LINES))
+        listing = self._listing(_MOST_FACTORS)
+        for most in range(_MOST_FACTORS - 1, 1, -1):  # paths that wrap give up their middle
+            if height_of(listing) <= for_paths:
+                break
+            listing = min(listing, self._listing(most), key=height_of)
+        room = allowed - height_of(listing)
         return [result, *notes, *self._recursion_blocks(room), *listing]
 
     def _result(self, steps: Sequence[Formula]) -> Equations:
@@ -214,15 +223,22 @@ class Derivation(Worked):
         stops = recursion.stops()
         if not stops:
             return []
-        lines = abridged(stops, room - 2, self._recursion_line)
-        if notes := _notes_on(lines, recursion):
-            lines = abridged(stops, room - 3, self._recursion_line)
         heading: Phrase = ["From the output backward:"]
         if any(stop.role == "z" for stop in stops):
             heading = ["From the output backward, with ", *recursion.deltas.meaning(), ":"]
-        return [Prose(heading, heading=True), Equations(lines), *notes]
+        for most in range(max(room - 2, 3), 2, -1):
+            lines = abridged(stops, most, self._recursion_line)
+            blocks = [Prose(heading, heading=True), Equations(lines), *_notes_on(lines, recursion)]
+            if height_of(blocks) <= room:
+                break
+        return blocks
 
     def _recursion_line(self, stop: Stop) -> list[Line]:
+        if stop not in self._recursion_lines:
+            self._recursion_lines[stop] = self._gradient_of(stop)
+        return [self._recursion_lines[stop]]
+
+    def _gradient_of(self, stop: Stop) -> Line:
         recursion = self._recursion
         labels, sign = recursion.labels(stop), recursion.deltas.sign_of(stop)
         _, formula, numbers = recursion.expression(stop, labels, sign)
@@ -230,7 +246,9 @@ class Derivation(Worked):
         note: Phrase = ()
         if all(isinstance(label, int) for label in labels):
             element = stop.at(self._routes.elements_of(stop)[0])
-            right += [*([numbers] if numbers else []), Number(sign * self.graph.gradient(element))]
+            if numbers and len(f"{formula}{numbers}") <= _LONGEST_WORKED:
+                right.append(numbers)
+            right.append(Number(sign * self.graph.gradient(element)))
             if stop.invented and (meaning := definition(self.graph, element)):
                 note = ["where ", element.symbol, " = ", meaning]
         elif self.complete and _is_bare(formula, stop.labelled(labels)):
@@ -240,14 +258,14 @@ class Derivation(Worked):
                 example = recursion.expression(stop, one, sign).formula
                 if not _is_bare(example, element.symbol):
                     note = ["such as ", recursion.deltas.of(stop, one), " = ", example]
-        return [Line(recursion.deltas.of(stop, labels), right, note)]
+        return Line(recursion.deltas.of(stop, labels), right, note)
 
-    def _listing(self) -> list[Block]:
+    def _listing(self, most_factors: int) -> list[Block]:
         shown, count = len(self.paths), _counted(self.count)
         lines = []
         all_zero = self._routes.size == 0 and shown < self.count
         for path in self.paths[:1] if all_zero else self.paths:
-            formula, numbers = _chain(path.factors, "formula"), _chain(path.factors, "value")
+            formula, numbers = (_chain(path.factors, x, most_factors) for x in ("formula", "value"))
             lines.append(Line(Number(path.value), [formula]))
             if len(path.factors) > 1 and numbers != formula:
                 lines.append(Line(None, [numbers]))
@@ -261,6 +279,7 @@ class Derivation(Worked):
             heading = f"Multiplied out, that is a sum over {count} paths. {which}:"
             others = self.count - shown
             rest = "the other path" if others == 1 else f"the sum of the other {_counted(others)}"
+            rest = rest if others < 1e15 else "the sum of all other paths"
             lines.append(Line(Number(self.remainder), [Words(rest)]))
         else:
             heading = f"Multiplied out, that is a sum over {count} paths:"
@@ -285,18 +304,18 @@ def _notes_on(lines: Sequence[Line], recursion: Recursion) -> list[Block]:
     return [Prose(["  ", *notes])] if notes else []
 
 
-def _chain(factors: Sequence[Factor], part: str) -> Formula:
+def _chain(factors: Sequence[Factor], part: str, most: int = _MOST_FACTORS) -> Formula:
     """Return one line of a path. The middle of a long path is one factor, a ∂ along that path."""
 
     def shown(factor: Factor) -> Formula:
         return Number(factor.value) if part == "value" else getattr(factor, part)
 
-    if len(factors) <= _MOST_FACTORS:
+    if len(factors) <= most:
         return Chain(tuple(map(shown, factors))) if len(factors) > 1 else shown(factors[0])
-    middle = factors[3:-3]
-    product = Number(math.prod(factor.value for factor in middle))
-    folded = product if part == "value" else Words(f"({len(middle):,} more factors)")
-    return Chain((*map(shown, factors[:3]), folded, *map(shown, factors[-3:])))
+    start, end = min(most // 2, 3), len(factors) - min((most - 1) // 2, 3)
+    product = Number(math.prod(factor.value for factor in factors[start:end]))
+    folded = product if part == "value" else Words(f"({end - start:,} more factors)")
+    return Chain((*map(shown, factors[:start]), folded, *map(shown, factors[end:])))
 
 
 def _counted(count: float) -> str:

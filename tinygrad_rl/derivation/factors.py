@@ -1,6 +1,7 @@
 """Formulas for one step of the chain rule, read off the operations between two stops."""
 
 import ast
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ from tinygrad_rl.derivation.formula import (
     ONE,
     ZERO,
     Call,
+    Entry,
     Formula,
     Number,
     Over,
@@ -32,6 +34,7 @@ from tinygrad_rl.derivation.jacobians import (
 )
 from tinygrad_rl.derivation.stops import Element
 from tinygrad_rl.operation import PRIMITIVES, Primitive
+from tinygrad_rl.ops.custom import CustomPrimitive
 
 #: Past these sizes a formula no longer helps: characters, terms of a sum, and operations read.
 _LONGEST, _MOST_TERMS, _MOST_STEPS = 64, 4, 60
@@ -119,9 +122,11 @@ class Writer:
         return Number(float(values.flat[flat]))
 
     def value(self, node: Tensor, flat: int) -> Formula:
-        """Return an element as its symbol, or else as its formula, or else as its number."""
+        """Return an element as its symbol, or else as its formula, or in a slope as its number."""
         if node in self.graph.stops:
             return self.graph.stops[node].at(flat).symbol
+        if node.op is not None and not self._in_slope:
+            return self.computed(node, flat)
         if node.op is not None:
             steps = self._steps
             try:
@@ -175,6 +180,8 @@ class Writer:
             order = -1 if isinstance(node.inputs[1], Parameter) else 1  # the weight comes first
             terms = [(self._input(node, 0, i), self._input(node, 1, j))[::order] for i, j in pairs]
             return plus(*(times(*term) for term in terms))
+        if isinstance(jacobian, MatrixProduct) and not self._in_slope:
+            return self._long_product(jacobian, flat)
         if isinstance(jacobian, Reduction):
             members = np.flatnonzero(jacobian.owners == flat)
             if len(members) <= _MOST_TERMS:
@@ -185,14 +192,33 @@ class Writer:
                     return plus(*parts) if name == "sum" else times(*parts)
                 return Call(jacobian.op.symbol, parts)
         if name in ("softmax", "log_softmax"):
-            return Call(name, (self._symbol_of_input(node, flat),))
+            return self._entry(name, node, flat)
         raise _NoFormulaError
 
-    def _symbol_of_input(self, node: Tensor, flat: int) -> Formula:
-        """softmax(z_21) means that element of softmax(z_2), so it needs a symbol to make sense."""
-        if node.inputs[0] not in self.graph.stops:
+    def _long_product(self, jacobian: MatrixProduct, flat: int) -> Formula:
+        """Return an element of a product of two stops as Σ_i w_1i2·y_0i."""
+        factors = []
+        for position, source in enumerate(jacobian.node.inputs):
+            if not isinstance(source, Tensor) or source not in self.graph.stops:
+                raise _NoFormulaError
+            first = self.graph.stops[source].at(jacobian.columns(position, flat)[0])
+            labels: list[int | str] = [k + 1 for k in first.index]
+            labels[-2 if position and source.ndim > 1 else -1] = "i"
+            factors.append(first.stop.labelled(labels))
+        order = -1 if isinstance(jacobian.node.inputs[1], Parameter) else 1
+        return Over(("i",), times(*factors[::order]))
+
+    def _entry(self, function: str, node: Tensor, flat: int) -> Formula:
+        """Return softmax(z_2)_1. The vector needs a name, and must run along the last axis."""
+        stop = self.graph.stops.get(node.inputs[0])
+        if stop is None or not stop.written or np.size(axis := node.params["axis"]) != 1:
             raise _NoFormulaError
-        return self._input(node, 0, flat)
+        if not np.ravel(axis)[0] % len(stop.shape) == stop.written[-1] == len(stop.shape) - 1:
+            raise _NoFormulaError
+        element = stop.at(flat)
+        vector = dataclasses.replace(stop, written=stop.written[:-1])[element.index].symbol
+        call = Call(function, (dataclasses.replace(vector, value=None),))
+        return Entry(call, Symbol("", (element.index[-1] + 1,)))
 
     def slope(self, node: Tensor, flat: int, cone: Cone) -> Formula:
         """Return the slope of an element by the one element from which the cone starts."""
@@ -224,18 +250,18 @@ class Writer:
         if name == "sum_of_squares":
             return times(Number(2), self._input(node, 0, column))
         if name == "logsumexp":
-            return Call("softmax", (self._symbol_of_input(node, column),))
+            return self._entry("softmax", node, column)
         if name in ("softmax", "log_softmax"):
             self.particular = True
             named = name == "softmax" and node in self.graph.stops
 
             def share(k: int) -> Formula:
-                if named:
-                    return self.value(node, k)
-                return Call("softmax", (self._symbol_of_input(node, k),))
+                return self.value(node, k) if named else self._entry("softmax", node, k)
 
             rest = plus(Number(float(column == flat)), negated(share(column)))
             return times(share(flat), rest) if name == "softmax" else rest
+        if op.name in ("huber", "huber_loss") and not isinstance(op, CustomPrimitive):
+            return self._huber_slope(node, position, column)
         if not isinstance(jacobian, Elementwise):
             raise _NoFormulaError
 
@@ -255,6 +281,13 @@ class Writer:
         if len(node.inputs) == 1:
             return Call(op.symbol, (operand("x0"),), primed=True)
         raise _NoFormulaError
+
+    def _huber_slope(self, node: Tensor, position: int, column: int) -> Formula:
+        """The node has either the error as its input, or the prediction and the target."""
+        error, *target = (self._input(node, k, column) for k in range(len(node.inputs)))
+        error, delta = plus(error, *map(negated, target)), node.params["delta"]
+        scale = Number(node.params.get("scale", 1.0) * (-1 if position else 1))
+        return times(scale, Call("clip", (error, Number(-delta), Number(delta))))
 
     @np.errstate(all="ignore")
     def slope_by(self, lower: Element) -> Formula | None:
@@ -277,13 +310,9 @@ def slope_formula(graph: ElementGraph, upper: Element, lower: Element) -> Formul
 @np.errstate(all="ignore")
 def definition(graph: ElementGraph, element: Element) -> Formula | None:
     """Return how the forward pass computed an element, or None if that has no short formula."""
-    stop, dense = element.stop, graph.dense(element.stop)
+    stop = element.stop
     if stop.node.op is None:
         return None
-    if dense and dense.weight.shape[0] > _MOST_TERMS:
-        *example, j = (k + 1 for k in element.index)
-        term = times(dense.weight.labelled(["i", j]), dense.source.labelled([*example, "i"]))
-        return plus(Over(("i",), term), dense.bias[j - 1].symbol if dense.bias else ZERO)
     try:
         formula = Writer(graph, element).computed(stop.node, element.flat)
     except _NoFormulaError:

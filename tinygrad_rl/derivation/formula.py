@@ -60,6 +60,15 @@ class Call(Formula):
 
 
 @dataclass(frozen=True)
+class Entry(Formula):
+    """One element of a function of a whole vector: softmax(z_2)_1."""
+
+    call: Call
+    #: A symbol with no name, whose subscript is the position.
+    position: Symbol
+
+
+@dataclass(frozen=True)
 class Sum(Formula):
     terms: tuple[Formula, ...]
 
@@ -101,9 +110,9 @@ class Chain(Formula):
 
 @dataclass(frozen=True)
 class Values(Formula):
-    """The first numbers of an array, and how many more it has."""
+    """The first numbers or rows of an array, and how many more it has."""
 
-    numbers: tuple[Number, ...]
+    numbers: tuple[Formula, ...]
     more: int = 0
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import definition
@@ -21,6 +23,8 @@ from tinygrad_rl.derivation.stops import Stop
 
 #: A tensor of more elements than this gets one line, and so does each of a graph of many.
 _MOST_ELEMENTS, _MOST_LINES = 4, 30
+#: Of a matrix with more numbers than this, only the first row is written.
+_MOST_NUMBERS = 16
 
 
 def is_small(stops: Sequence[Stop]) -> bool:
@@ -30,12 +34,15 @@ def is_small(stops: Sequence[Stop]) -> bool:
 
 
 def values_of(array: Array) -> Formula:
-    """Return the first numbers of an array as a list, or its only number."""
-    flat = array.ravel()
-    if flat.size == 1:
-        return Number(float(flat[0]))
-    shown = flat if flat.size <= 6 else flat[:4]
-    return Values(tuple(Number(float(x)) for x in shown), flat.size - shown.size)
+    """Return the first numbers of an array as a list, row by row, or its only number."""
+    array = np.squeeze(array)
+    if array.ndim == 0:
+        return Number(float(array))
+    if array.ndim > 1 and array.size > _MOST_NUMBERS:
+        shown = array[:1]
+    else:
+        shown = array if len(array) <= 6 else array[:4]
+    return Values(tuple(map(values_of, shown)), len(array) - len(shown))
 
 
 def _of_whole_tensor(graph: ElementGraph, stop: Stop) -> list[Formula]:

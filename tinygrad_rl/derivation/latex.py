@@ -3,9 +3,10 @@
 import math
 import re
 import unicodedata
+from collections.abc import Iterator
 
 from tinygrad_rl.derivation.formula import Formula, Symbol
-from tinygrad_rl.derivation.typeset import Style, greek_name, joined, superscript
+from tinygrad_rl.derivation.typeset import BREAK, Style, greek_name, joined, superscript
 
 _MATHEMATICS = {
     "∂": r"\partial",
@@ -41,6 +42,46 @@ _ESCAPED = {
 }
 
 
+#: In Computer Modern, with the space around an operator, where a digit is 1 wide.
+_WIDTHS = {
+    **dict.fromkeys(("+", r"\times"), 2.45),
+    **dict.fromkeys(("(", ")", ",", " ", "t", "r", "s", "f"), 0.8),
+    **dict.fromkeys((".", "'", "i", "l"), 0.56),
+    **dict.fromkeys((r"\text", "$", BREAK), 0.0),
+    **dict.fromkeys("wmDEHLMNOQUWXY", 1.55),
+    **dict.fromkeys((r"\checkmark", r"\Delta"), 1.7),
+    **dict.fromkeys("0123456789", 1.0),
+    " - ": 2.45,
+    " + ": 2.45,
+    " = ": 2.7,
+    r" \cdot ": 1.45,
+    "-": 1.56,
+    r"\sum": 2.9,
+    r"\qquad": 4.0,
+    r"\ldots": 2.7,
+}
+_TOKEN = re.compile(r" \\cdot | [-+=] |\\[A-Za-z]+|\\?.", re.DOTALL)
+
+
+def _width(tokens: Iterator[str]) -> float:
+    """Estimate the width of the tokens up to the end of their group."""
+    total = 0.0
+    for token in tokens:
+        if token == "}":
+            break
+        if token == r"\frac":
+            total += max(_argument_width(tokens), _argument_width(tokens)) + 0.5
+        elif token in ("_", "^"):
+            total += 0.8 * _argument_width(tokens)
+        else:
+            total += _width(tokens) if token == "{" else _WIDTHS.get(token, 1.1)
+    return total
+
+
+def _argument_width(tokens: Iterator[str]) -> float:
+    return _width(tokens) if next(tokens, "") == "{" else 1.0
+
+
 def _in_mathematics(character: str) -> str | None:
     if character in _MATHEMATICS:
         return _MATHEMATICS[character]
@@ -50,6 +91,7 @@ def _in_mathematics(character: str) -> str | None:
 
 
 def _in_text(character: str) -> str:
+    """Return one character, with the accent that may follow it, for text mode."""
     if character.isascii():
         return _ESCAPED.get(character, character)
     if command := _in_mathematics(character):
@@ -57,6 +99,8 @@ def _in_text(character: str) -> str:
     letter, *marks = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    if len(character) > 1:
+        return "".join(map(_in_text, character))
     return f"[U+{ord(character):04X}]"  # the standard fonts have no such letter
 
 
@@ -65,8 +109,12 @@ class Latex(Style):
 
     dot, wide_dot, minus = r" \cdot ", r" \cdot ", "-"
 
+    def width(self, text: str) -> float:
+        return _width(iter(_TOKEN.findall(text)))
+
     def words(self, text: str) -> str:
-        return "".join(map(_in_text, super().words(text))).replace("   ", r"\qquad ")
+        characters = re.findall(".[\u0300-\u036f]?", super().words(text))
+        return "".join(map(_in_text, characters)).replace("   ", r"\qquad ")
 
     def inline_words(self, text: str) -> str:
         if len(text) == 1 and (command := _in_mathematics(text)):
@@ -74,7 +122,7 @@ class Latex(Style):
         return rf"\text{{{self.words(text)}}}"
 
     def _name(self, text: str) -> str:
-        if re.fullmatch("Δ?[A-Za-z]", text):
+        if re.fullmatch("Δ?[A-Za-z]?", text):
             return text.replace("Δ", r"\Delta ")
         return self.inline_words(text)
 

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from tinygrad_rl.derivation.breaking import (
+    NOTE_GAP,
+    Phrase,
+    equation_rows,
+    phrase_rows,
+    table_parts,
+)
 from tinygrad_rl.derivation.formula import Formula, Words
 from tinygrad_rl.derivation.latex import Latex
-from tinygrad_rl.derivation.typeset import TEXT, Ascii, Html, Style, in_ascii
+from tinygrad_rl.derivation.typeset import BREAK, Ascii, Html, Style, in_ascii
 from tinygrad_rl.errors import ArgumentError
 
-_WIDEST = 88
+#: The widths, in digits, of text, of the text of an ``article``, and of our own document.
+WIDTH, _ARTICLE, _PAGE = 100, 69, 96
+_LEAST_WIDTH = 40
+_TABLE_ROWS = 30  # a LaTeX array cannot run on to the next page
 _CELL = "padding:.15em .3em;border:0;vertical-align:baseline"
 
 T = TypeVar("T")
-#: Words and formulas in turn.
-Phrase: TypeAlias = Sequence[str | Formula]
 
 
 class Line(NamedTuple):
@@ -76,60 +85,92 @@ def for_console(text: str, stream: Any = None) -> str:
     return text if _fits(text, stream or sys.stdout) else in_ascii(text)
 
 
-def _text_lines(block: Block, style: Style) -> Iterable[str]:
+def _whole(formula: str | Formula | None, style: Style) -> str:
+    return style(formula).replace(BREAK, "") if formula else ""
+
+
+def _said(phrase: Phrase, style: Style) -> str:
+    return "".join(_whole(part, style) for part in phrase)
+
+
+def _text_lines(block: Block, style: Style, width: int) -> Iterable[str]:
     if isinstance(block, Prose):
-        yield "\n" * block.heading + "".join(map(style, block.phrase)).rstrip()
+        yield from [""] * block.heading
+        for k, part in enumerate(phrase_rows(block.phrase, style, width - 1)):
+            yield "  " * (k > 0) + _said(part, style).rstrip()
     elif isinstance(block, Table):
-        cells = [list(map(style, row)) for row in block.rows]
-        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-        for name, *row in cells:
-            yield "   ".join([f"  {name:{first}}", *map(str.rjust, row, widths)]).rstrip()
+        cells = [[_whole(cell, style) for cell in row] for row in block.rows]
+        for k, table in enumerate(table_parts(cells, style, width)):
+            yield from [""] * (k > 0)
+            first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+            for name, *rest in table:
+                yield "   ".join([f"  {name:{first}}", *map(str.rjust, rest, widths)]).rstrip()
     else:
-        lefts = [style(line.left) if line.left else "" for line in block.lines]
-        width = block.indent + max(map(len, lefts))
+        lefts = [_whole(line.left, style) for line in block.lines]
+        indent = block.indent + max(map(len, lefts))
         for left, line in zip(lefts, block.lines, strict=True):
-            right = _right_side(line, style)
-            note = "".join(map(style, line.note))
-            yield f"{left:>{width}} {style(line.relation) or ' '} {right}        {note}".rstrip()
+            sign = style(line.relation) or " "
+            rows = equation_rows(
+                _steps(line, style), line.note, style, width - indent + 1 - len(sign)
+            )
+            for k, row in enumerate(rows):
+                start = (
+                    f"{left:>{indent}} {sign}" if k == 0 else f"{'':{indent}} {'= '[row.continues]}"
+                )
+                gap = " " * NOTE_GAP if row.text else ""
+                yield f"{start} {row.text}{gap}{_said(row.note, style)}".rstrip()
 
 
 def height_of(blocks: Iterable[Block]) -> int:
-    """Return how many lines some blocks take as text."""
-    return sum(1 + line.count("\n") for block in blocks for line in _text_lines(block, TEXT))
+    """Return how many lines some blocks take as text of the usual width."""
+    return sum(1 for block in blocks for _ in _text_lines(block, Style(breaks=True), WIDTH))
 
 
-def _right_side(line: Line, style: Style) -> str:
-    """Join the steps of a line, but for those that say nothing new."""
-    right = list(line.right)
-    if len(right) == 3 and len(" = ".join(map(TEXT, right))) > _WIDEST:
-        del right[1]  # formula = numbers = result is too long, and the numbers matter least
-    steps = dict.fromkeys(map(style, right))
+def _steps(line: Line, style: Style) -> list[str]:
+    """Return the steps of a line, but for those that say nothing new."""
+    steps = dict.fromkeys(map(style, line.right))
     if line.left and len(steps) > 1 and line.relation == "=":
         steps.pop(style(line.left), None)
-    return " = ".join(steps)
+    return list(steps)
 
 
 def _latex_phrase(phrase: Phrase, style: Latex) -> str:
-    return "".join(style(part) if isinstance(part, str) else f"${style(part)}$" for part in phrase)
+    parts = (
+        style(part) if isinstance(part, str) else f"${_whole(part, style)}$" for part in phrase
+    )
+    return "".join(parts)
 
 
-def _latex_block(block: Block, style: Latex) -> str:
+def _latex_table(cells: Sequence[Sequence[str]]) -> Iterable[str]:
+    head, *body = map(" & ".join, cells)
+    columns = "l" + "r" * (len(cells[0]) - 1)
+    for start in range(0, len(body), _TABLE_ROWS):
+        rows = " \\\\\n".join(body[start : start + _TABLE_ROWS])
+        yield (
+            f"\\[\\renewcommand{{\\arraystretch}}{{1.3}}\\begin{{array}}{{{columns}}}\n"
+            f"{head} \\\\ \\hline\n{rows}\n\\end{{array}}\\]"
+        )
+
+
+def _latex_block(block: Block, style: Latex, width: int) -> str:
     if isinstance(block, Prose):
         return "\\par\\medskip\\noindent " * block.heading + _latex_phrase(block.phrase, style)
     if isinstance(block, Table):
-        head, *body = (
-            " & ".join(style.inline_words(c) if isinstance(c, str) else style(c) for c in row)
+        cells = [
+            [style.inline_words(c) if isinstance(c, str) else _whole(c, style) for c in row]
             for row in block.rows
-        )
-        columns = "l" + "r" * (len(block.rows[0]) - 1)
-        rows = " \\\\\n".join(body)
-        return f"\\[\\begin{{array}}{{{columns}}}\n{head} \\\\ \\hline\n{rows}\n\\end{{array}}\\]"
+        ]
+        return "\n".join(x for part in table_parts(cells, style, width) for x in _latex_table(part))
+    lefts = [_whole(line.left, style) for line in block.lines]
+    room = width - max(map(style.width, lefts))
     lines = []
-    for line in block.lines:
+    for left, line in zip(lefts, block.lines, strict=True):
         relation = {"←": r"\leftarrow", "": r"\quad"}.get(line.relation, line.relation)
-        left, right = style(line.left) if line.left else "", _right_side(line, style)
-        note = rf" \qquad \text{{{_latex_phrase(line.note, style)}}}" if line.note else ""
-        lines.append(f"{left} &{relation} {right}{note}".lstrip())
+        for k, row in enumerate(equation_rows(_steps(line, style), line.note, style, room)):
+            start = f"{left} &{relation}" if k == 0 else r"&\quad {}" if row.continues else "&="
+            gap = r" \qquad " if row.text else ""
+            note = rf"{gap}\text{{{_latex_phrase(row.note, style)}}}" if row.note else ""
+            lines.append(f"{start} {row.text}{note}".lstrip())
     return "\\begin{align*}\n" + " \\\\\n".join(lines) + "\n\\end{align*}"
 
 
@@ -149,7 +190,7 @@ def _html_block(block: Block, style: Html) -> str:
         rows = [
             cell(style(line.left) if line.left else "", "right;white-space:nowrap")
             + cell(
-                f"{line.relation or '&emsp;'} {_right_side(line, style)}"
+                f"{line.relation or '&emsp;'} {' = '.join(_steps(line, style))}"
                 + (f"&emsp;&emsp;{''.join(map(style, line.note))}" if line.note else ""),
                 "left",
             )
@@ -178,16 +219,20 @@ class Worked:
         """Return the content, which is the same in every medium."""
         raise NotImplementedError
 
-    def text(self, *, ascii: bool = False, digits: int = 4) -> str:
-        """Return plain text, with numbers to so many significant digits."""
-        style = (Ascii if ascii else Style)(_checked(digits))
-        lines = (line for block in self.blocks() for line in _text_lines(block, style))
+    def text(self, *, ascii: bool = False, digits: int = 4, width: int = WIDTH) -> str:
+        """Return plain text, with so many significant digits and characters a line."""
+        style, width = (Ascii if ascii else Style)(_checked(digits), breaks=True), _wide(width)
+        lines = (line for block in self.blocks() for line in _text_lines(block, style, width))
         return "\n".join(lines).lstrip("\n")
 
-    def latex(self, *, document: bool = False, digits: int = 4) -> str:
-        """Return LaTeX that needs amsmath and amssymb, or a whole document."""
-        style = Latex(_checked(digits))
-        body = "\n".join(_latex_block(block, style) for block in self.blocks())
+    def latex(self, *, document: bool = False, digits: int = 4, width: int | None = None) -> str:
+        """Return LaTeX that needs amsmath and amssymb, or a whole document.
+
+        ``width`` is how many digits fit on a line: by default, those of the page.
+        """
+        style = Latex(_checked(digits), breaks=True)
+        width = _wide((_PAGE if document else _ARTICLE) if width is None else width)
+        body = "\n".join(_latex_block(block, style, width) for block in self.blocks())
         return _DOCUMENT % body if document else body
 
     def html(self, *, digits: int = 4) -> str:
@@ -196,10 +241,14 @@ class Worked:
         body = "".join(_html_block(block, style) for block in self.blocks())
         return f'<div class="tex2jax_ignore mathjax_ignore" style="font-family:serif">{body}</div>'
 
-    def console_text(self, *, digits: int = 4) -> str:
-        """Return the text, in ASCII if stdout cannot show the mathematics."""
-        text = self.text(digits=digits)
-        return text if _fits(text, sys.stdout) else self.text(ascii=True, digits=digits)
+    def console_text(self, *, ascii: bool = False, digits: int = 4) -> str:
+        """Return text as wide as the terminal, in ASCII if stdout cannot show the mathematics."""
+        on_terminal = sys.stdout is not None and sys.stdout.isatty()
+        width = max(shutil.get_terminal_size().columns, _LEAST_WIDTH) if on_terminal else WIDTH
+        text = self.text(ascii=ascii, digits=digits, width=width)
+        return (
+            text if _fits(text, sys.stdout) else self.text(ascii=True, digits=digits, width=width)
+        )
 
     def __repr__(self) -> str:
         return self.console_text()
@@ -209,6 +258,14 @@ class Worked:
 
     def _repr_latex_(self) -> str:
         return self.latex()
+
+
+def _wide(width: int) -> int:
+    if not isinstance(width, int) or width < _LEAST_WIDTH:
+        raise ArgumentError(
+            f"width must be a whole number from {_LEAST_WIDTH} up, and got {width!r}."
+        )
+    return width
 
 
 def _checked(digits: int) -> int:

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.breaking import Phrase
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import Writer, slope_formula
 from tinygrad_rl.derivation.formula import (
@@ -34,7 +35,6 @@ from tinygrad_rl.derivation.formula import (
     symbols_in,
 )
 from tinygrad_rl.derivation.jacobians import Array, Rows
-from tinygrad_rl.derivation.layout import Phrase
 from tinygrad_rl.derivation.paths import Routes
 from tinygrad_rl.derivation.stops import Stop
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import replay
+from tinygrad_rl.derivation.breaking import Phrase
 from tinygrad_rl.derivation.derivation import require_graph
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.formula import (
@@ -29,7 +30,6 @@ from tinygrad_rl.derivation.layout import (
     Block,
     Equations,
     Line,
-    Phrase,
     Prose,
     Table,
     Worked,
@@ -255,6 +255,8 @@ class Sheet(Worked):
             sign = deltas.sign_of(stop)
             if not small:
                 values = Line(deltas.of(stop, None), [values_of(sign * graph.gradient(stop))])
+                if stop in general and general[stop].left == values.left:
+                    return [values._replace(right=[*general[stop].right, *values.right])]
                 return [general[stop], values] if stop in general else [values]
             lines = []
             for element in map(stop.at, range(stop.value.size)):

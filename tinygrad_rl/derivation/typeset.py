@@ -7,6 +7,7 @@ import unicodedata
 from tinygrad_rl.derivation.formula import (
     Call,
     Chain,
+    Entry,
     Formula,
     Label,
     Number,
@@ -22,6 +23,9 @@ from tinygrad_rl.derivation.formula import (
     split,
 )
 
+#: Marks where a line may break. It is unprintable, so no name can bring one in.
+BREAK = "\0"
+_SHORT = 30  # brackets around less than this stay on one line
 _RAISED = str.maketrans("0123456789n()", "⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ⁽⁾")
 _IN_ASCII = {
     "∂": "d",
@@ -37,7 +41,7 @@ _IN_ASCII = {
     "…": "...",
     "½": "1/2",
     "²": "^2",
-    "√": "sqrt",
+    "√": "sqrt ",
     "≈": "~",
     "Δ": "Delta_",
     "\u0302": "_hat",
@@ -65,6 +69,15 @@ def greek_name(character: str) -> str | None:
     return None
 
 
+def printable(text: str) -> str:
+    """Spell out each character that cannot be printed, as in \\n."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )
+
+
 def in_ascii(text: str) -> str:
     """Spell out the mathematics in a text, and escape whatever else is not ASCII."""
     spelled = "".join(c if c.isascii() else _IN_ASCII.get(c) or greek_name(c) or c for c in text)
@@ -82,8 +95,9 @@ class Style:
 
     dot, wide_dot, minus = "·", " · ", "−"
 
-    def __init__(self, digits: int = 4) -> None:
+    def __init__(self, digits: int = 4, *, breaks: bool = False) -> None:
         self.digits = digits
+        self._break = BREAK * breaks
 
     def __call__(self, formula: Formula | str) -> str:
         match formula:
@@ -97,26 +111,30 @@ class Style:
                 return self.number(value)
             case Call(name, arguments, primed):
                 return self.function(name, primed) + self.brackets(", ".join(map(self, arguments)))
+            case Entry(call, position):
+                return self(call) + self(position)
             case Values(numbers, more):
                 rest = [Words(f"… {more:,} more")] if more else []
-                return self.brackets(", ".join(map(self, [*numbers, *rest])))
+                return self.brackets(f", {self._break}".join(map(self, [*numbers, *rest])))
             case Partial(top, bottom):
                 return self.partial(self(top), self(bottom))
             case Over(letters, body):
                 return f"{self.sigma(letters)} {self._factor(body, first=True)}"
             case Chain(factors):
-                return self._multiplied(factors, self.wide_dot)
+                return self._multiplied(factors, self._break + self.wide_dot)
             case Sum(terms):
-                return self(terms[0]) + "".join(map(self._later_term, terms[1:]))
+                return self._break.join([self(terms[0]), *map(self._later_term, terms[1:])])
             case Power(base, exponent) if not _divides(formula):
                 bare = isinstance(base, (Symbol, Call, Number)) and not _is_negative(base)
-                return self.power(self(base) if bare else self.brackets(self(base)), exponent)
+                text = self(base) if bare else self.brackets(self(base))
+                return self.power(text, exponent).replace(BREAK, "")
         return self._product(*split(formula))
 
     def _later_term(self, term: Formula) -> str:
         coefficient, factors = split(term)
         if isinstance(term, Chain):
-            return f" + {self._multiplied(term.factors, self.wide_dot, first=False)}"
+            dot = self._break + self.wide_dot
+            return f" + {self._multiplied(term.factors, dot, first=False)}"
         if coefficient < 0:
             return f" {self.minus} {self._product(-coefficient, factors, first=False)}"
         return f" + {self._product(coefficient, factors, first=False)}"
@@ -141,12 +159,16 @@ class Style:
         if not below:
             return sign + top
         bottom = self._multiplied(tuple(below), self.dot, first=False)
-        several = len(below) > 1 or isinstance(below[0], (Product, Partial))
+        several = len(below) > 1 or isinstance(below[0], (Product, Partial, Over))
         return f"{sign}{top}/{self.brackets(bottom) if several else bottom}"
+
+    def width(self, text: str) -> float:
+        """Return how wide a text of this style comes out, in digits."""
+        return len(text) - text.count(BREAK)
 
     def words(self, text: str) -> str:
         """Return the user's or our own words, as they are."""
-        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+        return printable(text)
 
     def inline_words(self, text: str) -> str:
         return self.words(text)
@@ -174,6 +196,8 @@ class Style:
         return self.words(name) + "'" * primed
 
     def brackets(self, inside: str) -> str:
+        if BREAK in inside and self.width(inside) < _SHORT:
+            inside = inside.replace(BREAK, "")
         return f"({inside})"
 
     def partial(self, top: str, bottom: str) -> str:
@@ -250,4 +274,4 @@ def superscript(symbol: Symbol) -> str:
     return example + (f"[{symbol.call}]" if symbol.call else "")
 
 
-TEXT, ASCII, HTML = Style(), Ascii(), Html()
+TEXT = Style()

@@ -3,8 +3,8 @@
 import numpy as np
 
 from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.derivation.breaking import Phrase
 from tinygrad_rl.derivation.formula import Call, Number, symbols_in
-from tinygrad_rl.derivation.layout import Phrase
 from tinygrad_rl.derivation.paths import Path, Routes
 
 
