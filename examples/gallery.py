@@ -88,6 +88,19 @@ def folded_layers():
     return tg.draw(net([0.2, -1.0, 0.6, 1.4])[0].named("Q"), max_nodes=10)
 
 
+def folded_modules():
+    class Autoencoder(nn.Module):
+        def __init__(self):
+            self.encoder = nn.MLP([8, *[16] * 12, 3], "tanh", rng=0)
+            self.decoder = nn.MLP([3, *[16] * 12, 8], "tanh", rng=1)
+
+        def forward(self, x):
+            return self.decoder(self.encoder(x))
+
+    x = tg.Tensor(np.linspace(-1, 1, 8), name="x")
+    return tg.draw(nn.half_sse_loss(Autoencoder()(x), x).named("E"))
+
+
 def folded_chain():
     rate, y = tg.Parameter(0.0004, name="h"), tg.Tensor(0.3, requires_grad=True, name="x")
     for _ in range(5000):
@@ -121,6 +134,7 @@ PICTURES = [
     batch,
     folded_layers,
     folded_chain,
+    folded_modules,
     dead_units,
     not_finite,
 ]

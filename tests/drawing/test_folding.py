@@ -12,10 +12,12 @@ from tinygrad_rl.drawing.folding import fold
 
 @st.composite
 def graphs(draw):
-    """Patterns that repeat, with layers, fresh leaves and links far back."""
+    """Patterns that repeat, with layers, modules, fresh leaves and links far back."""
     rng = np.random.default_rng(draw(st.integers(0, 99)))
     layer = nn.Linear(2, 2, rng=0)
+    blocks = nn.Sequential(nn.MLP([2, 2, 2], "tanh", rng=0), nn.MLP([2, 2, 2], "tanh", rng=1))
     steps = [
+        lambda made: blocks(np.cos(made[-1])),
         lambda made: np.sin(made[-1]),
         lambda made: made[-1] * tg.Parameter([0.5, 1.0]),
         lambda made: (made[-1] + made[rng.integers(len(made))]) / 2,
@@ -45,3 +47,26 @@ def test_thousands_of_leaves_share_a_box():
     total = np.stack([tg.Parameter(1.0) for _ in range(2000)]).sum()
     groups = fold(nodes_of(total), {total}, 30)
     assert [(len(g.nodes), g.reason) for g in groups] == [(2000, "leaves"), (1, None), (1, None)]
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        self.encoder, self.decoder = nn.MLP([2] * 20, rng=0), nn.MLP([2] * 20, rng=1)
+
+    def forward(self, x):
+        return self.decoder(self.encoder(x))
+
+
+def test_each_call_of_a_module_becomes_one_box():
+    net = Autoencoder()
+    loss = (net(np.ones(2)) * net(np.zeros(2))).sum()
+    groups = fold(nodes_of(loss), {loss}, 30)
+    assert [g.module.name for g in groups if g.module] == ["encoder", "decoder"] * 2
+    source = tg.draw(loss).source
+    assert source.count("encoder: MLP") == 2 and "by module" in source
+
+
+def test_a_lone_network_does_not_vanish_into_one_box():
+    output = nn.MLP([2] * 50, rng=0)(np.ones(2)).sum()
+    reasons = {group.reason for group in fold(nodes_of(output), {output}, 30)}
+    assert "module" not in reasons and {"layer", "repetition"} <= reasons

@@ -110,5 +110,15 @@ def test_unnamed_scalar_operations_gather_into_neurons(seen):
 
 def test_a_td_target_is_shown_as_stopped(seen):
     drawing = gallery.td_neurons()
-    assert "gradient stopped: TD target" in seen(drawing).text
+    assert "gradient stopped: TD target" in seen(drawing).text.replace("\n", " ")
     assert drawing.source.count("arrowhead=tee") == 1
+
+
+def test_a_wide_picture_of_a_batch_needs_little_shrinking_on_a_slide():
+    rng = np.random.default_rng(1)
+    net = nn.MLP([300, 200, 200, 10], rng=1)
+    loss = nn.cross_entropy(net(rng.random((16, 300))), rng.integers(10, size=16)).named("L")
+    svg = tg.draw(loss, view="neurons").svg()
+    width, height = map(float, re.search(r'viewBox="\S+ \S+ (\S+) (\S+)"', svg).groups())
+    smallest = min(map(float, re.findall(r'font-size="([\d.]+)"', svg)))
+    assert smallest * min(960 / width, 540 / height) >= 8

@@ -5,15 +5,16 @@ belongs to which. Lengths are in points, and y grows upward.
 """
 
 import statistics
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_rl.drawing.dot import sizing_graph
-from tinygrad_rl.drawing.picture import Arrow, Card, Picture, Point, bezier
+from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Point, bezier
 from tinygrad_rl.drawing.render import measure
 from tinygrad_rl.drawing.view import MOST_ARROWS, refuse_past
 
@@ -21,6 +22,10 @@ _LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 11.0, 8.0
 _MOST_LABELS = 9  # between two columns
 #: Where along its arrow a label may sit, the better first.
 _SPOTS = sorted(np.linspace(0.2, 0.8, 25), key=lambda t: abs(t - 0.5))
+#: A 16:9 slide. A picture that must shrink below the given share to fit it is tried narrower.
+_SLIDE, _LEGIBLE = (960.0, 540.0), 0.82
+#: The lengths past which a narrow layout breaks a row, and the only row of a label.
+_LONGEST_ROW, _LONGEST_LABEL = 16, 14
 _SAMPLES = np.linspace(0, 1, 60)
 
 
@@ -60,13 +65,42 @@ class _Span:
 
 
 def arrange(picture: Picture, columns: list[Column]) -> None:
-    """Give every card, arrow and label of a picture its place."""
-    _Layout(picture, columns).run()
+    """Give every card, arrow and label of a picture its place, so that it fills a slide."""
+    usual = _Layout(picture, columns, narrow=False).run()
+    if usual.across < min(_LEGIBLE, usual.down):
+        narrow = _Layout(picture, columns, narrow=True).run()
+        if min(narrow.across, narrow.down) < 1.1 * usual.across or narrow.labels < usual.labels:
+            _Layout(picture, columns, narrow=False).run()
+
+
+class _Fit(NamedTuple):
+    """The scales at which a layout's width and height fit a slide, and the labels it placed."""
+
+    across: float
+    down: float
+    labels: int
+
+
+def _length(line: Line) -> float:
+    """Count the characters of a row. Raised and lowered ones are smaller."""
+    return sum(0.6 if unicodedata.decomposition(c).startswith("<su") else 1 for c in str(line))
 
 
 class _Layout:
-    def __init__(self, picture: Picture, columns: list[Column]) -> None:
-        self.picture, self.columns = picture, columns
+    """One try. A ``narrow`` one breaks long rows in two, and spends height to save width."""
+
+    def __init__(self, picture: Picture, columns: list[Column], *, narrow: bool) -> None:
+        self.picture, self.columns, self.narrow = picture, columns, narrow
+        picture.headings.clear()
+        for card in picture.cards:
+            card.position = None
+            for line in card.lines:
+                line.stacked = narrow and _length(line) > _LONGEST_ROW
+        for arrow in picture.arrows:
+            arrow.route, arrow.label_position = [], None
+            longest = _LONGEST_ROW if len(arrow.lines) > 1 else _LONGEST_LABEL
+            for line in arrow.lines:
+                line.stacked = narrow and _length(line) > longest
         self.column_of = {card: k for k, column in enumerate(columns) for card in column.cards}
         #: The arrows that cross the gap before each column.
         self.crossing: dict[int, list[Arrow]] = defaultdict(list)
@@ -87,7 +121,7 @@ class _Layout:
         arrows.sort(key=lambda a: (not any(x.marked or x.bold for x in a.lines), not a.highlighted))
         return arrows[:_MOST_LABELS]
 
-    def run(self) -> None:
+    def run(self) -> _Fit:
         for k in range(len(self.columns)):
             self._stack(k)
         top = max(
@@ -105,6 +139,10 @@ class _Layout:
                 self.picture.headings.append((column.heading, (left + width / 2, top + 20)))
         top += 36 if self.picture.headings else 6
         self.picture.title_position = (right / 2, top + self.sizes["title"][1] / 2)
+        height = 2 * top + self.sizes["title"][1] + 20 * len(self.picture.notes) + 30
+        width = max(right, self.sizes["title"][0]) + 36
+        labels = sum(arrow.label_position is not None for arrow in self.picture.arrows)
+        return _Fit(_SLIDE[0] / width, _SLIDE[1] / height, labels)
 
     def _half_height(self, part: Card | Arrow) -> float:
         return self.sizes[part.id][1] / 2 if isinstance(part, Card) else 0.0
@@ -129,7 +167,9 @@ class _Layout:
         if len(column.cards) > 1:  # labels need air between the arrows
             used = sum(2 * self._half_height(card) for card in column.cards)
             wanted = max(min(130 + 45 * labels, 460) * (labels > 1), 0.7 * self.tallest)
-            spacing = min(max(spacing, (wanted - used) / (len(column.cards) - 1)), 150)
+            wanted = max(wanted, min(110 * labels, 420) * self.narrow)
+            spacing = (wanted - used) / (len(column.cards) - 1)
+            spacing = min(max(spacing, _LEAST_SPACING), 260 if self.narrow else 150)
         y, after_card = 0.0, False
         for block in sorted(blocks, key=pull, reverse=True):
             for part in block:
@@ -172,12 +212,13 @@ class _Layout:
         """Route and label the arrows before a column, and return the width that they need."""
         spans = self._spans(k)
         widest = max((self.sizes[arrow.id][0] for arrow in self.labelled[k]), default=0.0)
-        least = min(_LEAST_GAP + 3 * len(spans), 220)
+        least = _LEAST_GAP if self.narrow else min(_LEAST_GAP + 3 * len(spans), 220)
+        margin, price = (46, 4.0) if self.narrow else (70, 1.5)
         tries = []
         for stretch in (1.0, 1.4, 1.8, 2.2):
-            width = max(least, widest * stretch + 70)
+            width = max(least, widest * stretch + margin)
             cost, places = self._place_labels(k, spans, width)
-            tries.append((cost + 1.5 * stretch, width, places))
+            tries.append((cost + price * stretch, width, places))
         _, width, places = min(tries, key=lambda entry: entry[0])
         for arrow, (x, y) in places.items():
             arrow.label_position = (left + x, y)
@@ -207,7 +248,7 @@ class _Layout:
                     choices.append((float(harm[hidden].sum()) + abs(t - 0.5), (x, y)))
             if choices:
                 cost, places[arrow] = min(choices)
-            total += cost if choices else 10
+            total += cost if choices else 20
         return total, places
 
     def _overlap(self, arrow: Arrow, here: Point, other: Arrow, there: Point) -> bool:

@@ -6,25 +6,27 @@ from collections.abc import Iterable, Sequence
 
 import graphviz
 
+from tinygrad_rl.derivation.typeset import printable
 from tinygrad_rl.drawing import palette
 from tinygrad_rl.drawing.palette import INK, Scale, blend, hue_of
 from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Point
 
 _TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
 _SPACER = '<tr><td height="12"></td></tr>'
-_NOTE_WIDTH = 115  # characters
+_NOTE_WIDTH, _STACKED_WIDTH = 105, 18  # characters
 
 
 def _text(text: str, colour: str, *, size: int | None = None, bold: bool = False) -> str:
     """Return markup that shows the text letter for letter, and what cannot be printed as \\n."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    text = html.escape(text or " ").replace("\\", "\\\\")  # Graphviz would expand \N and \G
+    text = html.escape(printable(text) or " ").replace(
+        "\\", "\\\\"
+    )  # Graphviz would expand \N and \G
     point_size = f' point-size="{size}"' if size else ""
     return f'<font color="{colour}"{point_size}>{f"<b>{text}</b>" if bold else text}</font>'
 
 
-def _row(line: Line, size: int | None = None) -> str:
-    size = size or (11 if line.role == "note" else None)
+def _row(line: Line, size: int | None, centred: bool) -> str:
+    size = size or ((12 if centred else 11) if line.role == "note" else None)
     pen = f' bgcolor="{palette.MARKER}"' if line.marked else ""
     bold = line.bold or line.marked
     if line.continues:
@@ -32,17 +34,22 @@ def _row(line: Line, size: int | None = None) -> str:
             f'<tr><td></td><td align="left">{_text("      " + line.text, INK[line.role])}</td></tr>'
         )
     if not line.symbol:
-        text = _text(line.text, INK[line.role], size=size, bold=bold)
-        return f'<tr><td colspan="2"{pen}>{text}</td></tr>'
+        rows = textwrap.wrap(line.text, _STACKED_WIDTH) if line.stacked else [line.text]
+        texts = (_text(row, INK[line.role], size=size, bold=bold) for row in rows)
+        return "".join(f'<tr><td colspan="2"{pen}>{text}</td></tr>' for text in texts)
     symbol = _text(
         line.symbol, INK["name" if line.role == "value" else line.role], size=size, bold=bold
     )
     number = _text(f" = {line.text}", INK[line.role], size=size, bold=bold)
+    if centred:
+        rows = [symbol, number] if line.stacked else [symbol + number]
+        return "".join(f'<tr><td colspan="2"{pen}>{row}</td></tr>' for row in rows)
     return f'<tr><td align="right"{pen}>{symbol}</td><td align="left"{pen}>{number}</td></tr>'
 
 
 def _label(lines: Sequence[Line], size: int | None = None, padding: int = 1) -> str:
-    rows = "".join(_row(line, size) for line in lines)
+    centred = any(line.stacked for line in lines)
+    rows = "".join(_row(line, size, centred) for line in lines)
     return f"<{_TABLE.format(padding, rows)}>"
 
 
@@ -75,7 +82,7 @@ def _card_style(card: Card, scale: Scale) -> dict[str, str]:
 def _tag_style(arrow: Arrow, line: dict[str, str]) -> dict[str, str]:
     """Return the style of a label that lies on its arrow, framed in the arrow's colour."""
     return {
-        "label": _label(arrow.lines, 12, padding=0),
+        "label": _label(arrow.lines, 13, padding=0),
         "style": "filled,rounded",
         "fillcolor": palette.PAPER,
         "color": line.get("color", palette.LINE),
@@ -115,23 +122,23 @@ def _legend(picture: Picture) -> str:
     parts += [(arrow.gradient, True) for arrow in picture.arrows]
     used = {hue_of(gradient, signed) for gradient, signed in parts if gradient}
     entries = [
-        "".join(_text("■", blend(hue, share), size=11) for share in (0.2, 0.5, 1))
-        + _text(f" {meaning}    ", INK["note"], size=11)
+        "".join(_text("■", blend(hue, share), size=12) for share in (0.2, 0.5, 1))
+        + _text(f" {meaning}    ", INK["note"], size=12)
         for hue, meaning in palette.MEANINGS.items()
         if hue in used
     ]
     if entries:
-        entries.insert(0, _text(f"{picture.coloured_by}, small to large:  ", INK["note"], size=11))
+        entries.insert(0, _text(f"{picture.coloured_by}, small to large:  ", INK["note"], size=12))
     if any(line.marked for card in picture.cards for line in card.lines):
-        meaning = _text(" a factor in the top row", INK["note"], size=11)
-        entries.append(_text("■■", palette.MARKER, size=11) + meaning)
+        meaning = _text(" a factor in the top row", INK["note"], size=12)
+        entries.append(_text("■■", palette.MARKER, size=12) + meaning)
     return "".join(entries)
 
 
 def _caption(picture: Picture) -> str:
     """Return the notes and the legend, or nothing."""
     rows = [
-        _text(text, INK[note.role], size=13 if note.role == "finding" else 11)
+        _text(text, INK[note.role], size=13 if note.role == "finding" else 12)
         for note in picture.notes
         for text in textwrap.wrap(note.text, _NOTE_WIDTH, subsequent_indent="    ")
     ]

@@ -1,4 +1,4 @@
-"""Which nodes of a large graph share a box: those of a layer, of a repetition, of a stretch.
+"""Which nodes of a large graph share a box: those of a layer, module, repetition or stretch.
 
 Every fold keeps the graph free of cycles: a layer has one way out, and the other folds take
 operations that are next to each other in time.
@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.names import LayerName, Scope
 
 #: The longest pattern that is looked for. Longer ones are found once their insides are folded.
 _LONGEST_PERIOD = 300
@@ -28,9 +28,11 @@ class Group:
     """The nodes of one box, oldest first."""
 
     nodes: list[Tensor]
-    reason: Literal["layer", "repetition", "stretch", "leaves"] | None = None
+    reason: Literal["layer", "module", "repetition", "stretch", "leaves"] | None = None
     #: How many times a pattern repeats in it.
     repeats: int = 0
+    #: The module whose call it is.
+    module: Scope | None = None
 
     def contents(self) -> str:
         """Say what is inside: "matmul, add, sigmoid", or "12 add, 6 tanh"."""
@@ -45,6 +47,10 @@ def fold(nodes: Sequence[Tensor], keep: Collection[Tensor], budget: int) -> list
         return [Group([node]) for node in nodes]
     folder = _Folder(nodes, keep)
     groups = folder.by_layer()
+    for depth in folder.module_depths():
+        if folder.fits(groups, budget):
+            break
+        groups = folder.by_module(groups, depth)
     for _ in range(_MOST_ROUNDS):
         if folder.fits(groups, budget):
             break
@@ -67,6 +73,16 @@ def _layer_of(node: Tensor) -> Hashable:
     """Return the network and layer that a node is the sum or the output of, or None."""
     name = node.name
     return (name.scope, name.layer) if isinstance(name, LayerName) and name.layer else None
+
+
+def _modules_of(node: Tensor) -> list[Scope]:
+    """Return the modules in which a node was named, from the outermost in."""
+    modules: list[Scope] = []
+    scope = node.name.scope if isinstance(node.name, LayerName) else None
+    while scope is not None:
+        modules.insert(0, scope)
+        scope = scope.parent
+    return modules
 
 
 class _Folder:
@@ -103,11 +119,41 @@ class _Folder:
             return False
         return node.name is None or _layer_of(node) == layer
 
+    def module_depths(self) -> list[int]:
+        """Return how deep the modules lie, innermost first. One that holds all is left out."""
+        paths = {tuple(_modules_of(node)) for node in self.operations if _layer_of(node)}
+        depths = reversed(range(max(map(len, paths), default=0)))
+        return [depth for depth in depths if len({path[: depth + 1] for path in paths}) > 1]
+
+    def by_module(self, groups: list[Group], depth: int) -> list[Group]:
+        """Join each call of a module at some depth, from its first layer to its last."""
+        calls: list[tuple[Scope, int, int]] = []
+        entry: Hashable = None  # the first layer of the open call. Met again, it starts another.
+        for k, group in enumerate(groups):
+            last = group.nodes[-1]
+            modules = _modules_of(last) if _layer_of(last) else []
+            if last in self.keep or 0 < len(modules) <= depth:
+                entry = None
+            elif modules:
+                layer = _layer_of(last), last.name
+                if entry in (None, layer) or calls[-1][0] is not modules[depth]:
+                    calls.append((modules[depth], k, k))
+                    entry = layer
+                calls[-1] = (*calls[-1][:2], k + 1)
+        result: list[Group] = []
+        done = 0
+        for module, start, end in calls:
+            if end - start > 1:
+                result += groups[done:start]
+                result.append(Group(_merged(groups[start:end]), "module", module=module))
+                done = end
+        return result + groups[done:]
+
     def _signature(self, group: Group) -> Hashable:
         last = group.nodes[-1]
         if last in self.keep:
             return group
-        if group.reason in (None, "layer"):
+        if group.reason in (None, "layer", "module"):
             return last.op, last.shape, len(group.nodes)
         return last.op, last.shape, group.reason
 
@@ -164,7 +210,7 @@ class _Folder:
         outside: dict[Hashable, list[Tensor]] = {}
         for leaf, readers in self._readers(groups).items():
             reader, *others = readers
-            is_input = reader.reason == "layer" and not leaf.requires_grad and leaf.name
+            is_input = reader.reason in ("layer", "module") and not leaf.requires_grad and leaf.name
             if leaf in self.keep:
                 outside[leaf] = [leaf]
             elif reader.reason and not others and not is_input:

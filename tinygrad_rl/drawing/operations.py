@@ -115,6 +115,8 @@ class OperationsView(View):
             stop = self.graph.stops[group.nodes[-1]]
             assert stop.scope is not None
             return f"{stop.symbol.scope or stop.scope.name or stop.scope.kind}, layer {stop.layer}"
+        if module := group.module:
+            return f"{module.name}: {module.kind}" if module.name else module.kind
         if group.reason == "repetition":
             return f"repeated {group.repeats:,} times"
         return counted(sum(node.op is not None for node in group.nodes), "operation")
@@ -158,6 +160,7 @@ class OperationsView(View):
             self.picture.note("On an arrow: the local derivative, which multiplies the gradient.")
         ways = {
             "layer": "by layer",
+            "module": "by module",
             "repetition": "by repetition",
             "stretch": "by order of computing",
             "leaves": "as leaves",

@@ -24,6 +24,8 @@ class Line:
     marked: bool = False
     #: It goes on from the text of the row above.
     continues: bool = False
+    #: It is broken into rows, so that a wide picture gets narrower. Its label is then centred.
+    stacked: bool = False
 
     def __str__(self) -> str:
         return f"{self.symbol} = {self.text}" if self.symbol else self.text
