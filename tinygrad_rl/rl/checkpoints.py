@@ -43,6 +43,7 @@ def save(agent: DQN, path: FilePath) -> None:
         "latest": latest,
         "best": selection.best_weights,
         "best_score": selection.best and tuple(selection.best),
+        "record": selection.record,
         "target": agent.learner.target.state_dict(),
         "optimizer": agent.learner.optimizer.state_dict(),
         "replay": agent.replay.state_dict(),
@@ -96,6 +97,7 @@ def _restore(agent: DQN, state: dict[str, Any], q: Module | None, jit: bool | No
         state["best_score"] and Score(*state["best_score"]),
         state["best"],
         state["latest"],
+        state["record"],
     )
     agent.q.load_state_dict(state["q"])  # last, so that a refusal leaves the user's q alone
 

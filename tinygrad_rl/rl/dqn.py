@@ -69,7 +69,7 @@ class DQN(Agent):
         self.settings, self.env_recipe, self._has_own_network = settings, recipe, q is None
         if q is None:
             sizes = [Encoder(layout).size, *settings.hidden, len(actions)]
-            q = MLP(sizes, settings.activation, rng=whole("seed", seed, 0))
+            q = MLP(sizes, settings.activation, init="uniform", rng=whole("seed", seed, 0))
         super().__init__(as_q_function(q), layout, actions, seed, jit)
         self.learner = ReplayLearner(self.q, settings, jit)
         self.replay = ReplayBuffer(
@@ -126,10 +126,8 @@ class DQN(Agent):
         self._gather(min(began + settings.train_every, self.planned_steps) - self.steps)
         if self.steps % settings.train_every == 0 and self.steps >= settings.warmup:
             self._update(began)
-        if settings.evaluations and self.updates:
-            interval = max(span // settings.evaluations, 1)
-            if self.steps == self.planned_steps or began // interval < self.steps // interval:
-                self._evaluate(settings.evaluation_share * interval)
+        if settings.evaluations and self.updates and self._evaluation_is_due(began, span):
+            self._evaluate(is_last=self.steps == self.planned_steps >= span)
 
     def _follow_schedules(self, step: int, span: int) -> None:
         """Lower the step size and ε along straight lines. A longer plan does not raise ε again."""
@@ -144,14 +142,13 @@ class DQN(Agent):
 
     def _gather(self, steps: int) -> None:
         epsilon = self.epsilon if self.updates else 1.0
-        cuts = self.settings.cut_at_exploration
         for _ in range(steps):
             state = self._state()
             action = self.exploration.choose(epsilon, self.rng)
             exploring = action is not None
             if action is None:
                 action = int(self._values(state).argmax())
-            self.replay.add(state, action, *self._take(action), exploring and cuts)
+            self.replay.add(state, action, *self._take(action), exploring)
             if self._episode is None:
                 self.exploration.steps_left = 0
 
@@ -184,9 +181,18 @@ class DQN(Agent):
                 f"{self.settings.lr:g}), and check the size of the observations.{kept}"
             )
 
-    def _evaluate(self, budget: float) -> None:
-        seeds = np.random.default_rng([self.seed, 3, self.steps])
-        self.selection.consider(self.q, self.steps, play(self.act, self.env, seeds, None), budget)
+    def _evaluation_is_due(self, began: int, span: int) -> bool:
+        """Evaluate at even intervals, and at the end of ``learn`` unless little has happened."""
+        interval = max(span // self.settings.evaluations, 1)
+        if self.steps == self.planned_steps:
+            return not self.scores or self.steps - self.scores[-1].step >= interval // 10
+        return began // interval < self.steps // interval
+
+    def _evaluate(self, is_last: bool) -> None:
+        """On a tie, the last weights win: their policy is as good, and their values are riper."""
+        games = play(self.act, self.env, np.random.default_rng([self.seed, 3, self.steps]), None)
+        episodes = self.settings.evaluation_episodes
+        self.selection.consider(self.q, self.steps, games, episodes, wins_ties=is_last)
         if self.steps < self.planned_steps:
             self._rejoin()
 

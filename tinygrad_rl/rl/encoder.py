@@ -164,17 +164,17 @@ class Encoder(Module):
     def fit(self, packed: NDArray[Any]) -> None:
         """Choose the scaling from a sample, so that each amount is about 0 ± 1.
 
-        Early experience sees little of the space, so finite bounds may widen the spread. They
-        are often placeholders such as 1e10, and are trusted only so far.
+        Early experience sees little of the space, so an amount is magnified only as far as its
+        bounds allow. Bounds such as 1e10 are placeholders, and say nothing.
         """
         mean, spread = packed.mean(0, np.float64), packed.std(0, np.float64)
         with np.errstate(over="ignore"):
             span = self._high - self._low
-        by_bounds = np.where(span < 1e6, span / 8, 0)
+        by_bounds = np.where(span < 1e6, span / 4, 0)
         spread = np.where(
             spread > 1e-6 * abs(mean),
-            np.clip(by_bounds, spread, 16 * spread),
-            np.where(by_bounds > 0, 4 * by_bounds, np.maximum(abs(mean), 1)),  # never yet changed
+            np.clip(np.minimum(by_bounds, 1), spread, 16 * spread),
+            np.where(by_bounds > 0, 2 * by_bounds, np.maximum(abs(mean), 1)),  # never yet changed
         )
         self.center.assign(mean[self._column])
         self.scale.assign(1 / spread[self._column])

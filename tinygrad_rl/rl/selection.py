@@ -1,5 +1,6 @@
 """Keeping the best weights, since Q-learning can get worse as well as better."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ from tinygrad_rl.nn import Module
 from tinygrad_rl.rl.evaluation import Outcome
 
 #: Fewer episodes say too little about their own spread.
-_ENOUGH_TO_JUDGE = 5
+_ENOUGH_TO_JUDGE = 4
+#: An evaluation that has taken this many steps begins no further episode.
+STEP_BUDGET = 15_000
 
 
 class Score(NamedTuple):
@@ -31,26 +34,37 @@ class Selection:
     best: Score | None = None
     best_weights: dict[str, Any] | None = None
     latest_weights: dict[str, Any] | None = None
+    #: The highest return of any evaluation episode.
+    record: float = -math.inf
 
-    def consider(self, q: Module, step: int, games: Iterator[Outcome], budget: float) -> None:
-        """Score the weights on about ``budget`` steps. On a tie, the later ones win."""
-        returns: list[float] = []
-        for game in games:
+    def consider(
+        self, q: Module, step: int, games: Iterator[Outcome], episodes: int, *, wins_ties: bool
+    ) -> None:
+        """Score the weights, and keep them if they beat the best. Stop early once they cannot."""
+        bar = self.best.mean if self.best else -math.inf
+
+        def wins(mean: float) -> bool:
+            return mean > bar or (wins_ties and mean == bar)
+
+        returns, steps = [], 0
+        for game in itertools.islice(games, episodes):
             returns.append(game.reward)
-            budget -= game.length
-            if budget <= 0 or self._cannot_win(returns):
+            self.record = max(self.record, game.reward)
+            steps += game.length
+            if steps >= STEP_BUDGET:
+                break
+            if len(returns) >= _ENOUGH_TO_JUDGE and not wins(self._hope(returns, episodes)):
                 break
         score = Score(step, statistics.fmean(returns), len(returns))
         self.scores.append(score)
-        if self.best is None or score.mean >= self.best.mean:
+        if wins(score.mean):
             self.best, self.best_weights = score, q.state_dict()
 
-    def _cannot_win(self, returns: list[float]) -> bool:
-        count = len(returns)
-        if self.best is None or count < _ENOUGH_TO_JUDGE or count % _ENOUGH_TO_JUDGE:
-            return False
-        hope = np.mean(returns) + 3 * np.std(returns, ddof=1) / math.sqrt(count)
-        return bool(hope < self.best.mean)
+    def _hope(self, returns: list[float], episodes: int) -> float:
+        """Return the most that the mean is likely to be once all episodes are played."""
+        by_spread = np.mean(returns) + 3 * np.std(returns, ddof=1) / math.sqrt(len(returns))
+        by_record = statistics.fmean(returns + [self.record] * (episodes - len(returns)))
+        return min(float(by_spread), by_record)
 
     def show_best(self, q: Module) -> None:
         """Put the best weights into the network, and set the latest aside."""

@@ -22,7 +22,7 @@ class DQNSettings:
 
     # The target
     discount: float = 0.99
-    n_step: int = 3
+    n_step: int = 5
     double: bool = True
     target_rate: float = 0.01
     target_every: int | None = None
@@ -41,13 +41,12 @@ class DQNSettings:
     first_epsilon: float = 1.0
     final_epsilon: float = 0.01
     exploration_fraction: float = 0.2
-    max_hold: int = 100
-    cut_at_exploration: bool = True
+    max_hold: int = 10
 
     # Schedules and evaluation
     schedule_steps: int | None = None
     evaluations: int = 10
-    evaluation_share: float = 0.3
+    evaluation_episodes: int = 50
 
     def __post_init__(self) -> None:
         def check(names: str, rule: Any, *args: Any) -> None:
@@ -57,11 +56,11 @@ class DQNSettings:
                     object.__setattr__(self, name, rule(name, value, *args))
 
         check("hidden", _sizes)
-        check("scale_observations double cut_at_exploration", flag)
+        check("scale_observations double", flag)
         check("n_step target_every batch_size replay_size warmup train_every", whole)
-        check("updates max_hold schedule_steps", whole)
+        check("updates max_hold schedule_steps evaluation_episodes", whole)
         check("evaluations", whole, 0)
-        check("discount target_rate final_lr_fraction evaluation_share", fraction)
+        check("discount target_rate final_lr_fraction", fraction)
         check("first_epsilon final_epsilon exploration_fraction", fraction)
         check("lr target_rate max_grad_norm", positive)
         if not isinstance(self.activation, str):

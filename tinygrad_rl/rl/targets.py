@@ -13,7 +13,7 @@ from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET
 from tinygrad_rl.errors import DTypeError, ShapeError
 from tinygrad_rl.nn.arguments import fraction, whole
-from tinygrad_rl.nn.losses import matched
+from tinygrad_rl.nn.losses import squared_error
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.elementwise import stop_gradient
 from tinygrad_rl.ops.operands import as_operand
@@ -170,11 +170,7 @@ def td_loss(prediction: Any, target: Any) -> Tensor:
     >>> td_loss([1.0, 2.0], [3.0, 2.0]).item()
     1.0
     """
-    prediction, target = matched("td_loss", prediction, target)
-    if not (count := prediction.size):
-        raise ShapeError("td_loss got an empty batch, which has no mean.")
-    squares = np.square(target - prediction)
-    return (squares.sum() if squares.ndim else squares) * (0.5 / count)  # type: ignore[no-any-return]
+    return squared_error("td_loss", prediction, target, "mean", 0.5)
 
 
 def _backup(caller: str, reward: Any, next_value: Value, terminated: Any, discount: Any) -> Value:
