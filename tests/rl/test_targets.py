@@ -99,7 +99,7 @@ def test_n_step_and_lambda_returns_equal_their_definitions(seed, n, decay):
         (lambda: rl.sarsa_target(0.0, [1.0, 2.0], -1, False), "0 to 1"),
         (lambda: rl.td_target(0.0, 1.0, False, discount=99.0), "discount"),
         (lambda: rl.n_step_target([], [], False, n=2), "one or more steps"),
-        (lambda: rl.td_loss([], []), "empty"),
+        (lambda: rl.td_loss([], []), "needs an example"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(call, message):

@@ -170,11 +170,11 @@ class Encoder(Module):
         mean, spread = packed.mean(0, np.float64), packed.std(0, np.float64)
         with np.errstate(over="ignore"):
             span = self._high - self._low
-        by_bounds = np.where(span < 1e6, span / 4, 0)
+        by_bounds = np.where(span < 1e6, span / 2, 0)
         spread = np.where(
             spread > 1e-6 * abs(mean),
             np.clip(np.minimum(by_bounds, 1), spread, 16 * spread),
-            np.where(by_bounds > 0, 2 * by_bounds, np.maximum(abs(mean), 1)),  # never yet changed
+            np.where(by_bounds > 0, by_bounds, np.maximum(abs(mean), 1)),  # never yet changed
         )
         self.center.assign(mean[self._column])
         self.scale.assign(1 / spread[self._column])

@@ -41,7 +41,7 @@ class DQNSettings:
     first_epsilon: float = 1.0
     final_epsilon: float = 0.01
     exploration_fraction: float = 0.2
-    max_hold: int = 10
+    max_hold: int = 30
 
     # Schedules and evaluation
     schedule_steps: int | None = None
