@@ -271,3 +271,44 @@ def test_minimize_refuses_a_loss_that_reaches_none_of_its_parameters():
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(tg.TinygradError, match=message):
         call([tg.Parameter(1.0)])
+
+
+def own_rule(rule, memory=("m",)):
+    w = tg.Parameter(np.ones((2, 3)))
+    w.grad = np.ones((2, 3))
+    return w, type("Own", (optim.Optimizer,), {"memory": memory, "rule": rule})([w], lr=0.25)
+
+
+def test_a_rule_with_no_memory_may_return_the_weights_alone():
+    w, opt = own_rule(lambda self, w, g: w - self.lr * g, memory=())
+    opt.step()
+    np.testing.assert_array_equal(w.data, np.full((2, 3), 0.75), strict=True)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda self, w, g, m: w - g,  # its two rows would pass for w and m
+        lambda self, w, g, m: (w - g, m.sum()),
+        lambda self, w, g, m: None,
+    ],
+)
+def test_a_rule_that_returns_the_wrong_things_changes_nothing(rule, compiled):
+    w, opt = own_rule(rule)
+    with pytest.raises(tg.ShapeError, match=r"Own.rule must return the new w, m, each"):
+        (tg.jit(lambda: opt.minimize(w.sum())) if compiled else opt.step)()
+    np.testing.assert_array_equal(w.data, np.ones((2, 3)), strict=True)
+
+
+@pytest.mark.parametrize("edited", range(3))
+def test_a_rule_cannot_edit_in_place(edited):
+    def rule(self, *arrays):
+        array = arrays[edited]
+        array += 1
+        return arrays[::2]
+
+    w, opt = own_rule(rule)
+    with pytest.raises(tg.ArgumentError, match="in place"):
+        opt.step()
+    assert (w.data.sum(), w.grad.sum(), opt.state[w][0].data.sum()) == (6, 6, 0)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Setting, Tensor
-from tinygrad_rl.errors import ArgumentError, DTypeError, NoGraphError
+from tinygrad_rl.errors import ArgumentError, DTypeError, NoGraphError, ShapeError
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.optim.arguments import check_keys, number, parameter_list
 from tinygrad_rl.optim.bundles import Changes, Plan, Rule, in_dtype
@@ -17,6 +17,13 @@ from tinygrad_rl.optim.clipping import clip_grad_norm_
 _FLUSH_EVERY = 32
 #: How far above the denormals memory is flushed, so that it does not reach them in between.
 _FLUSH_MARGIN = 2**16
+
+
+def _read_only(value: Value) -> Value:
+    if type(value) is np.ndarray:
+        value = value.view()
+        value.setflags(write=False)
+    return value
 
 
 class Optimizer:
@@ -76,7 +83,29 @@ class Optimizer:
 
     def preview(self, parameter: Parameter, gradient: Value) -> tuple[Value, ...]:
         """Return what ``rule`` would make of a Parameter, and change nothing."""
-        return self.rule(parameter._data, gradient, *self._recall(parameter))
+        return self._guarded_rule(parameter._data, gradient, *self._recall(parameter))
+
+    def _guarded_rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
+        """Apply a rule that may be the user's, so that a slip in it cannot damage the model."""
+        name = f"{type(self).__name__}.rule"
+        try:
+            results = self.rule(*map(_read_only, (w, g, *memory)))
+        except ValueError as error:
+            if "read-only" not in str(error):
+                raise
+            raise ArgumentError(
+                f"{name} edits an array in place, which graphs and saved states still hold. "
+                "Write m = m * 0.9, not m *= 0.9."
+            ) from error
+        results = tuple(results) if isinstance(results, (tuple, list)) else (results,)
+        names = ("w", *self.memory)
+        shapes = [getattr(value, "shape", type(value).__name__) for value in results]
+        if shapes != [w.shape] * len(names):
+            raise ShapeError(
+                f"{name} must return the new {', '.join(names)}, each an array of shape {w.shape}, "
+                f"and returned {shapes!r:.80}."
+            )
+        return tuple(v._data if isinstance(v, Tensor) else v for v in results)
 
     def _recall(self, parameter: Parameter) -> list[Value]:
         return [slot._data for slot in self.state[parameter]] + self._next_count(parameter)
@@ -93,7 +122,7 @@ class Optimizer:
         """Update each Parameter that has a gradient and is not frozen."""
         learning = [p for p in self.params if p._grad is not None and p.requires_grad]
         changes: Changes
-        if not self.memory and not self.counts_steps:
+        if not self.memory and not self.counts_steps and hasattr(self.rule, "elementwise"):
             changes = [(p, in_dtype(self.rule(p._data, p._grad)[0], p)) for p in learning]
         elif isinstance(self._lr.value, Operand) or isinstance(self.params[0]._data, Operand):
             # Under jit the flush is fused into the rule's loop, so every step can afford it.
@@ -116,12 +145,15 @@ class Optimizer:
 
     def _eager_changes(self, learning: list[Parameter]) -> Changes:
         self._eager_steps.value += 1
-        rule = self.rule if self._eager_steps.value % _FLUSH_EVERY else self._rule_then_flush
+        flush = not self._eager_steps.value % _FLUSH_EVERY
         if not hasattr(self.rule, "elementwise"):
-            return self._one_by_one(rule, learning)
+            return self._one_by_one(
+                self._rule_then_flush if flush else self._guarded_rule, learning
+            )
+        rule = self._rule_then_flush if flush else self.rule
         if self._plan is None or not self._plan.fits(learning):
             self._plan = Plan(learning, self.state, self._steps)
-        changes = self._one_by_one(rule, self._plan.alone)
+        changes = self._one_by_one(rule, self._plan.alone) if self._plan.alone else []
         for bundle in self._plan.bundles:
             changes += bundle.run(rule, *self._next_count(bundle.params[0]))
         return changes
@@ -132,7 +164,7 @@ class Optimizer:
         Where a gradient stays 0, as behind a dead ReLU, a running mean shrinks into the denormal
         numbers and sticks there, and many processors take far longer over those.
         """
-        w, *kept = self.rule(w, g, *memory)
+        w, *kept = self._guarded_rule(w, g, *memory)
         return w, *[m * (abs(m) > float(np.finfo(m.dtype).tiny) * _FLUSH_MARGIN) for m in kept]
 
     def __getstate__(self) -> dict[str, Any]:
