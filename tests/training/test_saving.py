@@ -154,3 +154,36 @@ def test_wrong_arguments_show_the_right_call(path):
     ]:
         with pytest.raises(tg.ArgumentError, match=message):
             call()
+
+
+def with_dropout(seed, bits=np.random.PCG64):
+    rng = np.random.Generator(bits(seed))
+    net = nn.Sequential(mlp(seed, (2, 8)), nn.Dropout(rng=rng), nn.Linear(8, 1, rng=seed))
+    return net, optim.Adam(net.parameters(), lr=0.1), np.random.default_rng(seed)
+
+
+@pytest.mark.parametrize("bits", [np.random.PCG64, np.random.MT19937, np.random.Philox])
+def test_a_resumed_run_has_the_same_dropout_and_batches(path, bits):
+    def train(net, opt, rng):
+        return tg.fit(net, X, Y, opt, batch_size=2, epochs=3, rng=rng).loss
+
+    train(*(first := with_dropout(0, bits)))
+    tg.save(first, path)
+    second = tg.load(path, into=with_dropout(1, bits))
+    assert train(*second) == train(*first)
+    assert_state(second[0], first[0].state_dict())
+
+
+def test_a_refused_file_leaves_the_generators_alone(path):
+    tg.save(with_dropout(0), path)
+    net, opt, _ = with_dropout(1)
+    before, weights = net[1].rng.bit_generator.state, net.state_dict()
+    with pytest.raises(tg.CheckpointError, match="another kind of generator"):
+        tg.load(path, into=(net, opt, np.random.Generator(np.random.MT19937(0))))
+    assert net[1].rng.bit_generator.state == before
+    assert_state(net, weights)
+
+
+def test_weights_load_whatever_generator_dropout_has(path):
+    tg.save(saved := with_dropout(0)[0], path)
+    assert_state(tg.load(path, into=with_dropout(1, np.random.MT19937)[0]), saved.state_dict())

@@ -11,6 +11,7 @@ import pytest
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn, optim
+from tinygrad_rl.training.history import History
 
 GRID = {"lr": [0.01, 0.1], "seed": range(3)}
 
@@ -181,3 +182,14 @@ def test_workers_end_when_the_sweep_is_killed():
         assert parent.stdout.readline() == b"running\n"
         parent.kill()
         assert parent.communicate(timeout=30)[0] == b""  # the pipe closes with its last writer
+
+
+def test_a_sweep_of_histories_is_plotted_and_says_how_to_pick_the_best():
+    def run(lr, seed):
+        return History(loss=[lr, lr + seed])
+
+    runs = tg.sweep(run, {"lr": [1, 2], "seed": [0, 2]}, workers=0)
+    ax = tg.plots.learning_curves(runs.grouped("lr"))
+    assert [list(line.get_ydata()) for line in ax.lines] == [[1, 2], [2, 3]]
+    with pytest.raises(tg.ArgumentError, match=r"history.loss\[-1\]"):
+        runs.best("loss")

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn import Module, Perceptron, mse_loss
 from tinygrad_rl.nn.arguments import Rng, finite, flag, generator, positive, whole
@@ -67,8 +69,7 @@ def fit(
     data = checked_examples(x, y, dtype)
     if patience is not None and validation is None:
         raise ArgumentError("patience watches the validation loss. Give validation=(x, y) too.")
-    # A stream of its own, so that the order does not depend on what else draws from the generator.
-    order = generator(rng).spawn(1)[0] if flag("shuffle", shuffle) else None
+    order = _own_stream(rng) if flag("shuffle", shuffle) else None
     size = len(data) if batch_size is None else whole("batch_size", batch_size)
     return Loop(
         model=model,
@@ -87,6 +88,13 @@ def fit(
         callback=callback,
         jit=None if jit is None else flag("jit", jit),
     ).run(progress)
+
+
+def _own_stream(rng: Rng) -> np.random.Generator:
+    """Return a generator for the order alone, so that other draws in training cannot change it."""
+    if isinstance(rng, np.random.Generator):
+        rng = int(rng.integers(2**63))  # a draw is part of the state that is saved; a spawn is not
+    return generator(rng).spawn(1)[0]
 
 
 def _check_parts(model: Any, optimizer: Any, loss: Any, schedule: Any, callback: Any) -> None:

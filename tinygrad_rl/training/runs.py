@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.training.history import History
 
 _MOST_ROWS_SHOWN = 40
 
@@ -75,6 +76,11 @@ class Runs(Sequence[Run]):
         scored = []
         for run in self.successes or self:
             value = Runs([run]).values[0]  # with no success, this raises the first error
+            if isinstance(value, History) and not callable(key):
+                raise ArgumentError(
+                    "best() needs one number for each run, and a History has one for each epoch. "
+                    "Write best(lambda history: history.loss[-1]), or min(history.validation_loss)."
+                )
             score = value if key is None else value[key] if isinstance(key, str) else key(value)
             if np.shape(score) != () or not isinstance(np.asarray(score).item(), numbers.Real):
                 raise ArgumentError(

@@ -1,7 +1,9 @@
-"""``save`` and ``load`` for models, optimizers and schedules."""
+"""``save`` and ``load`` for models, optimizers, schedules and random generators."""
 
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from tinygrad_rl import nn
 from tinygrad_rl.core import Parameter, Tensor
@@ -10,6 +12,7 @@ from tinygrad_rl.nn.activations import ACTIVATIONS
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.optim.lr_scheduler import LRScheduler
 from tinygrad_rl.training.checkpoint_file import FilePath, read_checkpoint, write_checkpoint
+from tinygrad_rl.training.snapshots import generators_of
 
 KIND = "state"
 _LARGE = 10_000
@@ -20,14 +23,15 @@ _ROLES: dict[str, type] = {
     "parameter": Parameter,
     "optimizer": Optimizer,
     "schedule": LRScheduler,
+    "generator": np.random.Generator,
 }
 
 
 def save(what: Any, path: FilePath) -> None:
     """Write a model, an optimizer or a schedule to one safetensors file, atomically.
 
-    Several go in a tuple such as ``(net, opt)``, or in a dict, which may also hold plain values:
-    ``{"actor": actor, "critic": critic, "epoch": 7}``.
+    Several go in a tuple such as ``(net, opt)``, or in a dict, which may also hold generators
+    and plain values: ``{"actor": actor, "critic": critic, "rng": rng, "epoch": 7}``.
     """
     named = _by_name(what, "save")
     state = {
@@ -60,6 +64,7 @@ def load(path: FilePath, into: Any = None) -> Any:
         if name in entries:
             _check_description(path, objects.get(name), _description(target))
             targets.append((role, target, entries[name]))
+            targets += _held_generators(target, objects.get(name, {}).get("generators", {}))
         elif into is target and not objects:  # the file came from save(net.state_dict(), path)
             targets.append((role, target, entries))
         else:
@@ -92,14 +97,31 @@ def _by_name(what: Any, action: str) -> Mapping[Any, Any]:
     return named
 
 
+def _held_generators(model: Any, saved: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    """Pair a model's generators with their saved states. The weights fit without them, too."""
+    return [
+        ("generator", rng, saved[place])
+        for place, rng in generators_of(model).items()
+        if place in saved and saved[place]["bit_generator"] == type(rng.bit_generator).__name__
+    ]
+
+
 def _state_of(item: Any) -> Any:
+    if isinstance(item, np.random.Generator):
+        return item.bit_generator.state
     if isinstance(item, Tensor):
         return item.data
     return item.state_dict() if _role(item) else item
 
 
 def _set_state(item: Any, state: Any) -> None:
-    (item.assign if isinstance(item, Parameter) else item.load_state_dict)(state)
+    if isinstance(item, np.random.Generator):
+        try:
+            item.bit_generator.state = state
+        except (TypeError, ValueError, KeyError) as error:
+            raise ArgumentError(f"The entry is for another kind of generator: {error}.") from None
+    else:
+        (item.assign if isinstance(item, Parameter) else item.load_state_dict)(state)
 
 
 def _adopted(state: Any) -> Any:
@@ -136,6 +158,7 @@ def _description(item: Any) -> dict[str, Any]:
     description: dict[str, Any] = {"role": _role(item), "class": type(item).__name__}
     if isinstance(item, nn.Module):
         description["activations"] = _activations(item)
+        description["generators"] = {k: _state_of(rng) for k, rng in generators_of(item).items()}
     return description
 
 

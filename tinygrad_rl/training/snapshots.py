@@ -8,8 +8,17 @@ import numpy as np
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.nn import Module
 from tinygrad_rl.optim import Optimizer
-from tinygrad_rl.training.evaluation import modules_of
 from tinygrad_rl.training.examples import all_finite
+
+
+def generators_of(model: Any) -> dict[str, np.random.Generator]:
+    """Return the generators that a model's modules hold as attributes, by path: ``2.rng``."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in (model.named_modules() if isinstance(model, Module) else [])
+        for name, value in vars(module).items()
+        if isinstance(value, np.random.Generator)
+    }
 
 
 @dataclass(frozen=True)
@@ -32,12 +41,7 @@ class TrainingState:
         } | {p: path for path, p in stored.items()}
         # A mask that holds −inf from the start is no sign of divergence.
         self._watched = [p for p in optimizer.params if all_finite(p.data)]
-        self._generators = [
-            value.bit_generator
-            for module in modules_of(model)
-            for value in vars(module).values()
-            if isinstance(value, np.random.Generator)
-        ]
+        self._generators = [rng.bit_generator for rng in generators_of(model).values()]
 
     def snapshot(self) -> Snapshot:
         """Return the present moment."""

@@ -12,6 +12,7 @@ from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.training.history import History
 from tinygrad_rl.training.plots.canvas import MOST_LEGEND_ENTRIES, axes, legend, numbers
+from tinygrad_rl.training.runs import Runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,7 +32,7 @@ def learning_curves(
 ) -> Axes:
     """Plot a History, a sequence of values, a list of either, or a dict of those by label.
 
-    A list is several runs of one thing, drawn as their mean in a band from lowest to highest.
+    A list, or a sweep's runs, is drawn as their mean in a band from lowest to highest.
     ``x`` gives the positions, once for all or arranged like ``curves``. ``smooth`` averages that
     many latest values. A loss that spans more than a factor of 100 gets a logarithmic axis.
     """
@@ -70,6 +71,8 @@ def _runs_of(value: Any) -> list[Any]:
     """Return a list of runs, from one run or several."""
     if isinstance(value, History):
         return [value]
+    if isinstance(value, Runs):
+        value = value.values
     if not np.iterable(value) or not (items := list(value)):
         raise ArgumentError(f"A curve needs one value or more, and got {value!r:.60}.")
     return items if isinstance(items[0], History) or np.ndim(items[0]) else [items]
