@@ -416,3 +416,12 @@ def test_wrong_rules_samples_a_long_graph_out_to_its_extremes():
     calls.clear()
     assert [fault.operation for fault in wrong_rules(total)] == ["capped"]
     assert len(calls) < 300
+
+
+@pytest.mark.parametrize(
+    ("rule", "told"), [(lambda g, out, x: 2 * x, True), (lambda g, out, x: g * x, False)]
+)
+def test_a_rule_that_forgets_g_is_told_so(rule, told):
+    with pytest.raises(tg.GradientError, match="The rule of sq is wrong") as caught:
+        tg.check_grad(tg.primitive("sq", np.square, rule), [1.0, 2.0])
+    assert ("multiply all of it by g" in str(caught.value)) == told

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import find, given
 from hypothesis import strategies as st
+from hypothesis.errors import Unsatisfiable
 
 import tinygrad_rl as tg
 from tinygrad_rl import testing
-from tinygrad_rl.testing import check_op
+from tinygrad_rl.testing import check_example, check_op
 
 relu6 = tg.primitive("relu6", lambda x: np.clip(x, 0, 6), lambda g, out, x: g * (x > 0))
 
@@ -27,7 +28,7 @@ def test_a_failure_shrinks_to_the_simplest_input():
 
 
 def test_the_domain_limits_the_search():
-    assert check_op(relu6, domain=(-5, 5), max_examples=30).checked > 30
+    assert check_op(relu6, domain=(-5, 5), max_examples=30).passed
     assert failure(relu6, domain=(0, np.inf)).fault is not None
     assert failure(relu6, domain=st.just(8.5)).inputs[0] == 8.5
 
@@ -117,3 +118,14 @@ def test_without_hypothesis_the_import_says_what_to_install():
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert error.splitlines()[-1].endswith('pip install ".[testing]"')
     assert "During handling" not in error
+
+
+def test_check_example_discards_kinks_and_keeps_faults():
+    def search(f, strategy):
+        given(strategy)(lambda x: check_example(f, x) and None)()
+
+    search(np.abs, st.sampled_from([0.0, 1.0]))
+    with pytest.raises(Unsatisfiable):
+        search(np.abs, st.just(0.0))
+    with pytest.raises(tg.GradientError, match="The rule of wrong"):
+        search(tg.primitive("wrong", np.abs, lambda g, out, x: g), st.sampled_from([0.0, -1.0]))

@@ -106,6 +106,11 @@ def _first_mismatch(comparison: Comparison) -> Mismatch | None:
     return next((outcome.mismatch for outcome in outcomes if outcome.mismatch), None)
 
 
+def _ignores_g(root: Tensor) -> bool:
+    grads = backpropagate(root, np.zeros(root.shape, root.dtype)[()])
+    return any(np.any(np.abs(grad) > 0) for grad in grads.values())
+
+
 def _wrong_rule(node: Tensor, live: Value, rtol: float, *, thorough: bool) -> Fault | None:
     comparison = _compare(node, live, rtol)
     if not thorough:  # spend little on an array that is full of kinks
@@ -121,6 +126,8 @@ def _wrong_rule(node: Tensor, live: Value, rtol: float, *, thorough: bool) -> Fa
         slope, hint = f"∂(Σ g·out)/∂{element}", ", so see how it uses g"
     else:
         slope, hint = f"∂{element_name('out', node.shape, mismatch.output)}/∂{element}", ""
+    if _ignores_g(comparison.base.root):
+        hint = ". It gives a gradient even where g is 0: multiply all of it by g"
     which = f" for input {_positions(node)[k]}" if len(node.inputs) > 1 else ""
     message = (
         f"The rule of {node.op.name}{which} is wrong: at {element} = {value:.6g} it gives "

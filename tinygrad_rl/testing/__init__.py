@@ -8,7 +8,7 @@ except ImportError:
     raise MissingExtraError(install_advice("tinygrad_rl.testing", "testing")) from None
 
 from tinygrad_rl.testing.graphs import Expression, Network, expression_graphs, networks
-from tinygrad_rl.testing.search import check_op
+from tinygrad_rl.testing.search import check_example, check_op
 from tinygrad_rl.testing.values import arrays, broadcastable_shapes, shapes, tensors
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Network",
     "arrays",
     "broadcastable_shapes",
+    "check_example",
     "check_op",
     "expression_graphs",
     "networks",

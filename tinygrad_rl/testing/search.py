@@ -83,6 +83,19 @@ def check_op(
     return report.or_raise()
 
 
+def check_example(f: Callable[..., Any], *arrays: Any, **settings: Any) -> Report:
+    """Do ``check_grad`` inside ``@given``: an example where all is skipped is discarded.
+
+    Hypothesis favours zeros and ties, where a correct function may have nothing but kinks. If it
+    has to discard most examples, it fails the test.
+    """
+    try:
+        return check_grad(f, *arrays, **settings)
+    except GradientError as error:
+        hypothesis.assume(error.report.fault is not None or not error.report.skips)
+        raise
+
+
 def _inputs(count: int, domain: Any, shapes: Shapes | None) -> st.SearchStrategy[tuple[Any, ...]]:
     several = isinstance(domain, (list, tuple)) and not is_bounds(domain)
     domains = domain if several else [domain] * count
