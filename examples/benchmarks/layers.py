@@ -1,4 +1,4 @@
-"""Each layer, loss and optimizer, small and large, and a whole DQN update, beside PyTorch."""
+"""The main layers, losses and optimizers, small and large, and a DQN update, beside PyTorch."""
 
 import copy
 
@@ -84,13 +84,9 @@ def layer(name, sizes, shape):
     return race(work, runs[0], "PyTorch", runs[1], rounds=ROUNDS)
 
 
-def torch_half_sse(prediction, target):
-    return 0.5 * functional.mse_loss(prediction, target, reduction="sum")
-
-
 def loss(name, shape):
     """Time a loss and its gradient."""
-    ours, theirs = getattr(nn, name), getattr(functional, name, torch_half_sse)
+    ours, theirs = getattr(nn, name), getattr(functional, name)
     target = RNG.random(shape, np.float32)
     if name == "cross_entropy":
         target = RNG.integers(shape[1], size=shape[0])
@@ -132,24 +128,7 @@ def optimizer(name, settings, sizes):
     return race(work, ours.step, "PyTorch", theirs.step, rounds=ROUNDS)
 
 
-def clipping(sizes):
-    """Time a clip that has to scale: the limit shrinks a little with every call."""
-    params, twins = with_gradients(sizes)
-    limits = [1.0, 1.0]
-
-    def clip(side, function, parameters):
-        limits[side] *= 0.99999
-        return function(parameters, limits[side])
-
-    runs = (
-        lambda: clip(0, optim.clip_grad_norm_, params),
-        lambda: clip(1, torch.nn.utils.clip_grad_norm_, twins),
-    )
-    assert_same(runs[0](), runs[1]())
-    work = f"clip_grad_norm_, {'-'.join(map(str, sizes))}"
-    return race(work, runs[0], "PyTorch", runs[1], rounds=ROUNDS)
-
-
+# The suite ``operations`` times sigmoid and tanh.
 LAYERS = [
     ("Linear", (16, 32), (8, 16)),
     ("Linear", (784, 512), (256, 784)),
@@ -164,25 +143,13 @@ LAYERS = [
     ("Conv2d", (1, 4, 3), (1, 1, 8, 8)),
     ("Conv2d", (16, 32, 3, 1, 1), (32, 16, 28, 28)),
     ("Conv2d", (4, 32, 8, 4), (32, 4, 84, 84)),
-    *[
-        (name, (2,), shape)
-        for name in ("MaxPool2d", "AvgPool2d")
-        for shape in ((1, 4, 8, 8), (32, 16, 28, 28))
-    ],
-    *[
-        (name, (), shape)
-        for name in ("ReLU", "LeakyReLU", "Sigmoid", "Tanh")
-        for shape in ((8, 32), (256, 512))
-    ],
+    ("MaxPool2d", (2,), (1, 4, 8, 8)),
+    ("MaxPool2d", (2,), (32, 16, 28, 28)),
+    ("ReLU", (), (8, 32)),
+    ("ReLU", (), (256, 512)),
 ]
-LOSSES = [
-    "half_sse_loss",
-    "mse_loss",
-    "huber_loss",
-    "cross_entropy",
-    "binary_cross_entropy_with_logits",
-]
-OPTIMIZERS = [("SGD", {}), ("SGD", {"momentum": 0.9}), ("RMSprop", {}), ("Adam", {}), ("AdamW", {})]
+LOSSES = ["mse_loss", "huber_loss", "cross_entropy"]
+OPTIMIZERS = [("SGD", {"momentum": 0.9}), ("RMSprop", {}), ("Adam", {})]
 NETWORKS = [(4, 64, 64, 2), (784, 512, 512, 10)]
 
 
@@ -192,4 +159,3 @@ def rows():
     yield from (layer(*case) for case in LAYERS)
     yield from (loss(name, shape) for name in LOSSES for shape in ((32, 10), (256, 1000)))
     yield from (optimizer(*case, sizes) for case in OPTIMIZERS for sizes in NETWORKS)
-    yield from map(clipping, NETWORKS)

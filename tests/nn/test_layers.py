@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn, optim
+from tinygrad_rl.nn import images
 from tinygrad_rl.testing import arrays
 
 IMAGE = (2, 4, 5)
@@ -361,3 +362,17 @@ def test_a_wrong_shape_names_the_layer_and_both_sizes(call, message):
 def test_a_bad_setting_is_refused_by_name(call, message):
     with pytest.raises(tg.TinygradError, match=message):
         call()
+
+
+def test_a_function_that_only_pytorch_has_says_what_to_write():
+    with pytest.raises(AttributeError, match=r"Use nn\.Dropout"):
+        nn.functional.dropout(np.ones(2))
+
+
+@pytest.mark.parametrize("case", ["Conv2d, every setting", "MaxPool2d", "AvgPool2d"])
+def test_a_large_batch_is_sliced_as_single_images_are_looked_up(case):
+    layer = CASES[case][0](dtype=np.float64, rng=0)
+    x = np.random.default_rng(0).normal(size=(250, *IMAGE))
+    assert x.size > images._LOOKED_UP
+    np.testing.assert_allclose(layer(x).data, [layer(image).data for image in x], atol=1e-12)
+    tg.check_grad(layer, x, wrt=layer.parameters() or None)

@@ -18,6 +18,7 @@ from tinygrad_rl.nn.activations import (
     Softplus,
     Tanh,
 )
+from tinygrad_rl.nn.arguments import advise_on_missing
 from tinygrad_rl.nn.containers import (
     ModuleDict,
     ModuleList,
@@ -107,7 +108,4 @@ _INSTEAD = {
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept every name
-
-    def __getattr__(name: str) -> object:
-        advice = f" Use {_INSTEAD[name]}." if name in _INSTEAD else ""
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}.{advice}")
+    __getattr__ = advise_on_missing(__name__, _INSTEAD)

@@ -1,6 +1,7 @@
 """Checks on what layers and losses are given."""
 
 import math
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -109,3 +110,13 @@ def positions(values: Value, count: int, what: str) -> Value:
         valid = valid & (values == np.floor(values))
     require(valid, values, f"{what} must be whole numbers from 0 to {count - 1}")
     return values.astype(np.intp, copy=False)
+
+
+def advise_on_missing(module: str, instead: Mapping[str, str]) -> Callable[[str], object]:
+    """Return a module's ``__getattr__``, which says what to write for a name of PyTorch's."""
+
+    def refuse(name: str) -> object:
+        advice = f" Use {instead[name]}." if name in instead else ""
+        raise AttributeError(f"module {module!r} has no attribute {name!r}.{advice}")
+
+    return refuse

@@ -1,12 +1,12 @@
 """Activations and losses as functions, under the names that ``torch.nn.functional`` gives them."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tinygrad_rl.core import as_tensor
 from tinygrad_rl.nn.activations import elu, gelu, silu, step
-from tinygrad_rl.nn.arguments import positions, whole
+from tinygrad_rl.nn.arguments import advise_on_missing, positions, whole
 from tinygrad_rl.nn.images import AvgPool2d, MaxPool2d
 from tinygrad_rl.nn.losses import (
     binary_cross_entropy_with_logits,
@@ -81,3 +81,20 @@ def one_hot(labels: Any, num_classes: int) -> Any:
     """
     labels = positions(as_tensor(labels).data, whole("num_classes", num_classes), "The labels")
     return (labels[..., None] == np.arange(num_classes)).astype(np.float32)
+
+
+_INSTEAD = {
+    "linear": "x @ weight + bias, with a weight of shape (inputs, outputs)",
+    "dropout": "nn.Dropout, which holds its generator",
+    "conv2d": "nn.Conv2d",
+    "layer_norm": "nn.LayerNorm(size, elementwise_affine=False)",
+    "embedding": "weight[indices]",
+    "pad": "np.pad, which takes the first axis first",
+    "normalize": "x / np.linalg.norm(x, axis=-1, keepdims=True)",
+    "logsigmoid": "-softplus(-x)",
+    "nll_loss": "cross_entropy, which gives the same on log probabilities",
+    "binary_cross_entropy": "binary_cross_entropy_with_logits, with no sigmoid before it",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept every name
+    __getattr__ = advise_on_missing(__name__, _INSTEAD)

@@ -1,6 +1,8 @@
 """Layers for images, of shape (channels, height, width) or (batch, channels, height, width)."""
 
+import functools
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,27 @@ from tinygrad_rl.nn.arguments import Pair, Rng, flag, floats, pair, weight_dtype
 from tinygrad_rl.nn.init import Init, initialise
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.module import Module
+from tinygrad_rl.ops.indexing import gather
+
+#: Up to this many elements, looking each up is quicker than a slice for each place in the window.
+_LOOKED_UP = 8192
+
+_Two = tuple[int, int]
+
+
+def _stacked_taps(x: Any, kernel_size: _Two, stride: _Two, dilation: _Two, axis: int) -> Any:
+    """Stack, for each place in the window, the image that it sees as the window moves."""
+    cuts = [
+        [slice(place * gap, n - (size - 1 - place) * gap, step) for place in range(size)]
+        for n, size, step, gap in zip(x.shape[-2:], kernel_size, stride, dilation, strict=True)
+    ]
+    return np.stack([x[..., rows, columns] for rows, columns in itertools.product(*cuts)], axis)
+
+
+@functools.lru_cache(maxsize=64)
+def _tap_positions(shape: tuple[int, ...], *window: Any) -> Any:
+    """Return where in the flattened images each element of their stacked taps comes from."""
+    return _stacked_taps(np.arange(math.prod(shape)).reshape(shape), *window)
 
 
 class _Sliding(Module):
@@ -39,8 +62,8 @@ class _Sliding(Module):
     def _title(self) -> str:
         return repr(self)
 
-    def _taps(self, x: Any, fill: float = 0.0) -> list[Any]:
-        """Return, for each place in the window, the image that it sees as the window moves."""
+    def _taps(self, x: Any, axis: int, fill: float = 0.0) -> Any:
+        """Pad the images, and return their taps, stacked on a new axis."""
         if x.ndim not in (3, 4):
             raise ShapeError(
                 f"{self._title()} takes shape (channels, height, width), or a batch of those, and "
@@ -54,13 +77,11 @@ class _Sliding(Module):
                 f"{self._title()} needs an image of at least {self._span[0]}×{self._span[1]} with "
                 f"its padding, and got shape {given}."
             )
-        cuts = [
-            [slice(start, n - span + start + 1, stride) for start in range(0, span, dilation)]
-            for n, span, stride, dilation in zip(
-                x.shape[-2:], self._span, self.stride, self.dilation, strict=True
-            )
-        ]
-        return [x[..., rows, columns] for rows, columns in itertools.product(*cuts)]
+        window = (self.kernel_size, self.stride, self.dilation, axis)
+        taps = math.prod(self.kernel_size) / math.prod(self.stride)
+        if type(x._data) is np.ndarray and x.size * max(taps, 1) <= _LOOKED_UP:
+            return gather(x.reshape((x.size,)), index=(_tap_positions(x.shape, *window),))
+        return _stacked_taps(x, *window)
 
     def extra_repr(self) -> str:
         shown = f"kernel_size={self.kernel_size}, stride={self.stride}"
@@ -113,7 +134,7 @@ class Conv2d(Layer, _Sliding):
                 f"{self._title()} takes {self.in_channels} channels, and got {x.shape[-3]}, in "
                 f"shape {x.shape}. The last three axes must be (channels, height, width)."
             )
-        patches = np.stack(self._taps(x), axis=-3)
+        patches = self._taps(x, axis=-3)
         *batch, _, _, height, width = patches.shape
         groups = (self.groups,) if self.groups > 1 else ()
         depth = self.weight.size // self.out_channels
@@ -145,7 +166,7 @@ class MaxPool2d(_Pool):
 
     def forward(self, x: Any) -> Any:
         """Take one image or a batch."""
-        return np.stack(self._taps(floats(x), fill=-np.inf)).max(0)
+        return self._taps(floats(x), axis=0, fill=-np.inf).max(0)
 
 
 class AvgPool2d(_Pool):
@@ -153,4 +174,4 @@ class AvgPool2d(_Pool):
 
     def forward(self, x: Any) -> Any:
         """Take one image or a batch."""
-        return np.stack(self._taps(floats(x))).mean(0)
+        return self._taps(floats(x), axis=0).mean(0)
