@@ -25,13 +25,13 @@ def stages(q: nn.Module, lr: float, seed: int, steps: int):
     optimizer = optim.SGD(q.parameters(), lr=lr)
     agent = rl.OnlineAgent("FrozenLake-v1", rl.QLearner(q, optimizer, discount=0.99), seed=seed)
     for done in np.linspace(0, 1, STAGES):
-        optimizer.lr = lr * (1 - 0.96 * done)
+        optimizer.lr = lr * (1 - 0.9 * done) ** 2
         agent.epsilon = 0.6 - 0.4 * done
         yield agent.learn(steps // STAGES)
 
 
 def train(seed: int = 0, steps: int = 100_000) -> rl.OnlineAgent:
-    *_, agent = stages(network(seed), 0.05, seed, steps)
+    *_, agent = stages(network(seed), 0.1, seed, steps)
     return agent
 
 

@@ -14,7 +14,7 @@ import tinygrad_rl as tg
 from examples.rl.frozen_lake import STAGES, network, stages
 from tinygrad_rl import rl
 
-FORMS = {"table": (lambda seed: rl.QTable(16, 4), 0.3), "network": (network, 0.05)}
+FORMS = {"table": (lambda seed: rl.QTable(16, 4), 0.3), "network": (network, 0.1)}
 
 
 def exact_success(agent: rl.OnlineAgent) -> float:

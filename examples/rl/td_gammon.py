@@ -23,18 +23,25 @@ GAME = pyspiel.load_game("backgammon")
 Player = Callable[[pyspiel.State], int]
 
 
-def features(state: pyspiel.State, mover: int) -> np.ndarray:
-    """Tesauro's 198 inputs, for the position that a move has left.
+def features(states: list[pyspiel.State], mover: int) -> np.ndarray:
+    """Return 198 inputs for each position that a move has left.
 
     Each player has four units for each of the 24 points, and one each for the bar, the checkers
     borne off, and being next to move. OpenSpiel's last two numbers, the dice, are left out.
     """
-    inputs = np.array(state.observation_tensor(0)[:198], np.float32)
-    inputs[[192, 195]] /= 2
-    inputs[[193, 196]] /= 15
-    following = mover if state.current_player() == mover else 1 - mover  # doubles take two moves
-    inputs[[194, 197]] = following == 0, following == 1
+    inputs = np.array([state.observation_tensor(0) for state in states], np.float32)[:, :198]
+    inputs[:, :192] = tesauro_units(inputs[:, :192].reshape(-1, 4)).reshape(-1, 192)
+    moves_again = [state.current_player() == mover for state in states]  # doubles take two moves
+    following = np.where(moves_again, mover, 1 - mover)
+    inputs[:, 194], inputs[:, 197] = following == 0, following == 1
     return inputs
+
+
+def tesauro_units(units: np.ndarray) -> np.ndarray:
+    """OpenSpiel marks n = 1, 2 or 3 checkers and counts the rest. Tesauro marks n ≥ 1, 2 and 3."""
+    extra = units[:, 3:]
+    checkers = units[:, :3] @ [[1], [2], [3]] + np.where(extra, extra + 3, 0)
+    return np.hstack([checkers >= [1, 2, 3], extra / 2])
 
 
 def greedy(net: nn.Module) -> Player:
@@ -45,7 +52,7 @@ def greedy(net: nn.Module) -> Player:
             if result.is_terminal():
                 return move
         with tg.no_grad():
-            chances = net(np.array([features(result, mover) for result in results])).data[:, 0]
+            chances = net(features(results, mover)).data[:, 0]
         return moves[chances.argmax() if mover == 0 else chances.argmin()]
 
     return choose
@@ -71,7 +78,7 @@ def train(games: int = 1000, seed: int = 0) -> nn.MLP:
     for _ in range(games):
         before = None
         for state, mover in play([greedy(net)] * 2, rng):
-            after, ended = features(state, mover), state.is_terminal()
+            after, ended = features([state], mover)[0], state.is_terminal()
             if before is not None:
                 learner.update(before, float(ended and mover == 0), after, ended)
             before = after

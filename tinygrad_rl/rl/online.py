@@ -44,12 +44,14 @@ class OnlineAgent(Agent):
         if not self._return_to_episode():
             self.learner.reset_traces()
             self._next_action = None
-        learner, inputs = self.learner, self.q.inputs
+        learner, following, next_inputs = self.learner, None, None
         while self.steps < end:
             state = self._state()
             action = self._choose(state) if self._next_action is None else self._next_action
+            inputs = next_inputs if state is following else self.q.inputs(state)
             reward, following, terminated, truncated = self._take(action)
-            experience = inputs(state), action, reward, inputs(following)
+            next_inputs = self.q.inputs(following)
+            experience = inputs, action, reward, next_inputs
             if isinstance(learner, SarsaLearner):
                 next_action = self._choose(following)
                 self._next_action = None if terminated or truncated else next_action
