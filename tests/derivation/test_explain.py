@@ -315,3 +315,12 @@ def test_softmax_is_written_as_an_element_of_a_function_of_the_whole_vector():
     loss = nn.cross_entropy(z, [0, 1], reduction="sum").named("L")
     factor = tg.explain(loss, "z_21").paths[0].factors[0]
     assert (factor.symbol, factor.value) == ("softmax(z_2)_1", pytest.approx(0.75))
+
+
+def test_a_large_primitive_of_the_users_is_not_run_for_each_of_its_elements():
+    calls = []
+    rules = (None, lambda g, out, a, b: calls.append(1) or a.T @ g)
+    w, x = tg.Parameter(np.full((8, 256), 0.1)), np.ones((256, 8))
+    z = tg.primitive("product", np.matmul, rules)(x, w).named("z")
+    assert tg.explain(np.tanh(z).sum(), (w, (0, 0))).value == pytest.approx(256 / np.cosh(0.8) ** 2)
+    assert len(calls) < z.size / 100

@@ -31,8 +31,8 @@ def backpropagate(
     run on Tensors, so that the gradients have graphs of their own.
     """
     grads = {root: seed}
-    queue = [(-root.order, root)] if root.op else []
-    masks = Masks()
+    queue = [(-root.order, root)] if root.op is not None else []
+    masks, masked = Masks(), False  # nothing is masked before the first np.where
     reads: dict[Tensor, list[Tensor]] = {}
     while queue:
         node = heappop(queue)[1]  # every user of this node is newer, so its gradient is complete
@@ -45,6 +45,7 @@ def backpropagate(
             args = (grads[node], node, *map(_as_it_was, node.inputs, saved))
         else:
             args = (grads[node], node._data, *saved)
+        masked = masked or op.chosen is not None
         rules = op.vjp
         joint = None if type(rules) is tuple else rules(*args, **params)  # type: ignore[operator]
 
@@ -66,7 +67,7 @@ def backpropagate(
             else:
                 part = rule(*args, **params) if params else rule(*args)
 
-            if masks or op.chosen:
+            if masked:
                 part = masks.carry(node, position, part, known)
             value = saved[position]
             if part.shape != value.shape:  # done here, so that no rule has to

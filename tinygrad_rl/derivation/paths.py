@@ -22,7 +22,7 @@ from tinygrad_rl.derivation.differences import rerun
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import slope_formula
 from tinygrad_rl.derivation.formula import ONE, Formula, Partial
-from tinygrad_rl.derivation.jacobians import ONLY, Array, Rows, stacked
+from tinygrad_rl.derivation.jacobians import ONLY, Array, Cone, Rows, stacked
 from tinygrad_rl.derivation.stops import Element, Stop
 
 #: The most slopes that are followed back from one stop. Past it, the weakest elements are left out.
@@ -162,8 +162,7 @@ class Routes:
     def _slopes(self, stop: Stop) -> dict[Stop, Rows]:
         elements = self.elements_of(stop)
         if len(elements) > 16:
-            sample = elements[:: len(elements) // 8]
-            work = self.graph.slopes(stop, sample, self.cone)[1] / len(sample)
+            work = self._work_for_each(stop, elements, self.cone)
             if work * len(elements) > self._budget:
                 self.complete = False
                 moved = np.ravel(self._moved[stop.node] - self._unmoved[stop.node])[elements]
@@ -171,6 +170,10 @@ class Routes:
                 most = max(int(self._budget / work / 4), 8)
                 elements = np.sort(elements[np.argsort(-promise)[:most]])
         return self.graph.slopes(stop, elements, self.cone)[0]
+
+    def _work_for_each(self, stop: Stop, elements: Array, cone: Cone) -> float:
+        sample = elements[:: max(len(elements) // 8, 1)]
+        return self.graph.slopes(stop, sample, cone)[1] / len(sample)
 
     @cached_property
     def _moved(self) -> dict[Any, Any]:
@@ -191,6 +194,11 @@ class Routes:
                 cone = graph.cone(self.variable, graph.region(stop))
                 delta = graph.gradient(stop).ravel()
                 elements = np.flatnonzero(cone.get(stop.node, False))
+                work = len(elements) and self._work_for_each(stop, elements, cone) * len(elements)
+                if work > 10 * MOST_SLOPES:  # one call of the rule adds up the same products
+                    self.total = graph.gradient(self.variable)
+                    self.size = max(self.size, abs(self.total))
+                    return
                 if len(elements) and (found := graph.slopes(stop, elements, cone)[0]):
                     rows = found[self.variable.stop]
                     terms.append(Rows(rows.row, rows.column, rows.slope * delta[rows.row]))

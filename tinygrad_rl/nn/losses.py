@@ -9,8 +9,10 @@ from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.arguments import floats, fraction, positions, positive, require
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.activations import log_softmax, softplus
+from tinygrad_rl.ops.choices import clamp
 from tinygrad_rl.ops.elementwise import square, subtract
 from tinygrad_rl.ops.reductions import sum_
+from tinygrad_rl.ops.shapes import reshape
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -70,6 +72,8 @@ def squared_error(
 ) -> Tensor:
     """Return scale · (prediction − target)², reduced. Bad shapes are refused in a loss's name."""
     error = apply(subtract, matched(loss, prediction, target))
+    if error._data.shape == (1,) and reduction != "none":  # scalars are quicker, and need no sum
+        error = reshape(error, ())
     return _reduce(apply(square, (error,)), reduction, scale)
 
 
@@ -94,7 +98,7 @@ def l1_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> T
 
 
 def _huber_slope(error: Value, delta: float) -> Value:
-    return error.clip(-delta, delta)
+    return clamp(error, -delta, delta)
 
 
 def _huber_value(error: Value, delta: float) -> Value:

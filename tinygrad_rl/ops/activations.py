@@ -1,6 +1,5 @@
 """Activations, and the functions that need care to stay finite."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -10,20 +9,13 @@ from tinygrad_rl.ops.elementwise import LN2, ufunc
 from tinygrad_rl.ops.operands import as_floats, as_operand
 from tinygrad_rl.ops.reductions import Axis, axes_of, keep_dims
 from tinygrad_rl.ops.registry import implements
-from tinygrad_rl.ops.shortcuts import bounded, total
-
-
-@functools.cache
-def _sigmoid_constants(dtype: np.dtype[Any]) -> tuple[Value, Value]:
-    """Return them as arrays, which NumPy takes in half the time of Python numbers."""
-    return np.array(10 if dtype == np.float16 else 40, dtype), np.array(1, dtype)
+from tinygrad_rl.ops.shortcuts import bounded, extremes, total
 
 
 def _stable_sigmoid(x: Value) -> Value:
     # Past the cap the result rounds to 1 anyway, and below it exp cannot overflow.
-    cap, one = _sigmoid_constants(x.dtype)
-    e = np.exp(bounded(np.minimum, x, cap))
-    return e / (one + e)
+    e = np.exp(bounded(np.minimum, x, 10.0 if x.dtype.itemsize == 2 else 40.0))
+    return e / (1 + e)
 
 
 def _leak(x: Value, slope: float) -> Value:
@@ -34,7 +26,7 @@ def _leak(x: Value, slope: float) -> Value:
 
 def _peak(x: Value, axis: tuple[int, ...]) -> Value:
     """Return the largest element, by which exp is scaled down. It is finite for a row of −inf."""
-    return np.maximum.reduce(x, axis, keepdims=True, initial=np.finfo(x.dtype).min)
+    return extremes(np.maximum, x, axis, True, initial=np.finfo(x.dtype).min)
 
 
 def _total_or_one(e: Value, axis: tuple[int, ...]) -> Value:

@@ -20,30 +20,31 @@ _BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
 
 
 def _can_repeat(index: Index) -> bool:
-    return not _BASIC.issuperset(map(type, index)) and any(
-        type(part) not in _BASIC and part.dtype.kind != "b" and part.ndim for part in index
-    )
+    for part in index:  # noqa: SIM110  (a generator would double the time of a small scatter)
+        if type(part) not in _BASIC and part.ndim and part.dtype.kind != "b":
+            return True
+    return False
 
 
-def _add_at(total: Value, index: Index, update: Value) -> None:
-    if not _can_repeat(index):
-        total[index] += update
-    elif len(index) == 1 and total.ndim > 1:
-        # Whole rows, as in an embedding. np.add.at is many times quicker on one axis.
-        width = math.prod(total.shape[1:])
-        starts = index[0].astype(np.intp).reshape(-1, 1) * width
-        np.add.at(total.reshape(-1), (starts + np.arange(width)).ravel(), update.ravel())
-    else:
-        np.add.at(total, index, update)
+def _add_rows(total: Value, rows: Value, update: Value) -> None:
+    """Add whole rows, as for an embedding. np.add.at is many times quicker on one axis."""
+    width = math.prod(total.shape[1:])
+    starts = rows.astype(np.intp).reshape(-1, 1) * width
+    np.add.at(total.reshape(-1), (starts + np.arange(width)).ravel(), update.ravel())
 
 
 def _scatter(*updates: Value, indices: Sequence[Index], shape: Shape) -> Value:
     total = np.zeros(shape, updates[0].dtype)
-    for index, update in zip(indices, updates, strict=True):
-        if len(updates) == 1 and not _can_repeat(index):
-            total[index] = update
+    for k, index in enumerate(indices):
+        if not _can_repeat(index):
+            if k:
+                total[index] += updates[k]
+            else:
+                total[index] = updates[k]
+        elif len(index) == 1 and total.ndim > 1:
+            _add_rows(total, index[0], updates[k])
         else:
-            _add_at(total, index, update)
+            np.add.at(total, index, updates[k])
     return total
 
 
@@ -63,6 +64,8 @@ scatter: Primitive = builtin(
 
 
 def _snapshot(part: Any) -> Any:
+    if type(part) is np.ndarray:
+        return part.copy()
     if type(part) is slice:
         start, stop, step = part.start, part.stop, part.step
         if type(start) in _BASIC and type(stop) in _BASIC and type(step) in _BASIC:
@@ -75,8 +78,7 @@ def _snapshot(part: Any) -> Any:
     if isinstance(part, Operand):
         return part._plain()
     positions = np.array(part)
-    empty_list = positions.size == 0 and not isinstance(part, np.ndarray)
-    return positions.astype(np.intp) if empty_list else positions
+    return positions if positions.size else positions.astype(np.intp)  # [] would be float
 
 
 def as_index(index: Any) -> Index:

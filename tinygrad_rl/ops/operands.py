@@ -25,7 +25,11 @@ def real_array(data: Any, dtype: DTypeLike | None = None) -> Value:
     if array.dtype.kind not in "fiub":
         given = "complex numbers" if array.dtype.kind == "c" else f"{data!r:.60}"
         raise DTypeError(f"Expected real numbers (float, integer or bool), and got {given}.")
-    array = array.astype(array.dtype if dtype is None else real_dtype(dtype))
+    array = (
+        array.copy("K")
+        if dtype is None or dtype is array.dtype
+        else array.astype(real_dtype(dtype))
+    )
     return array if array.ndim else array[()]
 
 

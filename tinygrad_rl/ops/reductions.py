@@ -1,5 +1,6 @@
 """Sums, extremes and statistics over axes."""
 
+import functools
 import math
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from tinygrad_rl.ops.choices import where
 from tinygrad_rl.ops.operands import as_operand, with_dtype
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import broadcast_to
+from tinygrad_rl.ops.shortcuts import extremes
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 Axes: TypeAlias = tuple[int, ...]
@@ -47,13 +49,13 @@ _sum = builtin(
 )
 _max = builtin(
     "max",
-    lambda x, axis, keepdims: np.maximum.reduce(x, axis, keepdims=keepdims),
+    functools.partial(extremes, np.maximum),
     _share_among_ties,
     kind="reduction",
 )
 _min = builtin(
     "min",
-    lambda x, axis, keepdims: np.minimum.reduce(x, axis, keepdims=keepdims),
+    functools.partial(extremes, np.minimum),
     _share_among_ties,
     kind="reduction",
 )

@@ -12,6 +12,7 @@ from tinygrad_rl.operation import Value
 
 #: Up to this many elements, a call's overhead outweighs its arithmetic.
 SMALL = 4096
+_ONES = {char: np.ones(SMALL, char) for char in "fd"}
 
 
 def product(a: Value, b: Value) -> Value:
@@ -22,43 +23,44 @@ def product(a: Value, b: Value) -> Value:
     return np.matmul(a, b)
 
 
+@functools.lru_cache(maxsize=64)
+def _filled(shape: tuple[int, ...], value: float, dtype: np.dtype[Any]) -> Value:
+    return np.full(shape, value, dtype)
+
+
 def bounded(extreme: np.ufunc, x: Value, bound: float) -> Value:
     """Return np.maximum or np.minimum of x and a number. They are vectorised only for arrays."""
-    if type(x) is np.ndarray and x.size >= 1024 and x.dtype.kind == "f":
-        result = np.empty_like(x)
-        result.fill(bound)
-        return extreme(x, result, out=result)
-    return extreme(x, bound)
-
-
-@functools.lru_cache(maxsize=64)
-def _ones(length: int, dtype: np.dtype[Any]) -> Value:
-    return np.ones(length, dtype)
-
-
-def _suits_blas(x: Value, axis: tuple[int, ...]) -> bool:
-    return (
-        type(x) is np.ndarray
-        and x.ndim == 2
-        and len(axis) == 1
-        and x.dtype.char in "fd"
-        and 1 < x.shape[axis[0]] <= SMALL  # longer sums need NumPy's pairwise accuracy
-    )
+    if type(x) is not np.ndarray or x.dtype.kind != "f":
+        return extreme(x, bound)
+    if x.size <= SMALL:
+        return extreme(x, _filled(x.shape, bound, x.dtype))
+    result = np.full_like(x, bound)
+    return extreme(x, result, out=result)
 
 
 def total(x: Value, axis: tuple[int, ...], keepdims: bool = True) -> Value:
     """Add up over axes. The rows or columns of a matrix go quickest as a product with ones."""
-    if not _suits_blas(x, axis):
-        return np.add.reduce(x, axis, keepdims=keepdims)  # type: ignore[call-overload]
-    ones = _ones(x.shape[axis[0]], x.dtype)
-    sums = x.dot(ones) if axis[0] else ones.dot(x)
-    if not keepdims:
-        return sums
-    return sums[:, None] if axis[0] else sums[None]
+    if type(x) is np.ndarray and x.ndim == 2 and len(axis) == 1 and x.dtype.char in "fd":
+        length = x.shape[axis[0]]
+        if 1 < length <= SMALL:  # longer sums need NumPy's pairwise accuracy
+            ones = _ONES[x.dtype.char][:length]
+            sums = x.dot(ones) if axis[0] else ones.dot(x)
+            return (sums[:, None] if axis[0] else sums[None]) if keepdims else sums
+    return np.add.reduce(x, axis, keepdims=keepdims)  # type: ignore[call-overload]
 
 
 def total_of_squares(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
-    """Add up x² over axes; along rows, with no array of squares in between."""
-    if axis == (1,) and _suits_blas(x, axis):
+    """Add up x² over axes; along the last, with no array of squares in between."""
+    if type(x) is np.ndarray and axis == (x.ndim - 1,) and x.shape[-1] <= SMALL:
         return np.vecdot(x, x, keepdims=keepdims)  # type: ignore[call-overload]
     return total(x * x, axis, keepdims)
+
+
+def extremes(
+    extreme: np.ufunc, x: Value, axis: tuple[int, ...], keepdims: bool, **start: Any
+) -> Value:
+    """Reduce by np.maximum or np.minimum. NumPy is slow on short rows, so make them columns."""
+    if type(x) is np.ndarray and x.ndim == 2 and axis == (1,) and 0 < x.shape[1] <= 16 < len(x):
+        result = extreme.reduce(x.T.copy(), **start)
+        return result[:, None] if keepdims else result
+    return extreme.reduce(x, axis, keepdims=keepdims, **start)
