@@ -5,6 +5,7 @@ Usage: python -m examples.benchmarks [SUITE ...] [--write]
 
 import argparse
 import importlib
+import itertools
 import os
 import re
 import subprocess
@@ -25,19 +26,24 @@ def duration(seconds: float | None) -> str:
     return f"{seconds / (scale or 1e-6):.3g} {unit}".replace("1e+03", "1000")
 
 
+HEADINGS = ["Work", "Ours", "Peer", "Peer's time", "Ratio", "Target", "Note"]
+
+
+def cells_of(row) -> list[str]:
+    ratio = target = ""
+    if row.theirs is not None:
+        ratio = f"{row.theirs / row.ours:.2f}×"
+        if row.target is not None:
+            target = f"{row.target:g}× {'met' if row.theirs / row.ours >= row.target else 'missed'}"
+    return [row.work, duration(row.ours), row.peer, duration(row.theirs), ratio, target, row.note]
+
+
 def print_table(suite: str) -> None:
-    print("| Work | Ours | Peer | Peer's time | Ratio | Target | Note |")
-    print("|---|--:|---|--:|--:|---|---|")
-    for row in importlib.import_module(f"{__package__}.{suite}").rows():
-        ratio = target = ""
-        if row.theirs is not None:
-            ratio = f"{row.theirs / row.ours:.2f}×"
-            if row.target is not None:
-                target = (
-                    f"{row.target:g}× {'met' if row.theirs / row.ours >= row.target else 'missed'}"
-                )
-        cells = [row.work, duration(row.ours), row.peer, duration(row.theirs), ratio, target]
-        print(f"| {' | '.join([*cells, row.note])} |", flush=True)
+    """Print a suite's rows as Markdown, without the columns that it leaves empty."""
+    rows = [cells_of(row) for row in importlib.import_module(f"{__package__}.{suite}").rows()]
+    used = [any(column) for column in zip(*rows, strict=True)]
+    for cells in (HEADINGS, ["---"] * len(HEADINGS), *rows):
+        print(f"| {' | '.join(itertools.compress(cells, used))} |")
 
 
 def run_alone(suite: str) -> str:

@@ -324,3 +324,8 @@ def test_a_large_primitive_of_the_users_is_not_run_for_each_of_its_elements():
     z = tg.primitive("product", np.matmul, rules)(x, w).named("z")
     assert tg.explain(np.tanh(z).sum(), (w, (0, 0))).value == pytest.approx(256 / np.cosh(0.8) ** 2)
     assert len(calls) < z.size / 100
+
+
+def test_a_nan_gets_no_tick():
+    w = tg.Parameter(1.0, name="w")
+    assert "✓" not in tg.explain(w * np.nan, w).text()

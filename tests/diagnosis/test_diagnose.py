@@ -66,6 +66,18 @@ def test_bad_data_and_bad_weights_are_told_apart():
     assert "b_2 already holds inf at [0]" in only(loss, "non_finite").message
 
 
+def test_a_nan_reward_is_still_named_after_it_has_spoiled_the_weights():
+    net, reward = mlp(4, 3, 1), np.where(ROWS == 7, np.nan, R)
+
+    def loss():
+        return squared(net(S)[:, 0] - (reward + 0.9 * net(S_NEXT)[:, 0].detach()))
+
+    optim.SGD(net.parameters(), lr=0.1).minimize(loss())
+    data, weight = tg.diagnose(loss)
+    assert "shape (32,) already holds nan at [7]" in data.message
+    assert "w_1 already holds nan" in weight.message
+
+
 def test_a_harmless_mask_is_not_blamed_for_a_later_nan():
     x = tg.Tensor([1.0, -1.0, 2.0], requires_grad=True)
 

@@ -33,7 +33,6 @@ def run(schedule, steps):
     rates = []
     for _ in range(steps):
         rates += schedule.get_last_lr()
-        schedule.optimizer.step()
         schedule.step()
     return rates
 

@@ -312,3 +312,10 @@ def test_a_rule_cannot_edit_in_place(edited):
     with pytest.raises(tg.ArgumentError, match="in place"):
         opt.step()
     assert (w.data.sum(), w.grad.sum(), opt.state[w][0].data.sum()) == (6, 6, 0)
+
+
+def test_a_step_of_the_wrong_networks_optimizer_warns():
+    used, other = tg.Parameter(1.0), tg.Parameter(1.0)
+    (used * 2).backward()
+    with pytest.warns(UserWarning, match="changed nothing"):
+        optim.SGD([other]).step()

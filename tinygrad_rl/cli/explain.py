@@ -47,7 +47,7 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
     add, future = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add("--reward", type=typed.number, metavar="R", help="default 1")
     future("--next-q", type=typed.number, metavar="Q", help="the best next value (default 0.8)")
-    future("--next-input", "--next-state", nargs="+", metavar="X", help="take it from this state")
+    future("--next-state", "--next-input", nargs="+", metavar="X", help="take it from this state")
     future("--terminated", action="store_true", help="the episode ended, so there is none")
     add("--discount", type=typed.number, metavar="X", help="default 0.9")
     add("--lr", type=typed.number, metavar="X", help="the step size (default 0.5)")
@@ -69,7 +69,7 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
 
 def _recover_weight(arguments: argparse.Namespace) -> None:
     """In ``--input 1 0.5 w_211``, the list of numbers has swallowed the weight."""
-    for option in ("layers", "weights", "biases", "input", "next_input"):
+    for option in ("layers", "weights", "biases", "input", "next_state"):
         words = getattr(arguments, option)
         named = words and len(words) > 1 and re.fullmatch(r"(?!inf|nan)[^\W\d].*", words[-1], re.I)
         if named and arguments.weight is None:

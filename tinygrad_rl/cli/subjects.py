@@ -50,16 +50,16 @@ def subject_of(arguments: Namespace) -> Subject:
     for name in ("lr", "discount", "reward"):
         if getattr(arguments, name) is not None:
             setattr(subject, name, getattr(arguments, name))
-    if arguments.next_input:
-        subject.next_q = subject.best_value(read_state("--next-input", arguments.next_input))
+    if arguments.next_state:
+        subject.next_q = subject.best_value(read_state("--next-state", arguments.next_state))
     elif arguments.next_q is not None:
         subject.next_q = arguments.next_q
-    future_given = arguments.next_input or arguments.next_q is not None or arguments.terminated
+    future_given = arguments.next_state or arguments.next_q is not None or arguments.terminated
     if future_given:
         subject.terminated = arguments.terminated
     if (subject.reward is None) != (subject.next_q is None and not subject.terminated):
         raise ArgumentError(
-            "An experience needs --reward, and one of --next-input, --next-q and --terminated."
+            "An experience needs --reward, and one of --next-state, --next-q and --terminated."
         )
     return subject
 

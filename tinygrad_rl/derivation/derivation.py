@@ -132,6 +132,8 @@ class Derivation(Worked):
         """The same derivative by the engine's backward pass."""
         graph, routes = self.graph, self._routes
         value = graph.gradient(self.variable)
+        if math.isnan(value) and math.isnan(self.value):
+            return Check(value, None)
         reached = [node for node in routes.cone if node in graph.gradients]
         types = {node.dtype for node in reached if node.dtype.kind == "f"}
         rounding = 64 * max((float(np.finfo(dtype).eps) for dtype in types), default=0)

@@ -48,10 +48,10 @@ def rerun(graph: ElementGraph, variable: Element, step: Any) -> dict[Tensor, Any
 
 
 def agree(a: float, b: float, tolerance: float) -> bool:
-    """Tell whether two numbers are within a tolerance, or are the same inf or NaN."""
+    """Tell whether two numbers are within a tolerance, or are the same inf."""
     if math.isfinite(a) and math.isfinite(b):
         return abs(a - b) <= tolerance
-    return a == b or (math.isnan(a) and math.isnan(b))
+    return a == b
 
 
 class _Estimate(NamedTuple):

@@ -1,7 +1,9 @@
 """The first inf or NaN that spoils the loss or a gradient. One that is masked out does no harm."""
 
 import heapq
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +27,15 @@ _MENDS = {
 _GENERAL_MEND = "Keep its inputs in range: scale the data, lower lr, or guard it with np.where."
 #: These read an input of −inf as absent.
 _MASKING = ("softmax", "logsumexp", "logaddexp", "max", "maximum")
+
+
+class _Origin(NamedTuple):
+    """An inf or NaN that no input explains. ``step`` shows how the node was computed."""
+
+    node: Tensor
+    step: Tensor
+    element: tuple[int, ...]
+    value: float
 
 
 def _bad(value: Value) -> Value:
@@ -53,25 +64,28 @@ def _culprits(node: Tensor, spoiled: Value, position: int) -> Value:
     return bad & (unbroadcast(spoiled, value.shape) != 0)
 
 
-def _origin(root: Tensor, histories: Mapping[Tensor, Tensor]) -> tuple[Tensor, Value, Value]:
-    """Follow the root's non-finite elements back to the oldest node that has a part in them.
-
-    Return that node, its value in the forward pass, and which of its elements are to blame.
-    """
+def _origins(root: Tensor, histories: Mapping[Tensor, Tensor]) -> list[_Origin]:
+    """Follow the root's non-finite elements back to where they began. The oldest comes first."""
     values, spoiled, queue = {root: root._data}, {root: _bad(root._data)}, [(-root.order, root)]
+    origins = []
     while queue:
         node = heapq.heappop(queue)[1]
-        step = histories.get(node, node)
+        step, inherited = histories.get(node, node), False
         for position, source in enumerate(step.inputs):
             if not isinstance(source, Tensor):
                 continue
             culprits = _culprits(step, spoiled[node], position)
-            if source in spoiled:
-                spoiled[source] = spoiled[source] | culprits
-            elif culprits.any():
-                values[source], spoiled[source] = step._saved[position], culprits
+            if not culprits.any():
+                continue
+            inherited = True
+            if source not in spoiled:
+                values[source] = step._saved[position]
                 heapq.heappush(queue, (-source.order, source))
-    return node, values[node], spoiled[node]
+            spoiled[source] = spoiled.get(source, False) | culprits
+        if not inherited:
+            index = _first(spoiled[node])
+            origins.append(_Origin(node, step, index, values[node][index]))
+    return origins[::-1]
 
 
 def _inputs_text(node: Tensor, index: tuple[int, ...]) -> str:
@@ -83,15 +97,15 @@ def _inputs_text(node: Tensor, index: tuple[int, ...]) -> str:
     return f"inputs as large as {max(np.max(np.abs(x), initial=0) for x in node._saved):.4g}"
 
 
-def _forward(root: Tensor, histories: Mapping[Tensor, Tensor]) -> Finding:
-    node, value, spoiled = _origin(root, histories)
-    step, index = histories.get(node, node), _first(spoiled)
-    what = f"{value[index]}{at_element(index)}"
+def _forward(origin: _Origin) -> Finding:
+    node, step, index, value = origin
+    what = f"{value}{at_element(index)}"
     if step.op is not None:
         mend = _MENDS.get(step.op.name, _GENERAL_MEND)
         cause = f"{step.op.name} gives {what} for {_inputs_text(step, index)}. {mend}"
     elif node.requires_grad:
-        cause = f"{label(node)} already holds {what}. If training put it there, lower lr."
+        mend = "If training put it there, look for a NaN in the data, or lower lr."
+        cause = f"{label(node)} already holds {what}. {mend}"
     elif node.stopped:
         cause = f"a value cut off by {node.stopped} holds {what}. Diagnose a function to see why."
     else:
@@ -130,6 +144,10 @@ def first_non_finite(
 ) -> Iterator[Finding]:
     """Report the cause of a loss that is not finite, or else of a gradient that is not."""
     if _bad(root._data).any():
-        yield _forward(root, histories)
+        first, *later = _origins(root, histories)
+        if first.node.op is None and first.node.requires_grad:  # bad data may have spoiled it
+            data = (x for x in later if x.step.op is None and not x.node.requires_grad)
+            yield from itertools.islice((_forward(x) for x in data if not x.node.stopped), 1)
+        yield _forward(first)
     elif any(node.op is None and _bad(grad).any() for node, grad in grads.items()):
         yield _backward(nodes, grads)

@@ -86,11 +86,6 @@ def as_index(index: Any) -> Index:
     return tuple(map(_snapshot, index)) if type(index) is tuple else (_snapshot(index),)
 
 
-def getitem(a: Value, index: Any) -> Value:
-    """Return ``a[index]``, for every form of index that NumPy knows."""
-    return gather(a, index=as_index(index))
-
-
 def along(axis: int, part: Any) -> Index:
     """Return the index that applies ``part`` to one axis, counted from the front."""
     return (*(slice(None),) * axis, part)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -121,6 +122,12 @@ class Optimizer:
     def step(self) -> None:
         """Update each Parameter that has a gradient and is not frozen."""
         learning = [p for p in self.params if p._grad is not None and p.requires_grad]
+        if not learning and any(p.requires_grad for p in self.params):
+            warnings.warn(
+                "step() changed nothing: none of this optimizer's Parameters has a gradient. Was "
+                "backward() called, and is it the optimizer of the network in the loss?",
+                stacklevel=2,
+            )
         changes: Changes
         if not self.memory and not self.counts_steps and hasattr(self.rule, "elementwise"):
             changes = [(p, in_dtype(self.rule(p._data, p._grad)[0], p)) for p in learning]
