@@ -51,7 +51,11 @@ def test_a_run_leaves_its_files_and_eval_and_explain_read_them(tmp_path, capsys)
     capsys.readouterr()
 
     assert main(["eval", str(folder), "--episodes", "3", "--seed", "1"]) == 0
-    assert str(rl.evaluate(rl.DQN.load(folder), episodes=3, seed=1)) in capsys.readouterr().out
+    agent = rl.DQN.load(folder)
+    assert (
+        f"step {agent.best.step} of 300: {rl.evaluate(agent, episodes=3, seed=1)}"
+        in capsys.readouterr().out
+    )
     assert main(["explain", "--checkpoint", str(folder), "--state", "0.1,0,-0.02,0"]) == 0
     assert "backprop" in capsys.readouterr().out
 
@@ -136,7 +140,8 @@ def test_bad_input_gives_one_line_and_writes_nothing(words, message, tmp_path, c
 
 def test_divergence_ends_the_command_and_leaves_a_sound_checkpoint(capsys):
     assert main(["train", "CartPole-v1", "--out", "run", *SMALL, "lr=1e30"]) == 2
-    assert "diverged" in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert "diverged" in error and "checkpoint in run is of step 0" in error
     assert np.isfinite(rl.DQN.load("run").q([0, 0, 0, 0]).data).all()
 
 
@@ -145,6 +150,10 @@ def test_a_sweep_gives_each_seed_the_run_that_it_would_have_alone(tmp_path, caps
     assert "2 of 2 seeds finished" in capsys.readouterr().out
     assert (tmp_path / "sweep" / "curve.png").exists()
     assert_equals_the_library("sweep/seed-5", 5, 200)
+    assert train("--out", "sweep", "--resume") == 2
+    assert "--resume with --seeds" in capsys.readouterr().err
+    assert main(["eval", "sweep"]) == 2
+    assert "seed-3" in capsys.readouterr().err
 
 
 def test_a_sweep_runs_and_resumes_on_a_dask_cluster():

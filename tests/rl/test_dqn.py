@@ -273,6 +273,7 @@ def test_q_takes_the_environments_observations_and_can_be_explained():
         (lambda: rl.DQN("CartPole-v1", q=nn.MLP([4, 3])), "4 inputs and 2 actions"),
         (lambda: rl.DQN("CartPole-v1", q=rl.QTable(4, 2)), "use a network"),
         (lambda: rl.DQN("CartPole-v1").act([0, 0]), r"shape \(2,\)"),
+        (lambda: quick(Corridor()).q([0], 5), "agent.actions"),
         (lambda: quick(Faulty(reward=np.nan)).learn(20), "step 10.*reward.*nan"),
         (lambda: quick(Faulty(observation=np.array([np.nan]))).learn(20), "step 10.*finite"),
         (lambda: quick(Faulty(observation=np.zeros(2))).learn(20), r"step 10.*shape \(2,\)"),

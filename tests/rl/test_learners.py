@@ -234,6 +234,14 @@ def test_bad_experience_is_refused_and_changes_nothing(experience, message, jit)
     assert not q.table.data.any()
 
 
+def test_a_flag_is_true_false_0_or_1():
+    q = rl.QTable(2, 2, initial=1.0)
+    learner = rl.QLearner(q, optim.SGD(q.parameters(), lr=0.5))
+    with pytest.raises(tg.ArgumentError, match="true or false"):
+        learner.update(0, 0, 1.0, 1, 0.9)
+    assert learner.update(0, 0, 3.0, 1, 1.0, 0) == 2
+
+
 def test_an_optimizer_of_another_network_is_refused():
     with pytest.raises(tg.ArgumentError, match="nothing would be learned"):
         rl.QLearner(mlp(3, 2), optim.SGD(mlp(3, 2).parameters(), lr=0.1))

@@ -38,4 +38,5 @@ def run(arguments: argparse.Namespace) -> None:
         result = evaluate(
             agent, env, arguments.episodes, arguments.seed, max_steps=arguments.max_steps
         )
-    print(f"{name}, after {agent.steps:,} steps: {result}")
+    step = agent.best.step if agent.best else agent.steps
+    print(f"{name}, with the weights of step {step:,} of {agent.steps:,}: {result}")

@@ -101,7 +101,7 @@ def _seeds(words: list[str], first: int | None) -> list[int]:
 
 def run(arguments: argparse.Namespace) -> int:
     """Check everything first, so that a mistake costs no earlier run."""
-    from tinygrad_rl.rl.checkpoints import FILE_NAME
+    from tinygrad_rl.rl.checkpoints import FILE_NAME, seed_folders
     from tinygrad_rl.rl.runs import RUN_FILES, Plan
 
     seeds = arguments.seeds and _seeds(arguments.seeds, arguments.seed)
@@ -128,6 +128,17 @@ def run(arguments: argparse.Namespace) -> int:
     earlier = [
         path for name in RUN_FILES for path in (*folder.glob(name), *folder.glob(f"seed-*/{name}"))
     ]
+    is_sweep = bool(seed_folders(folder))
+    if (
+        (is_sweep or (folder / FILE_NAME).exists())
+        and not arguments.overwrite
+        and is_sweep != bool(seeds)
+    ):
+        kind, advice = ("sweep", "with") if is_sweep else ("run of one seed", "without")
+        raise ArgumentError(
+            f"{folder} already holds a {kind}. Go on with it by --resume {advice} --seeds, or add "
+            "--overwrite to replace it, or choose another --out."
+        )
     if earlier and not (arguments.resume or arguments.overwrite):
         raise ArgumentError(
             f"{folder} already holds a run. Add --resume to go on with it, or --overwrite to "

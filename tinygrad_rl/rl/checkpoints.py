@@ -59,6 +59,11 @@ def save(agent: DQN, path: FilePath) -> None:
 
 def restore(agent: DQN, path: FilePath, q: Module | None, jit: bool | None) -> None:
     """Fill in an agent that has only its environment, or None for that."""
+    folder = Path(path).expanduser()
+    if folder.is_dir() and not (folder / FILE_NAME).exists():
+        seeds = seed_folders(folder)
+        advice = f"It is a sweep, so name one seed, as in {seeds[0]}." if seeds else "Name a run."
+        raise CheckpointError(f"The folder {path} has no {FILE_NAME}. {advice}")
     state = read_checkpoint(_file(path), kind=KIND, version=VERSION).state
     try:
         _restore(agent, state, q, jit)
@@ -100,6 +105,11 @@ def _restore(agent: DQN, state: dict[str, Any], q: Module | None, jit: bool | No
         state["record"],
     )
     agent.q.load_state_dict(state["q"])  # last, so that a refusal leaves the user's q alone
+
+
+def seed_folders(folder: Path) -> list[Path]:
+    """Return the runs of the sweep in a folder."""
+    return sorted(path.parent for path in folder.glob(f"seed-*/{FILE_NAME}"))
 
 
 def _file(path: FilePath) -> FilePath:

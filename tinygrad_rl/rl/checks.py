@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.nn import arguments
+from tinygrad_rl.operation import Operand
+from tinygrad_rl.ops.operands import as_operand
 
 
 def finite_reward(reward: Any) -> float:
@@ -23,6 +26,28 @@ def finite_reward(reward: Any) -> float:
 def all_finite(array: Any) -> bool:
     """Tell whether an array is free of inf and NaN. Counting is quicker than ``all()``."""
     return bool(np.count_nonzero(np.isfinite(array)) == array.size)
+
+
+def flags(name: str, given: Any) -> Any:
+    """Return bools. Any other number than 0 and 1 is a mistake, such as a misplaced discount."""
+    values = given._plain() if isinstance(given, Tensor) else as_operand(given)
+    if values.dtype.kind == "b":
+        return values
+    is_set = values != 0
+    if not isinstance(values, Operand) and not (values == is_set).all():
+        raise ArgumentError(f"The {name} must be true or false, and got {given!s:.60}.")
+    return is_set
+
+
+def probabilities(name: str, given: Any) -> None:
+    """Refuse rows that are no distribution. A traced value cannot be looked at."""
+    values = given._plain() if isinstance(given, Tensor) else given
+    if not isinstance(values, Operand) and not (
+        (values > -1e-3).all() and (abs(values.sum(-1) - 1) < 0.01).all()
+    ):
+        raise ArgumentError(
+            f"{name} must be 0 or more and add up to 1 over the actions, and got {values!s:.60}."
+        )
 
 
 def positions(kind: str, values: Any, length: int) -> Any:

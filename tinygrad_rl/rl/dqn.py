@@ -174,11 +174,10 @@ class DQN(Agent):
         """For large errors the Huber loss is about |δ|, and no true value exceeds r / (1 − γ)."""
         limit = max(self.replay.largest_reward, 1) / max(1 - self.settings.discount, 1e-4)
         if not loss < 1000 * limit:
-            kept = f" The weights of step {self.best.step:,} are kept." if self.best else ""
             raise DivergenceError(
                 f"Training diverged at step {self.steps:,}: the TD error is {loss:.3g}, though "
                 f"these rewards allow no value beyond {limit:.3g}. Lower lr (now "
-                f"{self.settings.lr:g}), and check the size of the observations.{kept}"
+                f"{self.settings.lr:g}), and check the size of the observations."
             )
 
     def _evaluation_is_due(self, began: int, span: int) -> bool:

@@ -207,4 +207,11 @@ class EncodedQ(QFunction):
         return self.form.values(self.inputs(self.encoder.pack_any(state)))
 
     def value(self, state: Any, action: Any) -> Tensor:
-        return self.form.value(self.inputs(self.encoder.pack_any(state)), action)
+        inputs = self.inputs(self.encoder.pack_any(state))
+        try:
+            return self.form.value(inputs, action)
+        except ArgumentError as error:
+            raise type(error)(
+                f"{error} Q counts actions from 0: for one of the environment's, pass "
+                "agent.actions.index(action)."
+            ) from None

@@ -97,6 +97,7 @@ class OnlineLearner:
         self, state: Any, reward: Any, next_state: Any, terminated: Any, truncated: Any
     ) -> tuple[Value, ...]:
         """Check what the user gave, before anything changes, and give each part a fixed type."""
+        terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
         state = self._state(state)
         next_state = state if terminated and next_state is None else self._state(next_state)
         if state.shape != next_state.shape:
@@ -136,6 +137,12 @@ def _one_value(output: Any, subject: str) -> Tensor:
             "one state at a time, and V needs a network with one output."
         )
     return value[(0,) * value.ndim] if value.ndim else value
+
+
+def _flag(name: str, given: Any) -> bool:
+    if type(given) is bool:
+        return given
+    return bool(_one_value(checks.flags(f"{name} flag", given), name))
 
 
 class TDLearner(OnlineLearner):

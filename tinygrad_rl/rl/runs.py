@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.errors import ArgumentError, TinygradError
 from tinygrad_rl.rl.agent import Episode
 from tinygrad_rl.rl.checkpoints import FILE_NAME
 from tinygrad_rl.rl.dqn import DQN, SHORTEST_SCHEDULE
@@ -96,7 +96,11 @@ class Plan:
 
             evaluation = None
             with contextlib.suppress(KeyboardInterrupt):
-                agent.learn(total - agent.steps, after_round)
+                try:
+                    agent.learn(total - agent.steps, after_round)
+                except TinygradError as error:
+                    saved = f"The checkpoint in {self.folder} is of step {record.saved_step:,}."
+                    raise type(error)(f"{error} {saved}") from None
                 if agent.steps == total:
                     record.save()
                     evaluation = evaluate(agent, episodes=self.test_episodes)

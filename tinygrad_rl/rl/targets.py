@@ -17,6 +17,8 @@ from tinygrad_rl.nn.losses import squared_error
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.elementwise import stop_gradient
 from tinygrad_rl.ops.operands import as_operand
+from tinygrad_rl.ops.shortcuts import extremes
+from tinygrad_rl.rl import checks
 from tinygrad_rl.rl.qfunctions import select
 
 
@@ -45,7 +47,11 @@ def q_target(
     >>> q_target(1.0, [2.0, 5.0], False, discount=0.9).item()
     5.5
     """
-    best = _action_values("q_target", next_q, semi_gradient).max(axis=-1)
+    values = _action_values("q_target", next_q, semi_gradient)
+    if type(values) is np.ndarray:  # NumPy's own maximum is slow along a short axis
+        best = extremes(np.maximum, values, (values.ndim - 1,), False)
+    else:
+        best = values.max(axis=-1)
     return _finish(_backup("q_target", reward, best, terminated, discount), semi_gradient)
 
 
@@ -106,6 +112,7 @@ def expected_sarsa_target(
     next_q = _action_values(caller, next_q, semi_gradient)
     policy = _in_dtype(next_probabilities, next_q.dtype)
     _same_shape(caller, "next_q", next_q, "next_probabilities", policy)
+    checks.probabilities("next_probabilities", policy)
     # An action that is masked with −inf has probability 0, and 0 · inf would be NaN.
     mean = (policy * np.where((policy == 0) & (next_q == -np.inf), 0, next_q)).sum(axis=-1)
     return _finish(_backup(caller, reward, mean, terminated, discount), semi_gradient)
@@ -212,7 +219,7 @@ def _in_dtype(values: Any, dtype: np.dtype[Any]) -> Value:
 
 
 def _fitted(caller: str, name: str, given: Any, dtype: np.dtype[Any], next_value: Value) -> Value:
-    values = _in_dtype(given, dtype)
+    values = checks.flags(name, given) if dtype.kind == "b" else _in_dtype(given, dtype)
     if values.ndim:
         _same_shape(caller, name, values, "next value", next_value)
     return values
@@ -237,7 +244,7 @@ def _steps(caller: str, rewards: Any, values: Value, terminated: Any, truncated:
     last = np.zeros(values.shape, bool)
     last[-1] = True
     terminated, truncated = (
-        np.broadcast_to(_fitted(caller, name, flags, last.dtype, values) != 0, values.shape)
+        np.broadcast_to(_fitted(caller, name, flags, last.dtype, values), values.shape)
         for name, flags in (("terminated flag", terminated), ("truncated flag", truncated))
     )
     return rewards, terminated, truncated | last
