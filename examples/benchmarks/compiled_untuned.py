@@ -96,6 +96,10 @@ def one_large_function():
     return (lambda x: np.log1p(np.exp(x)).sum(axis=0)), (tg.Tensor(normal(1000, 1000)),)
 
 
+def one_numpy_call():
+    return np.sin, (tg.Tensor(normal(1000, 1000)),)
+
+
 WORK = {
     "tanh 17-33-9-5, batch 7": lambda: regression([17, 33, 9, 5], "tanh", 7),
     "tanh 3-300-300-1, batch 1000": lambda: regression([3, 300, 300, 1], "tanh", 1000),
@@ -132,6 +136,7 @@ WORK = {
     "solve and cumsum, which stay NumPy calls": linear_system,
     "Acting: 8-128-128-4 on one observation": acting,
     "log1p(exp(x)) of a million elements": one_large_function,
+    "sin of a million elements, which is one NumPy call": one_numpy_call,
 }
 
 

@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as hnp
 import tinygrad_rl as tg
 from tests.compiler.comparing import assert_same, check, normal, sampled, with_gradients
 from tinygrad_rl.compiler import machine
+from tinygrad_rl.compiler.nested import leaves
 
 FLOATS = [np.float32, np.float64]
 SIDES = st.sampled_from([1, 2, 3, 5, 8, 15, 16, 17, 33, 70, 130])
@@ -112,6 +113,39 @@ def test_batched_and_large_products(left, right):
 
 
 @pytest.mark.usefixtures("any_vectors")
+@pytest.mark.parametrize(("rows", "k", "n"), [((9,), 33, 2), ((3, 8), 70, 4), ((40,), 49, 3)])
+def test_products_with_few_columns(rows, k, n):
+    for b in (normal(k, n), normal(*rows[:-1], k, n)):
+        check(with_gradients(np.matmul), normal(*rows, k), b)
+
+
+def test_rows_that_meet_one_matrix_share_a_product_unless_one_needs_another():
+    def products(x, y, w):
+        first = x @ w
+        return first, y[::-1] @ w + 1, np.tanh(first) @ w, np.ones(21) @ w
+
+    step = check(products, normal(21), normal(21, seed=1), normal(21, 21))
+    assert step.source.count("    matmul_") == 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.sin,
+        lambda x: (np.sin(x.T), np.sin(x.T), x),
+        lambda x: np.cumsum(np.sin(x[::-1]) * 2, axis=1),
+        lambda x: (np.argmax(x), np.argmin(x, axis=1), np.argmax(x, axis=-1, keepdims=True)),
+    ],
+)
+def test_large_arguments_and_results_go_to_numpy_as_they_are(function):
+    xs = normal(3, 130, 140)
+    step = check(function, xs[0])
+    results = [step(x) for x in xs]
+    assert_same(results, [function(x) for x in xs])
+    assert_same(step.scan(xs), [np.stack(x) for x in zip(*map(leaves, results), strict=True)])
+    assert function is not np.sin or "loop" not in step.source
+
+
 def test_reductions_over_any_axes():
     @settings(max_examples=12)
     @given(st.data(), st.lists(st.sampled_from([1, 2, 7, 16, 37]), min_size=1, max_size=3))

@@ -1,6 +1,7 @@
 """Every way to misuse jit. Each gives the eager result, or a clear error and no change."""
 
 import _thread
+import array
 import collections
 import copy
 import dataclasses
@@ -10,7 +11,9 @@ import math
 import numbers
 import operator
 import random
+import signal
 import sys
+import sysconfig
 import threading
 import time
 import types
@@ -97,6 +100,7 @@ def test_assign_load_state_dict_and_lr_need_no_new_trace():
     assert both_ways(scenario)[0].traces == 1
 
 
+@pytest.mark.filterwarnings("ignore:step.. changed nothing")
 def test_gradients_accumulate_across_calls_and_can_be_edited_between():
     def scenario(learner, wrap):
         accumulate, update = wrap(learner.accumulate), wrap(learner.update)
@@ -125,6 +129,29 @@ def test_gradients_can_be_edited_inside_the_step():
         wrap(lambda: (learner.accumulate(X, Y), clip(), learner.update()))()
         learner.accumulate(X, Y)
         wrap(clip)()
+
+    both_ways(scenario)
+
+
+def test_the_gradient_of_a_large_weight_on_one_example_can_be_read_and_added_to():
+    def scenario(learner, wrap):
+        learner.net = nn.MLP([50, 30, 2], "tanh", dtype=np.float64, rng=0)
+        learner.opt = optim.SGD(learner.net.parameters(), lr=0.01)
+        weight, xs = learner.net.layers[0].weight, normal(6, 50)
+        train, read, seen = wrap(learner.train), wrap(lambda: weight.grad), []
+        for then in (
+            lambda: None,
+            functools.partial(wrap(learner.accumulate), xs[0], Y[0]),
+            functools.partial(wrap(learner.train), xs, Y),
+            functools.partial(learner.accumulate, xs, Y),
+            functools.partial(setattr, weight, "grad", np.ones((50, 30))),
+            wrap(learner.update),
+            wrap(learner.opt.zero_grad),
+        ):
+            for k in range(3):
+                train(xs[k], Y[k]), then()
+                seen += [read(), copy.copy(weight.grad)]
+        return seen
 
     both_ways(scenario)
 
@@ -252,6 +279,18 @@ class Dotted(dict):
     __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
 
 
+def matched_by_name(cfg):
+    match cfg:
+        case Computed(gamma=gamma):
+            return gamma
+
+
+def matched_by_position(cfg):
+    match cfg:
+        case Slotted(gamma):
+            return gamma
+
+
 def module():
     config = types.ModuleType("config")
     config.gamma = 2.0
@@ -273,6 +312,8 @@ def module():
         (Slotted, lambda cfg: dataclasses.asdict(cfg)["gamma"]),
         (Slotted, lambda cfg: dataclasses.replace(cfg).gamma),
         (Slotted, lambda cfg: [cfg][0].gamma),
+        (Computed, matched_by_name),
+        (Slotted, matched_by_position),
         (Slotted, lambda cfg: sum(each.gamma for each in [cfg])),
         (Slotted, lambda cfg: (cfg if cfg else None).gamma),
         (Slotted, lambda cfg: copy.copy(cfg).gamma),
@@ -297,6 +338,8 @@ def test_an_attribute_however_it_is_read(make, read, as_argument):
         ([2.0], 0, lambda held: held[0]),
         ([2.0] * 100, 99, lambda held: held[-1]),
         (collections.deque([2.0]), 0, max),
+        (array.array("d", [2.0]), 0, max),
+        (bytearray([2]), 0, max),
         (np.array([2.0, 2.0]), 1, lambda held: (held * 1)[1]),
         (np.full((4, 4), 2.0)[::2, 0], 1, lambda held: held.max()),
     ],
@@ -305,7 +348,7 @@ def test_a_captured_container_or_array_that_is_edited(container, key, read):
     holder = types.SimpleNamespace(parts=[copy.deepcopy(container)])
     step = tg.jit(lambda x: x * read(holder.parts[0]))
     assert step(1.0) == 2
-    holder.parts[0][key] = 5.0
+    holder.parts[0][key] = 5
     assert step(1.0) == 5
 
 
@@ -332,6 +375,41 @@ def test_an_attribute_behind_a_wrapper(reader):
     assert step(1.0) == 2
     cfg.gamma = 5.0
     assert step(1.0) == 5
+
+
+@pytest.mark.parametrize(
+    ("setup", "read", "change"),
+    [
+        ("def f(g=2.0): return g", "f()", "f.__defaults__ = (5.0,)"),
+        ("def f(*, g=2.0): return g", "f()", "f.__kwdefaults__['g'] = 5.0"),
+        ("def f(): return 2.0", "f()", "f.__code__ = (lambda: 5.0).__code__"),
+        ("class F: __call__ = lambda _: 2.0\nf = F()", "f()", "F.__call__ = lambda _: 5.0"),
+        ("class F:\n def __neg__(_): return 2.0\nf = F()", "-f", "F.__neg__ = lambda _: 5.0"),
+        ("all = [settings]", "max(map(attrgetter('gamma'), all))", "settings.gamma = 5.0"),
+        ("g = 2.0", "globals()['g']", "g = 5.0"),
+        ("def f():\n from settings import gamma\n return gamma", "f()", "settings.gamma = 5.0"),
+        ("def f():\n from .settings import gamma\n return gamma", "f()", "settings.gamma = 5.0"),
+        ("d = {'g': 2.0}; values = d.values()", "sum(values)", "d['g'] = 5.0"),
+        ("a = np.array([{'g': 2.0}])", "a[0]['g']", "a[0]['g'] = 5.0"),
+        ("a = np.ma.array([5.0, -3.0], mask=False)", "a.sum()", "a[1] = np.ma.masked"),
+    ],
+)
+def test_a_value_that_is_reached_in_an_unusual_way(setup, read, change, monkeypatch):
+    names = {"__name__": "project.main", "__package__": "project", "np": np, "settings": module()}
+    names["attrgetter"] = operator.attrgetter
+    for name in ("settings", "project.settings"):
+        monkeypatch.setitem(sys.modules, name, names["settings"])
+    exec(f"{setup}\ndef step(x): return x * {read}", names)
+    step = tg.jit(names["step"])
+    assert (step(1.0), step(1.0), step.traces) == (2, 2, 1)
+    exec(change, names)
+    assert step(1.0) == 5
+
+
+def test_isinstance_answers_alike_in_an_installed_package():
+    file = f"{sysconfig.get_path('purelib')}/agents.py"
+    asks = eval(compile("lambda x: isinstance(x, float)", file, "eval"), {"__name__": "agents"})
+    assert tg.jit(asks)(1.0) is True
 
 
 def test_what_the_step_does_not_read_may_change_freely():
@@ -626,6 +704,43 @@ def test_an_index_out_of_range_raises_with_the_weights_untouched(bad, late):
         np.testing.assert_equal(state_of(learner.opt), before)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_nan_that_becomes_an_index_does_what_it_does_eagerly(dtype):
+    def outcome(function):
+        function(np.zeros(1))
+        try:
+            with np.errstate(invalid="ignore"):
+                return function(np.full(1, np.nan)).item()
+        except IndexError:  # on x86-64; other processors give 0
+            return None
+
+    def look_up(x):
+        return tg.Tensor([3.0, 4.0])[x.astype(dtype)]
+
+    assert outcome(tg.jit(look_up)) == outcome(look_up)
+
+
+@pytest.mark.parametrize(("dtype", "bad"), [("i1", 300), ("u1", -1), ("i4", 2**31), ("u8", -1)])
+def test_a_python_integer_that_the_array_cannot_hold_raises_on_any_call(dtype, bad):
+    step, x = tg.jit(operator.add), np.ones(2, dtype)
+    assert step(x, 100).tolist() == [101, 101]
+    with pytest.raises(OverflowError):
+        step(x, bad)
+
+
+def test_signed_and_unsigned_integers_compare_exactly():
+    step = tg.jit(lambda a, b: (a == -1, a > b))
+    results = step(np.uint64([2**64 - 1, 2**62 + 1]), np.int64([-1, 2**62]))
+    assert np.array(results).tolist() == [[False, False], [True, True]]
+
+
+def test_integers_shift():
+    step = tg.jit(lambda x, n: (x << n, 1 << x, 64 >> n, x >> 1))
+    assert_same(
+        step(np.arange(3), 2), (np.array([0, 4, 8]), np.array([1, 2, 4]), 16, np.arange(3) // 2)
+    )
+
+
 def test_a_scan_that_fails_has_applied_the_rows_before():
     w = tg.Parameter(np.zeros(3))
     opt = optim.SGD([w], lr=1.0)
@@ -672,7 +787,10 @@ def test_the_branch_that_where_did_not_choose_stays_out_of_the_gradient():
     np.testing.assert_allclose(slope(np.array([-4.0, 9.0])), [0, 1 / 6])
 
 
-def test_ctrl_c_stops_a_long_scan_between_rows():
+def test_ctrl_c_stops_a_long_scan_between_rows(request):
+    # A shell starts a background job with Ctrl-C ignored, and this scan would then never end.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     a, b = (tg.Parameter(np.zeros(1000), requires_grad=False) for _ in "ab")
     step = tg.jit(lambda x: (a.assign(a + x), b.assign(b + x)))
     rows = np.broadcast_to(1.0, 10**10)
@@ -694,7 +812,9 @@ def test_scan_needs_rows_of_one_length(args):
         tg.jit(Learner().train).scan(*args)
 
 
-@pytest.mark.parametrize("x", [ONES * 1j, np.ma.masked_array(ONES, [True, False])])
+@pytest.mark.parametrize(
+    "x", [ONES * 1j, np.ma.masked_array(ONES, [True, False]), np.eye(2).view(np.matrix)]
+)
 def test_arrays_that_are_not_plain_real_numbers_are_refused(x):
     with pytest.raises(tg.DTypeError):
         tg.jit(np.sum)(x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dis
 import functools
+import itertools
 import threading
 import types
 import weakref
@@ -55,9 +56,9 @@ def attributes_of(owner: Any) -> Any:
 
 
 class Chain(NamedTuple):
-    """A variable, or an unknown result, and the links that the code follows from it."""
+    """A variable, a module or an unknown result, and the links that the code follows from it."""
 
-    scope: Literal["local", "global", "unknown"]
+    scope: Literal["local", "global", "module", "unknown"]
     root: str
     links: list[Link]
 
@@ -69,7 +70,7 @@ def chains_of(code: types.CodeType) -> dict[int | None, list[Chain]]:
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     stored: set[tuple[int | None, str]] = set()
     chain = None
-    for this, after in zip(instructions, [*instructions[1:], instructions[-1]], strict=True):
+    for k, (this, after) in enumerate(itertools.pairwise([*instructions, instructions[-1]])):
         name, line = this.opname, this.positions and this.positions.lineno
         names = this.argval if isinstance(this.argval, tuple) else (this.argval,)
         if this.is_jump_target:
@@ -79,6 +80,14 @@ def chains_of(code: types.CodeType) -> dict[int | None, list[Chain]]:
                 by_line[line].append(chain := Chain("unknown", "", []))
             chain.links.append(Link("attribute", this.argval))
             chain = chain if name.startswith("LOAD") else None
+        elif name == "MATCH_CLASS":
+            taken = [*instructions[k - 1].argval, "__match_args__"]
+            by_line[line].append(Chain("unknown", "", [Link("attribute", x) for x in taken]))
+        elif name == "IMPORT_NAME":
+            module, chain = "." * instructions[k - 2].argval + this.argval, None
+            for member in instructions[k - 1].argval or ():
+                by_line[line].append(Chain("module", module, [Link("attribute", member)]))
+            by_line[line].append(Chain("module", module, []))
         elif name == "LOAD_CONST" and chain and _is_subscript(after) and type(this.argval) is str:
             chain.links.append(Link("item", this.argval))
         elif _is_subscript(this) and chain and chain.links and chain.links[-1].how == "item":

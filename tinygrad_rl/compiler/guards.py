@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import keyword
 import operator
@@ -26,6 +27,7 @@ from tinygrad_rl.compiler.watching import (
     items_of,
 )
 from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.operation import PRIMITIVES, Primitive
 
 #: Up to this length, a container is checked item by item in the generated code.
 _UNROLLED = 64
@@ -101,6 +103,8 @@ def _restore_contents(value: Any, contents: Any) -> None:
         value.set_state(contents)
     elif isinstance(value, random.Random):
         value.setstate(contents)
+    elif isinstance(value, array.array):
+        value[:] = array.array(value.typecode, contents)
     else:
         value.clear()
         (value.update if isinstance(value, (dict, set)) else value.extend)(contents)
@@ -154,6 +158,8 @@ def write_guards(script: Script, reads: list[tuple[str, Seen]]) -> None:
     """Add the lines that leave the script unless all that the step read is as it was."""
     for _, seen in reads:
         value, contents = seen.value, seen.contents
+        if _is_ours(value):
+            continue
         for link, target in _plain_links(seen):
             _guard_link(script, value, link, target)
         if seen.listed:
@@ -164,7 +170,11 @@ def write_guards(script: Script, reads: list[tuple[str, Seen]]) -> None:
         if isinstance(value, np.ndarray):
             content = script.name(contents.tobytes())
             equal = f"{owner}.tobytes() == {content}"
-            if value.flags.c_contiguous and value.dtype.kind in "fiub":
+            if (
+                type(value) is np.ndarray
+                and value.flags.c_contiguous
+                and value.dtype.kind in "fiub"
+            ):
                 equal = f"{content}.startswith({owner})"  # compares with no copy
             script.require(
                 f"{owner}.shape == {value.shape} and {owner}.dtype is {script.name(value.dtype)}"
@@ -229,10 +239,14 @@ def _is_inherited(owner: Any, name: str, target: Any) -> bool:
 
 
 def _is_class_constant(owner: Any, target: Any) -> bool:
-    return isinstance(owner, type) and not hasattr(type(target), "__get__")
+    as_it_is = isinstance(target, types.FunctionType) or not hasattr(type(target), "__get__")
+    return isinstance(owner, type) and as_it_is
 
 
 def _is_ours(target: Any) -> bool:
-    """Tell a method or property of this package, which no one replaces."""
-    function = getattr(target, "fget", target)
-    return str(getattr(function, "__module__", "")).startswith("tinygrad_rl.")
+    """Tell a function, property or primitive of this package, which no one replaces or edits."""
+    if isinstance(target, Primitive):
+        return PRIMITIVES.get(target.name) is target
+    function = target.fget if isinstance(target, property) else target
+    is_code = isinstance(function, (types.FunctionType, staticmethod, classmethod))
+    return is_code and str(function.__module__).startswith("tinygrad_rl.")

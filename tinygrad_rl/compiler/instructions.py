@@ -190,7 +190,9 @@ class Builder:
         if new == "b":
             return self.operate("NotEq", x, 0)
         if old == "f" and new != "f":
-            how, whole = ("fptoui", dtype) if dtype == np.uint64 else ("fptosi", INT64)
+            # As in C, so that a NaN gives what NumPy gives: an index that is far out of range.
+            whole = INT32 if np.can_cast(dtype, INT32) else dtype if dtype.itemsize == 8 else INT64
+            how = "fptoui" if whole.kind == "u" else "fptosi"
             result = self.emit(f"{how} {x} to {type_name(whole, x.width)}", whole, x.width)
             return self.convert(self.emit(f"freeze {result}", whole, x.width), dtype)
         wider = old == "b" or dtype.itemsize > x.dtype.itemsize

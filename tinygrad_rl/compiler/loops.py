@@ -25,6 +25,9 @@ Kind: TypeAlias = Literal[
     "check",
     "numpy",
 ]
+BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
+#: The kinds that take no work.
+SOURCES = ("given", "literal", "constant")
 #: Other floats are data, so that a new discount or learning rate needs no new machine code.
 _LITERALS = (0.0, 0.5, 1.0, 2.0, math.inf)
 #: Below this side, moving elements one by one is as quick as transposing blocks.

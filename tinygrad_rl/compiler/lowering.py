@@ -4,43 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler import calls, formulas, language, products, selection
+from tinygrad_rl.compiler import functions, products, selection
 from tinygrad_rl.compiler.graph import NUMBERS, Node, replaced
-from tinygrad_rl.compiler.loops import DType, Op, Program, View, value_of, whole
-from tinygrad_rl.operation import PRIMITIVES, Primitive
+from tinygrad_rl.compiler.loops import BOOL, INT64, DType, Op, Program, View, value_of, whole
+from tinygrad_rl.operation import PRIMITIVES
 
-BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
-#: The C library takes one element at a time. From this many on, NumPy's vector code is quicker.
-_NUMPY_FROM = 128
-_ONE_BY_ONE = {*language.C_LIBRARY, "remainder", "floor_divide"}
-
-_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
-_TESTS = {"isnan", "isinf", "isfinite", "signbit"}
-_LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
-_LOGICAL["logical_not"] = "invert"
-_ON_ANY = {"add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum", "sign"}
-_ON_INTEGERS = {"invert", *_LOGICAL.values()}
-_ON_FLOATS = {"divide", "sqrt", "floor", "ceil", "trunc", "rint", "copysign"}
-_ON_FLAGS = {"add": "bitwise_or", "multiply": "bitwise_and"}
-_OPERATORS: dict[Any, str] = {
-    operator.lt: "less",
-    operator.le: "less_equal",
-    operator.eq: "equal",
-    abs: "absolute",
-    operator.gt: "greater",
-    operator.ge: "greater_equal",
-    operator.ne: "not_equal",
-    operator.invert: "invert",
-    operator.floordiv: "floor_divide",
-    operator.mod: "remainder",
-}
-_OPERATORS |= {getattr(operator, f"__{x}__"): f"bitwise_{x}" for x in ("and", "or", "xor")}
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _REDUCTIONS |= {"any": "maximum", "all": "minimum"}
 
@@ -57,16 +30,6 @@ class NumPyCall(NamedTuple):
     has_effect: bool = False
 
 
-def _known_name(node: Node) -> str | None:
-    """Return the name of a function that is NumPy's or built in. A user's may have any name."""
-    function, name = node.function, node.name
-    if isinstance(function, Primitive):
-        return name if PRIMITIVES.get(name) is function else None
-    if function is getattr(np, name, None) or function is getattr(calls, name, None):
-        return name
-    return _OPERATORS.get(function) if isinstance(function, Hashable) else None
-
-
 class Lowering:
     """Builds the loops of a trace, node by node."""
 
@@ -76,12 +39,13 @@ class Lowering:
         self._constants: dict[Node, Any] = {}
         for node in nodes:
             self.views[node] = self._lower(node)
+        products.stack_rows(self.program)
 
     def _lower(self, node: Node) -> View:
         shape, dtype, _ = node.type
         if node.function is None:
             return self.program.add(Op("given", shape, dtype, (), node))
-        name = _known_name(node)
+        name = functions.known_name(node)
         if name not in (None, "uniform_like") and all(x in self._constants for x in node.sources()):
             with np.errstate(all="ignore"):
                 self._constants[node] = node.run(self._constants.__getitem__)
@@ -107,12 +71,17 @@ class Lowering:
         if not all(isinstance(x, (Node, np.ndarray, np.generic, *NUMBERS)) for x in node.args):
             return None
         dtype = node.type.dtype
-        if name in _COMPARISONS or name in _TESTS:
-            dtype = _common_dtype(node.args)
-        elif name in _LOGICAL:
-            name, dtype = _LOGICAL[name], BOOL
+        if name in functions.COMPARISONS or name in functions.TESTS:
+            dtype = functions.common_dtype(node.args)
+            if functions.mixes_signs(node.args):
+                return None
+        elif name in functions.LOGICAL:
+            name, dtype = functions.LOGICAL[name], BOOL
         if dtype.kind == "f" and dtype.itemsize not in (4, 8):
             return None
+        for x in node.args:
+            if isinstance(x, Node) and x.type.weak and x.type.dtype == INT64:
+                self._require_fit(x, dtype, node)
         inputs = [self.view(x, dtype) for x in node.args]
         if (
             name == "not_equal"
@@ -124,12 +93,27 @@ class Lowering:
             return power.broadcast(node.type.shape)
         if name == "reciprocal" and dtype.kind == "f":
             name, inputs = "divide", [self.view(1, dtype), *inputs]
-        native = _native_name(name, dtype, math.prod(node.type.shape))
+        native = functions.native_name(name, dtype, math.prod(node.type.shape))
         if native is not None:
             return self.program.map(native, node.type.dtype, *inputs)
-        if name in _ONE_BY_ONE and dtype.kind == "f":
+        if name in functions.ONE_BY_ONE and dtype.kind == "f":
             return self._numpy_function(getattr(np, name), node, inputs)
         return None
+
+    def _require_fit(self, number: Node, dtype: DType, user: Node) -> None:
+        """NumPy refuses a Python integer that the array beside it cannot hold."""
+        if dtype.kind not in "iu" or dtype == INT64:
+            return
+        x, program = self.view(number), self.program
+        kept = program.cast(program.cast(x, dtype), INT64)
+        if dtype == np.uint64:
+            kept = program.map("maximum", INT64, x, self.view(0, INT64))
+        error = OverflowError(f"A Python integer is out of bounds for {dtype}, at {user.label}.")
+        self._refuse_if(program.map("not_equal", BOOL, kept, x), user, error)
+
+    def _refuse_if(self, flag: View, node: Node, error: Exception) -> None:
+        check = selection.Check(1, 0, node.label, error)
+        self.program.add(Op("check", (), INT64, (self.program.cast(flag, INT64),), check))
 
     def _small_power(self, x: View, exponent: View) -> View | None:
         n, apply = value_of(exponent), self.program.map
@@ -153,8 +137,7 @@ class Lowering:
     _lower_item = _lower_cast
 
     def _lower_require(self, node: Node, holds: Node, error: Exception) -> View:
-        index = self.program.cast(self.program.map("invert", BOOL, self.view(holds)), INT64)
-        self.program.add(Op("check", (), INT64, (index,), selection.Check(1, 0, node.label, error)))
+        self._refuse_if(self.program.map("invert", BOOL, self.view(holds)), node, error)
         return self.view(holds)
 
     # Operations that move elements.
@@ -211,8 +194,8 @@ class Lowering:
         rank = len(x.shape)
         axes = range(rank) if axis is None else [k % rank for k in np.atleast_1d(axis).tolist()]
         if name in ("argmax", "argmin"):
-            if x.size >= 2**14 and x.shape[-1] >= _NUMPY_FROM and rank - 1 in axes:
-                return None  # NumPy searches long rows in one pass
+            if x.size >= 2**14 and x.shape[-1] >= functions.NUMPY_FROM and rank - 1 in axes:
+                return self._numpy_search(node, name, x, axis)
             return selection.first_extreme(program, _REDUCTIONS[name[3:]], x, axes, shape)
         result = program.reduce(_REDUCTIONS[name], program.cast(x, dtype), axes, shape)
         if initial is None:
@@ -234,6 +217,15 @@ class Lowering:
         )
         return self._callback(node, inputs, call, key=ufunc)
 
+    def _numpy_search(self, node: Node, name: str, x: View, axis: int | None) -> View:
+        """NumPy searches long rows in one pass, but copies an array that is read-only."""
+        keepdims = len(node.type.shape) == len(x.shape)
+
+        def bind(arrays: list[Any], out: Any) -> Callable[[], Any]:
+            return functools.partial(getattr(arrays[0], name), axis, out, keepdims=keepdims)
+
+        return self._callback(node, [x], NumPyCall(name, bind, may_fail=False))
+
     def _lower_uniform_like(self, node: Node, x: Any, rng: np.random.Generator) -> View:
         def bind(arrays: list[Any], out: Any) -> Callable[[], Any]:
             return functools.partial(rng.random, None, out.dtype, out)
@@ -244,6 +236,8 @@ class Lowering:
         sources = list(dict.fromkeys(node.sources()))
 
         def bind(arrays: list[Any], out: Any) -> Callable[[], Any]:
+            for array in arrays:
+                array.flags.writeable = False
             return node.bound(dict(zip(sources, arrays, strict=True)), out)
 
         call = NumPyCall(node.name, bind, may_fail=True)
@@ -252,28 +246,3 @@ class Lowering:
     def _callback(self, node: Node, inputs: list[View], call: NumPyCall, key: Any = None) -> View:
         op = Op("numpy", *node.type[:2], tuple(inputs), call)
         return whole(self.program.add(op, key).op)
-
-
-def _common_dtype(operands: tuple[Any, ...]) -> DType:
-    """Return the dtype in which NumPy compares some values."""
-    kinds = [
-        (x.type.dtype.type(0).item() if x.type.weak else x.type.dtype) if isinstance(x, Node) else x
-        for x in operands
-    ]
-    dtype = np.result_type(*kinds)
-    return INT64 if dtype.kind in "iu" and dtype.itemsize < 8 else dtype  # 300 is no int8
-
-
-def _native_name(name: str, dtype: DType, size: int) -> str | None:
-    """Return what generated code calls a ufunc on a dtype, or None if it has no such function."""
-    if dtype == BOOL and name in _ON_FLAGS:
-        return _ON_FLAGS[name]
-    if name in _COMPARISONS or name in _ON_ANY:
-        return name
-    if dtype.kind != "f":
-        if name in ("floor_divide", "remainder"):
-            return f"integer_{name}"
-        return name if name in _ON_INTEGERS else None
-    if name in _ONE_BY_ONE:
-        return name if size < _NUMPY_FROM else None
-    return name if name in _ON_FLOATS or hasattr(formulas, name) else None

@@ -44,6 +44,10 @@ def _target() -> Any:
     return target.create_target_machine(cpu=name, features=features, opt=2, jit=True)
 
 
+#: A target grows by most of a megabyte once it has made code, so one makes all of it.
+_emitter = functools.cache(_target)
+
+
 @functools.cache
 def _toolchain() -> bytes:
     """Return all that machine code depends on, besides its source."""
@@ -57,14 +61,14 @@ class Code:
 
     def __init__(self, name: str, source: str, to_assembly: Callable[[str], str]) -> None:
         key = hashlib.sha256(_toolchain() + source.encode()).hexdigest()
-        target, context = _target(), llvm.create_context()
         if (code := cache.read(key)) is None:
+            target, context = _emitter(), llvm.create_context()
             with llvm.parse_assembly(to_assembly(source), context) as module:
                 module.triple, module.data_layout = target.triple, str(target.target_data)
                 module.verify()
                 code = target.emit_object(module)
             cache.write(key, code)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(name)

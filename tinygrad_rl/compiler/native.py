@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.compiler import machine
+from tinygrad_rl.compiler.callbacks import NumPyCalls
 from tinygrad_rl.compiler.graph import Node
 from tinygrad_rl.compiler.planning import Buffer, Plan
 from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.source import Source
-from tinygrad_rl.compiler.state import AHEAD, READY, TAG, Cell, Slot, aligned, tag_of
+from tinygrad_rl.compiler.state import AHEAD, FACTORED, READY, TAG, Cell, Slot, aligned, tag_of
 from tinygrad_rl.compiler.tracing import Trace, kind_of
 
 #: A scan comes back to Python after about this many elements' work, so that Ctrl-C is heard.
@@ -48,32 +49,28 @@ class Native:
             cell = slot.cell(content.type if isinstance(content, Node) else None)
             self._cells[slot.key] = slot, cell
             self._leases.append(cell)
+        # The user can edit in place the array that .grad gave, and no property would see it.
+        self._lent = [s for s, x in trace.reads if s.name == "_grad" and isinstance(x, Node)]
         self._scratch, self._fault = aligned(plan.scratch_bytes), _words([]).view(np.int64)
         self._arrays = {
             x: self._array_of(x) for x in source.names if x.role not in ("port", "control")
         }
-        self._calls = [
-            op.detail.bind(
-                [_read_only(view.on(self._arrays[plan.buffers[view.op]])) for view in op.inputs],
-                self._arrays[plan.buffers[op]],
-            )
-            for op in source.calls
-        ]
+        self._calls = NumPyCalls(source.calls, plan, self._arrays)
         last = _words([])
-        self._arrays[source.control["calls"]] = _words(map(id, self._calls))
+        self._arrays[source.control["calls"]] = _words(map(id, self._calls.functions))
         self._arrays[source.control["fault"]] = self._fault
         self._arrays[source.control["last"]] = last
         table = _words(_address(self._arrays[x]) if x in self._arrays else 0 for x in source.names)
         self._strides = _words([0] * len(self._ports)).view(np.int64)
-        self._blocks = (table, self._expected(), self._marks(), self._strides, last)
+        self._blocks = (table, self._expected(), self._marks(plan), self._strides, last)
         self._addresses = [self._code.address, *map(_address, self._blocks)]
         self._ask, self._once = self._entry(rows=0), self._entry(rows=1)
 
         left = {slot.key: kind_of(content) for slot, content in trace.writes}
         repeats = all(left.get(slot.key, kind_of(x)) == kind_of(x) for slot, x in trace.reads)
-        self._rows_at_once = max(1, _WORK_BETWEEN_SIGNALS // _work_of(plan)) if repeats else 1
-        # The user can edit in place the array that .grad gave, and no property would see it.
-        self._lent = [s for s, x in trace.reads if s.name == "_grad" and isinstance(x, Node)]
+        self._rows_at_once = 1
+        if repeats and not self._calls.use_ports:
+            self._rows_at_once = max(1, _WORK_BETWEEN_SIGNALS // _work_of(plan))
 
     def __del__(self) -> None:
         for cell in self._leases:
@@ -81,8 +78,7 @@ class Native:
 
     def _entry(self, rows: int) -> Callable[..., int]:
         """Return the function that runs the program on some rows. See ``entry.template``."""
-        enter = machine.entry_for(_words([*self._addresses, rows]))
-        return np.errstate(all="ignore")(enter) if self._calls else enter
+        return self._calls.around(machine.entry_for(_words([*self._addresses, rows])))
 
     def _array_of(self, buffer: Buffer) -> Any:
         if buffer.role == "slot":
@@ -101,13 +97,20 @@ class Native:
 
     def _expected(self) -> Any:
         ready = [(slot, READY, 1) for slot, _ in self._cells.values()]
-        return self._pairs(ready + [(s, TAG, tag_of(kind_of(x))) for s, x in self._trace.reads])
+        tags = [(slot, TAG, tag_of(kind_of(x))) for slot, x in self._trace.reads]
+        return self._pairs([*ready, *tags, *[(slot, FACTORED, 0) for slot in self._lent]])
 
-    def _marks(self) -> Any:
-        ahead = [(slot, AHEAD, 1) for slot, _ in self._trace.writes]
-        return self._pairs(ahead + [(s, TAG, tag_of(kind_of(x))) for s, x in self._trace.writes])
+    def _marks(self, plan: Plan) -> Any:
+        entries = []
+        for slot, content in self._trace.writes:
+            entries += [(slot, AHEAD, 1), (slot, TAG, tag_of(kind_of(content)))]
+            if slot.name == "_grad":
+                entries.append((slot, FACTORED, plan.factored.get(slot.key, 0)))
+        return self._pairs(entries)
 
     def _sync(self) -> bool:
+        for slot in self._lent:
+            self._cells[slot.key][1].expand()
         return all(cell.header[READY] or slot.sync(cell) for slot, cell in self._cells.values())
 
     def fits_state(self) -> bool:
@@ -178,11 +181,6 @@ class Native:
                     break
             start = end
         return start
-
-
-def _read_only(array: Any) -> Any:
-    array.flags.writeable = False
-    return array
 
 
 def _work_of(plan: Plan) -> int:

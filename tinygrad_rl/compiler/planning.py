@@ -10,12 +10,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tinygrad_rl.compiler.fusion import SOURCES, Kernel, fuse, in_step
+from tinygrad_rl.compiler.fusion import Kernel, fuse, in_step
 from tinygrad_rl.compiler.graph import Node, Type
-from tinygrad_rl.compiler.loops import Op, View, whole
+from tinygrad_rl.compiler.loops import SOURCES, Op, View, whole
 from tinygrad_rl.compiler.lowering import Lowering
+from tinygrad_rl.compiler.products import factors_of
 from tinygrad_rl.compiler.state import label_of
 from tinygrad_rl.compiler.tracing import Trace
+
+#: From this many bytes on, copying an array takes longer than binding a NumPy call to it anew.
+_LARGE = 2**16
 
 
 @dataclass(eq=False)
@@ -53,13 +57,24 @@ class Plan:
             if isinstance(node, Node):
                 given[slot.key] = views[node].op
                 self.buffers[views[node].op] = Buffer("slot", node.label, node.type, slot)
-        self._keep_ports_from_numpy()
+        self._keep_ports_from_numpy(math.inf if trace.writes else _LARGE)
 
         targets: dict[Op, Buffer] = {}
+        #: For each gradient that is kept as a column and a row, the length of the column.
+        self.factored: dict[Hashable, int] = {}
+        updated = {id(slot.owner) for slot, _ in trace.writes if slot.name == "_data"}
         for slot, node in trace.writes:
             if isinstance(node, Node) and views[node] != whole(given.get(slot.key, _NOTHING)):
-                buffer = Buffer("slot", label_of(slot), node.type, slot)
-                targets[self._maker_of(views[node], targets)] = buffer
+                view = views[node]
+                is_spent = slot.name == "_grad" and id(slot.owner) in updated
+                if (
+                    is_spent
+                    and slot.key not in given
+                    and (factors := factors_of(self._program, view))
+                ):
+                    self.factored[slot.key], view = view.op.shape[0], factors
+                buffer = Buffer("slot", label_of(slot), node.type._replace(shape=view.shape), slot)
+                targets[self._maker_of(view, targets)] = buffer
         taken = {*targets, *self._shared}
         for result in trace.results:
             self.ports.append(Buffer("port", "result", result.node.type))
@@ -76,8 +91,15 @@ class Plan:
         self._place_targets(targets, given)
         self.scratch_bytes = self._place_others()
 
-    def _keep_ports_from_numpy(self) -> None:
-        """NumPy calls are bound to their arrays once, so they get copies of the arguments."""
+    def _keep_ports_from_numpy(self, below: float) -> None:
+        """Give NumPy calls copies of the ports below some size, so that they can be bound once.
+
+        Binding runs Python code, where Ctrl-C could stop a step that has changed half its weights.
+        """
+
+        def is_copied(op: Op) -> bool:
+            return math.prod(op.shape) * op.dtype.itemsize < below
+
         program, ops = self._program, self._program.ops
         self._shared: set[Op] = set()
         copies: dict[Op, Op] = {}
@@ -86,10 +108,11 @@ class Plan:
             if op.kind == "numpy":
                 for view in op.inputs:
                     buffer = self.buffers.get(view.op)
-                    if buffer and buffer.role == "port" and view.op not in copies:
+                    is_port = buffer is not None and buffer.role == "port"
+                    if is_port and is_copied(view.op) and view.op not in copies:
                         copies[view.op] = program.copy(whole(view.op)).op
                 op.inputs = tuple([x._replace(op=copies.get(x.op, x.op)) for x in op.inputs])
-                self._shared |= {op, *[view.op for view in op.inputs]}
+                self._shared |= set(filter(is_copied, [op, *[view.op for view in op.inputs]]))
             program.ops.append(op)
 
     def _maker_of(self, view: View, taken: Container[Op]) -> Op:

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops import SMALLEST_BLOCK, Op, Program, View, whole
+from tinygrad_rl.compiler.loops import SMALLEST_BLOCK, SOURCES, Op, Program, View, whole
 from tinygrad_rl.compiler.nests import Code, position, vector_width
+from tinygrad_rl.compiler.selection import assemble
 
 
 def suits_blas(a: View, b: View) -> bool:
@@ -38,14 +39,15 @@ def _flipped(x: View) -> View:
 
 
 def _product(program: Program, a: View, b: View) -> View:
-    (*batch, m, k), n = a.shape, b.shape[-1]
+    (m, k), n = a.shape[-2:], b.shape[-1]
     if k == 1:
         return program.map("multiply", a.dtype, a, b)
     if n == 1 and m > 1:
         return _flipped(_product(program, _flipped(b), _flipped(a)))
-    if m == 1 and (n == 1 or (b.strides[-2] == 1 and k >= SMALLEST_BLOCK)):  # a dot for each column
-        terms = program.map("multiply", a.dtype, a, _flipped(b))
-        return program.reduce("add", terms, [len(batch) + 1], (*batch, 1, n))
+    if m == 1 and (n == 1 or (b.strides[-2] == 1 and k >= SMALLEST_BLOCK)):
+        return _dots(program, a, _flipped(b))
+    if m >= 8 and n <= 4 and k >= 16 * n and a.strides[-1] == 1:  # a tile would idle most lanes
+        return _dots(program, a, program.contiguous(_flipped(b)))
     # Tiles run along rows of b. Work on the transposed product where that moves less, or where
     # rows so short would leave most lanes idle.
     moves = 0 if b.strides[-1] == 1 else k * n
@@ -55,11 +57,67 @@ def _product(program: Program, a: View, b: View) -> View:
     return _tiled(program, a, b)
 
 
+def _dots(program: Program, rows: View, columns: View) -> View:
+    """Return the dot product of each row with each column, both given along the last axis."""
+    (*batch, m, k), n = rows.shape, columns.shape[-2]
+    rows, columns = (
+        program.reshape(rows, (*batch, m, 1, k)),
+        program.reshape(columns, (*batch, 1, n, k)),
+    )
+    terms = program.map("multiply", rows.dtype, rows, columns)
+    return program.reduce("add", terms, [len(batch) + 2], (*batch, m, n))
+
+
 def _tiled(program: Program, a: View, b: View) -> View:
     if b.strides[-1] != 1:
         b = program.contiguous(b)
     shape = (*a.shape[:-1], b.shape[-1])
     return program.add(Op("matmul", shape, a.dtype, (a, b)), ())
+
+
+def stack_rows(program: Program) -> None:
+    """Make one product of those that multiply single rows by the same matrix.
+
+    It reads the matrix once, and no sum waits for its last update. A later product can join the
+    first only if its row is known by then.
+    """
+    place = {op: -1 if op.kind in SOURCES else k for k, op in enumerate(program.ops)}
+    groups: dict[View, list[Op]] = {}
+    for op in program.ops:
+        if op.kind == "matmul" and op.shape[:-1] == (1,):
+            row, matrix = op.inputs
+            group = groups.setdefault(matrix, [])
+            if not group or place[row.op] < place[group[0]]:
+                group.append(op)
+    starts = {group[0]: group for group in groups.values() if len(group) > 1}
+    ops, program.ops = program.ops, []
+    for op in ops:
+        if group := starts.get(op, []):
+            rows, (k, n) = [member.inputs[0] for member in group], op.inputs[1].shape
+            indices = [(slice(i, i + 1),) for i in range(len(rows))]
+            stacked = assemble(program, (len(rows), k), "set", rows, indices, "")
+            assert stacked is not None
+            product = _tiled(program, stacked, op.inputs[1])
+            for i, member in enumerate(group):  # each becomes a copy, which its users can fuse
+                member.kind, member.detail, member.shape = "map", "cast", (n,)
+                member.inputs = (View(product.op, (n,), (1,), i * n),)
+        program.ops.append(op)
+
+
+def factors_of(program: Program, x: View) -> View | None:
+    """Return a column and a row, end to end, if a large array is their outer product.
+
+    The gradient of a weight on one example is such an array. Few read it once the weight has been
+    updated, and writing it out would take as long as the update.
+    """
+    op = x.op
+    if op.kind != "map" or op.detail != "multiply" or len(op.shape) != 2 or x.size < 1024:
+        return None
+    column, row = sorted(op.inputs, key=lambda view: view.strides[1] != 0)
+    if not x.is_whole() or column.strides[1] or row.strides[0]:
+        return None
+    (m, n), parts = op.shape, [column.axes([0]), row.axes([1])]
+    return assemble(program, (m + n,), "set", parts, [(slice(m),), (slice(m, None),)], "")
 
 
 def _best_tile(m: int, vectors: int, registers: int) -> tuple[int, int]:
@@ -102,7 +160,11 @@ def write_product(code: Code, op: Op) -> None:
     code.add("j = left + lane")
     code.open_blocks("i", m, rows)
     code.add(" = ".join(f"c{r}_{v}" for r, v in cells) + f" = {op.dtype}(0)")
-    code.open(f"for k in range({k}):")
+    if rows == m:  # b is read once: start at its end, which other loops leave in the cache
+        code.open(f"for from_end in range({k}):")
+        code.add(f"k = {k - 1} - from_end")
+    else:
+        code.open(f"for k in range({k}):")
     for v, shift in enumerate(shifts):
         code.add(f"b{v} = {at(b, 'k', 'j', right=shift)}")
     for r in range(rows):

@@ -5,19 +5,26 @@ import sys
 import sysconfig
 import warnings
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 from tinygrad_rl.errors import TraceError
 
 PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 LIBRARIES = ("<frozen ", *{sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")})
+#: These have to see a traced value for what it is. Any other package may be the user's own.
+_OWN_LIBRARIES = ("numpy", "tinygrad_rl")
+
+
+def is_users(code: CodeType) -> bool:
+    """Tell whether code is in no library."""
+    return not code.co_filename.startswith((PACKAGE, "<jit", *LIBRARIES))
 
 
 def _users_frame() -> tuple[FrameType | None, int]:
     """Return the innermost frame that is in no library, and how far out from our caller it is."""
     frame: FrameType | None = sys._getframe(2)
     depth = 1
-    while frame is not None and frame.f_code.co_filename.startswith((PACKAGE, "<jit", *LIBRARIES)):
+    while frame is not None and not is_users(frame.f_code):
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 
@@ -35,7 +42,17 @@ def is_user_asking() -> bool:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code.co_name in ("__instancecheck__", "isscalar"):
         frame = frame.f_back
-    return frame is not None and not frame.f_code.co_filename.startswith((PACKAGE, *LIBRARIES))
+    return frame is not None and not (is_standard(frame) or _library_of(frame) in _OWN_LIBRARIES)
+
+
+def is_standard(frame: FrameType) -> bool:
+    """Tell the standard library's code. A user's file may have the name of one of its modules."""
+    named_so = _library_of(frame) in sys.stdlib_module_names
+    return named_so and frame.f_code.co_filename.startswith(LIBRARIES)
+
+
+def _library_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def warn(message: str) -> None:

@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops import Op, Program, Shape, View, whole
-
-BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
+from tinygrad_rl.compiler.loops import BOOL, INT64, Op, Program, Shape, View, whole
 
 
 class Located(NamedTuple):

@@ -26,7 +26,8 @@ _NAMES = {Parameter: ("_data", "_grad", "requires_grad"), Setting: ("value",)}
 
 #: The words of a cell's header. READY: the cell is not behind Python. TAG: see ``tag_of``.
 #: AHEAD: compiled code has written to the cell since Python last looked.
-READY, TAG, AHEAD = range(3)
+#: FACTORED: if not 0, the cell holds a column of this length and then a row; see ``expand``.
+READY, TAG, AHEAD, FACTORED = range(4)
 _ALIGNMENT = 64
 
 
@@ -146,7 +147,7 @@ class Cell:
         self.type, self.users = like, 0
         size = max(8, int(np.prod(like.shape)) * like.dtype.itemsize)
         memory = aligned(_ALIGNMENT + size)
-        self.header, self.header_address = memory[:24].data.cast("q"), memory.ctypes.data
+        self.header, self.header_address = memory[:32].data.cast("q"), memory.ctypes.data
         self._memory = memory[_ALIGNMENT:]
         self.array: Any = np.ndarray(like.shape, like.dtype, self._memory)
 
@@ -169,8 +170,17 @@ class Cell:
             return Type((), _WEAK[tag - 4], weak=True)
         return (False, True, None, self.type)[tag]
 
+    def expand(self) -> None:
+        """Replace a column and a row by the outer product that they stand for."""
+        if rows := self.header[FACTORED]:
+            elements = self.array.reshape(-1)
+            with np.errstate(all="ignore"):
+                product = np.outer(elements[:rows], elements[rows : rows + elements.size // rows])
+            elements[:], self.header[FACTORED] = product.reshape(-1), 0
+
     def download(self) -> Value:
         """Return a snapshot."""
+        self.expand()
         kind = self.kind()
         self.header[AHEAD] = 0
         if not isinstance(kind, Type):
@@ -188,6 +198,7 @@ class Cell:
             self.view(like)[...], self.header[TAG] = value, tag_of(like)
         else:
             return False
+        self.header[FACTORED] = 0
         self.header[READY] = 1
         return True
 

@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler import nested, refusals
-from tinygrad_rl.compiler.graph import NUMBERS
+from tinygrad_rl.compiler import arguments, nested, refusals
 from tinygrad_rl.compiler.script import MISS
 from tinygrad_rl.compiler.state import OBSERVER
 from tinygrad_rl.compiler.tracing import Call
 from tinygrad_rl.compiler.variant import Variant
-from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
 from tinygrad_rl.errors import ArgumentError, ShapeError, TraceError
-from tinygrad_rl.ops.operands import as_operand, real_array
 
 #: How many programs a step keeps. The one that has gone unused for longest makes room.
 KEPT_VARIANTS = 32
@@ -52,7 +50,7 @@ class Step:
             if (result := other.call(args, kwargs)) is not MISS:
                 self._put_first(other)
                 return result
-        call = nested.mapped(_checked, (args, kwargs))
+        call = nested.mapped(arguments.checked, (args, kwargs))
         if _needs_graph(nested.leaves(call)):
             return self.function(*args, **kwargs)
         variant = self._fitting(call)
@@ -102,14 +100,20 @@ class Step:
         Numbers and other objects go to every call as they are. If a row fails or Ctrl-C is
         pressed, the rows before it have been applied.
         """
-        call = tuple(map(_as_rows, args)), {key: _as_rows(x) for key, x in kwargs.items()}
+        call = (
+            tuple(map(arguments.as_rows, args)),
+            {key: arguments.as_rows(x) for key, x in kwargs.items()},
+        )
         given = nested.leaves(call)
-        count = _count_rows(given)
+        count = arguments.count_rows(given)
         if _needs_graph(given):
-            return _stacked(
-                [self.function(*a, **k) for a, k in (_row(call, i) for i in range(count))]
+            return arguments.stacked(
+                [
+                    self.function(*a, **k)
+                    for a, k in (arguments.one_row(call, i) for i in range(count))
+                ]
             )
-        inputs = [_every_row(leaf, count) for leaf in given if nested.is_input(leaf)]
+        inputs = [arguments.every_row(leaf, count) for leaf in given if nested.is_input(leaf)]
         variant = first = self._variant_for_row(call, 0)
         types = [result.node.type for result in first.trace.results]
         outputs = [np.empty((count, *shape), dtype) for shape, dtype, _ in types]
@@ -122,7 +126,7 @@ class Step:
         return first.stacked(outputs)
 
     def _variant_for_row(self, call: Call, row: int) -> Variant:
-        one = _row(call, row)
+        one = arguments.one_row(call, row)
         return self._fitting(one) or self._traced(one)
 
     @property
@@ -163,13 +167,6 @@ class Step:
         return f"jit({getattr(self.function, '__qualname__', type(self.function).__name__)})"
 
 
-def _checked(leaf: Any) -> Any:
-    """Return an argument as a plain array if it is any kind of array."""
-    if isinstance(leaf, np.ndarray) and (type(leaf) is not np.ndarray or leaf.dtype.kind == "c"):
-        return np.asarray(leaf) if isinstance(leaf, np.memmap) else real_array(leaf)
-    return leaf
-
-
 def _needs_graph(given: list[Any]) -> bool:
     """Tell whether something outside follows the step's operations: tg.grad, or another jit."""
     if INTERCEPTOR.get() is not None or OBSERVER.get() is not None:
@@ -177,62 +174,6 @@ def _needs_graph(given: list[Any]) -> bool:
     return RECORDING.get() and any(
         isinstance(leaf, Tensor) and leaf.requires_grad and nested.is_input(leaf) for leaf in given
     )
-
-
-class _Numbers(np.ndarray[Any, Any]):
-    """A list of Python numbers. Each row is one again, so that it cannot widen a float32."""
-
-
-def _as_rows(argument: Any) -> Any:
-    if not isinstance(argument, (list, range)):
-        return nested.mapped(_checked, argument)
-    rows = as_operand(argument)
-    return rows.view(_Numbers) if len(argument) and type(argument[0]) in NUMBERS else rows
-
-
-def _has_rows(leaf: Any) -> bool:
-    return nested.is_array(leaf) and leaf.ndim > 0
-
-
-def _count_rows(given: list[Any]) -> int:
-    lengths = [len(leaf) for leaf in given if _has_rows(leaf)]
-    if len(set(lengths)) != 1:
-        raise ShapeError(
-            "scan needs arrays with one row for each call, so with the same length, and got "
-            + (f"lengths {lengths}." if lengths else "no array. To repeat a step, pass range(n).")
-        )
-    return lengths[0]
-
-
-def _row(call: Call, row: int) -> Call:
-    """Return the arguments of one call. With no rows, zeros show what shape the results have."""
-
-    def pick(leaf: Any) -> Any:
-        if not _has_rows(leaf):
-            return leaf
-        value = leaf[row] if len(leaf) else np.zeros(leaf.shape[1:], leaf.dtype)[()]
-        if isinstance(leaf, _Numbers):
-            return value.item()
-        return as_tensor(value) if isinstance(leaf, Tensor) else value
-
-    return nested.mapped(pick, call)  # type: ignore[no-any-return]
-
-
-def _every_row(leaf: Any, count: int) -> Any:
-    array = np.asarray(leaf._data if isinstance(leaf, Tensor) else leaf)
-    return array if array.ndim else np.broadcast_to(array, (count,))
-
-
-def _stacked(results: list[Any]) -> Any:
-    if not results:
-        return None
-    columns = zip(*map(nested.leaves, results), strict=True)
-
-    def stack(leaf: Any) -> Any:
-        column = next(columns)
-        return np.stack(column) if nested.is_array(leaf) or nested.is_input(leaf) else leaf
-
-    return nested.mapped(stack, results[0])
 
 
 def jit(function: Callable[..., Any]) -> Step:

@@ -49,6 +49,17 @@ def _python_operator(name: str, function: Callable[..., Any] | None = None) -> C
     return method
 
 
+def _shifts(name: str, ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return the methods behind ``x << n`` and ``n << x``, which Tensors do not have."""
+
+    def shift(a: Any, b: Any) -> Any:
+        return (
+            record(getattr(operator, name), (a, b)) if _is_weak(a) and _is_weak(b) else ufunc(a, b)
+        )
+
+    return shift, lambda b, a: shift(a, b)
+
+
 def _in_place(name: str) -> Callable[..., Any]:
     def method(self: Traced, other: Any) -> Any:
         result = getattr(self, f"__{name}__")(other)
@@ -175,6 +186,8 @@ class Traced(ArrayInterface):
     __rfloordiv__, __rmod__, __rand__, __ror__, __rxor__ = map(
         _python_operator, ("rfloordiv", "rmod", "rand", "ror", "rxor")
     )
+    __lshift__, __rlshift__ = _shifts("lshift", np.left_shift)
+    __rshift__, __rrshift__ = _shifts("rshift", np.right_shift)
     __abs__, __round__ = _python_operator("abs", abs), _python_operator("round", round)
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__, __ifloordiv__, __imod__ = map(
         _in_place, ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod")

@@ -7,27 +7,29 @@ that can be reached from the step become guards, and one that the step itself ch
 
 from __future__ import annotations
 
+import array
 import collections
 import functools
 import gc
+import importlib.util
 import operator
 import random
 import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, MappingView
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from tinygrad_rl.compiler.chains import MISSING, Link, attributes_of, chains_of
-from tinygrad_rl.compiler.refusals import LIBRARIES, PACKAGE
+from tinygrad_rl.compiler.refusals import PACKAGE, is_standard, is_users
 from tinygrad_rl.core import Parameter, Setting
 from tinygrad_rl.operation import Operand, Primitive
 
 MAPPINGS = (dict, types.MappingProxyType)
-SEQUENCES = (list, collections.deque, set)
+SEQUENCES = (list, collections.deque, set, bytearray, array.array)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 ATOMS = (float, int, str, bytes, complex, type(None), np.generic, np.dtype, np.ufunc)
 _ENGINE = ("numpy.", *[f"tinygrad_rl.{part}." for part in ("core", "ops", "compiler", "operation")])
@@ -35,6 +37,8 @@ _ENGINE = ("numpy.", *[f"tinygrad_rl.{part}." for part in ("core", "ops", "compi
 LAYOUT = ("shape", "dtype", "ndim", "size")
 #: Code that uses one of these can read any attribute.
 _REFLECTION = {"getattr", "hasattr", "setattr", "vars", "__dict__", "attrgetter", "asdict"}
+#: IPython's autoreload replaces these inside a function that stays the same object.
+_FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 
 
 def contents_of(value: Any) -> Any:
@@ -58,6 +62,10 @@ def items_of(value: Any, contents: Any) -> Iterable[Any]:
         return list(contents.values())
     if isinstance(value, (tuple, *SEQUENCES)):
         return value if contents is None else contents
+    if isinstance(value, np.ndarray):
+        return contents.flat if value.dtype == object else ()
+    if isinstance(value, MappingView):
+        return gc.get_referents(value)  # the only way from d.values() to d
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, types.MethodType):
@@ -73,11 +81,8 @@ def items_of(value: Any, contents: Any) -> Iterable[Any]:
     if isinstance(value, Primitive):
         return value.forward, value.vjp
     if isinstance(value, types.FunctionType):
-        return (
-            *(value.__closure__ or ()),
-            value.__defaults__,
-            *(value.__kwdefaults__ or {}).values(),
-        )
+        keyword_defaults = (value.__kwdefaults__ or {}).values()
+        return *(value.__closure__ or ()), value.__defaults__, *keyword_defaults
     return (attributes_of(value).get("__wrapped__"),)  # as in another compiled step
 
 
@@ -87,7 +92,7 @@ def is_fixed(value: Any) -> bool:
         module = sys.modules.get(value.__module__) if isinstance(value, type) else value
         name = getattr(module, "__name__", "").partition(".")[0]
         return name in ("numpy", "tinygrad_rl") or name in sys.stdlib_module_names
-    return isinstance(value, ATOMS) or value is MISSING
+    return isinstance(value, (*ATOMS, types.CodeType)) or value is MISSING
 
 
 @dataclass
@@ -130,13 +135,25 @@ class Watcher:
             gc.enable()
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
-        module = str(frame.f_globals.get("__name__"))
-        file = frame.f_code.co_filename
-        standard = module.partition(".")[0] in sys.stdlib_module_names and file.startswith(
-            LIBRARIES
-        )
-        unwatched = standard or f"{module}.".startswith(_ENGINE) or file.startswith("<jit")
-        return None if unwatched and module != "collections" else self._on_line
+        module, code = str(frame.f_globals.get("__name__")), frame.f_code
+        is_engine = f"{module}.".startswith(_ENGINE) or code.co_filename.startswith("<jit")
+        if (
+            is_engine
+            or module.startswith("namedtuple_")
+            or (is_standard(frame) and module != "collections")
+        ):
+            return None
+        if code.co_argcount and is_users(code):
+            self._read_special_method(type(frame.f_locals.get(code.co_varnames[0])), code)
+        return self._on_line
+
+    def _read_special_method(self, cls: type, code: types.CodeType) -> None:
+        """No chain names the method behind ``net(x)`` or ``a * b``. Find it by its code."""
+        for base in () if is_fixed(cls) else cls.__mro__:
+            for name, member in list(vars(base).items()):
+                is_running = isinstance(member, types.FunctionType) and member.__code__ is code
+                if is_running and name.startswith("__"):
+                    self._use(self._read_root(cls, Link("attribute", name)))
 
     def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         chains = chains_of(frame.f_code).get(frame.f_lineno) if event == "line" else None
@@ -147,6 +164,10 @@ class Watcher:
             chain.root in _REFLECTION or any(link.key in _REFLECTION for link in chain.links)
             for chain in chains
         )
+        texts = frame.f_code.co_consts if reflects else ()
+        named = [Link("attribute", x) for x in texts if type(x) is str and x.isidentifier()]
+        if named and is_users(frame.f_code):  # as in map(attrgetter("gamma"), agents)
+            self._read_anywhere(named)
         for scope, root, links in chains:
             if scope == "unknown":
                 self._read_anywhere(links)
@@ -155,19 +176,34 @@ class Watcher:
                 value = variables.get(root, MISSING)
             elif frame.f_code.co_filename.startswith(PACKAGE):
                 continue
+            elif scope == "module":
+                value = self._imported(root, frame.f_globals.get("__package__"))
+            elif root == "globals":
+                value = MISSING
+                for name in list(frame.f_globals):
+                    if not name.startswith("_") or name in frame.f_code.co_consts:
+                        self._use(self._read_root(frame.f_globals, Link("item", name)))
             else:
-                if id(frame.f_globals) not in self.seen:
-                    self.roots.append(frame.f_globals)
-                value = self._read(frame.f_globals, Link("item", root))
+                value = self._read_root(frame.f_globals, Link("item", root))
             value = self._read_chain(value, links)
             if reflects and not is_fixed(value):
                 self._entry(value).listed = bool(attributes_of(value))
                 for name in (*attributes_of(value), *getattr(type(value), "__slots__", ())):
                     self._use(self._read(value, Link("attribute", name)))
-                for name in frame.f_code.co_consts:
-                    if type(name) is str and name.isidentifier():
-                        self._use(self._read(value, Link("attribute", name)))
+                for link in named:
+                    self._use(self._read(value, link))
         return self._on_line
+
+    def _read_root(self, owner: Any, link: Link) -> Any:
+        if link not in self._entry(owner).links:
+            self.roots.append(owner)
+        return self._read(owner, link)
+
+    def _imported(self, name: str, package: str | None) -> Any:
+        if name.startswith(".") and package:
+            name = importlib.util.resolve_name(name, package)
+        self.roots.append(module := sys.modules.get(name, MISSING))
+        return module
 
     def _read_chain(self, value: Any, links: list[Link]) -> Any:
         for position, link in enumerate(links):
@@ -220,8 +256,10 @@ class Watcher:
                     self._read_if_there(seen.value, link)
 
     def _read_if_there(self, owner: Any, link: Link) -> None:
-        if link.follow(owner) is not MISSING:
+        if (found := link.follow(owner)) is not MISSING:
             self._use(self._read(owner, link))
+            for name in found if link.key == "__match_args__" else ():
+                self._read_if_there(owner, Link("attribute", name))
 
     def _use(self, value: Any) -> None:
         """Note that the step may read all that an object holds, but for its attributes."""
@@ -238,11 +276,14 @@ class Watcher:
             self._read_anywhere([Link("attribute", name) for name in names])
         elif isinstance(value, types.CellType):
             held = self._read(value, Link("attribute", "cell_contents"))
-            if not isinstance(
-                held, (dict, np.ndarray)
-            ):  # one item or the shape may be all it needs
+            # Of a dict or an array, one item or the shape may be all that the step needs.
+            if not isinstance(held, (dict, np.ndarray)):
                 self._use(held)
-        elif seen.contents is None and not isinstance(value, (tuple, types.FunctionType)):
+        elif isinstance(value, types.FunctionType):
+            for name in _FUNCTION_PARTS if is_users(value.__code__) else ():
+                if getattr(value, name) is not None:
+                    self._use(self._read(value, Link("attribute", name)))
+        elif seen.contents is None and not isinstance(value, tuple):
             self._used.append(seen)
             for link in list(self.loose):
                 self._read_if_there(value, link)

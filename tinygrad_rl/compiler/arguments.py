@@ -1,0 +1,86 @@
+"""A call's arguments as the program takes them: plain arrays, and for ``scan`` their rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.compiler import nested
+from tinygrad_rl.compiler.graph import NUMBERS
+from tinygrad_rl.compiler.tracing import Call
+from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.errors import DTypeError, ShapeError
+from tinygrad_rl.ops.operands import as_operand, real_array
+
+
+def checked(leaf: Any) -> Any:
+    """Refuse an array that the program could not treat as eager code does."""
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    if type(leaf) not in (np.ndarray, np.memmap):
+        raise DTypeError(
+            f"jit takes plain arrays, and got a {type(leaf).__name__}, whose operations differ. "
+            "Pass np.asarray(x), or x.filled(value) for a masked array."
+        )
+    return real_array(leaf) if leaf.dtype.kind == "c" else np.asarray(leaf)
+
+
+class _Numbers(np.ndarray[Any, Any]):
+    """A list of Python numbers. Each row is one again, so that it cannot widen a float32."""
+
+
+def as_rows(argument: Any) -> Any:
+    """Return an argument of ``scan``, with a list or a range as an array."""
+    if not isinstance(argument, (list, range)):
+        return nested.mapped(checked, argument)
+    rows = as_operand(argument)
+    return rows.view(_Numbers) if len(argument) and type(argument[0]) in NUMBERS else rows
+
+
+def _has_rows(leaf: Any) -> bool:
+    return nested.is_array(leaf) and leaf.ndim > 0
+
+
+def count_rows(given: list[Any]) -> int:
+    """Return the length that all the arrays share."""
+    lengths = [len(leaf) for leaf in given if _has_rows(leaf)]
+    if len(set(lengths)) != 1:
+        raise ShapeError(
+            "scan needs arrays with one row for each call, so with the same length, and got "
+            + (f"lengths {lengths}." if lengths else "no array. To repeat a step, pass range(n).")
+        )
+    return lengths[0]
+
+
+def one_row(call: Call, row: int) -> Call:
+    """Return the arguments of one call. With no rows, zeros show what shape the results have."""
+
+    def pick(leaf: Any) -> Any:
+        if not _has_rows(leaf):
+            return leaf
+        value = leaf[row] if len(leaf) else np.zeros(leaf.shape[1:], leaf.dtype)[()]
+        if isinstance(leaf, _Numbers):
+            return value.item()
+        return as_tensor(value) if isinstance(leaf, Tensor) else value
+
+    return nested.mapped(pick, call)  # type: ignore[no-any-return]
+
+
+def every_row(leaf: Any, count: int) -> Any:
+    """Return an input as an array of rows. A number is repeated."""
+    array = np.asarray(leaf._data if isinstance(leaf, Tensor) else leaf)
+    return array if array.ndim else np.broadcast_to(array, (count,))
+
+
+def stacked(results: list[Any]) -> Any:
+    """Return the results of eager calls as ``scan`` gives them."""
+    if not results:
+        return None
+    columns = zip(*map(nested.leaves, results), strict=True)
+
+    def stack(leaf: Any) -> Any:
+        column = next(columns)
+        return np.stack(column) if nested.is_array(leaf) or nested.is_input(leaf) else leaf
+
+    return nested.mapped(stack, results[0])
