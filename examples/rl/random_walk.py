@@ -6,6 +6,7 @@ Barto, the error is averaged over the first ten episodes. A λ between 0 and 1 d
 Usage: python -m examples.rl.random_walk [PICTURE]
 """
 
+import math
 import sys
 
 import numpy as np
@@ -31,7 +32,7 @@ def walk(learner: rl.TDLearner, rng: np.random.Generator) -> float:
         ended = following in (0, 20)
         learner.update(state, (following - 10) / 10 if ended else 0.0, following, ended)
         state = following
-    return np.sqrt(np.mean((learner.v.table.data[1:20] - TRUE_VALUES) ** 2))
+    return math.dist(learner.v.table.data[1:20], TRUE_VALUES) / math.sqrt(19)
 
 
 def early_error(learner: rl.TDLearner, lr: float, runs: int) -> float:
@@ -41,7 +42,11 @@ def early_error(learner: rl.TDLearner, lr: float, runs: int) -> float:
     for _ in range(runs):
         learner.v.table.assign(np.zeros(21))
         for _ in range(10):
-            errors.append(walk(learner, rng))
+            try:
+                errors.append(walk(learner, rng))
+            except tg.DivergenceError:
+                learner.reset_traces()
+                return np.inf
             if errors[-1] > 100:
                 return np.inf
     return np.mean(errors)

@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import pytest
 
@@ -77,12 +79,12 @@ def test_the_known_optima_of_frozen_lake_and_taxi():
 
 
 def test_the_table_and_the_network_both_learn_the_lake():
-    for (curve,) in table_or_network.main(seeds=1, steps=20_000).values():
-        assert max(curve) > 0.5
+    for (curve,) in table_or_network.main(seeds=1).values():
+        assert max(curve) > 0.7
 
 
 def test_each_network_form_beats_a_random_policy():
-    for (curve,) in network_forms.main(seeds=1, steps=5000).values():
+    for (curve,) in network_forms.main(seeds=1, steps=25_000).values():
         assert max(curve) > 60  # random actions last about 22 steps
 
 
@@ -94,12 +96,21 @@ def test_the_score_table_has_a_row_with_each_seed(capsys):
     ]
 
 
-@pytest.mark.parametrize(
-    ("games", "tests", "share"),
-    [(300, 30, 0.8), pytest.param(1000, 500, 0.95, marks=pytest.mark.exhaustive)],
-)
-def test_td_gammon_beats_a_random_player(games, tests, share):
+@pytest.fixture
+def td_gammon():
     pytest.importorskip("pyspiel")
-    from examples.rl import td_gammon
+    return importlib.import_module("examples.rl.td_gammon")
 
-    assert td_gammon.wins_against_random(td_gammon.train(games), tests) >= share
+
+def test_td_gammon_soon_tells_a_won_position_from_a_lost_one(td_gammon):
+    net, rng, chances = td_gammon.train(150), np.random.default_rng(0), ([], [])
+    for _ in range(100):
+        players = [lambda state: rng.choice(state.legal_actions())] * 2
+        *_, (state, winner) = td_gammon.play(players, rng)
+        chances[winner].append(net(td_gammon.features([state], winner)).item())
+    assert np.mean(chances[0]) > np.mean(chances[1]) + 0.3
+
+
+@pytest.mark.exhaustive
+def test_td_gammon_beats_a_random_player(td_gammon):
+    assert td_gammon.wins_against_random(td_gammon.train(1000)) >= 0.95
