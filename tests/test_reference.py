@@ -33,8 +33,9 @@ RESULTS = [
 
 
 #: Members that only the package itself calls.
-INTERNAL = """forward function param_groups of environment check_fits pack blank features index pack_any
-    from_numbers from_packed fit console_text blocks_after_forward_pass add_skip or_raise"""
+INTERNAL = """forward function param_groups of environment check_fits pack blank features index
+    pack_any from_numbers from_packed fit console_text blocks_after_forward_pass add_skip
+    or_raise"""
 
 
 class Shown(str):
@@ -59,7 +60,8 @@ def call_of(thing):
 
 def row(name, thing):
     if thing in (list, dict) or isinstance(thing, np.ufunc):
-        return f"| `{name}` | Another name for `{'np.' * (thing not in (list, dict))}{thing.__name__}`. |\n"
+        other = f"np.{thing.__name__}" if isinstance(thing, np.ufunc) else thing.__name__
+        return f"| `{name}` | Another name for `{other}`. |\n"
     assert thing.__doc__, f"{name} has no docstring"
     summary = " ".join(inspect.cleandoc(thing.__doc__).split("\n\n")[0].split())
     return (

@@ -258,7 +258,7 @@ def test_a_rule_need_not_hold_where_its_result_is_discarded():
 # Second order
 
 
-@pytest.mark.parametrize("plain", [lambda x: getattr(x, "_data", x), np.asarray])
+@pytest.mark.parametrize("plain", [lambda x: getattr(x, "_array", x), np.asarray])
 @pytest.mark.parametrize("hold", [False, True])
 def test_a_rule_that_leaves_the_graph_fails_only_at_second_order(plain, hold):
     sine = tg.primitive("sine", np.sin, lambda g, out, x: g * np.cos(plain(x)))
@@ -268,7 +268,7 @@ def test_a_rule_that_leaves_the_graph_fails_only_at_second_order(plain, hold):
 
 
 def test_a_rule_that_cuts_g_fails_at_second_order():
-    double = tg.primitive("double", lambda x: 2 * x, lambda g, y, x: 2 * getattr(g, "_data", g))
+    double = tg.primitive("double", lambda x: 2 * x, lambda g, y, x: 2 * getattr(g, "_array", g))
     assert failure(double, [1.0, 2.0], order=2).fault.operation == "double"
 
 

@@ -216,3 +216,8 @@ def test_an_integer_parameter_never_rounds_an_update_away():
     count.requires_grad = True
     with pytest.raises(tg.DTypeError, match="int64"):
         (count * 0.5).backward()
+
+
+def test_a_masked_array_on_the_left_cannot_cut_the_graph():
+    with pytest.raises(tg.UnsupportedError, match="drop the gradient"):
+        np.ma.ones(2) * leaf([1.0, 2.0])

@@ -64,8 +64,8 @@ def _readings(run: Run) -> list[_Reading]:
                 if not has_rule(node, k):
                     found.append(_Reading(node, value, True, k))
             found += [_Reading(node, x, True) for x in _numbers_in(list(node.params.values()))]
-            found.append(_Reading(node, node._data))
-    return found or [_Reading(run.root, run.root._data, not run.root.requires_grad)]
+            found.append(_Reading(node, node._array))
+    return found or [_Reading(run.root, run.root._array, not run.root.requires_grad)]
 
 
 def _outline(readings: list[_Reading]) -> list[Any]:
@@ -124,7 +124,7 @@ def cause_of(comparison: Comparison, mismatch: Mismatch) -> Cause | None:
         return _finite(grads.get(node, 0) * slope) if isinstance(node, Tensor) else 0
 
     paths = [np.sum(np.abs(flow(r.node, slope))) for r, slope in moving if not r.is_constant]
-    recorded = sum(np.sum(flow(root, slope)) for r, slope in moving[-1:] if r.value is root._data)
+    recorded = sum(np.sum(flow(root, slope)) for r, slope in moving[-1:] if r.value is root._array)
     # Large terms cancel in the gradient, or a rule rounds otherwise on Tensors than on arrays.
     if min(gap, abs(recorded - mismatch.actual)) <= comparison.rtol * max(paths, default=0):
         return Cause(None, ILL_CONDITIONED)

@@ -109,7 +109,7 @@ class Comparison:
         """``live`` marks the elements of the result that count."""
         self.subject, self.rng, self.rtol = subject, rng, rtol
         self.base = subject.run(subject.point)
-        self.value = np.asarray(self.base.root._data, np.float64)
+        self.value = np.asarray(self.base.root._array, np.float64)
         self.live = np.asarray(np.isfinite(self.value) & live)
         grads = self._backpropagate(seed := random_weights(rng, self.value.shape) * self.live)
         self.claim = self._claim_from(seed, grads)
@@ -128,7 +128,7 @@ class Comparison:
         for node, grad in grads.items():
             if node.op is not None or node is self.base.root:
                 info = np.finfo(node.dtype if node.dtype.kind == "f" else np.float64)
-                noise += 4 * float(info.eps) * _norm(grad * (abs(node._data * 1.0) + info.tiny))
+                noise += 4 * float(info.eps) * _norm(grad * (abs(node._array * 1.0) + info.tiny))
         return Claim(np.asarray(seed), gradient, noise)
 
     def claim_for(self, seed: Array) -> Claim:
@@ -137,7 +137,7 @@ class Comparison:
 
     def is_repeatable(self) -> bool:
         """Tell whether a second call gives the same result, to rounding."""
-        again = self.subject.run(self.subject.point).root._data
+        again = self.subject.run(self.subject.point).root._array
         if again.shape != self.value.shape:
             return False
         gap = np.where(self.live, again - self.value, 0)
@@ -167,7 +167,7 @@ class Comparison:
         if t in line.changes:
             return line.changes[t]
         run = self.run_at(line, t, quick=True)
-        changes = np.where(self.live, np.nan if run is None else run.root._data - self.value, 0)
+        changes = np.where(self.live, np.nan if run is None else run.root._array - self.value, 0)
         if changes.size <= _MOST_REMEMBERED:
             line.changes[t] = changes
         return changes

@@ -75,7 +75,7 @@ class Subject:
     def run(self, point: Array, *, quick: bool = False, with_lines: bool = False) -> Run:
         """Call the function at a point. Afterwards, every leaf that it read is as it was."""
         before = {
-            x.leaf: (x.leaf._data, x.leaf._grad) for x in self.variables if x.leaf is not None
+            x.leaf: (x.leaf._array, x.leaf._grad) for x in self.variables if x.leaf is not None
         }
         weights = set(before)
         turns = itertools.count()
@@ -87,7 +87,7 @@ class Subject:
                     if x in weights:
                         self.used.add(x)
                     elif x not in before and (x.requires_grad or isinstance(x, Parameter)):
-                        before[x] = (x._data, x._grad)
+                        before[x] = (x._array, x._grad)
             if op.kind == "random" or (op is stop_gradient and params["reason"] == TD_TARGET):
                 return self._hold(next(turns), op, operands, params)
             if op is cast and params["dtype"].kind == "f":
@@ -105,13 +105,13 @@ class Subject:
                 return Run(Tensor(root) if root in weights else root, leaves, lines)
         finally:
             for leaf, (data, grad) in before.items():
-                leaf._data, leaf._grad = data, grad
+                leaf._array, leaf._grad = data, grad
 
     def _leaf(self, k: int, point: Array) -> Tensor:
         variable = self.variables[k]
         value = point[self.starts[k] : self.starts[k + 1]].reshape(variable.value.shape)[()]
         leaf = Tensor(0.0, requires_grad=True) if variable.leaf is None else variable.leaf
-        leaf._data, leaf._grad = value, None
+        leaf._array, leaf._grad = value, None
         return leaf
 
     def _hold(
@@ -182,7 +182,7 @@ def gradient_of(subject: Subject, cotangent: Array, live: NDArray[np.bool_]) -> 
     def gradient(leaves: Sequence[Tensor], differentiable: bool = True) -> Tensor:
         *variables, weights = leaves
         root = subject.function(variables)
-        seed = weights if differentiable else weights._data
+        seed = weights if differentiable else weights._array
         if not live.all():
             root = np.where(live, root, 0)  # type: ignore[assignment]
         within = dependents_of(root, variables)

@@ -69,7 +69,7 @@ def one_row(call: Call, row: int) -> Call:
 
 def every_row(leaf: Any, count: int) -> Any:
     """Return an input as an array of rows. A number is repeated."""
-    array = np.asarray(leaf._data if isinstance(leaf, Tensor) else leaf)
+    array = np.asarray(leaf._array if isinstance(leaf, Tensor) else leaf)
     return array if array.ndim else np.broadcast_to(array, (count,))
 
 

@@ -62,7 +62,7 @@ class Plan:
         targets: dict[Op, Buffer] = {}
         #: For each gradient that is kept as a column and a row, the length of the column.
         self.factored: dict[Hashable, int] = {}
-        updated = {id(slot.owner) for slot, _ in trace.writes if slot.name == "_data"}
+        updated = {id(slot.owner) for slot, _ in trace.writes if slot.name == "_array"}
         for slot, node in trace.writes:
             if isinstance(node, Node) and views[node] != whole(given.get(slot.key, _NOTHING)):
                 view = views[node]

@@ -34,7 +34,7 @@ class _Tracked(Tensor):
         return float(self.item())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self._data, False, self.name)
+        return Tensor, (self._array, False, self.name)
 
 
 _Tracked.__name__ = "Tensor"
@@ -43,7 +43,7 @@ _Tracked.__name__ = "Tensor"
 def result_tensor(data: Value, tracked: bool, name: str | None) -> Tensor:
     """Return a Tensor that holds an array which nothing else does."""
     tensor = _new(_Tracked if tracked else Tensor)
-    tensor._data = data
+    tensor._array = data
     tensor.name = name
     tensor.order = _next_order()
     tensor.requires_grad = tracked

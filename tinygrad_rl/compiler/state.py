@@ -20,9 +20,9 @@ from tinygrad_rl.compiler.graph import Type
 from tinygrad_rl.core import Parameter, Setting, Tensor
 from tinygrad_rl.operation import Value
 
-_RAW = {name: vars(Tensor)[name] for name in ("_data", "_grad", "requires_grad")}
+_RAW = {name: vars(Tensor)[name] for name in ("_array", "_grad", "requires_grad")}
 _RAW["value"] = vars(Setting)["value"]
-_NAMES = {Parameter: ("_data", "_grad", "requires_grad"), Setting: ("value",)}
+_NAMES = {Parameter: ("_array", "_grad", "requires_grad"), Setting: ("value",)}
 
 #: The words of a cell's header. READY: the cell is not behind Python. TAG: see ``tag_of``.
 #: AHEAD: compiled code has written to the cell since Python last looked.
@@ -61,7 +61,7 @@ class Slot(NamedTuple):
         """Return a cell that holds values of a type, and count the caller among its ``users``."""
         cell = _cells_of(self.owner).get(self.name)
         if cell is None and like is None and self.name == "_grad":
-            like = Type.of(_get(self.owner, "_data"))  # for the gradient that comes later
+            like = Type.of(_get(self.owner, "_array"))  # for the gradient that comes later
         if cell is None or (like is not None and not cell.holds(like)):
             self.get()
             if cell is not None:

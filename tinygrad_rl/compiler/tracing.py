@@ -144,8 +144,8 @@ class _Tracer:
         result = apply(op if is_basic or op in _AS_IS else _dispatching(op), operands, params)
         if result.op is not None and result.op is not op:
             result.op = op if op.kind == "move" else _with_fallback(op)
-        if isinstance(result._data, Traced):
-            result._data.editable = False
+        if isinstance(result._array, Traced):
+            result._array.editable = False
         return result
 
 
@@ -163,7 +163,7 @@ def _dispatching(op: Primitive) -> Primitive:
 def _holding(value: Traced) -> Tensor:
     """Return a Tensor operand under which a Python number stays weak."""
     tensor = Tensor(0.0)
-    tensor._data = Traced(node_of(value), value.sample)
+    tensor._array = Traced(node_of(value), value.sample)
     return tensor
 
 
@@ -233,7 +233,7 @@ def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
         if not nested.is_input(value):
             return value
         is_tensor = isinstance(value, Tensor)
-        traced = new_input(value._data if is_tensor else value, name)
+        traced = new_input(value._array if is_tensor else value, name)
         result.arguments.append(traced.node)
         return Tensor(traced) if is_tensor else traced
 
@@ -276,7 +276,7 @@ def _collect_results(trace: Trace, tracer: _Tracer) -> None:
                 )
             return leaf
         if isinstance(leaf, Tensor):
-            result = Result(node_of(lifted(leaf._data)), True, leaf.requires_grad, leaf.name)
+            result = Result(node_of(lifted(leaf._array)), True, leaf.requires_grad, leaf.name)
         else:
             result = Result(node_of(lifted(leaf)), False)
         trace.results.append(result)

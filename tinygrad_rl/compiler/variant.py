@@ -156,8 +156,8 @@ def _check_argument(
     if isinstance(value, Tensor):
         tracked = f" and not {name}.requires_grad" if RECORDING.get() else ""
         script.require(f"isinstance({name}, {script.name(Tensor)}){tracked}")
-        script.add(f"{name} = {name}._data")
-        value = value._data
+        script.add(f"{name} = {name}._array")
+        value = value._array
     if not known:
         script.require(f"type({name}) is {script.name(type(value))}")
     if members is None:

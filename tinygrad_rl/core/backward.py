@@ -44,7 +44,7 @@ def backpropagate(
         if differentiable:
             args = (grads[node], node, *map(_as_it_was, node.inputs, saved))
         else:
-            args = (grads[node], node._data, *saved)
+            args = (grads[node], node._array, *saved)
         masked = masked or op.chosen is not None
         rules = op.vjp
         joint = None if type(rules) is tuple else rules(*args, **params)  # type: ignore[operator]
@@ -106,10 +106,10 @@ def _add_reads(grads: dict[Tensor, Value], source: Tensor, readers: list[Tensor]
 
 def _as_it_was(source: Value, value: Value) -> Value:
     """Return an input as the forward pass saw it, even if it is a Parameter that has changed."""
-    if not isinstance(source, Tensor) or source._data is value:
+    if not isinstance(source, Tensor) or source._array is value:
         return source
     earlier = identity(source)
-    earlier._data = value
+    earlier._array = value
     earlier._saved = (value,)
     return earlier
 
@@ -118,7 +118,7 @@ def seed_for(root: Tensor, cotangent: Any = None) -> Value:
     """Return the gradient that a walk starts from: the cotangent, or 1 for a single number."""
     if cotangent is not None:
         return root._like_me(cotangent, "The cotangent")
-    value = root._data
+    value = root._array
     if value.size != 1:
         first = ", ".join("0" * value.ndim)
         raise ShapeError(

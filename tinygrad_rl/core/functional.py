@@ -31,7 +31,7 @@ def _result(value: Value) -> Value:
     """Return a Tensor if something outside can differentiate it, or else the user's own array."""
     if _is_tracked(value):
         return value
-    value = value._data if isinstance(value, Tensor) else value
+    value = value._array if isinstance(value, Tensor) else value
     if isinstance(value, np.ndarray):
         return value.copy() if value.ndim else value[()]
     return value

@@ -63,7 +63,7 @@ def pull_back(node: Tensor, g: Value, position: int) -> Value:
     The result still has the shape that broadcasting gave it.
     """
     assert node.op is not None
-    rules, args = node.op.vjp, (g, node._data, *node._saved)
+    rules, args = node.op.vjp, (g, node._array, *node._saved)
     if callable(rules):
         return rules(*args, **node.params)[position]
     rule = rules[position]

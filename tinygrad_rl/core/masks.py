@@ -64,7 +64,7 @@ class Masks(dict[Tensor, Value]):
         rules = node.op.vjp
         if self._last_joint is not None and self._last_joint[0] is node:
             return self._last_joint[1][position] != 0
-        args = (self[node].astype(np.float32), node._data, *node._saved)
+        args = (self[node].astype(np.float32), node._array, *node._saved)
         if isinstance(rules, tuple):
             return rules[position](*args, **node.params) != 0  # type: ignore[misc]
         self._last_joint = (node, rules(*args, **node.params))  # once for all inputs

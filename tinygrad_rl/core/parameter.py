@@ -37,7 +37,7 @@ class Parameter(Tensor):
 
     def assign(self, value: Any) -> None:
         """Replace the value by one of the same shape. The dtype stays."""
-        self._data = self._like_me(value, "assign")
+        self._array = self._like_me(value, "assign")
 
     def _update(self, symbol: str, value: Tensor) -> Self:
         if RECORDING.get():

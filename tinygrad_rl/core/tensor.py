@@ -34,7 +34,7 @@ def apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS
     tracked = False
     for operand in operands:
         if isinstance(operand, Tensor):
-            values.append(operand._data)
+            values.append(operand._array)
             if operand.requires_grad:
                 tracked = True
         elif type(operand) is float or type(operand) is int or type(operand) is bool:
@@ -45,7 +45,7 @@ def apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS
     node = _new(Tensor)
     saved = tuple(values)  # unlike a list, a tuple of arrays costs the cycle collector nothing
     try:
-        node._data = op.forward(*saved, **params) if params else op.forward(*saved)
+        node._array = op.forward(*saved, **params) if params else op.forward(*saved)
     except ValueError as error:
         raise shape_error(op, saved, params, error) from None
     node.order = _next_order()
@@ -99,7 +99,8 @@ class Tensor(ArrayInterface):
 
     __slots__ = {
         "__weakref__": None,
-        "_data": "The value: an array that nothing writes to, a NumPy scalar or a traced value.",
+        # Not _data: np.ma takes any attribute of that name for the value, and would cut the graph.
+        "_array": "The value: an array that nothing writes to, a NumPy scalar or a traced value.",
         "_grad": "The gradient, which may share memory with other gradients.",
         "_known_leaf": "If set, a leaf that a backward pass from here was found to reach.",
         "_lent_grad": "The private copy of the gradient that the user was last given.",
@@ -116,7 +117,7 @@ class Tensor(ArrayInterface):
     _rank = 1
     _apply = staticmethod(apply)
 
-    _data: Value
+    _array: Value
     _grad: Value
     _known_leaf: Tensor
     _lent_grad: Value
@@ -150,11 +151,11 @@ class Tensor(ArrayInterface):
         self.name, self._grad, self.order = name, None, _next_order()
         self.requires_grad, self.params = requires_grad, NO_PARAMS
         if not isinstance(data, Tensor):
-            self._data, self.op, self.stopped = data, None, None
+            self._array, self.op, self.stopped = data, None, None
             self.inputs = self._saved = ()
             return
         copy = identity(data)  # made from Tensors, this one stays on their graph
-        self._data, self.op, self.order = copy._data, copy.op, copy.order
+        self._array, self.op, self.order = copy._array, copy.op, copy.order
         self.inputs, self._saved = copy.inputs, copy._saved
         self.requires_grad = requires_grad or copy.requires_grad
         self.stopped = None if self.requires_grad else copy.stopped
@@ -162,7 +163,7 @@ class Tensor(ArrayInterface):
     @property
     def data(self) -> Any:
         """The value, as a read-only array or a NumPy scalar. It never changes later."""
-        data = self._data
+        data = self._array
         if type(data) is not np.ndarray:
             return data
         data.setflags(write=False)
@@ -189,7 +190,7 @@ class Tensor(ArrayInterface):
 
     def _like_me(self, value: Any, purpose: str) -> Value:
         """Return a private copy of a value in this tensor's dtype. Refuse another shape."""
-        result = Tensor(value, dtype=self.dtype)._data
+        result = Tensor(value, dtype=self.dtype)._array
         if self.dtype.kind != "f" and Tensor(value).dtype.kind == "f":
             raise DTypeError(f"{purpose} would cut floats to {self.dtype}. Start from floats.")
         if result.shape != self.shape:
@@ -199,10 +200,10 @@ class Tensor(ArrayInterface):
             )
         return result
 
-    shape = property(operator.attrgetter("_data.shape"), doc="The length of each axis.")
-    dtype = property(operator.attrgetter("_data.dtype"), doc="The NumPy type of the elements.")
-    ndim = property(operator.attrgetter("_data.ndim"), doc="The number of axes.")
-    size = property(operator.attrgetter("_data.size"), doc="The number of elements.")
+    shape = property(operator.attrgetter("_array.shape"), doc="The length of each axis.")
+    dtype = property(operator.attrgetter("_array.dtype"), doc="The NumPy type of the elements.")
+    ndim = property(operator.attrgetter("_array.ndim"), doc="The number of axes.")
+    size = property(operator.attrgetter("_array.size"), doc="The number of elements.")
 
     def backward(self, cotangent: Any = None) -> None:
         """Add the gradient of this tensor to ``.grad`` of every leaf that it depends on.
@@ -225,16 +226,16 @@ class Tensor(ArrayInterface):
 
     def item(self) -> Any:
         """Return the only element as a Python number."""
-        if self._data.size != 1:
+        if self._array.size != 1:
             raise ShapeError(
                 f"item() needs one element, and got shape {self.shape}. Pick one, as in t[0], "
                 "or use t.data for all."
             )
-        return self._data.item()
+        return self._array.item()
 
     def tolist(self) -> Any:
         """Return the value as nested Python lists."""
-        return self._data.tolist()
+        return self._array.tolist()
 
     # The ways out of the graph. Those that a user may take by accident refuse to drop a gradient.
 
@@ -276,17 +277,17 @@ class Tensor(ArrayInterface):
         return int(self.item())
 
     def __index__(self) -> int:
-        return operator.index(self._data)
+        return operator.index(self._array)
 
     def __bool__(self) -> bool:
-        return bool(self._data)
+        return bool(self._array)
 
     def __format__(self, spec: str) -> str:
         if not spec:
             return str(self)
         if self.size == 1:
             return format(self.item(), spec)
-        return np.array2string(self._data, formatter={"all": lambda x: format(x, spec)})
+        return np.array2string(self._array, formatter={"all": lambda x: format(x, spec)})
 
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
@@ -295,7 +296,7 @@ class Tensor(ArrayInterface):
             f", name={self.name!r}": self.name is not None,
             f", op={self.op.name}" if self.op else ", requires_grad=True": self.requires_grad,
         }
-        shown = self._data
+        shown = self._array
         if not isinstance(shown, Operand):
             shown = np.array2string(np.asarray(shown), separator=", ", prefix=prefix)
         return f"{prefix}{shown}{''.join(text for text, holds in details.items() if holds)})"
@@ -307,7 +308,7 @@ class Tensor(ArrayInterface):
                 "would pass no gradient to the original's leaves. Use t.detach() for the value."
             )
         state = {"requires_grad": self.requires_grad, "name": self.name, "grad": self._grad}
-        return type(self), (self._data,), (getattr(self, "__dict__", None), state)
+        return type(self), (self._array,), (getattr(self, "__dict__", None), state)
 
 
 # The walk needs the class above, and Tensor.backward needs the walk.

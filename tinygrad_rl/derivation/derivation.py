@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor, as_tensor, seed_for
 from tinygrad_rl.derivation.breaking import Phrase
 from tinygrad_rl.derivation.differences import Check, agree, finite_differences
@@ -38,7 +39,7 @@ from tinygrad_rl.derivation.recursion import PICKED, Deltas, Expression, Recursi
 from tinygrad_rl.derivation.stops import Stop
 from tinygrad_rl.derivation.typeset import TEXT
 from tinygrad_rl.derivation.zeros import why_zero
-from tinygrad_rl.errors import ArgumentError, LimitError, NoGraphError
+from tinygrad_rl.errors import LimitError, NoGraphError
 
 MOST_PATHS = 10_000
 _MOST_LINES, _MOST_FACTORS, _USUAL_PATHS = 25, 9, 5
@@ -99,9 +100,7 @@ class Derivation(Worked):
         check: bool = True,
         budget: int = MOST_SLOPES,
     ) -> None:
-        if not isinstance(paths, (int, np.integer)) or paths < 1:
-            raise ArgumentError(f"paths must be a whole number from 1 up, and got {paths!r}.")
-        self.graph = graph
+        self.graph, paths = graph, whole("paths", paths)
         require_graph(graph.root)
         self.variable = graph.find(variable)
         node = self.variable.stop.node

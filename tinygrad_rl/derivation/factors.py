@@ -136,17 +136,17 @@ class Writer:
             except _NoFormulaError:
                 self._steps = steps + 1
             self.particular = True
-        elif self.constants is not None and node.size > 1 and np.ptp(node._data * 1.0) > 0:
+        elif self.constants is not None and node.size > 1 and np.ptp(node._array * 1.0) > 0:
             letter = self.constants.setdefault(node, "c" + "′" * len(self.constants))
             index = zip(np.unravel_index(flat, node.shape), node.shape, strict=True)
             return Symbol(letter, tuple(int(k) + 1 for k, length in index if length > 1))
-        return self._number(node._data, flat)
+        return self._number(node._array, flat)
 
     def _input(self, node: Tensor, position: int, flat: int) -> Formula:
         source, saved = node.inputs[position], node._saved[position]
         stop = self.graph.stops.get(source) if isinstance(source, Tensor) else None
         changed = (
-            isinstance(source, Parameter) and (stop.value if stop else source._data) is not saved
+            isinstance(source, Parameter) and (stop.value if stop else source._array) is not saved
         )
         if changed or not isinstance(source, Tensor):
             return self._number(saved, flat)
@@ -169,7 +169,7 @@ class Writer:
                 self.particular = True
                 for k in positions:  # write the input that was taken
                     column = jacobian.columns(k, flat)
-                    if np.ravel(node._saved[k])[column] == np.ravel(node._data)[flat]:
+                    if np.ravel(node._saved[k])[column] == np.ravel(node._array)[flat]:
                         return self._input(node, k, column)
             inputs = [self._input(node, k, jacobian.columns(k, flat)) for k in positions]
             if name in _ARITHMETIC:

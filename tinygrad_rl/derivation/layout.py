@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.derivation.breaking import (
     NOTE_GAP,
     Phrase,
@@ -221,7 +222,8 @@ class Worked:
 
     def text(self, *, ascii: bool = False, digits: int = 4, width: int = WIDTH) -> str:
         """Return plain text, with so many significant digits and characters a line."""
-        style, width = (Ascii if ascii else Style)(_checked(digits), breaks=True), _wide(width)
+        style = (Ascii if ascii else Style)(_checked(digits), breaks=True)
+        width = whole("width", width, _LEAST_WIDTH)
         lines = (line for block in self.blocks() for line in _text_lines(block, style, width))
         return "\n".join(lines).lstrip("\n")
 
@@ -231,7 +233,8 @@ class Worked:
         ``width`` is how many digits fit on a line: by default, those of the page.
         """
         style = Latex(_checked(digits), breaks=True)
-        width = _wide((_PAGE if document else _ARTICLE) if width is None else width)
+        usual = _PAGE if document else _ARTICLE
+        width = whole("width", usual if width is None else width, _LEAST_WIDTH)
         body = "\n".join(_latex_block(block, style, width) for block in self.blocks())
         return _DOCUMENT % body if document else body
 
@@ -258,14 +261,6 @@ class Worked:
 
     def _repr_latex_(self) -> str:
         return self.latex()
-
-
-def _wide(width: int) -> int:
-    if not isinstance(width, int) or width < _LEAST_WIDTH:
-        raise ArgumentError(
-            f"width must be a whole number from {_LEAST_WIDTH} up, and got {width!r}."
-        )
-    return width
 
 
 def _checked(digits: int) -> int:

@@ -99,7 +99,7 @@ class Sheet(Worked):
         self.graph, self._output = graph, graph.output
         require_graph(graph.root)
         # The optimizer may step before the sheet is read, so take all that is needed now.
-        self._old = {p: p._data for p in optimizer.params}
+        self._old = {p: p._array for p in optimizer.params}
         moved = [p for p in optimizer.params if p.requires_grad and p in graph.gradients]
         self._after = {p: optimizer.preview(p, graph.gradients[p]) for p in moved}
         #: The value of each of the optimizer's Parameters after the step.
@@ -111,7 +111,7 @@ class Sheet(Worked):
         self._carried = {}
         if "velocity" in optimizer.memory:
             slot, share = optimizer.memory.index("velocity"), getattr(optimizer, "momentum", 1.0)
-            self._carried = {p: share * optimizer.state[p][slot]._data for p in moved}
+            self._carried = {p: share * optimizer.state[p][slot]._array for p in moved}
         plain = type(optimizer) is SGD and not optimizer.weight_decay and not optimizer.nesterov
         self._lr = optimizer.lr if plain else None
         self._rule = self._sgd_rule(optimizer) if plain else _described(optimizer)
@@ -165,7 +165,7 @@ class Sheet(Worked):
     @property
     def new_loss(self) -> float:
         """The loss with the new weights, on the same data and with the same targets."""
-        value: Any = self._rerun.get(self.graph.root, self.graph.root._data)
+        value: Any = self._rerun.get(self.graph.root, self.graph.root._array)
         return float(value.item())
 
     @property

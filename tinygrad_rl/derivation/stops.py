@@ -132,7 +132,7 @@ def stops_of(
                 symbol = Symbol(_free("wθ" if isinstance(node, Parameter) else "xθ", taken))
         else:
             continue
-        stops[node] = _stop(node, seen.get(node, node._data), symbol)
+        stops[node] = _stop(node, seen.get(node, node._array), symbol)
     if notation == "wiering":
         _rename_after_wiering(list(stops.values()))
     _qualify([stop for stop in stops.values() if not (stop.invented and stop.symbol.subscript)])

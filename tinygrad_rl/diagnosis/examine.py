@@ -48,12 +48,12 @@ class _Recorder:
         result = apply(op, operands, params)
         self.places[result] = _users_line()
         if result.op is None and op.kind != "random":
-            history = self.histories[result] = Tensor(result._data, name=result.name)
+            history = self.histories[result] = Tensor(result._array, name=result.name)
             history.op, history.params, history.order = op, params, result.order
             history.inputs = tuple(
                 x if isinstance(x, (int, float)) else as_tensor(x) for x in operands
             )
-            history._saved = [x._data if isinstance(x, Tensor) else x for x in history.inputs]
+            history._saved = [x._array if isinstance(x, Tensor) else x for x in history.inputs]
         return result
 
 

@@ -51,7 +51,7 @@ def _culprits(node: Tensor, spoiled: Value, position: int) -> Value:
     op, value = node.op, node._saved[position]
     assert op is not None
     bad = _bad(value)
-    if op.name in _MASKING or (op.name == "log_softmax" and np.isnan(node._data).any()):
+    if op.name in _MASKING or (op.name == "log_softmax" and np.isnan(node._array).any()):
         bad = bad & ((value != -np.inf) | np.all(value == -np.inf))
     if not bad.any():
         return bad
@@ -66,7 +66,7 @@ def _culprits(node: Tensor, spoiled: Value, position: int) -> Value:
 
 def _origins(root: Tensor, histories: Mapping[Tensor, Tensor]) -> list[_Origin]:
     """Follow the root's non-finite elements back to where they began. The oldest comes first."""
-    values, spoiled, queue = {root: root._data}, {root: _bad(root._data)}, [(-root.order, root)]
+    values, spoiled, queue = {root: root._array}, {root: _bad(root._array)}, [(-root.order, root)]
     origins = []
     while queue:
         node = heapq.heappop(queue)[1]
@@ -143,7 +143,7 @@ def first_non_finite(
     histories: Mapping[Tensor, Tensor],
 ) -> Iterator[Finding]:
     """Report the cause of a loss that is not finite, or else of a gradient that is not."""
-    if _bad(root._data).any():
+    if _bad(root._array).any():
         first, *later = _origins(root, histories)
         if first.node.op is None and first.node.requires_grad:  # bad data may have spoiled it
             data = (x for x in later if x.step.op is None and not x.node.requires_grad)

@@ -114,7 +114,7 @@ class _Networks:
         if a.node is b.node:
             return _are_two_states(a, b)
         x, y = self.first_input[a.node], self.first_input[b.node]
-        if x is not None and y is not None and np.array_equal(x._data, y._data):
+        if x is not None and y is not None and np.array_equal(x._array, y._array):
             return False
         if self.newest_weight[a.node] == self.newest_weight[b.node]:
             return _name(a.node) == _name(b.node)

@@ -85,7 +85,7 @@ def idle_units(nodes: Sequence[Tensor], grads: Mapping[Tensor, Value]) -> Iterat
         if (source := weighted_sum_behind(node)) is None:
             continue
         axis = _unit_axis(source)
-        z = _by_unit(source._data, axis)
+        z = _by_unit(source._array, axis)
         if node.op.name in _FLAT_FROM:
             flat = abs(z) > _FLAT_FROM[node.op.name]
             if node not in hidden:  # an output that is flat because it is right has done its job

@@ -1,13 +1,13 @@
 """Checks on what layers and losses are given."""
 
-import math
 from collections.abc import Callable, Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, DTypeError
 from tinygrad_rl.operation import Operand, Value
@@ -16,13 +16,6 @@ from tinygrad_rl.operation import Operand, Value
 Rng: TypeAlias = np.random.Generator | int | None
 #: One length for both the height and the width, or one for each.
 Pair: TypeAlias = int | tuple[int, int]
-
-
-def whole(name: str, value: Any, least: int = 1) -> int:
-    """Return a size or a count as an int."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ArgumentError(f"{name} must be a whole number, {least} or more, and got {value!r}.")
-    return int(value)
 
 
 def axis(name: str, value: Any) -> int:
@@ -38,35 +31,6 @@ def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
     if len(both) != 2:
         raise ArgumentError(f"{name} must be one number or (height, width), and got {value!r}.")
     return whole(name, both[0], least), whole(name, both[1], least)
-
-
-def finite(name: str, value: Any) -> float:
-    """Return a number as a Python float, which cannot widen a float32."""
-    is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
-    if not (is_number and math.isfinite(value)):
-        raise ArgumentError(f"{name} must be a finite number, and got {value!r}.")
-    return float(value)
-
-
-def positive(name: str, value: Any) -> float:
-    """Return a number above 0."""
-    if finite(name, value) <= 0:
-        raise ArgumentError(f"{name} must be above 0, and got {value!r}.")
-    return float(value)
-
-
-def fraction(name: str, value: Any) -> float:
-    """Return a number from 0 to 1."""
-    if not 0 <= finite(name, value) <= 1:
-        raise ArgumentError(f"{name} must be from 0 to 1, and got {value!r}.")
-    return float(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    """Return True or False, and refuse what only happens to have a truth value."""
-    if not isinstance(value, (bool, np.bool_)):
-        raise ArgumentError(f"{name} must be True or False, and got {value!r}.")
-    return bool(value)
 
 
 def weight_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -92,7 +56,7 @@ def generator(rng: Rng) -> np.random.Generator:
 def floats(x: Any) -> Tensor:
     """Return an input as a Tensor of floats."""
     tensor = as_tensor(x)
-    return tensor if tensor._data.dtype.kind == "f" else tensor.astype(np.float64)
+    return tensor if tensor._array.dtype.kind == "f" else tensor.astype(np.float64)
 
 
 def require(valid: Value, values: Value, rule: str, advice: str = "") -> None:

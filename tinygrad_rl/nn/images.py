@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tinygrad_rl.arguments import flag, whole
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import Pair, Rng, flag, floats, pair, weight_dtype, whole
+from tinygrad_rl.nn.arguments import Pair, Rng, floats, pair, weight_dtype
 from tinygrad_rl.nn.init import Init, initialise
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.module import Module
@@ -79,7 +80,7 @@ class _Sliding(Module):
             )
         window = (self.kernel_size, self.stride, self.dilation, axis)
         taps = math.prod(self.kernel_size) / math.prod(self.stride)
-        if type(x._data) is np.ndarray and x.size * max(taps, 1) <= _LOOKED_UP:
+        if type(x._array) is np.ndarray and x.size * max(taps, 1) <= _LOOKED_UP:
             return gather(x.reshape((x.size,)), index=(_tap_positions(x.shape, *window),))
         return _stacked_taps(x, *window)
 

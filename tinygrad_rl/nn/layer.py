@@ -43,7 +43,7 @@ class Layer(Module):
         """Return the input as a named Tensor. Plain data and integers take ``like.dtype``."""
         if not isinstance(x, Tensor):
             return Tensor(x, False, self._input_name, dtype=like.dtype)
-        tensor = x if x._data.dtype.kind == "f" else Tensor(x, name=x.name, dtype=like.dtype)
+        tensor = x if x._array.dtype.kind == "f" else Tensor(x, name=x.name, dtype=like.dtype)
         if tensor.name is None:
             tensor.name = self._input_name
         return tensor

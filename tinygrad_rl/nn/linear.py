@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tinygrad_rl.arguments import flag, positive, whole
 from tinygrad_rl.core import Parameter, Tensor, apply, no_grad
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.activations import ACTIVATIONS, Activation, activation_for, step
-from tinygrad_rl.nn.arguments import Rng, flag, generator, positive, require, weight_dtype, whole
+from tinygrad_rl.nn.arguments import Rng, generator, require, weight_dtype
 from tinygrad_rl.nn.init import Init, initialise
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.losses import matched
@@ -104,7 +105,7 @@ class Perceptron(Linear):
         with no_grad():
             x = self._input(x, self.weight)
             output, target = matched("Perceptron.learn", self(x), target)
-            require((target == 0) | (target == 1), target._data, "A Perceptron's target is 0 or 1")
+            require((target == 0) | (target == 1), target._array, "A Perceptron's target is 0 or 1")
             error = (target - output).reshape(-1, self.out_features)
             changes = (x.reshape(-1, self.in_features).T @ error, error.sum(0))
             for parameter, change in zip((self.weight, self.bias), changes, strict=True):
@@ -179,12 +180,12 @@ class MLP(Module):
                 or (activation is not None and not op)
             ):
                 return None
-            w = layer.weight._data
+            w = layer.weight._array
             if type(w) is not np.ndarray or x.shape[-1:] != w.shape[:1]:
                 return None
             x = (
                 product(x.astype(w.dtype, copy=False) if layer is first else x, w)
-                + layer.bias._data
+                + layer.bias._array
             )
             if op:
                 x = op.forward(x)

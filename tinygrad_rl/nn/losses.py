@@ -4,9 +4,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from tinygrad_rl.arguments import fraction, positive
 from tinygrad_rl.core import Tensor, apply, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import floats, fraction, positions, positive, require
+from tinygrad_rl.nn.arguments import floats, positions, require
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.activations import log_softmax, softplus
 from tinygrad_rl.ops.choices import clamp
@@ -23,9 +24,9 @@ def matched(loss: str, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
     A plain target takes the prediction's dtype. One number may be the target of one output.
     """
     prediction = floats(prediction)
-    if not isinstance(target, Tensor) or target._data.dtype.kind != "f":
+    if not isinstance(target, Tensor) or target._array.dtype.kind != "f":
         target = Tensor(target, dtype=prediction.dtype)
-    if prediction._data.shape != target._data.shape and (target.ndim or prediction.size != 1):
+    if prediction._array.shape != target._array.shape and (target.ndim or prediction.size != 1):
         raise _mismatch(loss, prediction.shape, target.shape)
     return prediction, target
 
@@ -72,7 +73,7 @@ def squared_error(
 ) -> Tensor:
     """Return scale · (prediction − target)², reduced. Bad shapes are refused in a loss's name."""
     error = apply(subtract, matched(loss, prediction, target))
-    if error._data.shape == (1,) and reduction != "none":  # scalars are quicker, and need no sum
+    if error._array.shape == (1,) and reduction != "none":  # scalars are quicker, and need no sum
         error = reshape(error, ())
     return _reduce(apply(square, (error,)), reduction, scale)
 
@@ -163,8 +164,8 @@ def binary_cross_entropy_with_logits(
     x, t = matched("binary_cross_entropy_with_logits", logits, target)
     if not t.requires_grad:  # finite differences may nudge a learned target past a bound
         require(
-            (t._data >= 0) & (t._data <= 1),
-            t._data,
+            (t._array >= 0) & (t._array <= 1),
+            t._array,
             "binary_cross_entropy_with_logits needs targets from 0 to 1",
             "For labels of ±1, use (target + 1) / 2.",
         )
@@ -256,7 +257,7 @@ def _check_classes(logits: tuple[int, ...], target: tuple[int, ...]) -> None:
 
 def _probabilities(target: Tensor) -> Any:
     if not target.requires_grad:
-        shares, totals = target._data, target._data.sum(-1)
+        shares, totals = target._array, target._array.sum(-1)
         rule = "A target in the shape of cross_entropy's logits holds probabilities, which must"
         advice = (
             "For labels that are independent of each other, use binary_cross_entropy_with_logits."

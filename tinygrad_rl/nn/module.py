@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+from tinygrad_rl.arguments import flag
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.core.names import LayerName, Scope
 from tinygrad_rl.errors import ArgumentError, UnsupportedError
-from tinygrad_rl.nn.arguments import flag
 
 _CONTAINERS: Any = (list, tuple, deque, dict)
 
@@ -271,7 +271,7 @@ class Module(metaclass=_NamesAfterInit):
             if path in state
         }
         for parameter, value in values.items():
-            parameter._data = value
+            parameter._array = value
 
     # Printing
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,6 @@ def number(name: str, value: Any, *, below: float = math.inf, zero: bool = True)
         high = "finite" if below == math.inf else f"below {below:g}"
         raise ArgumentError(f"{name} must be a number that is {low} and {high}, and got {value!r}.")
     return float(value)
-
-
-def count(name: str, value: Any, least: int = 1) -> int:
-    """Return a number of steps as an int."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ArgumentError(f"{name} must be a count of steps, {least} or more, and got {value!r}.")
-    return int(value)
 
 
 def parameter_list(params: Any) -> list[Parameter]:

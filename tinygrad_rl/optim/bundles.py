@@ -32,7 +32,7 @@ def elementwise(rule: Method) -> Method:
 
 def in_dtype(value: Value, parameter: Parameter) -> Value:
     """Return a rule's result in a Parameter's dtype, which no step may change."""
-    dtype = parameter._data.dtype
+    dtype = parameter._array.dtype
     return value if value.dtype == dtype else value.astype(dtype)
 
 
@@ -54,8 +54,8 @@ class Bundle:
     def run(self, rule: Rule, *count: float) -> Changes:
         """Return the new weights and memory. No Parameter changes."""
         joined = self.joined
-        if not (joined and all(map(is_, [slot._data for slot in self.slots], self.views))):
-            joined = [np.concatenate([slot._data for slot in row], None) for row in self.rows]
+        if not (joined and all(map(is_, [slot._array for slot in self.slots], self.views))):
+            joined = [np.concatenate([slot._array for slot in row], None) for row in self.rows]
         gradient = np.concatenate([p._grad for p in self.params], None)
         joined = [
             in_dtype(v, self.params[0]) for v in rule(joined[0], gradient, *joined[1:], *count)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Setting
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Value
-from tinygrad_rl.optim.arguments import check_keys, count, number
+from tinygrad_rl.optim.arguments import check_keys, number
 from tinygrad_rl.optim.optimizer import Optimizer
 
 
@@ -69,7 +70,7 @@ class StepLR(LRScheduler):
     """lr · gamma^⌊t / step_size⌋."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
-        self.step_size, self.gamma = count("step_size", step_size), number("gamma", gamma)
+        self.step_size, self.gamma = whole("step_size", step_size), number("gamma", gamma)
         super().__init__(optimizer)
 
     def at(self, t: Value) -> Value:
@@ -89,7 +90,7 @@ class MultiStepLR(LRScheduler):
     def __init__(self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1) -> None:
         if not isinstance(milestones, Iterable):
             raise ArgumentError(f"milestones must be a list of steps, and got {milestones!r}.")
-        self.milestones = tuple(count("Each milestone", step, 0) for step in milestones)
+        self.milestones = tuple(whole("Each milestone", step, 0) for step in milestones)
         self.gamma = number("gamma", gamma)
         super().__init__(optimizer)
 
@@ -109,7 +110,7 @@ class LinearLR(LRScheduler):
     ) -> None:
         self.start_factor = number("start_factor", start_factor)
         self.end_factor = number("end_factor", end_factor)
-        self.total_iters = count("total_iters", total_iters)
+        self.total_iters = whole("total_iters", total_iters)
         super().__init__(optimizer)
 
     def at(self, t: Value) -> Value:
@@ -126,8 +127,8 @@ class CosineAnnealingLR(LRScheduler):
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, *, warmup: int = 0
     ) -> None:
-        self.warmup, self.eta_min = count("warmup", warmup, 0), number("eta_min", eta_min)
-        self.T_max = count("T_max", T_max, self.warmup + 1)
+        self.warmup, self.eta_min = whole("warmup", warmup, 0), number("eta_min", eta_min)
+        self.T_max = whole("T_max", T_max, self.warmup + 1)
         super().__init__(optimizer)
 
     def at(self, t: Value) -> Value:

@@ -64,7 +64,7 @@ class Optimizer:
     @lr.setter
     def lr(self, value: Value) -> None:
         if isinstance(value, Tensor):
-            value = value._data
+            value = value._array
         if isinstance(value, Operand):
             value = value.item()  # type: ignore[attr-defined]
             refusal = ArgumentError("lr must be a number that is 0 or more and finite.")
@@ -84,7 +84,7 @@ class Optimizer:
 
     def preview(self, parameter: Parameter, gradient: Value) -> tuple[Value, ...]:
         """Return what ``rule`` would make of a Parameter, and change nothing."""
-        return self._guarded_rule(parameter._data, gradient, *self._recall(parameter))
+        return self._guarded_rule(parameter._array, gradient, *self._recall(parameter))
 
     def _guarded_rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         """Apply a rule that may be the user's, so that a slip in it cannot damage the model."""
@@ -106,10 +106,10 @@ class Optimizer:
                 f"{name} must return the new {', '.join(names)}, each an array of shape {w.shape}, "
                 f"and returned {shapes!r:.80}."
             )
-        return tuple(v._data if isinstance(v, Tensor) else v for v in results)
+        return tuple(v._array if isinstance(v, Tensor) else v for v in results)
 
     def _recall(self, parameter: Parameter) -> list[Value]:
-        return [slot._data for slot in self.state[parameter]] + self._next_count(parameter)
+        return [slot._array for slot in self.state[parameter]] + self._next_count(parameter)
 
     def _next_count(self, parameter: Parameter) -> list[Value]:
         return [self._steps[parameter].value + 1] if self.counts_steps else []
@@ -130,15 +130,15 @@ class Optimizer:
             )
         changes: Changes
         if not self.memory and not self.counts_steps and hasattr(self.rule, "elementwise"):
-            changes = [(p, in_dtype(self.rule(p._data, p._grad)[0], p)) for p in learning]
-        elif isinstance(self._lr.value, Operand) or isinstance(self.params[0]._data, Operand):
+            changes = [(p, in_dtype(self.rule(p._array, p._grad)[0], p)) for p in learning]
+        elif isinstance(self._lr.value, Operand) or isinstance(self.params[0]._array, Operand):
             # Under jit the flush is fused into the rule's loop, so every step can afford it.
             changes = self._one_by_one(self._rule_then_flush, learning)
         else:
             changes = self._eager_changes(learning)
 
         for slot, value in changes:
-            slot._data = value
+            slot._array = value
         if self.counts_steps:
             for parameter in learning:
                 self._steps[parameter].value += 1
@@ -146,7 +146,7 @@ class Optimizer:
     def _one_by_one(self, rule: Rule, parameters: list[Parameter]) -> list[tuple[Parameter, Value]]:
         changes: list[tuple[Parameter, Value]] = []
         for p in parameters:
-            values = rule(p._data, p._grad, *self._recall(p))
+            values = rule(p._array, p._grad, *self._recall(p))
             changes += zip((p, *self.state[p]), [in_dtype(v, p) for v in values], strict=True)
         return changes
 
@@ -225,7 +225,7 @@ class Optimizer:
             for name in self.settings:
                 setattr(owner, name, np.asarray(state[name]).tolist())
         for slot, array in arrays.items():
-            slot._data = array
+            slot._array = array
         for setting, value in numbers.items():
             setting.value = value
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.operation import Value
 from tinygrad_rl.rl import checks, spaces
 from tinygrad_rl.rl.encoder import EncodedQ, Encoder

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import ArgumentError, DivergenceError
 from tinygrad_rl.nn import MLP, Module
-from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.rl import spaces
 from tinygrad_rl.rl.agent import Agent
 from tinygrad_rl.rl.encoder import Encoder

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.rl import checks
 from tinygrad_rl.rl.environments import make_env
 

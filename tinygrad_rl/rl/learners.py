@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.arguments import fraction
 from tinygrad_rl.core import Parameter, Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, DivergenceError, ShapeError
 from tinygrad_rl.nn import Module
-from tinygrad_rl.nn.arguments import fraction
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.rl import checks

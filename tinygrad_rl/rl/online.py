@@ -5,8 +5,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.nn.arguments import fraction, whole
 from tinygrad_rl.rl import spaces
 from tinygrad_rl.rl.agent import Agent
 from tinygrad_rl.rl.environments import actions_of, make_env

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Parameter, Tensor, as_tensor, no_grad
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn import MLP, Linear, Module
-from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.operation import Value
 from tinygrad_rl.rl import checks
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import fraction, whole
 from tinygrad_rl.rl import checks
 
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from tinygrad_rl.arguments import flag, fraction, positive, whole
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.nn.arguments import flag, fraction, positive, whole
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET
 from tinygrad_rl.errors import DTypeError, ShapeError
-from tinygrad_rl.nn.arguments import fraction, whole
 from tinygrad_rl.nn.losses import squared_error
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.elementwise import stop_gradient
@@ -207,7 +207,7 @@ def _floats(values: Any, semi_gradient: bool) -> Value:
     if not isinstance(values, Tensor):
         values = as_operand(values)
     if semi_gradient and isinstance(values, Tensor):
-        values = values._data
+        values = values._array
     return values if values.dtype.kind == "f" else _in_dtype(values, np.dtype(float))
 
 

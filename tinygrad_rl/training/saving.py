@@ -131,7 +131,7 @@ def _adopted(state: Any) -> Any:
         if getattr(value, "size", 0) < _LARGE:
             return value
         tensor = Tensor(0.0)
-        tensor._data = value
+        tensor._array = value
         return tensor
 
     return {key: adopt(value) for key, value in state.items()} if isinstance(state, dict) else state

@@ -46,7 +46,7 @@ class TrainingState:
     def snapshot(self) -> Snapshot:
         """Return the present moment."""
         return Snapshot(
-            [p._data for p in self.names],
+            [p._array for p in self.names],
             self._optimizer.state_dict(),
             [generator.state for generator in self._generators],
         )
@@ -55,10 +55,10 @@ class TrainingState:
         """Go back to a moment."""
         self._optimizer.load_state_dict(snapshot.optimizer)
         for parameter, value in zip(self.names, snapshot.values, strict=True):
-            parameter._data = value
+            parameter._array = value
         for generator, state in zip(self._generators, snapshot.random_states, strict=True):
             generator.state = state
 
     def is_finite(self) -> bool:
         """Tell whether no weight has become inf or NaN."""
-        return all(all_finite(p._data) for p in self._watched)
+        return all(all_finite(p._array) for p in self._watched)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import ArgumentError, LimitError
-from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.training.progress import progress_bar
 from tinygrad_rl.training.runs import Run, Runs
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.training.history import History
 from tinygrad_rl.training.plots.canvas import MOST_LEGEND_ENTRIES, axes, legend, numbers
 from tinygrad_rl.training.runs import Runs

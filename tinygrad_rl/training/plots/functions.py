@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor, enable_grad
 from tinygrad_rl.core.functional import grad
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.activations import activation_for
-from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.training.evaluation import evaluating
 from tinygrad_rl.training.plots.canvas import axes, legend, numbers, padded
 

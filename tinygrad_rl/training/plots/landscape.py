@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Parameter, no_grad
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import whole
 from tinygrad_rl.training.plots.canvas import axes, legend, numbers, padded
 
 if TYPE_CHECKING:
