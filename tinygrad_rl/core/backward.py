@@ -16,6 +16,8 @@ from tinygrad_rl.ops.elementwise import identity
 from tinygrad_rl.ops.indexing import gather, scatter
 from tinygrad_rl.ops.shapes import unbroadcast
 
+_SCALAR = np.float64
+
 
 @np.errstate(all="ignore")  # an inf or NaN gradient is a result, and tg.diagnose finds its cause
 def backpropagate(
@@ -70,10 +72,11 @@ def backpropagate(
             if masked:
                 part = masks.carry(node, position, part, known)
             value = saved[position]
-            if part.shape != value.shape:  # done here, so that no rule has to
-                part = unbroadcast(part, value.shape)
-            if part.dtype is not value.dtype:
-                part = _cast_for(source, value, part)
+            if not type(part) is type(value) is _SCALAR:  # fitted here, so that no rule has to
+                if part.shape != value.shape:
+                    part = unbroadcast(part, value.shape)
+                if part.dtype is not value.dtype:
+                    part = _cast_for(source, value, part)
 
             if known:
                 grads[source] = grads[source] + part  # never in place: parts share memory
@@ -125,7 +128,7 @@ def seed_for(root: Tensor, cotangent: Any = None) -> Value:
             f"A gradient needs one number to differentiate, and got shape {value.shape}. Pick one "
             f"element, as in y[{first}], reduce with y.sum(), or give a cotangent of that shape."
         )
-    return np.array(1, value.dtype, ndmin=value.ndim)[()]
+    return np.ones(value.shape, value.dtype) if value.ndim else value.dtype.type(1)
 
 
 def accumulate_gradients(root: Tensor, cotangent: Any) -> None:

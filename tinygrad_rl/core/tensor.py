@@ -81,6 +81,15 @@ def _inherit_stop(operands: Sequence[Value], order: int) -> str | None:
     return stopped
 
 
+def constant(array: Value, name: str | None = None, stopped: str | None = None) -> Tensor:
+    """Return an untracked leaf around an array that nobody else holds, with no check or copy."""
+    node = _new(Tensor)
+    node._array, node.name, node.stopped, node.order = array, name, stopped, _next_order()
+    node.requires_grad, node.op, node.params, node._grad = False, None, NO_PARAMS, None
+    node.inputs = node._saved = ()
+    return node
+
+
 def as_tensor(data: Any) -> Tensor:
     """Return a Tensor as it is, and anything else as a new one."""
     return data if isinstance(data, Tensor) else Tensor(data)

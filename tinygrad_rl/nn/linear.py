@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from tinygrad_rl.arguments import flag, positive, whole
 from tinygrad_rl.core import Parameter, Tensor, apply, no_grad
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
+from tinygrad_rl.core.tensor import constant
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.activations import ACTIVATIONS, Activation, activation_for, step
 from tinygrad_rl.nn.arguments import Rng, generator, require, weight_dtype
@@ -183,16 +184,14 @@ class MLP(Module):
             w = layer.weight._array
             if type(w) is not np.ndarray or x.shape[-1:] != w.shape[:1]:
                 return None
-            x = (
-                product(x.astype(w.dtype, copy=False) if layer is first else x, w)
-                + layer.bias._array
-            )
+            x = product(x.astype(w.dtype, copy=False) if layer is first else x, w)
+            x = x + layer.bias._array
             if op:
                 x = op.forward(x)
             tracked = tracked or layer.weight.requires_grad or layer.bias.requires_grad
-        y = Tensor(x, False, last._output_name if op else last._sum_name)
-        y.stopped = "no_grad" if tracked else None
-        return y
+        return constant(
+            x, last._output_name if op else last._sum_name, "no_grad" if tracked else None
+        )
 
     def extra_repr(self) -> str:
         functions = {"activation": self.activation, "output_activation": self.output_activation}

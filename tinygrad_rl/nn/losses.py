@@ -99,7 +99,7 @@ def l1_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> T
 
 
 def _huber_slope(error: Value, delta: float) -> Value:
-    return clamp(error, -delta, delta)
+    return clamp.forward(error, -delta, delta)
 
 
 def _huber_value(error: Value, delta: float) -> Value:

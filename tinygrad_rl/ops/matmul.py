@@ -6,7 +6,7 @@ import numpy as np
 
 from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.registry import implements
-from tinygrad_rl.ops.shortcuts import product
+from tinygrad_rl.ops.shortcuts import product, product_with_transpose
 
 
 def _as_rows(a: Value) -> Value:
@@ -18,7 +18,7 @@ def _by_left(g: Value, y: Value, a: Value, b: Value) -> Value:
         return g[..., None] * b
     if a.ndim == 1:
         return product(b, g) if b.ndim == 2 else (b @ g[..., None])[..., 0]
-    return product(g, b.mT)
+    return product_with_transpose(g, b)
 
 
 def _by_right(g: Value, y: Value, a: Value, b: Value) -> Value:

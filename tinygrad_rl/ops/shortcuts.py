@@ -23,6 +23,13 @@ def product(a: Value, b: Value) -> Value:
     return np.matmul(a, b)
 
 
+def product_with_transpose(a: Value, b: Value) -> Value:
+    """Return a @ bᵀ. For small matrices, BLAS is quicker if both are stored by columns."""
+    if type(a) is np.ndarray and a.ndim == 2 and 1024 <= a.size <= SMALL and b.size >= 1024:
+        a = np.asfortranarray(a)
+    return product(a, b.mT)
+
+
 @functools.lru_cache(maxsize=64)
 def _filled(shape: tuple[int, ...], value: float, dtype: np.dtype[Any]) -> Value:
     return np.full(shape, value, dtype)
@@ -30,7 +37,7 @@ def _filled(shape: tuple[int, ...], value: float, dtype: np.dtype[Any]) -> Value
 
 def bounded(extreme: np.ufunc, x: Value, bound: float) -> Value:
     """Return np.maximum or np.minimum of x and a number. They are vectorised only for arrays."""
-    if type(x) is not np.ndarray or x.dtype.kind != "f":
+    if x.size < 256 or type(x) is not np.ndarray or x.dtype.kind != "f":
         return extreme(x, bound)
     if x.size <= SMALL:
         return extreme(x, _filled(x.shape, bound, x.dtype))

@@ -4,8 +4,9 @@ A NumPy call costs about as much as a thousand elements do, so this is several t
 results are the same, bit for bit. It is for real arrays only: ``jit`` fuses the rule itself.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import is_
+from operator import attrgetter, is_, itemgetter
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -23,6 +24,8 @@ SMALL = 8192
 #: A bundle holds about this many elements at most, so that it stays in the cache.
 BUNDLE = 16384
 
+_ARRAY = attrgetter("_array")
+
 
 def elementwise(rule: Method) -> Method:
     """Declare that a rule treats each element by itself. A rule that overrides it says so anew."""
@@ -33,7 +36,7 @@ def elementwise(rule: Method) -> Method:
 def in_dtype(value: Value, parameter: Parameter) -> Value:
     """Return a rule's result in a Parameter's dtype, which no step may change."""
     dtype = parameter._array.dtype
-    return value if value.dtype == dtype else value.astype(dtype)
+    return value if value.dtype is dtype else value.astype(dtype, copy=False)
 
 
 class Bundle:
@@ -43,10 +46,9 @@ class Bundle:
         self.params = params
         self.rows = [params, *zip(*[state[p] for p in params], strict=True)]
         self.slots = [slot for row in self.rows for slot in row]
-        self.places, end = [], 0
-        for p in params:
-            self.places.append((slice(end, end + p.size), p.shape if p.ndim > 1 else None))
-            end += p.size
+        ends = itertools.accumulate((p.size for p in params), initial=0)
+        self.cut = itemgetter(*itertools.starmap(slice, itertools.pairwise(ends)))
+        self.matrices = [(k, slot.shape) for k, slot in enumerate(self.slots) if slot.ndim > 1]
         # The last results, and the views of them that the slots were given.
         self.joined: Sequence[Value] = ()
         self.views: list[Value] = []
@@ -54,17 +56,17 @@ class Bundle:
     def run(self, rule: Rule, *count: float) -> Changes:
         """Return the new weights and memory. No Parameter changes."""
         joined = self.joined
-        if not (joined and all(map(is_, [slot._array for slot in self.slots], self.views))):
+        if not (joined and all(map(is_, map(_ARRAY, self.slots), self.views))):
             joined = [np.concatenate([slot._array for slot in row], None) for row in self.rows]
         gradient = np.concatenate([p._grad for p in self.params], None)
         joined = [
             in_dtype(v, self.params[0]) for v in rule(joined[0], gradient, *joined[1:], *count)
         ]
-        views = [
-            array[part] if shape is None else array[part].reshape(shape)
-            for array in joined
-            for part, shape in self.places
-        ]
+        views = []
+        for array in joined:
+            views += self.cut(array)
+        for k, shape in self.matrices:
+            views[k] = views[k].reshape(shape)
         self.joined, self.views = joined, views
         return zip(self.slots, views, strict=True)
 

@@ -69,7 +69,7 @@ class SGD(_Checked):
 
     @elementwise
     def rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
-        descent = self._with_decay(w, g) * -self.lr
+        descent = self._with_decay(w, g) * -self._lr.value
         if not memory:
             return (descent + w,)
         velocity = self.momentum * memory[0] + descent

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.arguments import fraction, whole
-from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.core import Tensor, apply, as_tensor
 from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET
-from tinygrad_rl.errors import DTypeError, ShapeError
+from tinygrad_rl.core.tensor import constant
+from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.losses import squared_error
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.elementwise import stop_gradient
@@ -20,6 +21,8 @@ from tinygrad_rl.ops.operands import as_operand
 from tinygrad_rl.ops.shortcuts import extremes
 from tinygrad_rl.rl import checks
 from tinygrad_rl.rl.qfunctions import select
+
+_FLAG = np.dtype(bool)
 
 
 def td_target(
@@ -48,10 +51,7 @@ def q_target(
     5.5
     """
     values = _action_values("q_target", next_q, semi_gradient)
-    if type(values) is np.ndarray:  # NumPy's own maximum is slow along a short axis
-        best = extremes(np.maximum, values, (values.ndim - 1,), False)
-    else:
-        best = values.max(axis=-1)
+    best = extremes(np.maximum, values, (values.ndim - 1,), False)
     return _finish(_backup("q_target", reward, best, terminated, discount), semi_gradient)
 
 
@@ -184,7 +184,7 @@ def _backup(caller: str, reward: Any, next_value: Value, terminated: Any, discou
     """Return r + γ · next_value. One number may stand for a whole batch."""
     dtype = next_value.dtype  # followed, so that float64 rewards do not widen a float32 graph
     if terminated is not False:
-        flags = _fitted(caller, "terminated flag", terminated, np.dtype(bool), next_value)
+        flags = _fitted(caller, "terminated flag", terminated, _FLAG, next_value)
         next_value = np.where(flags, 0, next_value)  # multiplying by 0 would let a NaN through
     if type(discount) is not float or not 0 <= discount <= 1:
         if isinstance(discount, (float, int, np.number)):
@@ -198,7 +198,8 @@ def _backup(caller: str, reward: Any, next_value: Value, terminated: Any, discou
 
 def _finish(target: Value, semi_gradient: bool) -> Tensor:
     if semi_gradient:
-        return stop_gradient(as_tensor(target), reason=TD_TARGET)  # type: ignore[no-any-return]
+        fresh = constant(target) if type(target) is np.ndarray else as_tensor(target)
+        return apply(stop_gradient, (fresh,), {"reason": TD_TARGET})
     return as_tensor(target).named(RESIDUAL_TARGET)
 
 
@@ -213,8 +214,6 @@ def _floats(values: Any, semi_gradient: bool) -> Value:
 
 def _in_dtype(values: Any, dtype: np.dtype[Any]) -> Value:
     values = as_operand(values)
-    if values.dtype.kind not in "fiub":
-        raise DTypeError(f"A target needs real numbers, and got {values!r:.60}.")
     return values if values.dtype == dtype else values.astype(dtype)
 
 
