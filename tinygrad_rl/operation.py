@@ -68,10 +68,10 @@ class Primitive:
         self.differentiable = callable(self.vjp) or any(self.vjp)
 
     def __call__(self, *operands: Value, **params: Any) -> Value:
-        handler = handler_of(operands)
-        if handler is None:
-            return self.forward(*operands, **params)
-        return handler._apply(self, operands, params)
+        handler = operands[0] if len(operands) == 1 else handler_of(operands)
+        if isinstance(handler, Operand):
+            return handler._apply(self, operands, params)
+        return self.forward(*operands, **params)
 
     def __repr__(self) -> str:
         return f"<primitive {self.name}>"

@@ -329,3 +329,9 @@ def test_a_large_primitive_of_the_users_is_not_run_for_each_of_its_elements():
 def test_a_nan_gets_no_tick():
     w = tg.Parameter(1.0, name="w")
     assert "✓" not in tg.explain(w * np.nan, w).text()
+
+
+def test_the_formulas_of_a_variance_have_its_divisor():
+    x = tg.Tensor([1.0, 2.0, 6.0], requires_grad=True, name="x")
+    text = tg.explain(np.var(x) * 5, (x, 0), paths=1).text()
+    assert "v_1(3)²)/3" in text and "0.6667·v_1(j)" in text

@@ -171,3 +171,11 @@ def test_where_shields_higher_and_forward_derivatives_too():
 
     np.testing.assert_allclose(tg.hessian(lambda x: f(x).sum())([-4, 4]), [[0, 0], [0, -1 / 32]])
     np.testing.assert_allclose(tg.jvp(f, [-4, 4], [1, 1])[1], [0, 0.25])
+
+
+@np.errstate(all="ignore")
+def test_where_passes_an_infinite_gradient_only_to_what_it_chose_in_a_large_array():
+    x = np.resize([0.0, -1.0, 4.0], 6000)
+    for f in (lambda x: np.where(x < 0, 0, x), lambda x: np.where(x >= 0, x, 0)):
+        assert gradients(f, x)[0][:3].tolist() == [1, 0, 1]
+        assert gradients(lambda x, f=f: np.sqrt(f(x)), x)[0][:3].tolist() == [inf, 0, 0.25]

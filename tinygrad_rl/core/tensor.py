@@ -187,7 +187,7 @@ class Tensor(ArrayInterface):
         """The gradient from ``backward``, or None. A leaf adds them up; others keep the latest."""
         grad = self._grad
         if type(grad) is np.ndarray and grad is not getattr(self, "_lent_grad", None):
-            grad = self._grad = self._lent_grad = real_array(grad)
+            grad = self._grad = self._lent_grad = grad.copy("K") if grad.ndim else grad[()]
         return grad
 
     @grad.setter

@@ -187,7 +187,7 @@ class Writer:
             if len(members) <= _MOST_TERMS:
                 parts = tuple(self._input(node, 0, int(member)) for member in members)
                 if name == "sum_of_squares":
-                    return plus(*(raised(part, Number(2)) for part in parts))
+                    return _divided(plus(*(raised(part, Number(2)) for part in parts)), node)
                 if name in ("sum", "prod"):
                     return plus(*parts) if name == "sum" else times(*parts)
                 return Call(jacobian.op.symbol, parts)
@@ -248,7 +248,7 @@ class Writer:
             self.particular = True
             return Number(number)
         if name == "sum_of_squares":
-            return times(Number(2), self._input(node, 0, column))
+            return _divided(times(Number(2), self._input(node, 0, column)), node)
         if name == "logsumexp":
             return self._entry("softmax", node, column)
         if name in ("softmax", "log_softmax"):
@@ -318,3 +318,9 @@ def definition(graph: ElementGraph, element: Element) -> Formula | None:
     except _NoFormulaError:
         return None
     return formula if len(str(formula)) <= 2 * _LONGEST else None
+
+
+def _divided(formula: Formula, node: Tensor) -> Formula:
+    """Apply the divisor of a ``sum_of_squares``, as in a variance."""
+    divisor = node.params.get("divisor", 1)
+    return formula if divisor == 1 else times(formula, raised(Number(divisor), Number(-1)))

@@ -126,7 +126,7 @@ class LayerNorm(Layer):
             )
         axes = tuple(range(x.ndim - len(shape), x.ndim))
         deviations = center(x, axis=axes)
-        variance = sum_of_squares(deviations, axis=axes, keepdims=True) / math.prod(shape)
+        variance = sum_of_squares(deviations, axis=axes, keepdims=True, divisor=math.prod(shape))
         z: Tensor = deviations * (variance + self.eps) ** -0.5
         if self.weight is not None:
             z = z * self.weight

@@ -8,7 +8,7 @@ from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.elementwise import ufunc
 from tinygrad_rl.ops.operands import as_operand, as_weak_operand
 from tinygrad_rl.ops.registry import implements
-from tinygrad_rl.ops.shortcuts import SMALL
+from tinygrad_rl.ops.shortcuts import SMALL, kept_where
 
 
 def _share_if_larger(g: Value, a: Value, b: Value) -> Value:
@@ -45,8 +45,8 @@ select = builtin(
     "where",
     np.where,
     None,
-    lambda g, y, condition, a, b: np.where(condition, g, 0),
-    lambda g, y, condition, a, b: np.where(condition, 0, g),
+    lambda g, y, condition, a, b: kept_where(condition, g, True),
+    lambda g, y, condition, a, b: kept_where(condition, g, False),
     chosen=lambda position, condition, a, b: condition if position == 1 else ~condition,
 )
 
@@ -54,7 +54,9 @@ select = builtin(
 @implements(np.where)
 def where(condition: Any, *branches: Any) -> Value:
     """Take the first branch where the condition holds, and the second elsewhere."""
-    flags = as_operand(condition) != 0
+    flags = as_operand(condition)
+    if type(flags) is not np.ndarray or flags.dtype.kind != "b":
+        flags = flags != 0
     return select(flags, *map(as_weak_operand, branches)) if branches else np.nonzero(flags)
 
 

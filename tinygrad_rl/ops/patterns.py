@@ -1,5 +1,6 @@
 """Operations that copy elements in a pattern: tiles, shifts, borders, diagonals and windows."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tinygrad_rl.ops.operands import as_operand
 from tinygrad_rl.ops.reductions import sum_
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import as_shape, broadcast_to, moveaxis, ravel, reshape
+from tinygrad_rl.ops.shortcuts import SMALL
 
 
 def _overlap_windows(g: Value, y: Value, x: Value, size: int, axis: int) -> Value:
@@ -62,7 +64,8 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     """Shift elements along axes; those that fall off the end come back at the start."""
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
-    for steps, k in np.broadcast(shift, axis):
+    pairs = [(shift, axis)] if type(shift) is type(axis) is int else np.broadcast(shift, axis)
+    for steps, k in pairs:
         a = _roll(a, shift=int(steps), axis=normalize_axis_index(k, a.ndim))
     return a
 
@@ -172,8 +175,12 @@ implements(np.linalg.diagonal)(lambda x, *, offset=0: diagonal(x, offset, -2, -1
 implements(np.linalg.trace)(lambda x, *, offset=0, dtype=None: trace(x, offset, -2, -1, dtype))
 
 
+_small_triangle = functools.lru_cache(maxsize=64)(np.tri)
+
+
 def _lower_triangle(m: Value, k: int) -> Value:
-    return np.arange(k, k + m.shape[-2:][0])[:, None] >= np.arange(m.shape[-1])
+    make = _small_triangle if m.size <= SMALL else np.tri
+    return make(m.shape[-2:][0], m.shape[-1], k, bool)
 
 
 @implements(np.tril)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -16,6 +16,26 @@ from tinygrad_rl.ops.shortcuts import extremes
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 Axes: TypeAlias = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """What a reduction needs to know of its input's shape."""
+
+    #: The result's shape with ``keepdims``.
+    kept: tuple[int, ...]
+    count_each: int
+    #: The index of the first element that goes into each result.
+    first: tuple[slice, ...]
+
+
+@functools.lru_cache(maxsize=256)
+def layout_of(shape: tuple[int, ...], axis: Axes) -> Layout:
+    """Work it out once: on a small array, that takes longer than the reduction."""
+    return Layout(
+        tuple(1 if k in axis else n for k, n in enumerate(shape)),
+        math.prod(shape[k] for k in axis),
+        tuple(slice(1 if k in axis else None) for k in range(len(shape))),
+    )
 
 
 def axes_of(a: Value, axis: Axis) -> Axes:
@@ -32,7 +52,7 @@ def keep_dims(reduced: Value, x: Value, axis: Axes) -> Value:
     """Put back the axes that a reduction of x removed, so that the result broadcasts against x."""
     if reduced.ndim in (0, x.ndim):
         return reduced
-    return reduced.reshape(tuple([1 if k in axis else n for k, n in enumerate(x.shape)]))
+    return reduced.reshape(layout_of(x.shape, axis).kept)
 
 
 def _share_among_ties(g: Value, y: Value, x: Value, axis: Axes, keepdims: bool) -> Value:
@@ -63,7 +83,7 @@ _min = builtin(
 
 def count_of(a: Value, axis: Axes) -> int:
     """Return how many elements go into each result of a reduction."""
-    return math.prod([a.shape[k] for k in axis])
+    return layout_of(a.shape, axis).count_each
 
 
 def merged_last(a: Value, axis: Axes) -> Value:
@@ -75,7 +95,9 @@ def merged_last(a: Value, axis: Axes) -> Value:
 @implements(np.sum)
 def sum_(a: Value, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     """Add up over axes."""
-    return with_dtype(_sum(with_dtype(a, dtype), axis=axes_of(a, axis), keepdims=keepdims), dtype)
+    if dtype is not None:
+        return sum_(a.astype(dtype), axis, keepdims=keepdims).astype(dtype)
+    return _sum(a, axis=axes_of(a, axis), keepdims=keepdims)
 
 
 @implements(np.max, np.amax)

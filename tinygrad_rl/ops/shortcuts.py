@@ -45,6 +45,13 @@ def bounded(extreme: np.ufunc, x: Value, bound: float) -> Value:
     return extreme(x, result, out=result)
 
 
+def kept_where(flags: Value, g: Value, wanted: bool) -> Value:
+    """Return g where the flags are as wanted, and 0 elsewhere."""
+    if type(g) is type(flags) is np.ndarray and g.size > SMALL and np.isfinite(g).all():
+        return g * (flags if wanted else ~flags)  # np.where is slow on flags that it cannot predict
+    return np.where(flags, g, 0) if wanted else np.where(flags, 0, g)
+
+
 def total(x: Value, axis: tuple[int, ...], keepdims: bool = True) -> Value:
     """Add up over axes. The rows or columns of a matrix go quickest as a product with ones."""
     if type(x) is np.ndarray and x.ndim == 2 and len(axis) == 1 and x.dtype.char in "fd":

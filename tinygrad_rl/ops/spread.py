@@ -6,32 +6,37 @@ import numpy as np
 
 from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.operands import as_floats, with_dtype
-from tinygrad_rl.ops.reductions import Axes, Axis, axes_of, count_of, keep_dims
+from tinygrad_rl.ops.reductions import Axes, Axis, axes_of, count_of, keep_dims, layout_of
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shortcuts import total, total_of_squares
 
 
 def _minus_mean(x: Value, axis: Axes) -> Value:
-    return x - total(x, axis) / max(count_of(x, axis), 1)
+    return x - total(x, axis) / (layout_of(x.shape, axis).count_each or 1)
 
 
 def _deviations(x: Value, axis: Axes) -> Value:
     # The mean of equal values can round away from them; their distance from the first cannot.
-    first = x[tuple([slice(1) if k in axis else slice(None) for k in range(x.ndim)])]
-    return _minus_mean(x - first, axis)
+    return _minus_mean(x - x[layout_of(x.shape, axis).first], axis)
+
+
+def _sum_of_squares(x: Value, axis: Axes, keepdims: bool, divisor: float = 1) -> Value:
+    squares = total_of_squares(x, axis, keepdims)
+    return squares if divisor == 1 else squares / divisor
 
 
 center = builtin(
     "center", _deviations, lambda g, y, x, axis: _minus_mean(g, axis), kind="reduction"
 )
+#: Σ x², over a divisor if one is given.
 sum_of_squares = builtin(
     "sum_of_squares",
-    total_of_squares,
-    lambda g, y, x, axis, keepdims: keep_dims(2 * g, x, axis) * x,
+    _sum_of_squares,
+    lambda g, y, x, axis, keepdims, divisor=1: keep_dims(g / (divisor / 2), x, axis) * x,
     kind="reduction",
 )
 #: The square root of a sum of squares. At 0 its slope is 0, where that of sqrt is inf.
-root = builtin("root", np.sqrt, lambda g, y, x: g * (y != 0) / (2 * y + (y == 0)))
+root = builtin("root", np.sqrt, lambda g, y, x: g / np.where(y, y + y, np.inf))
 
 
 @implements(np.var)
@@ -40,8 +45,8 @@ def var(
 ) -> Value:
     """Return Σ (a − mean)² / (n − ddof)."""
     a, axes = as_floats(with_dtype(a, dtype)), axes_of(a, axis)
-    squares = sum_of_squares(center(a, axis=axes), axis=axes, keepdims=keepdims)
-    return squares / max(count_of(a, axes) - float(ddof), 0)
+    divisor = max(count_of(a, axes) - float(ddof), 0)
+    return sum_of_squares(center(a, axis=axes), axis=axes, keepdims=keepdims, divisor=divisor)
 
 
 @implements(np.std)
