@@ -161,7 +161,7 @@ def test_a_td_loss_that_cuts_its_prediction_fails():
 @pytest.mark.parametrize(
     ("f", "reason"),
     [
-        (abs, KINK),
+        (lambda x: abs(x), KINK),
         (lambda x: 1e-12 * abs(x), KINK),
         (np.sign, KINK),
         (np.cbrt, KINK),
@@ -189,7 +189,7 @@ def test_a_point_beside_a_kink_is_checked():
 
 
 def test_a_check_that_skips_everything_fails():
-    assert reasons(failure(abs, 0.0)) == {"x": KINK}
+    assert reasons(failure(lambda x: abs(x), 0.0)) == {"x": KINK}
     report = failure(lambda x: x + 1e18, 1.0)
     assert (report.fault, reasons(report)) == (None, {"x": ILL_CONDITIONED})
     assert "second order" in failure(lambda x: x * abs(x), 0.0, order=2).failure

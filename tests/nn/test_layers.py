@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tinygrad_rl as tg
 from tinygrad_rl import nn, optim
 from tinygrad_rl.nn import images
-from tinygrad_rl.testing import arrays
+from tinygrad_rl.testing import arrays, check_example
 
 IMAGE = (2, 4, 5)
 #: For each case: how to make it from ``dtype`` and ``rng``, and the shape of one example.
@@ -97,17 +97,17 @@ def test_gradients_match_finite_differences(case, data):
         p.assign(p.data + rng.uniform(-0.5, 0.5, p.shape))
     if case.startswith("Embedding"):
         indices = rng.integers(5, size=shape)
-        assert tg.check_grad(lambda: layer(indices), wrt=layer.parameters())
+        assert check_example(lambda: layer(indices), wrt=layer.parameters())
     else:
         x = data.draw(arrays(shape, domain=(-3, 3))) + rng.normal(0, 0.01, shape)  # off the kinks
-        assert tg.check_grad(layer, x, wrt=layer.parameters() or None)
+        assert check_example(layer, x, wrt=layer.parameters() or None)
 
 
 @every_case
 def test_second_derivatives_match_finite_differences(case):
     weight, function = with_input_weight(case)
     x = inputs(case, 2)
-    assert tg.check_grad(lambda: function(x) ** 2, wrt=[weight], order=2)
+    assert check_example(lambda: function(x) ** 2, wrt=[weight], order=2)
 
 
 @every_case

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn
-from tinygrad_rl.testing import arrays, shapes
+from tinygrad_rl.testing import arrays, check_example, shapes
 
 bce = nn.binary_cross_entropy_with_logits
 ELEMENTWISE = [nn.half_sse_loss, nn.mse_loss, nn.l1_loss, nn.huber_loss, nn.smooth_l1_loss, bce]
@@ -23,7 +23,7 @@ few = settings(max_examples=settings().max_examples // 2)
 def test_gradients_match_finite_differences(loss, data, shape, reduction):
     x, target = data.draw(arrays(shape)), data.draw(arrays(shape, domain=(0.1, 0.9)))
     assume(abs(x - target).min() > 1e-3)  # l1_loss has a kink there
-    assert tg.check_grad(lambda x, t: loss(x, t, reduction=reduction), x, target, order=2)
+    assert check_example(lambda x, t: loss(x, t, reduction=reduction), x, target, order=2)
 
 
 @given(
@@ -38,7 +38,7 @@ def test_gradients_match_finite_differences(loss, data, shape, reduction):
 def test_cross_entropy_matches_finite_differences(data, batch, soft, **options):
     logits, scores = (data.draw(arrays((*batch, 3))) for _ in range(2))
     target = tg.softmax(scores + np.sqrt([2, 3, 5])) if soft else scores.argmax(-1)
-    assert tg.check_grad(lambda x: nn.cross_entropy(x, target, **options), logits, order=2)
+    assert check_example(lambda x: nn.cross_entropy(x, target, **options), logits, order=2)
 
 
 @pytest.mark.parametrize(
