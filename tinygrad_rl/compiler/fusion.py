@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tinygrad_rl.compiler import formulas, language
 from tinygrad_rl.compiler.loops import SOURCES, Op, Shape, View
 
 #: LLVM's time grows faster than the length of a function, so a longer chain is cut.
 _LONGEST_KERNEL = 120
+#: A product's tile has a copy of its maps for each register. That takes time to compile, so the
+#: maps must be few and light, and the product must have enough elements to repay it.
+_MOST_MAPS_IN_TILE, _SMALLEST_FUSED_PRODUCT = 4, 4096
+_HEAVY = {*formulas.LONG, *language.C_LIBRARY, "take"}
 
 
 @dataclass(eq=False)
 class Kernel:
-    """Ops that become one function. All but the last are maps over the same shape."""
+    """Ops that become one function. All are maps over one shape, but for the first or last."""
 
     ops: list[Op]
     #: The shape that its loops cover, or None if no other op can join them.
@@ -69,7 +75,7 @@ def fuse(ops: list[Op], wanted: Iterable[Op]) -> list[Kernel]:
         kernels[number].ops.insert(0, op)
         for position, view in enumerate(op.inputs):
             users[view.op].append((number, in_step(op, position)))
-    return _joined(kernels[::-1])
+    return _with_products(_joined(kernels[::-1]), live)
 
 
 def _joined(kernels: list[Kernel]) -> list[Kernel]:
@@ -93,6 +99,36 @@ def _joined(kernels: list[Kernel]) -> list[Kernel]:
         else:
             result.append(kernel)
     return result
+
+
+def _with_products(kernels: list[Kernel], wanted: set[Op]) -> list[Kernel]:
+    """Let a product apply the maps that follow it, while each tile is still in registers.
+
+    Tiles overlap, so a wanted op, which may be updated in place, is left out.
+    """
+    result: list[Kernel] = []
+    for kernel in kernels:
+        product = result[-1].root if result else None
+        if product and _fits_tile(product, kernel) and wanted.isdisjoint([product, *kernel.ops]):
+            result[-1] = Kernel([product, *kernel.ops], None)
+        else:
+            result.append(kernel)
+    return result
+
+
+def _fits_tile(product: Op, kernel: Kernel) -> bool:
+    views = [view for op in kernel.ops for view in op.inputs]
+    uses = [view for view in views if view.op is product]
+    return (
+        product.kind == "matmul"
+        and product.shape == kernel.shape
+        and math.prod(product.shape) >= _SMALLEST_FUSED_PRODUCT
+        and len(kernel.ops) <= _MOST_MAPS_IN_TILE
+        and all(op.kind == "map" and op.detail not in _HEAVY for op in kernel.ops)
+        and all(view.strides[-1] in (0, 1) for view in views)
+        and bool(uses)
+        and all(view.is_whole() for view in uses)
+    )
 
 
 def _can_join(first: Kernel, second: Kernel) -> bool:

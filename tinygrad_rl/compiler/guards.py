@@ -160,6 +160,8 @@ def write_guards(script: Script, reads: list[tuple[str, Seen]]) -> None:
         value, contents = seen.value, seen.contents
         if _is_ours(value):
             continue
+        if seen.links:
+            _unshare_keys(value)
         for link, target in _plain_links(seen):
             _guard_link(script, value, link, target)
         if seen.listed:
@@ -188,6 +190,18 @@ def write_guards(script: Script, reads: list[tuple[str, Seen]]) -> None:
                 _guard_items(script, owner, contents)
         else:
             script.require(f"{script.name(same_contents)}({owner}, {script.name(contents)})")
+
+
+def _unshare_keys(owner: Any) -> None:
+    """Make an object's attributes quick to read again, and leave them as they are.
+
+    Once ``__dict__`` has been looked at, CPython 3.11 reads attributes slowly for as long as that
+    dict shares its keys with other instances. ``popitem`` ends the sharing. No Python code runs
+    before the item is back, so neither another thread nor Ctrl-C can come between.
+    """
+    attributes = attributes_of(owner)
+    if type(attributes) is dict and attributes and not isinstance(owner, types.ModuleType):
+        attributes.update(map(dict.popitem, [attributes]))
 
 
 def _guard_items(script: Script, container: str, items: list[Any]) -> None:

@@ -14,7 +14,7 @@ from tinygrad_rl.compiler.fusion import Kernel
 from tinygrad_rl.compiler.loops import DType, Op, View, row_major, whole
 from tinygrad_rl.compiler.nests import Code, Nest, dtype_name, position
 from tinygrad_rl.compiler.planning import Buffer
-from tinygrad_rl.compiler.products import write_product
+from tinygrad_rl.compiler.tiles import Sum, Tile
 
 _INFIX = {
     "add": "+",
@@ -43,8 +43,8 @@ def write_kernel(
     root = kernel.root
     if not math.prod(root.shape):
         return
-    if root.kind == "matmul":
-        write_product(code, root)
+    if kernel.ops[0].kind == "matmul":
+        _write_tiles(code, kernel, buffers)
     elif root.kind == "transpose":
         _write_transpose(code, root)
     elif root.kind == "assemble":
@@ -81,6 +81,13 @@ def _applied(function: str, *operands: str) -> str:
     if function in language.C_LIBRARY:
         return f'library("{function}", {listed})'
     return f"{'abs' if function == 'absolute' else function}({listed})"
+
+
+def _mapped(op: Op, operands: list[str]) -> str:
+    if op.detail != "cast":
+        return _applied(op.detail, *operands)
+    same = op.inputs[0].dtype == op.dtype
+    return operands[0] if same else _applied(dtype_name(op.dtype), *operands)
 
 
 def _bare(expression: str) -> str:
@@ -200,11 +207,34 @@ class _FusedLoop:
             table, offsets = op.inputs
             place = self.nest.at(table.strides, table.offset, self._operand(offsets))
             return f"{self.code.buffer(table.op)}[{place}]"
-        operands = [self._operand(view) for view in op.inputs]
-        if op.detail != "cast":
-            return _applied(op.detail, *operands)
-        same = op.inputs[0].dtype == op.dtype
-        return operands[0] if same else _applied(dtype_name(op.dtype), *operands)
+        return _mapped(op, [self._operand(view) for view in op.inputs])
+
+
+def _write_tiles(code: Code, kernel: Kernel, buffers: Mapping[Op, Buffer]) -> None:
+    """Write a product, and the maps that take each of its sums from a register."""
+    product, *maps = kernel.ops
+    tile = Tile(code, product)
+    loaded: dict[str, str] = {}
+
+    def operand(view: View, total: Sum) -> str:
+        if view.op.kind == "literal":
+            return _number(view.op.detail, view.dtype)
+        element = tile.element(view, total)
+        if element not in loaded:  # a bias is read once for all the rows of a tile
+            loaded[element] = f"u{len(loaded)}"
+            code.add(f"{loaded[element]} = {element}")
+        return loaded[element]
+
+    tile.write_sums()
+    for total in tile.sums:
+        values = {product: total.name}
+        for number, op in enumerate(maps, 1):
+            operands = [values.get(view.op) or operand(view, total) for view in op.inputs]
+            values[op] = f"v{number}"
+            code.add(f"v{number} = {_bare(_mapped(op, operands))}")
+        for op, value in values.items():
+            if op in buffers:
+                tile.store(op, total, value)
 
 
 def _write_check(code: Code, op: Op, fault: Buffer) -> None:

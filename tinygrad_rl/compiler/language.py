@@ -92,6 +92,21 @@ def transpose_block(
         out[start + i * out_step + j] = source[first + j * step + i]
 
 
+def by_group(lane: int, size: int, *values: Number) -> Number:
+    """Return the first value in the first ``size`` lanes, the second in the next, and so on."""
+    return values[lane // size]
+
+
+def read_group(lane: int, size: int, source: Any, first: int) -> Number:
+    """Read the same neighbours into each group of lanes."""
+    return source[first + lane % size]
+
+
+def write_groups(lane: int, size: int, out: Any, first: int, step: int, value: Number) -> None:
+    """Write each group of lanes to neighbouring places, ``step`` on from the group before."""
+    out[first + lane // size * step + lane % size] = value
+
+
 def numpy_call(calls: Any, number: int) -> bool:
     """Call back into Python, and tell whether that raised an error."""
     calls[number]()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ class NumPyCall(NamedTuple):
     may_fail: bool
     #: Whether it must run even if its result is not used.
     has_effect: bool = False
+    #: Takes the arrays of the inputs, and returns the result in memory that nothing else holds.
+    fresh: Callable[..., Any] | None = None
 
 
 class Lowering:
@@ -212,9 +215,11 @@ class Lowering:
     # Calls back into Python.
 
     def _numpy_function(self, ufunc: np.ufunc, node: Node, inputs: list[View]) -> View:
-        call = NumPyCall(
-            ufunc.__name__, lambda arrays, out: functools.partial(ufunc, *arrays, out), False
-        )
+        def bind(arrays: list[Any], out: Any) -> Callable[[], Any]:
+            return functools.partial(ufunc, *arrays, out)
+
+        fresh = functools.partial(ufunc, order="C")
+        call = NumPyCall(ufunc.__name__, bind, may_fail=False, fresh=fresh)
         return self._callback(node, inputs, call, key=ufunc)
 
     def _numpy_search(self, node: Node, name: str, x: View, axis: int | None) -> View:
@@ -224,7 +229,8 @@ class Lowering:
         def bind(arrays: list[Any], out: Any) -> Callable[[], Any]:
             return functools.partial(getattr(arrays[0], name), axis, out, keepdims=keepdims)
 
-        return self._callback(node, [x], NumPyCall(name, bind, may_fail=False))
+        fresh = operator.methodcaller(name, axis, keepdims=keepdims)
+        return self._callback(node, [x], NumPyCall(name, bind, may_fail=False, fresh=fresh))
 
     def _lower_uniform_like(self, node: Node, x: Any, rng: np.random.Generator) -> View:
         def bind(arrays: list[Any], out: Any) -> Callable[[], Any]:
@@ -240,7 +246,19 @@ class Lowering:
                 array.flags.writeable = False
             return node.bound(dict(zip(sources, arrays, strict=True)), out)
 
-        call = NumPyCall(node.name, bind, may_fail=True)
+        def fresh(*arrays: Any) -> Any:
+            views = {source: x.view() for source, x in zip(sources, arrays, strict=True)}
+            for view in views.values():
+                view.flags.writeable = False
+            result = node.run(views.__getitem__)
+            is_own = type(result) is np.ndarray and result.flags.owndata and result.flags.carray
+            return result if is_own else np.array(result, order="C")
+
+        # A user's function may keep what it returns, and any may return an array that it is given.
+        given: list[Any] = []
+        replaced((node.args, node.kwargs), np.ndarray, given.append)
+        is_new = functions.known_name(node) and node.type.shape and not given
+        call = NumPyCall(node.name, bind, may_fail=True, fresh=fresh if is_new else None)
         return self._callback(node, [self.views[x] for x in sources], call)
 
     def _callback(self, node: Node, inputs: list[View], call: NumPyCall, key: Any = None) -> View:

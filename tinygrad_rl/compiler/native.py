@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.compiler import machine
-from tinygrad_rl.compiler.callbacks import NumPyCalls
+from tinygrad_rl.compiler.callbacks import NumPyCalls, lone_call, write_lone_call
 from tinygrad_rl.compiler.graph import Node
 from tinygrad_rl.compiler.planning import Buffer, Plan
 from tinygrad_rl.compiler.script import Script
@@ -31,6 +31,12 @@ def _address(array: Any) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def _quick_lock() -> Any:
+    """Return a lock whose methods are bound once, where ``with`` would bind them on each use."""
+    lock = threading.Lock()
+    return type("Lock", (), {"__enter__": lock.__enter__, "__exit__": lock.__exit__})()
+
+
 class Native:
     """A compiled program and its memory. ``Interpreter`` documents the methods."""
 
@@ -42,7 +48,7 @@ class Native:
         self._code = machine.compiled(source.text)
         self._checks = [op.detail for op in source.checks]
         self._ports = [port.type for port in plan.ports]
-        self._lock = threading.Lock()
+        self._lock = _quick_lock()
 
         self._cells: dict[Hashable, tuple[Slot, Cell]] = {}
         for slot, content in trace.reads + trace.writes:
@@ -56,6 +62,8 @@ class Native:
             x: self._array_of(x) for x in source.names if x.role not in ("port", "control")
         }
         self._calls = NumPyCalls(source.calls, plan, self._arrays)
+        op = lone_call(trace, plan)
+        self._lone_call = op and (plan, op)
         last = _words([])
         self._arrays[source.control["calls"]] = _words(map(id, self._calls.functions))
         self._arrays[source.control["fault"]] = self._fault
@@ -136,6 +144,8 @@ class Native:
         return status == 0
 
     def write_call(self, script: Script, inputs: list[str]) -> tuple[list[str], list[str]]:
+        if self._lone_call:
+            return [f"result = {write_lone_call(script, *self._lone_call, inputs)}"], ["result"]
         name = script.name
         before, inside, after, ports, results = [], [], [], [], []
         for k, (shape, dtype, weak) in enumerate(self._ports):

@@ -158,7 +158,8 @@ class Plan:
                         like = Type(source.shape, source.dtype)
                         self.buffers[source] = Buffer("constant", "constant", like, source.detail)
                 last = max((reader for reader, _ in self._readers.get(op, ())), default=number)
-                if op in self.buffers or (op.kind == "map" and last == number):
+                is_passed_on = op.kind == "map" or op is not kernel.root
+                if op in self.buffers or (is_passed_on and last == number):
                     continue
                 buffer = self.buffers[op] = Buffer("scratch", "t", Type(op.shape, op.dtype))
                 if free[buffer.size]:

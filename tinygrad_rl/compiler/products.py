@@ -1,11 +1,10 @@
-"""Matrix products: which way to compute each, and the code of a tile that stays in registers."""
+"""Matrix products: which way to compute each. ``tiles.py`` writes their loops."""
 
 import math
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops import SMALLEST_BLOCK, SOURCES, Op, Program, View, whole
-from tinygrad_rl.compiler.nests import Code, position, vector_width
+from tinygrad_rl.compiler.loops import SMALLEST_BLOCK, SOURCES, Op, Program, View
 from tinygrad_rl.compiler.selection import assemble
 
 
@@ -118,59 +117,3 @@ def factors_of(program: Program, x: View) -> View | None:
         return None
     (m, n), parts = op.shape, [column.axes([0]), row.axes([1])]
     return assemble(program, (m + n,), "set", parts, [(slice(m),), (slice(m, None),)], "")
-
-
-def _best_tile(m: int, vectors: int, registers: int) -> tuple[int, int]:
-    """Return the rows and vectors of the tile that takes the fewest cycles for a whole product."""
-
-    def cycles(tile: tuple[int, int]) -> float:
-        rows, across = tile
-        tiles = math.ceil(m / rows) * math.ceil(vectors / across)
-        # Two multiply-adds or two loads start in each cycle, and a sum waits four for the last.
-        return tiles * (max(rows * across / 2, (rows + across) / 2, 4) + (rows + across) / 8)
-
-    fitting = [
-        (rows, across)
-        for across in range(1, min(vectors, 12) + 1)
-        for rows in range(1, min(m, 12) + 1)
-        if rows * across + (across if rows > 1 else 1) + 1 < registers
-    ]
-    return min(fitting, key=cycles)
-
-
-def write_product(code: Code, op: Op) -> None:
-    """Write the loops of a product. A tile at an edge overlaps its neighbour, and is not cut."""
-    a, b = op.inputs
-    (*batch, m, k), n = a.shape, b.shape[-1]
-    width = vector_width(n, op.dtype.itemsize, code.processor.vector_bytes)
-    rows, across = _best_tile(m, math.ceil(n / width), code.processor.registers)
-    columns = min(across * width, n)
-    shifts = [max(0, min(v * width, columns - width)) for v in range(across)]
-    cells = [(r, v) for r in range(rows) for v in range(across)]
-    outer = [f"n{axis}" for axis in range(len(batch))]
-
-    def at(view: View, row: str, column: str, down: int = 0, right: int = 0) -> str:
-        offset = view.offset + down * view.strides[-2] + right
-        return f"{code.buffer(view.op)}[{position([*outer, row, column], view.strides, offset)}]"
-
-    for name, count in zip(outer, batch, strict=True):
-        code.open(f"for {name} in range({count}):")
-    code.open(f"for lane in lanes({min(n, width)}, {width}):")
-    code.open_blocks("left", n, columns)
-    code.add("j = left + lane")
-    code.open_blocks("i", m, rows)
-    code.add(" = ".join(f"c{r}_{v}" for r, v in cells) + f" = {op.dtype}(0)")
-    if rows == m:  # b is read once: start at its end, which other loops leave in the cache
-        code.open(f"for from_end in range({k}):")
-        code.add(f"k = {k - 1} - from_end")
-    else:
-        code.open(f"for k in range({k}):")
-    for v, shift in enumerate(shifts):
-        code.add(f"b{v} = {at(b, 'k', 'j', right=shift)}")
-    for r in range(rows):
-        code.add(f"a{r} = {at(a, 'i', 'k', down=r)}")
-        for v in range(across):
-            code.add(f"c{r}_{v} = multiply_add(a{r}, b{v}, c{r}_{v})")
-    code.close()
-    for r, v in cells:
-        code.add(f"{at(whole(op), 'i', 'j', r, shifts[v])} = c{r}_{v}")

@@ -110,6 +110,8 @@ def _listed(items: list[str], indent: int) -> str:
 
 
 def _title(kernel: Kernel) -> str:
+    if kernel.ops[0].kind == "matmul":
+        return "matmul"
     if kernel.root.kind != "map":
         return kernel.root.kind
     return "loop" if math.prod(kernel.root.shape) > 1 else "scalars"

@@ -326,6 +326,24 @@ class _Function:
         for k, column in enumerate(self.code.transposed(rows)):
             self.code.store(out, self.operate("Add", start, k * out_step), column, size)
 
+    def _by_group(self, lane: Lanes, size: int, *values: Register) -> Register:
+        code = self.code
+        result, *later = [code.widened(x, self.width) for x in values]
+        for k, value in enumerate(later, 1):
+            result = code.select(code.mask(k * size, self.width), result, value)
+        return result
+
+    def _read_group(self, lane: Lanes, size: int, source: Pointer, first: Any) -> Register:
+        group = self.code.load(source, first, size, size)
+        return self.code.shuffle(group, None, [k % size for k in range(self.width)])
+
+    def _write_groups(self, lane: Lanes, size: int, *args: Any) -> None:
+        out, first, step, value = args
+        value = self.code.widened(self.code.convert(value, out.dtype), self.width)
+        for k in range(self.width // size):
+            group = self.code.shuffle(value, None, range(k * size, (k + 1) * size))
+            self.code.store(out, self.operate("Add", first, k * step), group, size)
+
     def _numpy_call(self, calls: Pointer, number: int) -> Register:
         code = self.code
         code.declarations |= {

@@ -163,10 +163,10 @@ def _check_argument(
     if members is None:
         if isinstance(value, np.ndarray):
             dtype = script.name(value.dtype)
-            script.require(
-                f"{name}.shape == {value.shape} "
-                f"and ({name}.dtype is {dtype} or {name}.dtype == {dtype})"
-            )
+            shape = f"{name}.shape == {value.shape}"
+            if value.ndim == 1:  # quicker, as it makes no tuple
+                shape = f"{name}.ndim == 1 and len({name}) == {len(value)}"
+            script.require(f"{shape} and ({name}.dtype is {dtype} or {name}.dtype == {dtype})")
         inputs.append(name)
         return
 
