@@ -167,7 +167,7 @@ def test_dead_units_are_listed_by_layer_and_index():
     for x in (S, S[0]):
         finding = only(squared(net(x)), "dead")
         assert finding.units == (3, 5)
-        assert "In layer 2, 2 of 16 units (indices 3, 5)" in finding.message
+        assert "In layer 2, 2 of 16 units (0-based indices 3, 5)" in finding.message
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "tanh"])
@@ -175,7 +175,10 @@ def test_saturated_units_are_listed_by_layer_and_index(activation):
     net = mlp(4, 8, 1, activation=activation).named("critic")
     assert len(only(squared(net(S * 1000)), "saturated").units) == 8
     net.layers[0].bias.assign(np.eye(8)[6] * 20)
-    assert "layer 1 of critic, 1 of 8 units (index 6)" in only(squared(net(S)), "saturated").message
+    assert (
+        "layer 1 of critic, 1 of 8 units (0-based index 6)"
+        in only(squared(net(S)), "saturated").message
+    )
 
 
 def test_units_are_found_in_any_layout():

@@ -70,7 +70,9 @@ def _finding(kind: Kind, activation: Tensor, z: Tensor, flags: Value, how: str) 
     if len(units) > _MOST_LISTED:
         listed += f" and {len(units) - _MOST_LISTED} more"
     verb, noun = ("is", "index") if len(units) == 1 else ("are", "indices")
-    who = f"In {layer_label(z)}, {len(units)} of {len(flags)} units ({noun} {listed}) {verb}"
+    who = (
+        f"In {layer_label(z)}, {len(units)} of {len(flags)} units (0-based {noun} {listed}) {verb}"
+    )
     return Finding(kind, f"{who} {how}", activation, units)
 
 
