@@ -73,6 +73,10 @@ class Primitive:
             return handler._apply(self, operands, params)
         return self.forward(*operands, **params)
 
+    def has_rule(self, position: int) -> bool:
+        """Tell whether a gradient can flow to one input."""
+        return callable(self.vjp) or self.vjp[position] is not None
+
     def __repr__(self) -> str:
         return f"<primitive {self.name}>"
 

@@ -148,9 +148,9 @@ def flatten(values: Sequence[Value]) -> Array:
 
 def has_rule(node: Tensor, position: int) -> bool:
     """Tell whether a gradient flows from a node to one of its inputs."""
-    source, rules = node.inputs[position], node.op and node.op.vjp
+    source = node.inputs[position]
     tracked = isinstance(source, Tensor) and source.requires_grad
-    return tracked and (not isinstance(rules, tuple) or rules[position] is not None)
+    return tracked and node.op is not None and node.op.has_rule(position)
 
 
 def with_constants_held(subject: Subject) -> Subject:

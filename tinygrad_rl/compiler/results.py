@@ -42,6 +42,7 @@ _Tracked.__name__ = "Tensor"
 
 def result_tensor(data: Value, tracked: bool, name: str | None) -> Tensor:
     """Return a Tensor that holds an array which nothing else does."""
+    # Not through core's constant(): the detour adds a tenth to the time of a small step.
     tensor = _new(_Tracked if tracked else Tensor)
     tensor._array = data
     tensor.name = name

@@ -73,12 +73,11 @@ class Jacobian:
     def __init__(self, node: Tensor) -> None:
         assert node.op is not None
         self.node, self.op, self.shape = node, node.op, node.shape
-        rules = node.op.vjp
         #: The inputs to which a gradient can flow, by position.
         self.sources = {
             position: source
             for position, source in enumerate(node.inputs)
-            if isinstance(source, Tensor) and (callable(rules) or rules[position])
+            if isinstance(source, Tensor) and node.op.has_rule(position)
         }
 
     def rule(self, position: int, g: Array) -> Array:
