@@ -1,12 +1,20 @@
-"""Checks on the plain settings that any part may be given: counts, numbers and flags."""
+"""Checks on what any part may be given: counts, numbers, flags, seeds and positions."""
 
 import math
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.errors import ArgumentError, DTypeError
+from tinygrad_rl.operation import Operand, Value
+
+#: A seed, a generator to draw from, or None for fresh randomness.
+Rng: TypeAlias = np.random.Generator | int | None
+#: One length for both the height and the width, or one for each.
+Pair: TypeAlias = int | tuple[int, int]
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -43,3 +51,79 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise ArgumentError(f"{name} must be True or False, and got {value!r}.")
     return bool(value)
+
+
+def number(name: str, value: Any, *, below: float = math.inf, zero: bool = True) -> float:
+    """Return a number from 0 up to a limit as a Python float, which cannot widen a float32."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    is_number = isinstance(value, (float, Real)) and not isinstance(value, bool)
+    if not (is_number and 0 <= value < below and (zero or value != 0)):
+        low = "0 or more" if zero else "above 0"
+        high = "finite" if below == math.inf else f"below {below:g}"
+        raise ArgumentError(f"{name} must be a number that is {low} and {high}, and got {value!r}.")
+    return float(value)
+
+
+def axis(name: str, value: Any) -> int:
+    """Return the number of an axis, which counts from the back if it is negative."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ArgumentError(f"{name} must be the number of an axis, and got {value!r:.60}.")
+    return int(value)
+
+
+def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
+    """Return a setting for the height and for the width."""
+    both = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
+    if len(both) != 2:
+        raise ArgumentError(f"{name} must be one number or (height, width), and got {value!r}.")
+    return whole(name, both[0], least), whole(name, both[1], least)
+
+
+def weight_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """Return the dtype of a layer's Parameters."""
+    try:
+        if (result := np.dtype(dtype)) in (np.float32, np.float64):
+            return result
+    except TypeError:
+        pass  # not a NumPy dtype at all, such as torch.float32
+    raise DTypeError(f"A layer's dtype must be np.float32 or np.float64, and got {dtype!r}.")
+
+
+def generator(rng: Rng) -> np.random.Generator:
+    """Return the generator that an ``rng`` argument stands for."""
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f"rng must be a seed of 0 or more, a np.random.Generator or None, and got {rng!r}."
+        ) from None
+
+
+def require(valid: Value, values: Value, rule: str, advice: str = "") -> None:
+    """Refuse values unless all are valid. Under ``jit``, every compiled call makes the check."""
+    if isinstance(valid, Operand):
+        valid._require(ArgumentError(f"{rule}. {advice}".rstrip()))
+    elif np.count_nonzero(valid) < valid.size:
+        raise ArgumentError(f"{rule}, and got {np.extract(~valid, values)[0]}. {advice}".rstrip())
+
+
+def positions(values: Value, count: int, what: str) -> Value:
+    """Return whole numbers from 0 to count − 1 as an index. NumPy would wrap a negative one."""
+    valid = (values >= 0) & (values < count)
+    if values.dtype.kind == "f":
+        valid = valid & (values == np.floor(values))
+    require(valid, values, f"{what} must be whole numbers from 0 to {count - 1}")
+    return values.astype(np.intp, copy=False)
+
+
+def check_keys(owner: object, state: Any, expected: Iterable[str]) -> None:
+    """Refuse a state that does not have just the entries that its owner would save."""
+    if not isinstance(state, Mapping):
+        raise ArgumentError(f"Expected what state_dict() returns, and got {type(state).__name__}.")
+    keys = set(expected)
+    if keys != state.keys():
+        raise ArgumentError(
+            f"The state does not fit this {type(owner).__name__}. Missing: "
+            f"{sorted(keys - state.keys())}. Unexpected: {sorted(state.keys() - keys, key=str)}."
+        )

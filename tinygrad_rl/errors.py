@@ -1,5 +1,6 @@
 """The error types. Each is also the built-in error that a NumPy user would catch."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -61,3 +62,13 @@ class MissingExtraError(TinygradError, ImportError):
 def install_advice(feature: str, extra: str) -> str:
     """Return the one line that tells how to install an extra."""
     return f'{feature} needs the {extra} extra. In the source folder, run: pip install ".[{extra}]"'
+
+
+def advise_on_missing(module: str, instead: Mapping[str, str]) -> Callable[[str], object]:
+    """Return a module's ``__getattr__``, which says what to write for a name of PyTorch's."""
+
+    def refuse(name: str) -> object:
+        advice = f" Use {instead[name]}." if name in instead else ""
+        raise AttributeError(f"module {module!r} has no attribute {name!r}.{advice}")
+
+    return refuse

@@ -41,6 +41,14 @@ class Operand:
         """Return the value with no gradient attached, for use as an index or a flag."""
         raise NotImplementedError
 
+    def _require(self, error: Exception) -> None:
+        """Raise an error unless all these flags are true, whenever their values are known."""
+        raise NotImplementedError
+
+    def _rarely(self) -> bool:
+        """Tell whether this flag may be true. It seldom is, and True is always a safe answer."""
+        return True
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Primitive:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tinygrad_rl as tg
-from tinygrad_rl.compiler.nested import leaves
+from tinygrad_rl.compiler.tracing.nested import leaves
 
 
 def assert_same(compiled, eager, tolerance=None):

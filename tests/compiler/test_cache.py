@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tinygrad_rl as tg
-from tinygrad_rl.compiler import cache, machine
+from tinygrad_rl.compiler.codegen import cache, machine
 
 PROGRAM = """
 import sys
@@ -16,7 +16,7 @@ import numpy as np
 import tinygrad_rl as tg
 
 result = tg.jit(lambda x: (x * 3).sum())(np.arange(5.0)), tg.jit(np.sum)(np.ones(2))
-print(*result, "tinygrad_rl.compiler.translation" in sys.modules)
+print(*result, "tinygrad_rl.compiler.codegen.translation" in sys.modules)
 """
 
 

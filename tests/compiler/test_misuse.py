@@ -25,7 +25,8 @@ import pytest
 import tinygrad_rl as tg
 from tests.compiler.comparing import assert_same, normal, state_of
 from tinygrad_rl import nn, optim
-from tinygrad_rl.compiler import graph, variant
+from tinygrad_rl.compiler.runtime import variant
+from tinygrad_rl.compiler.tracing import program as graph
 
 X, Y = normal(6, 3), normal(6, 2)
 ONES = np.ones(2)

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler import arguments, nested, refusals
+from tinygrad_rl.compiler.runtime import inputs as arguments
+from tinygrad_rl.compiler.runtime.variant import Variant
 from tinygrad_rl.compiler.script import MISS
-from tinygrad_rl.compiler.state import OBSERVER
-from tinygrad_rl.compiler.tracing import Call
-from tinygrad_rl.compiler.variant import Variant
+from tinygrad_rl.compiler.tracing import nested, refusals
+from tinygrad_rl.compiler.tracing.state import OBSERVER
+from tinygrad_rl.compiler.tracing.trace import Call
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
 from tinygrad_rl.errors import ArgumentError, ShapeError, TraceError

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 from numpy.typing import DTypeLike
 
 from tinygrad_rl.core.modes import RECORDING, no_grad
 from tinygrad_rl.core.tensor import Tensor
-from tinygrad_rl.errors import UnsupportedError
+from tinygrad_rl.errors import ArgumentError, UnsupportedError
 from tinygrad_rl.operation import Value
 
 
@@ -38,6 +39,10 @@ class Parameter(Tensor):
     def assign(self, value: Any) -> None:
         """Replace the value by one of the same shape. The dtype stays."""
         self._array = self._like_me(value, "assign")
+
+    def adopt(self, array: Value) -> None:
+        """Do ``assign`` with no check or copy, for an array that nothing will write to."""
+        self._array = array
 
     def _update(self, symbol: str, value: Tensor) -> Self:
         if RECORDING.get():
@@ -87,3 +92,21 @@ class Setting:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.value,)
+
+
+def parameter_list(params: Any) -> list[Parameter]:
+    """Return each Parameter once."""
+    if isinstance(params, Tensor):
+        params = [params]
+    if hasattr(params, "parameters") or not isinstance(params, Iterable):
+        raise ArgumentError(
+            f"Expected Parameters, such as net.parameters(), and got a {type(params).__name__}."
+        )
+    found = list(params)
+    for item in found:
+        if not isinstance(item, Parameter):
+            advice = "Use net.parameters(), or make it with tg.Parameter(value)."
+            if isinstance(item, dict):
+                advice = "For groups with settings of their own, make one optimizer for each."
+            raise ArgumentError(f"Expected Parameters, and got a {type(item).__name__}. {advice}")
+    return list(dict.fromkeys(found))

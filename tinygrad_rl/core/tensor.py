@@ -90,6 +90,13 @@ def constant(array: Value, name: str | None = None, stopped: str | None = None) 
     return node
 
 
+def _read_only(value: Value) -> Value:
+    if type(value) is not np.ndarray:
+        return value
+    value.setflags(write=False)
+    return value if value.ndim else value[()]
+
+
 def as_tensor(data: Any) -> Tensor:
     """Return a Tensor as it is, and anything else as a new one."""
     return data if isinstance(data, Tensor) else Tensor(data)
@@ -172,15 +179,16 @@ class Tensor(ArrayInterface):
     @property
     def data(self) -> Any:
         """The value, as a read-only array or a NumPy scalar. It never changes later."""
-        data = self._array
-        if type(data) is not np.ndarray:
-            return data
-        data.setflags(write=False)
-        return data if data.ndim else data[()]
+        return _read_only(self._array)
 
     @data.setter
     def data(self, value: Any) -> None:
         raise UnsupportedError(".data cannot be set. Change a Parameter with .assign(value).")
+
+    @property
+    def saved(self) -> tuple[Any, ...]:
+        """The values that the inputs had when this node was computed, read-only."""
+        return tuple(map(_read_only, self._saved))
 
     @property
     def grad(self) -> Any:

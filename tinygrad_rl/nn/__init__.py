@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tinygrad_rl.core import Parameter
+from tinygrad_rl.errors import advise_on_missing
 from tinygrad_rl.nn import functional, init
 from tinygrad_rl.nn.activations import (
     ELU,
@@ -18,7 +19,6 @@ from tinygrad_rl.nn.activations import (
     Softplus,
     Tanh,
 )
-from tinygrad_rl.nn.arguments import advise_on_missing
 from tinygrad_rl.nn.containers import (
     ModuleDict,
     ModuleList,

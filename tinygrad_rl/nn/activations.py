@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinygrad_rl.arguments import finite, flag
+from tinygrad_rl.arguments import axis, finite, flag
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.nn.arguments import axis, floats
+from tinygrad_rl.nn.layer import floats
 from tinygrad_rl.nn.module import Module
 from tinygrad_rl.ops.activations import leaky_relu, log_softmax, relu, sigmoid, softmax, softplus
 

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tinygrad_rl.arguments import whole
+from tinygrad_rl.arguments import positions, whole
 from tinygrad_rl.core import as_tensor
+from tinygrad_rl.errors import advise_on_missing
 from tinygrad_rl.nn.activations import elu, gelu, silu, step
-from tinygrad_rl.nn.arguments import advise_on_missing, positions
 from tinygrad_rl.nn.images import AvgPool2d, MaxPool2d
 from tinygrad_rl.nn.losses import (
     binary_cross_entropy_with_logits,

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_rl.arguments import flag, whole
+from tinygrad_rl.arguments import Pair, Rng, flag, pair, weight_dtype, whole
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import Pair, Rng, floats, pair, weight_dtype
 from tinygrad_rl.nn.init import Init, initialise
-from tinygrad_rl.nn.layer import Layer
+from tinygrad_rl.nn.layer import Layer, floats
 from tinygrad_rl.nn.module import Module
 from tinygrad_rl.ops.indexing import gather
 

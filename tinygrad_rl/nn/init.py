@@ -10,10 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinygrad_rl.arguments import finite, positive
+from tinygrad_rl.arguments import Rng, finite, generator, positive
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import Rng, generator
 
 #: A name from ``BY_NAME``; a bound b, for weights and biases uniform in ±b; or a function that is
 #: called as ``init(weight, rng=generator)``.

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tinygrad_rl.core import Tensor
+import numpy as np
+
+from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.core.names import LayerName, Scope
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.module import Module
@@ -69,3 +71,9 @@ class Layer(Module):
             f"{self._title()} takes {width} input{'s' * (width != 1)}, and got {given}, in shape "
             f"{x.shape}. {advice}"
         )
+
+
+def floats(x: Any) -> Tensor:
+    """Return an input as a Tensor of floats."""
+    tensor = as_tensor(x)
+    return tensor if tensor._array.dtype.kind == "f" else tensor.astype(np.float64)

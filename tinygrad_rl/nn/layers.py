@@ -7,12 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tinygrad_rl.arguments import flag, fraction, positive, whole
+from tinygrad_rl.arguments import (
+    Rng,
+    axis,
+    flag,
+    fraction,
+    generator,
+    positions,
+    positive,
+    weight_dtype,
+    whole,
+)
 from tinygrad_rl.core import Parameter, Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import Rng, axis, floats, generator, positions, weight_dtype
 from tinygrad_rl.nn.init import Init, initialise
-from tinygrad_rl.nn.layer import Layer
+from tinygrad_rl.nn.layer import Layer, floats
 from tinygrad_rl.nn.module import Module
 from tinygrad_rl.ops.sampling import uniform_like
 from tinygrad_rl.ops.spread import center, sum_of_squares

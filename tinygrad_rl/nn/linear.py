@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_rl.arguments import flag, positive, whole
+from tinygrad_rl.arguments import Rng, flag, generator, positive, require, weight_dtype, whole
 from tinygrad_rl.core import Parameter, Tensor, apply, no_grad
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
 from tinygrad_rl.core.tensor import constant
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.activations import ACTIVATIONS, Activation, activation_for, step
-from tinygrad_rl.nn.arguments import Rng, generator, require, weight_dtype
 from tinygrad_rl.nn.init import Init, initialise
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.losses import matched

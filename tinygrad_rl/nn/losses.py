@@ -4,10 +4,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tinygrad_rl.arguments import fraction, positive
+from tinygrad_rl.arguments import fraction, positions, positive, require
 from tinygrad_rl.core import Tensor, apply, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.arguments import floats, positions, require
+from tinygrad_rl.nn.layer import floats
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.activations import log_softmax, softplus
 from tinygrad_rl.ops.choices import clamp

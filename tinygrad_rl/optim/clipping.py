@@ -5,9 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tinygrad_rl.arguments import number
 from tinygrad_rl.core import Parameter
+from tinygrad_rl.core.parameter import parameter_list
 from tinygrad_rl.operation import Operand, Value
-from tinygrad_rl.optim.arguments import number, parameter_list
 
 
 def _learning(parameters: Iterable[Parameter] | Parameter) -> list[Parameter]:

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.arguments import whole
+from tinygrad_rl.arguments import check_keys, number, whole
 from tinygrad_rl.core import Setting
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Value
-from tinygrad_rl.optim.arguments import check_keys, number
 from tinygrad_rl.optim.optimizer import Optimizer
 
 

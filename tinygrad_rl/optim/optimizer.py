@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tinygrad_rl.arguments import check_keys, number
 from tinygrad_rl.core import Parameter, Setting, Tensor
+from tinygrad_rl.core.parameter import parameter_list
 from tinygrad_rl.errors import ArgumentError, DTypeError, NoGraphError, ShapeError
 from tinygrad_rl.operation import Operand, Value
-from tinygrad_rl.optim.arguments import check_keys, number, parameter_list
 from tinygrad_rl.optim.bundles import Changes, Plan, Rule, in_dtype
 from tinygrad_rl.optim.clipping import clip_grad_norm_
 

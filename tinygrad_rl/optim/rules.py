@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.arguments import number
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Value
-from tinygrad_rl.optim.arguments import number
 from tinygrad_rl.optim.bundles import elementwise
 from tinygrad_rl.optim.optimizer import Optimizer
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl import arguments
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.nn import arguments
 from tinygrad_rl.operation import Operand
 from tinygrad_rl.ops.operands import as_operand
 

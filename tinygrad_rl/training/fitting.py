@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.arguments import finite, flag, positive, whole
+from tinygrad_rl.arguments import Rng, finite, flag, generator, positive, whole
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn import Module, Perceptron, mse_loss
-from tinygrad_rl.nn.arguments import Rng, generator
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.optim.lr_scheduler import LRScheduler
 from tinygrad_rl.training.evaluation import Measure, Model

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.graph import Node
 from tinygrad_rl.compiler.script import MISS, Script
-from tinygrad_rl.compiler.state import Slot
-from tinygrad_rl.compiler.tracing import Trace, kind_of
+from tinygrad_rl.compiler.tracing.program import Node
+from tinygrad_rl.compiler.tracing.state import Slot
+from tinygrad_rl.compiler.tracing.trace import Trace, kind_of
 from tinygrad_rl.operation import PRIMITIVES, Value
 
 

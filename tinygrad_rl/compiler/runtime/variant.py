@@ -9,13 +9,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tinygrad_rl.compiler import guards, nested, refusals
-from tinygrad_rl.compiler.graph import Node
-from tinygrad_rl.compiler.interpreter import Interpreter
-from tinygrad_rl.compiler.results import result_tensor
+from tinygrad_rl.compiler.guards import guards
+from tinygrad_rl.compiler.guards.watching import Seen, Watcher
+from tinygrad_rl.compiler.runtime.interpreter import Interpreter
+from tinygrad_rl.compiler.runtime.results import result_tensor
 from tinygrad_rl.compiler.script import Script
-from tinygrad_rl.compiler.tracing import Call, Trace, trace
-from tinygrad_rl.compiler.watching import Seen, Watcher
+from tinygrad_rl.compiler.tracing import nested, refusals
+from tinygrad_rl.compiler.tracing.program import Node
+from tinygrad_rl.compiler.tracing.trace import Call, Trace, trace
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
 from tinygrad_rl.errors import install_advice
@@ -57,7 +58,7 @@ def _can_be_native(program: Trace) -> bool:
 def _runner_for(program: Trace) -> Runner:
     if not (_has_extra() and _can_be_native(program)):
         return Interpreter(program)
-    from tinygrad_rl.compiler.native import Native
+    from tinygrad_rl.compiler.runtime.native import Native
 
     return Native(program)
 

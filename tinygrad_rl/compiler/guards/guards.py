@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.chains import MISSING, Link, attributes_of, class_attribute
-from tinygrad_rl.compiler.script import Script
-from tinygrad_rl.compiler.watching import (
+from tinygrad_rl.compiler.guards.chains import MISSING, Link, attributes_of, class_attribute
+from tinygrad_rl.compiler.guards.watching import (
     ATOMS,
     GENERATORS,
     LAYOUT,
@@ -26,6 +25,7 @@ from tinygrad_rl.compiler.watching import (
     contents_of,
     items_of,
 )
+from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.operation import PRIMITIVES, Primitive
 

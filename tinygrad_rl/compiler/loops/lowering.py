@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler import functions, products, selection
-from tinygrad_rl.compiler.graph import NUMBERS, Node, replaced
-from tinygrad_rl.compiler.loops import BOOL, INT64, DType, Op, Program, View, value_of, whole
+from tinygrad_rl.compiler.loops import functions, products, selection
+from tinygrad_rl.compiler.loops.loops import BOOL, INT64, DType, Op, Program, View, value_of, whole
+from tinygrad_rl.compiler.tracing.program import NUMBERS, Node, replaced
 from tinygrad_rl.operation import PRIMITIVES
 
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.graph import Type
-from tinygrad_rl.compiler.loops import Op, whole
-from tinygrad_rl.compiler.planning import Buffer, Plan
+from tinygrad_rl.compiler.loops.loops import Op, whole
+from tinygrad_rl.compiler.loops.planning import Buffer, Plan
 from tinygrad_rl.compiler.script import Script
-from tinygrad_rl.compiler.tracing import Trace
+from tinygrad_rl.compiler.tracing.program import Type
+from tinygrad_rl.compiler.tracing.trace import Trace
 
 
 class NumPyCalls:

@@ -23,8 +23,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tinygrad_rl.compiler.chains import MISSING, Link, attributes_of, chains_of
-from tinygrad_rl.compiler.refusals import PACKAGE, is_standard, is_users
+from tinygrad_rl.compiler.guards.chains import MISSING, Link, attributes_of, chains_of
+from tinygrad_rl.compiler.tracing.refusals import PACKAGE, is_standard, is_users
 from tinygrad_rl.core import Parameter, Setting
 from tinygrad_rl.operation import Operand, Primitive
 

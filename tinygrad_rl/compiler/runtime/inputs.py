@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler import nested
-from tinygrad_rl.compiler.graph import NUMBERS
-from tinygrad_rl.compiler.tracing import Call
+from tinygrad_rl.compiler.tracing import nested
+from tinygrad_rl.compiler.tracing.program import NUMBERS
+from tinygrad_rl.compiler.tracing.trace import Call
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import DTypeError, ShapeError
 from tinygrad_rl.ops.operands import as_operand, real_array

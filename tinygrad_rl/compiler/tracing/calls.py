@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.graph import NUMBERS
+from tinygrad_rl.compiler.tracing.program import NUMBERS
 from tinygrad_rl.operation import Value
 
 

@@ -10,14 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler import machine
-from tinygrad_rl.compiler.callbacks import NumPyCalls, lone_call, write_lone_call
-from tinygrad_rl.compiler.graph import Node
-from tinygrad_rl.compiler.planning import Buffer, Plan
+from tinygrad_rl.compiler.codegen import machine
+from tinygrad_rl.compiler.codegen.source import Source
+from tinygrad_rl.compiler.loops.planning import Buffer, Plan
+from tinygrad_rl.compiler.runtime.callbacks import NumPyCalls, lone_call, write_lone_call
 from tinygrad_rl.compiler.script import Script
-from tinygrad_rl.compiler.source import Source
-from tinygrad_rl.compiler.state import AHEAD, FACTORED, READY, TAG, Cell, Slot, aligned, tag_of
-from tinygrad_rl.compiler.tracing import Trace, kind_of
+from tinygrad_rl.compiler.tracing.program import Node
+from tinygrad_rl.compiler.tracing.state import (
+    AHEAD,
+    FACTORED,
+    READY,
+    TAG,
+    Cell,
+    Slot,
+    aligned,
+    tag_of,
+)
+from tinygrad_rl.compiler.tracing.trace import Trace, kind_of
 
 #: A scan comes back to Python after about this many elements' work, so that Ctrl-C is heard.
 _WORK_BETWEEN_SIGNALS = 20_000_000

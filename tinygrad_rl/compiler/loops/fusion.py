@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tinygrad_rl.compiler import formulas, language
-from tinygrad_rl.compiler.loops import SOURCES, Op, Shape, View
+from tinygrad_rl.compiler.loops import formulas, language
+from tinygrad_rl.compiler.loops.loops import SOURCES, Op, Shape, View
 
 #: LLVM's time grows faster than the length of a function, so a longer chain is cut.
 _LONGEST_KERNEL = 120

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops import BOOL, INT64, Op, Program, Shape, View, whole
+from tinygrad_rl.compiler.loops.loops import BOOL, INT64, Op, Program, Shape, View, whole
 
 
 class Located(NamedTuple):

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler import calls, formulas, language
-from tinygrad_rl.compiler.graph import Node
-from tinygrad_rl.compiler.loops import BOOL, INT64, DType
+from tinygrad_rl.compiler.loops import formulas, language
+from tinygrad_rl.compiler.loops.loops import BOOL, INT64, DType
+from tinygrad_rl.compiler.tracing import calls
+from tinygrad_rl.compiler.tracing.program import Node
 from tinygrad_rl.operation import PRIMITIVES, Primitive
 
 #: The C library takes one element at a time. From this many on, NumPy's vector code is quicker.

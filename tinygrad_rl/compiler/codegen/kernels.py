@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler import formulas, language
-from tinygrad_rl.compiler.fusion import Kernel
-from tinygrad_rl.compiler.loops import DType, Op, View, row_major, whole
-from tinygrad_rl.compiler.nests import Code, Nest, dtype_name, position
-from tinygrad_rl.compiler.planning import Buffer
-from tinygrad_rl.compiler.tiles import Sum, Tile
+from tinygrad_rl.compiler.codegen.nests import Code, Nest, dtype_name, position
+from tinygrad_rl.compiler.codegen.tiles import Sum, Tile
+from tinygrad_rl.compiler.loops import formulas, language
+from tinygrad_rl.compiler.loops.fusion import Kernel
+from tinygrad_rl.compiler.loops.loops import DType, Op, View, row_major, whole
+from tinygrad_rl.compiler.loops.planning import Buffer
 
 _INFIX = {
     "add": "+",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from tinygrad_rl.compiler import cache
+from tinygrad_rl.compiler.codegen import cache
 
 #: What a step returns if a NumPy call has raised, and what ``enter`` does if a cell is not ready.
 RAISED, BEHIND = -1, -2
@@ -53,7 +53,12 @@ def _toolchain() -> bytes:
     """Return all that machine code depends on, besides its source."""
     files = ("translation.py", "instructions.py", "formulas.py", "language.py", "machine.py")
     system = (processor(), llvm.llvm_version_info, llvm.get_process_triple())
-    return b"".join([repr(system).encode(), *[(_HERE / name).read_bytes() for name in files]])
+    return b"".join(
+        [
+            repr(system).encode(),
+            *[next(_HERE.parent.glob(f"*/{name}")).read_bytes() for name in files],
+        ]
+    )
 
 
 class Code:
@@ -75,7 +80,9 @@ class Code:
 
 
 def _translate(source: str) -> str:
-    from tinygrad_rl.compiler.translation import translate  # not needed where the cache has it
+    from tinygrad_rl.compiler.codegen.translation import (
+        translate,  # not needed where the cache has it
+    )
 
     return translate(source)
 

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 
 from tinygrad_rl.errors import TraceError
 
-PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 LIBRARIES = ("<frozen ", *{sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")})
 #: These have to see a traced value for what it is. Any other package may be the user's own.
 _OWN_LIBRARIES = ("numpy", "tinygrad_rl")

@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tinygrad_rl.compiler.fusion import Kernel, fuse, in_step
-from tinygrad_rl.compiler.graph import Node, Type
-from tinygrad_rl.compiler.loops import SOURCES, Op, View, whole
-from tinygrad_rl.compiler.lowering import Lowering
-from tinygrad_rl.compiler.products import factors_of
-from tinygrad_rl.compiler.state import label_of
-from tinygrad_rl.compiler.tracing import Trace
+from tinygrad_rl.compiler.loops.fusion import Kernel, fuse, in_step
+from tinygrad_rl.compiler.loops.loops import SOURCES, Op, View, whole
+from tinygrad_rl.compiler.loops.lowering import Lowering
+from tinygrad_rl.compiler.loops.products import factors_of
+from tinygrad_rl.compiler.tracing.program import Node, Type
+from tinygrad_rl.compiler.tracing.state import label_of
+from tinygrad_rl.compiler.tracing.trace import Trace
 
 #: From this many bytes on, copying an array takes longer than binding a NumPy call to it anew.
 _LARGE = 2**16

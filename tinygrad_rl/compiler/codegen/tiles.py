@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from tinygrad_rl.compiler.loops import Op, View, whole
-from tinygrad_rl.compiler.nests import Code, position, vector_width
+from tinygrad_rl.compiler.codegen.nests import Code, position, vector_width
+from tinygrad_rl.compiler.loops.loops import Op, View, whole
 
 
 class Sum(NamedTuple):

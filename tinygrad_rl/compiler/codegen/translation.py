@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler import formulas, language
-from tinygrad_rl.compiler.instructions import (
+from tinygrad_rl.compiler.codegen.instructions import (
     BOOL,
     FLOAT64,
     INT64,
@@ -21,6 +20,7 @@ from tinygrad_rl.compiler.instructions import (
     Register,
     constant,
 )
+from tinygrad_rl.compiler.loops import formulas, language
 
 _FOLDED: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops import SMALLEST_BLOCK, SOURCES, Op, Program, View
-from tinygrad_rl.compiler.selection import assemble
+from tinygrad_rl.compiler.loops.loops import SMALLEST_BLOCK, SOURCES, Op, Program, View
+from tinygrad_rl.compiler.loops.selection import assemble
 
 
 def suits_blas(a: View, b: View) -> bool:

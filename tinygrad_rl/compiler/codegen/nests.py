@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tinygrad_rl.compiler.loops import DType, Op, Shape
+from tinygrad_rl.compiler.loops.loops import DType, Op, Shape
 
 if TYPE_CHECKING:
-    from tinygrad_rl.compiler.machine import Processor
+    from tinygrad_rl.compiler.codegen.machine import Processor
 
 
 def dtype_name(dtype: DType) -> str:

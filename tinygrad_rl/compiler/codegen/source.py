@@ -10,18 +10,18 @@ import textwrap
 
 import numpy as np
 
-from tinygrad_rl.compiler import formulas, language
-from tinygrad_rl.compiler.fusion import Kernel
-from tinygrad_rl.compiler.graph import Type
-from tinygrad_rl.compiler.kernels import write_kernel
-from tinygrad_rl.compiler.loops import Op
-from tinygrad_rl.compiler.machine import RAISED, Processor
-from tinygrad_rl.compiler.nests import Code, dtype_name
-from tinygrad_rl.compiler.planning import Buffer, Plan
+from tinygrad_rl.compiler.codegen.kernels import write_kernel
+from tinygrad_rl.compiler.codegen.machine import RAISED, Processor
+from tinygrad_rl.compiler.codegen.nests import Code, dtype_name
+from tinygrad_rl.compiler.loops import formulas, language
+from tinygrad_rl.compiler.loops.fusion import Kernel
+from tinygrad_rl.compiler.loops.loops import Op
+from tinygrad_rl.compiler.loops.planning import Buffer, Plan
+from tinygrad_rl.compiler.tracing.program import Type
 
 _HEADER = """\
-from tinygrad_rl.compiler.formulas import *
-from tinygrad_rl.compiler.language import *
+from tinygrad_rl.compiler.loops.formulas import *
+from tinygrad_rl.compiler.loops.language import *
 """
 _RESERVED = {*vars(formulas), *vars(language), *keyword.kwlist, "step", "range", "min", "abs"}
 

@@ -6,7 +6,7 @@ so all run on whole vectors, and NaN and inf come out as they do in NumPy.
 
 import math
 
-from tinygrad_rl.compiler.language import (
+from tinygrad_rl.compiler.loops.language import (
     Number,
     bits_of,
     copysign,

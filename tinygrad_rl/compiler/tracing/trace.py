@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler import nested, refusals, state
-from tinygrad_rl.compiler.graph import TAPE, Node, Tape, Type, fingerprint
-from tinygrad_rl.compiler.state import Slot
-from tinygrad_rl.compiler.traced import (
+from tinygrad_rl.compiler.tracing import nested, refusals, state
+from tinygrad_rl.compiler.tracing.program import TAPE, Node, Tape, Type, fingerprint
+from tinygrad_rl.compiler.tracing.state import Slot
+from tinygrad_rl.compiler.tracing.traced import (
     BASIC,
     Traced,
     lifted,

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tinygrad_rl.compiler.graph import Type
+from tinygrad_rl.compiler.tracing.program import Type
 from tinygrad_rl.core import Parameter, Setting, Tensor
 from tinygrad_rl.operation import Value
 

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tinygrad_rl.compiler import refusals
-from tinygrad_rl.compiler.calls import cast, identity_of, item, require, with_item
-from tinygrad_rl.compiler.graph import NUMBERS, TAPE, Node, Tape, Type, replaced
+from tinygrad_rl.compiler.tracing import refusals
+from tinygrad_rl.compiler.tracing.calls import cast, identity_of, item, require, with_item
+from tinygrad_rl.compiler.tracing.program import NUMBERS, TAPE, Node, Tape, Type, replaced
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import TraceError
 from tinygrad_rl.operation import NO_PARAMS, PRIMITIVES, Params, Primitive, Value, handler_of

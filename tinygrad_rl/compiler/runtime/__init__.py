@@ -1,0 +1,1 @@
+"""Stage 5: run a program on arguments and weights, natively or on NumPy."""

@@ -1,0 +1,1 @@
+"""Stage 1: run a step on tracers, and record its program."""
