@@ -6,6 +6,6 @@
 
 from tinygrad_rl.checking.check import check_grad
 from tinygrad_rl.checking.report import Fault, Report, Skip
-from tinygrad_rl.checking.rules import wrong_rules
+from tinygrad_rl.checking.rule_checks import wrong_rules
 
 __all__ = ["Fault", "Report", "Skip", "check_grad", "wrong_rules"]

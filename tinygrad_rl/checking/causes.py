@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_rl.checking.comparison import Comparison, Mismatch
 from tinygrad_rl.checking.differences import ILL_CONDITIONED, offsets, slopes_from
-from tinygrad_rl.checking.subject import Run, has_rule, with_constants_held
+from tinygrad_rl.checking.graph_function import Run, has_rule, with_constants_held
 from tinygrad_rl.core import Tensor, backpropagate
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.operation import Value

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.checking.arguments import subject_of
 from tinygrad_rl.checking.causes import Cause, cause_of
 from tinygrad_rl.checking.comparison import Comparison, Mismatch
-from tinygrad_rl.checking.report import Fault, Report, Skip, at_order
-from tinygrad_rl.checking.rules import RTOL, rule_without_derivative, wrong_rules
-from tinygrad_rl.checking.subject import (
+from tinygrad_rl.checking.graph_function import (
     Subject,
     element_name,
     gradient_of,
     with_constants_held,
 )
+from tinygrad_rl.checking.report import Fault, Report, Skip, at_order
+from tinygrad_rl.checking.rule_checks import RTOL, rule_without_derivative, wrong_rules
+from tinygrad_rl.checking.variables import subject_of
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import dependents_of
 from tinygrad_rl.errors import ArgumentError, UnsupportedError

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from tinygrad_rl.checking import differences
 from tinygrad_rl.checking.differences import ROUNDING, UNDEFINED, Estimate, Verdict
-from tinygrad_rl.checking.subject import Array, Run, Subject, flatten
+from tinygrad_rl.checking.graph_function import Array, Run, Subject, flatten
 from tinygrad_rl.core import Tensor, backpropagate
 from tinygrad_rl.operation import Value
 

@@ -1,6 +1,6 @@
 """Reading a recorded graph, for the parts that check, explain and draw it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from operator import attrgetter
 
 from tinygrad_rl.core.tensor import Tensor
@@ -68,20 +68,3 @@ def pull_back(node: Tensor, g: Value, position: int) -> Value:
         return rules(*args, **node.params)[position]
     rule = rules[position]
     return rule(*args, **node.params) if rule else None
-
-
-def replay(nodes: Iterable[Tensor], changed: Mapping[Tensor, Value]) -> dict[Tensor, Value]:
-    """Run the forward pass again over nodes, oldest first, with some values replaced.
-
-    Return the new value of each node that the change reaches. The graph stays as it is.
-    """
-    values = dict(changed)
-    for node in nodes:
-        if node.op is None or node in changed or not any(x in values for x in sources_of(node)):
-            continue
-        inputs = [
-            values.get(source, saved) if isinstance(source, Tensor) else saved
-            for source, saved in zip(node.inputs, node._saved, strict=True)
-        ]
-        values[node] = node.op.forward(*inputs, **node.params)
-    return values

@@ -12,7 +12,6 @@ import numpy as np
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor, as_tensor, seed_for
 from tinygrad_rl.derivation.breaking import Phrase
-from tinygrad_rl.derivation.differences import Check, agree, finite_differences
 from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
 from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.formula import (
@@ -38,6 +37,7 @@ from tinygrad_rl.derivation.paths import MOST_SLOPES, Factor, Path, Routes
 from tinygrad_rl.derivation.recursion import PICKED, Deltas, Expression, Recursion
 from tinygrad_rl.derivation.stops import Stop
 from tinygrad_rl.derivation.typeset import TEXT
+from tinygrad_rl.derivation.verification import Check, agree, finite_differences
 from tinygrad_rl.derivation.zeros import why_zero
 from tinygrad_rl.errors import LimitError, NoGraphError
 

@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.derivation.differences import rerun
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import slope_formula
 from tinygrad_rl.derivation.formula import ONE, Formula, Partial
 from tinygrad_rl.derivation.jacobians import ONLY, Array, Cone, Rows, stacked
 from tinygrad_rl.derivation.stops import Element, Stop
+from tinygrad_rl.derivation.verification import rerun
 
 #: The most slopes that are followed back from one stop. Past it, the weakest elements are left out.
 MOST_SLOPES = 3_000_000

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.graph import replay
 from tinygrad_rl.derivation.breaking import Phrase
 from tinygrad_rl.derivation.derivation import require_graph
 from tinygrad_rl.derivation.elements import ElementGraph

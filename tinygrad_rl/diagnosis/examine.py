@@ -16,7 +16,7 @@ from tinygrad_rl.diagnosis.broadcasts import accidental_broadcasts
 from tinygrad_rl.diagnosis.findings import Finding, Findings, Kind
 from tinygrad_rl.diagnosis.flow import uneven_flow
 from tinygrad_rl.diagnosis.non_finite import first_non_finite
-from tinygrad_rl.diagnosis.targets import gradients_through_targets
+from tinygrad_rl.diagnosis.td_errors import gradients_through_targets
 from tinygrad_rl.diagnosis.units import idle_units
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Params, Primitive, Value

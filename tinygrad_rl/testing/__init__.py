@@ -7,7 +7,7 @@ try:
 except ImportError:
     raise MissingExtraError(install_advice("tinygrad_rl.testing", "testing")) from None
 
-from tinygrad_rl.testing.graphs import Expression, Network, expression_graphs, networks
+from tinygrad_rl.testing.computations import Expression, Network, expression_graphs, networks
 from tinygrad_rl.testing.search import check_example, check_op
 from tinygrad_rl.testing.values import arrays, broadcastable_shapes, shapes, tensors
 

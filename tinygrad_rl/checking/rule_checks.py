@@ -6,8 +6,14 @@ import numpy as np
 
 from tinygrad_rl.checking.causes import cause_of
 from tinygrad_rl.checking.comparison import Comparison, Mismatch, random_weights
+from tinygrad_rl.checking.graph_function import (
+    Subject,
+    Variable,
+    element_name,
+    gradient_of,
+    has_rule,
+)
 from tinygrad_rl.checking.report import Fault
-from tinygrad_rl.checking.subject import Subject, Variable, element_name, gradient_of, has_rule
 from tinygrad_rl.core import Tensor, apply, backpropagate
 from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.errors import UnsupportedError

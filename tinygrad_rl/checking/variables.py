@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.checking.subject import Subject, Variable
+from tinygrad_rl import trees
+from tinygrad_rl.checking.graph_function import Subject, Variable
 from tinygrad_rl.core import Tensor, as_tensor
-from tinygrad_rl.core.structure import leaves_of, rebuilt
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.ops.operands import real_array
 
@@ -34,10 +34,10 @@ def subject_of(f: Callable[..., Any], arrays: Sequence[Any], wrt: Any) -> Subjec
 
     def function(leaves: Sequence[Tensor]) -> Tensor:
         remaining = iter(leaves)
-        result = f(*[rebuilt(array, remaining) for array in arrays])
-        if result is None:
-            raise ArgumentError("The function returned None. Return a number or an array.")
-        parts = [as_tensor(part) for part in leaves_of(result)]
+        result = f(*[trees.unflatten(array, remaining, is_array_like) for array in arrays])
+        parts = [as_tensor(part) for part in trees.flatten(result, is_array_like)]
+        if not parts:
+            raise ArgumentError(f"The function returned {result!r}. Return a number or an array.")
         return parts[0] if len(parts) == 1 else as_tensor(np.concatenate(parts, axis=None))
 
     return Subject(function, variables)
@@ -56,12 +56,23 @@ def _argument_names(f: Callable[..., Any], count: int) -> list[str]:
 
 def _labelled(label: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the arrays in an argument, each with its path: params['w']."""
-    leaves = leaves_of(value)
-    if len(leaves) == 1 and leaves[0] is value:
+    members = trees.children(value, is_array_like)
+    if members is None:
         yield label, value
         return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _labelled(f"{label}[{key!r}]", item)
+    fields = getattr(value, "_fields", None)
+    for key, item in members.items():
+        if isinstance(value, (dict, list, tuple)) and not fields:
+            yield from _labelled(f"{label}[{key!r}]", item)
+        else:
+            yield from _labelled(f"{label}.{fields[key] if fields else key}", item)
+
+
+def is_array_like(value: Any) -> bool:
+    """Tell a plain list of numbers, which is one array, from a container of arrays."""
+    return type(value) in (list, tuple) and all(
+        is_array_like(x) or (trees.children(x) is None and not getattr(x, "ndim", 0)) for x in value
+    )
 
 
 def _weights(wrt: Any) -> list[Variable]:
