@@ -6,6 +6,6 @@ In the order of their work: ``step`` is what the user calls. ``tracing`` records
 ``translation`` gives them to LLVM. ``native`` runs the result on the weights, kept in ``state``.
 """
 
-from tinygrad_rl.compiler.step import Step, jit
+from tinygrad_rl.compiler.step import Step, auto_jit, jit
 
-__all__ = ["Step", "jit"]
+__all__ = ["Step", "auto_jit", "jit"]

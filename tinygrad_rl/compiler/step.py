@@ -8,22 +8,21 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from tinygrad_rl.compiler.runtime import inputs as arguments
-from tinygrad_rl.compiler.runtime.variant import Variant
+from tinygrad_rl.compiler.policy import Policy, Usage
+from tinygrad_rl.compiler.runtime import inputs
+from tinygrad_rl.compiler.runtime.results import Stack
+from tinygrad_rl.compiler.runtime.variant import Variant, native_obstacle
 from tinygrad_rl.compiler.script import MISS
-from tinygrad_rl.compiler.tracing import nested, refusals
+from tinygrad_rl.compiler.tracing import nested, refusals, speculation
+from tinygrad_rl.compiler.tracing.speculation import MispredictionError
 from tinygrad_rl.compiler.tracing.state import OBSERVER
 from tinygrad_rl.compiler.tracing.trace import Call
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
-from tinygrad_rl.errors import ArgumentError, ShapeError, TraceError
+from tinygrad_rl.errors import ArgumentError, TraceError
 
 #: How many programs a step keeps. The one that has gone unused for longest makes room.
 KEPT_VARIANTS = 32
-#: After that many traces, it takes this many calls that fit no program to earn another.
-_PATIENCE = 256
 
 
 class Step:
@@ -34,30 +33,52 @@ class Step:
     #: How many times the function has been traced.
     traces: int
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], jit: bool | None = True) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.traces = function, 0
+        self._policy = Policy(jit)
         self._variants: list[Variant] = []
-        self._latest: Callable[..., Any] = lambda args, kwargs: MISS
-        self._eager_calls = 0
+        self._latest: Callable[..., Any] = _miss
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         latest = self._latest  # not called as a method: that lookup would be slower
-        result = latest(args, kwargs)
+        try:
+            result = latest(args, kwargs)
+        except (MispredictionError, TraceError):
+            result = MISS  # it has changed nothing, and the long way deals with it
         return self._find_and_call(args, kwargs) if result is MISS else result
 
     def _find_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for other in self._variants[1:]:
-            if (result := other.call(args, kwargs)) is not MISS:
-                self._put_first(other)
-                return result
-        call = nested.mapped(arguments.checked, (args, kwargs))
-        if _needs_graph(nested.leaves(call)):
+        if _is_followed():
             return self.function(*args, **kwargs)
-        variant = self._fitting(call)
-        if variant is None and self._is_too_soon():
-            return self.function(*args, **kwargs)
-        result = (variant or self._traced(call)).call(*call)
+        usage = self._policy.usage(inputs.shapes_of((args, kwargs)))
+        if usage.is_compiled or not self._policy.eager_calls(usage, 1):
+            try:
+                if (result := self._call_compiled(usage, (args, kwargs))) is not MISS:
+                    return result
+            except TraceError as error:
+                self._fall_back(error)
+        return self._policy.run_eagerly(usage, self.function, args, kwargs)
+
+    def _call_compiled(self, usage: Usage, call: Call) -> Any:
+        """Make a call with a program, or return MISS if it is to run eagerly."""
+        try:
+            for variant in self._variants:
+                if (result := variant.call(*call)) is not MISS:
+                    self._put_first(variant)
+                    return result
+            call = nested.mapped(inputs.checked, call)
+            if _has_tracked(nested.leaves(call)):
+                return MISS
+            if (found := self._variant_for(usage, call, 1)) is None:
+                return MISS
+            variant = found
+            result = variant.call(*call)
+        except MispredictionError:
+            call = nested.mapped(inputs.checked, call)
+            if (found := self._careful(variant, call)) is None:
+                return MISS
+            result = found.call(*call)
         if result is MISS:
             raise TraceError(
                 "What the step reads changed while it was compiled. Pass values that another "
@@ -70,30 +91,52 @@ class Step:
         self._variants = [variant, *others[: KEPT_VARIANTS - 1]]
         self._latest = variant.call
 
-    def _fitting(self, call: Call) -> Variant | None:
+    def _variant_for(self, usage: Usage, call: Call, coming: int) -> Variant | None:
+        """Return a program that fits a call, unless there is none and making one would not pay."""
         variant = next((known for known in self._variants if known.fits(call)), None)
+        is_due = variant is None and not self._policy.eager_calls(usage, coming)
+        if is_due and (variant := self._traced(call)):
+            self._policy.note_trace(usage)
         if variant is not None:
             self._put_first(variant)
         return variant
 
-    def _traced(self, call: Call) -> Variant:
-        variant = Variant(self.function, call)
-        self._put_first(variant)
+    def _careful(self, variant: Variant, call: Call) -> Variant | None:
+        """Return the program for a call that needs a branch which a variant leaves out."""
+        if variant.careful is None or not variant.careful.fits(call):
+            with speculation.careful():
+                variant.careful = self._traced(call)
+        return variant.careful
+
+    def _traced(self, call: Call) -> Variant | None:
+        if self._policy.jit and native_obstacle():
+            _warn_once(f"tg.jit is running each operation with NumPy. {native_obstacle()}")
+        try:
+            variant = Variant(self.function, call)
+        except Exception as error:
+            self._fall_back(error)
+            return None
         self.traces += 1
         return variant
 
-    def _is_too_soon(self) -> bool:
-        """Tell whether a call that fits no program had better run eagerly than be traced."""
-        if self.traces < KEPT_VARIANTS:
-            return False
-        if not self._eager_calls:
-            refusals.warn(
-                f"{self!r} has been traced {self.traces} times, so calls that fit none of its "
-                "programs now mostly run eagerly. Pass the numbers and arrays that change as "
-                "arguments, and keep their shapes the same."
-            )
-        self._eager_calls += 1
-        return self._eager_calls % _PATIENCE != 0
+    def _fall_back(self, error: Exception) -> None:
+        """Raise an error, unless the call that it stopped is to be made eagerly."""
+        if not self._policy.forgives(error):
+            raise error
+        if self._policy.jit is False:
+            self._variants, self._latest = [], _miss
+
+    def expect(self, calls: float, /, *args: Any, **kwargs: Any) -> None:
+        """Announce calls with arguments shaped like these, so that compiling need not wait.
+
+        ``expect(math.inf)``, with no arguments, has every new shape compiled at once.
+        """
+        self._policy.expect(calls, inputs.shapes_of((args, kwargs)) if args or kwargs else None)
+
+    def has_compiled(self, /, *args: Any, **kwargs: Any) -> bool:
+        """Tell whether a program has been made for arguments shaped like these."""
+        usage = self._policy.usage(inputs.shapes_of((args, kwargs)))
+        return usage.is_compiled and bool(self._variants)
 
     def scan(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the step on each row of its arrays, in order, and return the results stacked.
@@ -102,33 +145,42 @@ class Step:
         pressed, the rows before it have been applied.
         """
         call = (
-            tuple(map(arguments.as_rows, args)),
-            {key: arguments.as_rows(x) for key, x in kwargs.items()},
+            tuple(map(inputs.as_rows, args)),
+            {key: inputs.as_rows(x) for key, x in kwargs.items()},
         )
         given = nested.leaves(call)
-        count = arguments.count_rows(given)
-        if _needs_graph(given):
-            return arguments.stacked(
-                [
-                    self.function(*a, **k)
-                    for a, k in (arguments.one_row(call, i) for i in range(count))
-                ]
-            )
-        inputs = [arguments.every_row(leaf, count) for leaf in given if nested.is_input(leaf)]
-        variant = first = self._variant_for_row(call, 0)
-        types = [result.node.type for result in first.trace.results]
-        outputs = [np.empty((count, *shape), dtype) for shape, dtype, _ in types]
-        done = 0
-        # The first row can change what fits, as when it makes the gradients that the rest add to.
-        while (done := variant.runner.run_rows(inputs, outputs, done, count)) < count:
-            variant = self._variant_for_row(call, done)
-            if [result.node.type[:2] for result in variant.trace.results] != [t[:2] for t in types]:
-                raise ShapeError(f"scan cannot stack results whose shapes change at row {done}.")
-        return first.stacked(outputs)
-
-    def _variant_for_row(self, call: Call, row: int) -> Variant:
-        one = arguments.one_row(call, row)
-        return self._fitting(one) or self._traced(one)
+        count = inputs.count_rows(given)
+        if _is_followed() or _has_tracked(given):
+            rows = (inputs.one_row(call, row) for row in range(count))
+            return inputs.stacked([self.function(*a, **k) for a, k in rows])
+        columns = [inputs.every_row(leaf, count) for leaf in given if nested.is_input(leaf)]
+        stack, done, one = Stack(count), 0, inputs.one_row(call, 0)
+        usage = self._policy.usage(inputs.shapes_of(one))
+        if not count and (variant := self._variant_for(usage, one, 0)):
+            stack.arrays_for(variant.example, 0)
+        # A row can change what fits, as when the first makes the gradients that the rest add to.
+        while done < count:
+            one = inputs.one_row(call, done) if done else one
+            error, eager_rows = None, 1
+            if variant := self._variant_for(usage, one, count - done):
+                outputs = stack.arrays_for(variant.example, done)
+                done, error = variant.run_rows(columns, outputs, done, count)
+                if isinstance(error, MispredictionError):
+                    variant, error = self._careful(variant, inputs.one_row(call, done)), None
+                    if variant:
+                        done, error = variant.run_rows(columns, outputs, done, done + 1)
+            else:
+                eager_rows = max(1, self._policy.eager_calls(usage, count - done))
+            if isinstance(error, TraceError):
+                self._fall_back(error)
+            elif error is not None:
+                raise error
+            if error is not None or variant is None:
+                for row in range(done, done + eager_rows):
+                    one = inputs.one_row(call, row)
+                    stack.put(self._policy.run_eagerly(usage, self.function, *one), row)
+                done += eager_rows
+        return stack.result()
 
     @property
     def source(self) -> str:
@@ -158,20 +210,31 @@ class Step:
         name = getattr(self.function, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return object.__new__, (Step,), {"function": self.function}
+        return object.__new__, (Step,), {"function": self.function, "policy": self._policy.fresh()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         function = state["function"]
         Step.__init__(self, function.function if isinstance(function, Step) else function)
+        self._policy = state["policy"]
 
     def __repr__(self) -> str:
         return f"jit({getattr(self.function, '__qualname__', type(self.function).__name__)})"
 
 
-def _needs_graph(given: list[Any]) -> bool:
-    """Tell whether something outside follows the step's operations: tg.grad, or another jit."""
-    if INTERCEPTOR.get() is not None or OBSERVER.get() is not None:
-        return True
+def _miss(args: Any, kwargs: Any) -> Any:
+    return MISS
+
+
+_warn_once = functools.cache(refusals.warn)
+
+
+def _is_followed() -> bool:
+    """Tell whether something outside follows the step's operations: a recording, or another jit."""
+    return INTERCEPTOR.get() is not None or OBSERVER.get() is not None
+
+
+def _has_tracked(given: list[Any]) -> bool:
+    """Tell whether a gradient has to flow back to the arguments, as under tg.grad."""
     return RECORDING.get() and any(
         isinstance(leaf, Tensor) and leaf.requires_grad and nested.is_input(leaf) for leaf in given
     )
@@ -197,3 +260,12 @@ def jit(function: Callable[..., Any]) -> Step:
     if not callable(function):
         raise ArgumentError(f"jit needs a function or a Module, and got {function!r:.60}.")
     return function if isinstance(function, Step) else Step(function)
+
+
+def auto_jit(function: Callable[..., Any], jit: bool | None) -> Step:
+    """Return the step of ``fit`` or of a learner, given the user's ``jit`` argument.
+
+    True is ``tg.jit``, and False never compiles. None compiles once that pays, and goes on eagerly
+    if it cannot.
+    """
+    return Step(function, jit)

@@ -14,6 +14,8 @@ from tinygrad_rl.compiler.codegen import cache
 
 #: What a step returns if a NumPy call has raised, and what ``enter`` does if a cell is not ready.
 RAISED, BEHIND = -1, -2
+#: That of llvmlite 0.45.
+_OLDEST_LLVM = (20,)
 _HERE = Path(__file__).parent
 
 
@@ -26,6 +28,14 @@ class Processor(NamedTuple):
     registers: int
 
 
+def check() -> None:
+    """Raise ImportError if llvmlite is too old, or OSError if code may not be executed."""
+    if llvm.llvm_version_info < _OLDEST_LLVM:
+        raise ImportError("llvmlite is too old.")
+    llvm.check_jit_execution()
+    processor()
+
+
 @functools.cache
 def processor() -> Processor:
     """Return this machine's processor."""
@@ -34,8 +44,10 @@ def processor() -> Processor:
     for name in ("PyObject_CallNoArgs", "Py_DecRef", "PyLong_FromLongLong"):
         llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
     features = llvm.get_host_cpu_features()
-    vectors = (64, 32) if features.get("avx512f") else (32, 16) if features.get("avx") else (16, 16)
-    return Processor(llvm.get_host_cpu_name(), features.flatten(), *vectors)
+    vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
+    is_arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    registers = 32 if is_arm or features.get("avx512f") else 16
+    return Processor(llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)
 
 
 def _target() -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,8 +28,6 @@ class NumPyCall(NamedTuple):
     may_fail: bool
     #: Whether it must run even if its result is not used.
     has_effect: bool = False
-    #: Takes the arrays of the inputs, and returns the result in memory that nothing else holds.
-    fresh: Callable[..., Any] | None = None
 
 
 class Lowering:
@@ -218,8 +215,7 @@ class Lowering:
         def bind(arrays: list[Any], out: Any) -> Callable[[], Any]:
             return functools.partial(ufunc, *arrays, out)
 
-        fresh = functools.partial(ufunc, order="C")
-        call = NumPyCall(ufunc.__name__, bind, may_fail=False, fresh=fresh)
+        call = NumPyCall(ufunc.__name__, bind, may_fail=False)
         return self._callback(node, inputs, call, key=ufunc)
 
     def _numpy_search(self, node: Node, name: str, x: View, axis: int | None) -> View:
@@ -229,8 +225,7 @@ class Lowering:
         def bind(arrays: list[Any], out: Any) -> Callable[[], Any]:
             return functools.partial(getattr(arrays[0], name), axis, out, keepdims=keepdims)
 
-        fresh = operator.methodcaller(name, axis, keepdims=keepdims)
-        return self._callback(node, [x], NumPyCall(name, bind, may_fail=False, fresh=fresh))
+        return self._callback(node, [x], NumPyCall(name, bind, may_fail=False))
 
     def _lower_uniform_like(self, node: Node, x: Any, rng: np.random.Generator) -> View:
         def bind(arrays: list[Any], out: Any) -> Callable[[], Any]:
@@ -246,19 +241,7 @@ class Lowering:
                 array.flags.writeable = False
             return node.bound(dict(zip(sources, arrays, strict=True)), out)
 
-        def fresh(*arrays: Any) -> Any:
-            views = {source: x.view() for source, x in zip(sources, arrays, strict=True)}
-            for view in views.values():
-                view.flags.writeable = False
-            result = node.run(views.__getitem__)
-            is_own = type(result) is np.ndarray and result.flags.owndata and result.flags.carray
-            return result if is_own else np.array(result, order="C")
-
-        # A user's function may keep what it returns, and any may return an array that it is given.
-        given: list[Any] = []
-        replaced((node.args, node.kwargs), np.ndarray, given.append)
-        is_new = functions.known_name(node) and node.type.shape and not given
-        call = NumPyCall(node.name, bind, may_fail=True, fresh=fresh if is_new else None)
+        call = NumPyCall(node.name, bind, may_fail=True)
         return self._callback(node, [self.views[x] for x in sources], call)
 
     def _callback(self, node: Node, inputs: list[View], call: NumPyCall, key: Any = None) -> View:

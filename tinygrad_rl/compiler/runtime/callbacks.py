@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops.loops import Op, whole
+from tinygrad_rl.compiler.loops.loops import Op
 from tinygrad_rl.compiler.loops.planning import Buffer, Plan
-from tinygrad_rl.compiler.script import Script
-from tinygrad_rl.compiler.tracing.program import Type
-from tinygrad_rl.compiler.tracing.trace import Trace
 
 
 class NumPyCalls:
@@ -43,33 +40,6 @@ class NumPyCalls:
         if not self.functions:
             return enter
         return np.errstate(all="ignore")(lending if self.use_ports else enter)
-
-
-def lone_call(trace: Trace, plan: Plan) -> Op | None:
-    """Return the NumPy call on arguments that is all of a step, if there is one.
-
-    Machine code could add nothing to such a step but a copy of the result.
-    """
-    if trace.reads or trace.writes or len(trace.results) != 1 or not plan.kernels:
-        return None
-    op, result = plan.kernels[0].root, plan.ports[-1]
-    if op.kind != "numpy" or op.detail.fresh is None or result.type != Type(op.shape, op.dtype):
-        return None
-    if not all(view.shape and plan.buffers[view.op].role == "port" for view in op.inputs):
-        return None
-    is_only_kernel = len(plan.kernels) == 1 and plan.buffers[op] is result
-    calls = [node for node in trace.nodes if node.function is not None]
-    return op if is_only_kernel or calls == [trace.results[0].node] else None
-
-
-def write_lone_call(script: Script, plan: Plan, op: Op, inputs: list[str]) -> str:
-    """Return the expression that makes the call which ``lone_call`` has found."""
-    arrays = []
-    for view in op.inputs:
-        port = inputs[plan.ports.index(plan.buffers[view.op])]
-        array = f"{script.name(np.ascontiguousarray)}({port})"
-        arrays.append(array if view == whole(view.op) else f"{script.name(view.on)}({array})")
-    return f"{script.name(np.errstate(all='ignore')(op.detail.fresh))}({', '.join(arrays)})"
 
 
 def _bound(op: Op, buffers: list[Buffer], arrays: Mapping[Buffer, Any]) -> Callable[[], Any]:

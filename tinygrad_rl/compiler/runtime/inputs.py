@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,16 @@ def as_rows(argument: Any) -> Any:
         return nested.mapped(checked, argument)
     rows = as_operand(argument)
     return rows.view(_Numbers) if len(argument) and type(argument[0]) in NUMBERS else rows
+
+
+def shapes_of(value: Any) -> Hashable:
+    """Return a key for the shapes of the arrays in some arguments. Eager calls pay for it."""
+    if isinstance(value, (np.ndarray, Tensor)):
+        return value.shape
+    if type(value) is tuple or type(value) is list:
+        return tuple([shapes_of(item) for item in value])
+    members = None if type(value) in NUMBERS else nested.members_of(value)
+    return shapes_of(list(members.values())) if members else ()
 
 
 def _has_rows(leaf: Any) -> bool:

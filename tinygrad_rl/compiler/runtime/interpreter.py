@@ -11,6 +11,9 @@ from tinygrad_rl.compiler.tracing.state import Slot
 from tinygrad_rl.compiler.tracing.trace import Trace, kind_of
 from tinygrad_rl.operation import PRIMITIVES, Value
 
+#: The first row that was not run, and the error that it raised, if any.
+Progress = tuple[int, Exception | None]
+
 
 def _own(value: Value) -> Value:
     """Return a value that shares no memory with an argument or another result."""
@@ -54,6 +57,8 @@ def _written_out(trace: Trace, given: list[Node], wanted: list[Node]) -> tuple[s
 class Interpreter:
     """Runs a trace as it is."""
 
+    rows_at_once = 1
+
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._read = [(slot, x) for slot, x in trace.reads if isinstance(x, Node)]
@@ -89,16 +94,18 @@ class Interpreter:
         ]
         return lines, [f"results[{k}]" for k in range(len(self._trace.results))]
 
-    def run_rows(self, inputs: list[Any], outputs: list[Any], start: int, stop: int) -> int:
-        """Run rows from ``start``, and return the first that was not run."""
-        arguments = self._trace.arguments
-        for row in range(start, stop):
-            values = [
-                x[row].item() if node.type.weak else x[row]
-                for x, node in zip(inputs, arguments, strict=True)
-            ]
-            if (results := self._run(values)) is MISS:
-                return row
-            for output, result in zip(outputs, results, strict=True):
-                output[row] = result
-        return stop
+    def run_rows(self, inputs: list[Any], outputs: list[Any], start: int, stop: int) -> Progress:
+        """Run up to ``rows_at_once`` rows. None is run if the state does not fit."""
+        values = [
+            x[start].item() if node.type.weak else x[start]
+            for x, node in zip(inputs, self._trace.arguments, strict=True)
+        ]
+        try:
+            results = self._run(values)
+        except Exception as error:
+            return start, error
+        if results is MISS:
+            return start, None
+        for output, result in zip(outputs, results, strict=True):
+            output[start] = result
+        return stop, None

@@ -13,7 +13,8 @@ import numpy as np
 from tinygrad_rl.compiler.codegen import machine
 from tinygrad_rl.compiler.codegen.source import Source
 from tinygrad_rl.compiler.loops.planning import Buffer, Plan
-from tinygrad_rl.compiler.runtime.callbacks import NumPyCalls, lone_call, write_lone_call
+from tinygrad_rl.compiler.runtime.callbacks import NumPyCalls
+from tinygrad_rl.compiler.runtime.interpreter import Progress
 from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.tracing.program import Node
 from tinygrad_rl.compiler.tracing.state import (
@@ -71,9 +72,7 @@ class Native:
             x: self._array_of(x) for x in source.names if x.role not in ("port", "control")
         }
         self._calls = NumPyCalls(source.calls, plan, self._arrays)
-        op = lone_call(trace, plan)
-        self._lone_call = op and (plan, op)
-        last = _words([])
+        last = self._last = _words([0])
         self._arrays[source.control["calls"]] = _words(map(id, self._calls.functions))
         self._arrays[source.control["fault"]] = self._fault
         self._arrays[source.control["last"]] = last
@@ -85,9 +84,9 @@ class Native:
 
         left = {slot.key: kind_of(content) for slot, content in trace.writes}
         repeats = all(left.get(slot.key, kind_of(x)) == kind_of(x) for slot, x in trace.reads)
-        self._rows_at_once = 1
+        self.rows_at_once = 1
         if repeats and not self._calls.use_ports:
-            self._rows_at_once = max(1, _WORK_BETWEEN_SIGNALS // _work_of(plan))
+            self.rows_at_once = max(1, _WORK_BETWEEN_SIGNALS // _work_of(plan))
 
     def __del__(self) -> None:
         for cell in self._leases:
@@ -153,8 +152,6 @@ class Native:
         return status == 0
 
     def write_call(self, script: Script, inputs: list[str]) -> tuple[list[str], list[str]]:
-        if self._lone_call:
-            return [f"result = {write_lone_call(script, *self._lone_call, inputs)}"], ["result"]
         name = script.name
         before, inside, after, ports, results = [], [], [], [], []
         for k, (shape, dtype, weak) in enumerate(self._ports):
@@ -186,20 +183,20 @@ class Native:
             *[f"    {x}" for x in inside + after],
         ], results
 
-    def run_rows(self, inputs: list[Any], outputs: list[Any], start: int, stop: int) -> int:
-        while start < stop:
-            end = min(stop, start + self._rows_at_once)
-            ports = [x[start:end] for x in (*inputs, *outputs)]
-            ports = [x if x[:1].flags.c_contiguous else np.ascontiguousarray(x) for x in ports]
-            with self._lock:
-                self._take_back_gradients()
-                self._strides[:-1] = [port.strides[0] for port in ports]
-                enter = self._entry(rows=end - start)
+    def run_rows(self, inputs: list[Any], outputs: list[Any], start: int, stop: int) -> Progress:
+        ports = [x[start:stop] for x in (*inputs, *outputs)]
+        ports = [x if x[:1].flags.c_contiguous else np.ascontiguousarray(x) for x in ports]
+        with self._lock:
+            self._take_back_gradients()
+            self._strides[:-1] = [port.strides[0] for port in ports]
+            enter = self._entry(rows=stop - start)
+            self._last[1] = 0
+            try:
                 status = enter(*ports)
-                if status and not self._recover(status, enter, *ports):
-                    break
-            start = end
-        return start
+                has_run = not status or self._recover(status, enter, *ports)
+            except Exception as error:
+                return start + int(self._last[1]), error
+        return (stop if has_run else start), None
 
 
 def _work_of(plan: Plan) -> int:

@@ -4,9 +4,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tinygrad_rl.compiler.tracing import nested
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.tensor import _next_order
-from tinygrad_rl.errors import NoGraphError
+from tinygrad_rl.errors import NoGraphError, ShapeError
 from tinygrad_rl.operation import NO_PARAMS, Primitive, Value
 
 
@@ -38,6 +39,48 @@ class _Tracked(Tensor):
 
 
 _Tracked.__name__ = "Tensor"
+
+
+class Stack:
+    """The results of a scan, whose rows may come from several programs and from eager calls."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._first: Any = None
+        self._arrays: list[Any] | None = None
+
+    def arrays_for(self, returned: Any, row: int) -> list[Any]:
+        """Return an array of all rows for each result, given what one call returns."""
+        values = _values_in(returned)
+        if self._arrays is None:
+            self._first = returned
+            self._arrays = [np.empty((self._count, *x.shape), x.dtype) for x in values]
+        elif [(x.shape, x.dtype) for x in values] != [(x.shape[1:], x.dtype) for x in self._arrays]:
+            raise ShapeError(f"scan cannot stack results whose shapes change at row {row}.")
+        return self._arrays
+
+    def put(self, returned: Any, row: int) -> None:
+        """Keep what an eager call has returned."""
+        for array, value in zip(self.arrays_for(returned, row), _values_in(returned), strict=True):
+            array[row] = value
+
+    def result(self) -> Any:
+        """Return what a call returns, with each result as an array of all rows."""
+        arrays = iter(self._arrays or ())
+
+        def stacked(leaf: Any) -> Any:
+            if not nested.is_input(leaf):
+                return leaf
+            if isinstance(leaf, Tensor):
+                return result_tensor(next(arrays), leaf.requires_grad, None)
+            return next(arrays)
+
+        return nested.mapped(stacked, self._first)
+
+
+def _values_in(returned: Any) -> list[Any]:
+    leaves = filter(nested.is_input, nested.leaves(returned))
+    return [np.asarray(x.data if isinstance(x, Tensor) else x) for x in leaves]
 
 
 def result_tensor(data: Value, tracked: bool, name: str | None) -> Tensor:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
 from tinygrad_rl.compiler.guards import guards
 from tinygrad_rl.compiler.guards.watching import Seen, Watcher
-from tinygrad_rl.compiler.runtime.interpreter import Interpreter
+from tinygrad_rl.compiler.runtime.draws import Draws
+from tinygrad_rl.compiler.runtime.interpreter import Interpreter, Progress
 from tinygrad_rl.compiler.runtime.results import result_tensor
 from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.tracing import nested, refusals
 from tinygrad_rl.compiler.tracing.program import Node
-from tinygrad_rl.compiler.tracing.trace import Call, Trace, trace
+from tinygrad_rl.compiler.tracing.trace import Call, Result, Trace, trace
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
 from tinygrad_rl.errors import install_advice
@@ -25,22 +26,27 @@ from tinygrad_rl.errors import install_advice
 class Runner(Protocol):
     """What runs a program. ``Interpreter`` documents the methods."""
 
+    rows_at_once: int
+
     @property
     def source(self) -> str: ...
     def fits_state(self) -> bool: ...
     def write_call(self, script: Script, inputs: list[str]) -> tuple[list[str], list[str]]: ...
-    def run_rows(self, inputs: list[Any], outputs: list[Any], start: int, stop: int) -> int: ...
+    def run_rows(
+        self, inputs: list[Any], outputs: list[Any], start: int, stop: int
+    ) -> Progress: ...
 
 
 @functools.cache
-def _has_extra() -> bool:
+def native_obstacle() -> str | None:
+    """Return why this process cannot run native code, or None if it can."""
     try:
-        importlib.import_module("llvmlite.binding")
+        importlib.import_module("tinygrad_rl.compiler.codegen.machine").check()
     except ImportError:
-        advice = install_advice("Native code", "jit")
-        refusals.warn(f"tg.jit is running each operation with NumPy. {advice}")
-        return False
-    return True
+        return install_advice("Native code", "jit")
+    except (OSError, RuntimeError) as error:
+        return f"llvmlite cannot make or run native code here: {error}"
+    return None
 
 
 def _can_be_native(program: Trace) -> bool:
@@ -56,7 +62,7 @@ def _can_be_native(program: Trace) -> bool:
 
 
 def _runner_for(program: Trace) -> Runner:
-    if not (_has_extra() and _can_be_native(program)):
+    if native_obstacle() or not _can_be_native(program):
         return Interpreter(program)
     from tinygrad_rl.compiler.runtime.native import Native
 
@@ -92,7 +98,9 @@ class Variant:
                 "two runs on the same arguments computed different things, as with a random draw, "
                 "a clock or an iterator"
             )
-        self.runner = _runner_for(self.trace)
+        self.runner, self._draws = _runner_for(self.trace), Draws(self.trace)
+        #: The program with the rare branches too, once a call has needed it.
+        self.careful: Variant | None = None
 
         script, inputs = Script(), list[str]()
         script.require(
@@ -104,6 +112,10 @@ class Variant:
         guards.write_guards(script, reads)
         self._script = script
         lines, results = self.runner.write_call(script, inputs)
+        if self._draws.generators:
+            draws = script.name(self._draws)
+            lines = [f"mark = {draws}.mark()", "try:", *[f"    {line}" for line in lines]]
+            lines += ["except Exception:", f"    {draws}.rewind(mark)", "    raise"]
         self.call = script.function([*lines, f"return {self._returned(script, results)}"])
 
     @functools.cached_property
@@ -113,6 +125,17 @@ class Variant:
     def fits(self, call: Call) -> bool:
         """Tell whether the program is right for a call, and do not run it."""
         return self._checks(*call) is True and self.runner.fits_state()
+
+    def run_rows(self, inputs: list[Any], outputs: list[Any], start: int, stop: int) -> Progress:
+        """Run rows for as long as the program fits. A row that fails has changed nothing."""
+        while start < stop:
+            mark, end = self._draws.mark(), min(stop, start + self.runner.rows_at_once)
+            done, error = self.runner.run_rows(inputs, outputs, start, end)
+            if done < end:
+                self._draws.rewind(mark, done - start)
+                return done, error
+            start = end
+        return stop, None
 
     def _returned(self, script: Script, values: list[str]) -> str:
         """Return the expression that builds what the step returns."""
@@ -136,13 +159,15 @@ class Variant:
 
         return expression(self.trace.returned)
 
-    def stacked(self, outputs: list[Any]) -> Any:
-        """Return what the step returns, with each result as an array of all rows."""
-        results: Iterator[Any] = (
-            result_tensor(output, result.tracked, None) if result.is_tensor else output
-            for result, output in zip(self.trace.results, outputs, strict=True)
-        )
-        computed = iter(self.trace.computed)
+    @functools.cached_property
+    def example(self) -> Any:
+        """What the step returns, with placeholders of the right types for its results."""
+
+        def placeholder(result: Result) -> Any:
+            array = np.broadcast_to(np.zeros((), result.node.type.dtype), result.node.type.shape)
+            return result_tensor(array, result.tracked, None) if result.is_tensor else array
+
+        results, computed = map(placeholder, self.trace.results), iter(self.trace.computed)
         return nested.mapped(lambda x: next(results) if next(computed) else x, self.trace.returned)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from tinygrad_rl.compiler.tracing import refusals
 from tinygrad_rl.compiler.tracing.calls import cast, identity_of, item, require, with_item
 from tinygrad_rl.compiler.tracing.program import NUMBERS, TAPE, Node, Tape, Type, replaced
+from tinygrad_rl.compiler.tracing.speculation import CAREFUL, MispredictionError
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import TraceError
 from tinygrad_rl.operation import NO_PARAMS, PRIMITIVES, Params, Primitive, Value, handler_of
@@ -168,6 +169,13 @@ class Traced(ArrayInterface):
     def _require(self, error: Exception) -> None:
         """Make each call raise an error, and change no weight, unless all these flags are true."""
         record(require, (self.all(), error))
+
+    def _rarely(self) -> bool:
+        """Leave the rare branch out and check that on each call, unless this very call takes it."""
+        if CAREFUL.get() or self.sample:
+            return True
+        record(require, (record(np.logical_not, (self,)), MispredictionError()))
+        return False
 
     def item(self) -> Any:
         """Return the only element, as a traced Python number."""

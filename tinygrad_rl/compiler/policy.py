@@ -1,0 +1,146 @@
+"""When to compile: one policy for ``jit``, ``fit`` and the learners.
+
+It counts calls and operations, and never reads a clock. Compiled code rounds differently, and a
+seeded run must give the same weights each time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.compiler.tracing import refusals
+from tinygrad_rl.core import Tensor, apply, intercept
+from tinygrad_rl.errors import ArgumentError, LimitError, TraceError
+from tinygrad_rl.operation import Params, Primitive, Value
+
+# Measured costs, in units of what one operation costs in an eager step, backward pass included.
+COMPILING_COST = 30_000
+COMPILING_COST_PER_OPERATION = 500
+#: Fused loops also save passes over memory.
+_SAVING_PER_ELEMENT = 1 / 1300
+#: What a call saves besides its operations on Tensors: the optimizer, or plain NumPy.
+_SAVING_PER_CALL = 10
+#: How often a step is traced at once for shapes that it knows, after something else has changed.
+FREE_TRACES = 32
+#: An error that is no refusal may be the input's fault, which the eager call then reports.
+_MOST_FAILURES = 3
+#: The counts of this many sets of shapes are kept. The oldest makes room.
+_KEPT_SHAPES = 4096
+
+
+@dataclass
+class Usage:
+    """What is known of the calls whose arguments have certain shapes."""
+
+    #: The eager calls since the last trace, and all the calls that were announced.
+    calls: int = 0
+    expected: float = 0
+    #: After this many calls compiled code has repaid its making. None until a call is measured.
+    break_even: float | None = None
+    is_compiled: bool = False
+
+
+class Policy:
+    """Decides which calls of one step run eagerly, and runs them."""
+
+    def __init__(self, jit: bool | None) -> None:
+        if jit not in (None, True, False):
+            raise ArgumentError(f"jit must be True, False or None, and got {jit!r}.")
+        #: True if the user has asked for compiling, and False if every call is to run eagerly.
+        self.jit = jit
+        #: Whether calls of any shapes are sure to be many.
+        self._expects_many = False
+        self._usage: dict[Hashable, Usage] = {}
+        self._traces = self._failures = 0
+        self._has_warned = False
+
+    def usage(self, shapes: Hashable) -> Usage:
+        """Return the record for some shapes."""
+        if (usage := self._usage.get(shapes)) is None:
+            if len(self._usage) >= _KEPT_SHAPES:
+                del self._usage[next(iter(self._usage))]
+            usage = self._usage[shapes] = Usage()
+        return usage
+
+    def fresh(self) -> Policy:
+        """Return the policy for a copy of the step, which has no programs yet."""
+        policy = Policy(self.jit)
+        policy._expects_many = self._expects_many
+        return policy
+
+    def expect(self, calls: float, shapes: Hashable | None) -> None:
+        """Note how many calls are sure to come, with some shapes or with any."""
+        if shapes is None:
+            self._expects_many = calls == math.inf
+        else:
+            self.usage(shapes).expected = self.usage(shapes).calls + calls
+
+    def eager_calls(self, usage: Usage, coming: int) -> int:
+        """Return how many of the coming calls, which fit no program, are to run eagerly."""
+        if self.jit is False:
+            return coming
+        is_free = self._traces < FREE_TRACES
+        is_first = self.jit and not self._traces
+        is_endless = self._expects_many or usage.expected == math.inf
+        if is_free and (is_first or is_endless or usage.is_compiled):
+            return 0
+        if usage.is_compiled and self.jit:
+            self._warn(
+                f"A compiled step has been traced {self._traces} times, so calls that fit none of "
+                "its programs now mostly run eagerly. Pass the numbers and arrays that change as "
+                "arguments."
+            )
+        if usage.break_even is None:
+            return min(1, coming)
+        if usage.is_compiled and not is_free:  # its programs do not last, whatever was announced
+            return min(coming, max(0, math.ceil(4 * usage.break_even) - usage.calls))
+        if max(usage.expected - usage.calls, coming) >= usage.break_even:
+            return 0
+        # Calls whose end is unknown are expected to go on for twice as long as they have lasted.
+        return min(coming, max(0, math.ceil(usage.break_even / 2) - usage.calls))
+
+    @np.errstate(all="ignore")  # as in compiled code
+    def run_eagerly(
+        self, usage: Usage, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Make a call and count it. Shapes that are met only once are not worth measuring."""
+        usage.calls += 1
+        if usage.break_even is not None or self.jit is False or usage.calls + usage.expected < 2:
+            return function(*args, **kwargs)
+        sizes: list[int] = []
+
+        def counted(op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
+            result = apply(op, operands, params)
+            sizes.append(result.size)
+            return result
+
+        with intercept(counted):
+            result = function(*args, **kwargs)
+        cost = COMPILING_COST + COMPILING_COST_PER_OPERATION * len(sizes)
+        usage.break_even = cost / (_SAVING_PER_CALL + len(sizes) + _SAVING_PER_ELEMENT * sum(sizes))
+        return result
+
+    def note_trace(self, usage: Usage) -> None:
+        """Count a new program."""
+        self._traces += 1
+        usage.calls, usage.is_compiled = 0, True
+
+    def forgives(self, error: Exception) -> bool:
+        """Tell whether a call that could not be traced or run is to be made eagerly instead."""
+        if self.jit:
+            return False
+        self._failures += 1
+        if isinstance(error, (TraceError, LimitError)) or self._failures == _MOST_FAILURES:
+            self.jit = False
+            self._warn(f"Training goes on without jit, more slowly. {error}")
+        return True
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            refusals.warn(message)
