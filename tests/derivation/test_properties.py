@@ -15,10 +15,10 @@ from tests.derivation.reading import FUNCTIONS, entries, evaluate, name
 from tests.primitive_cases import CASES
 from tinygrad_rl import nn
 from tinygrad_rl.derivation import TEXT, Derivation, ElementGraph
-from tinygrad_rl.derivation.formula import Chain, Over, Sum, Symbol, replaced, symbols_in
-from tinygrad_rl.derivation.layout import Equations
-from tinygrad_rl.derivation.typeset import Style
 from tinygrad_rl.operation import PRIMITIVES
+from tinygrad_rl.typesetting.document import Equations
+from tinygrad_rl.typesetting.formula import Infix, Over, Sum, Symbol, replaced, symbols_in
+from tinygrad_rl.typesetting.style import Style
 
 EXACT = Style(digits=17)
 SYMBOLS = {"sigmoid": "σ", "tanh": "tanh", "relu": "relu", "leaky_relu": "leaky_relu"}
@@ -103,7 +103,7 @@ def _value_of(formula, letters, values):
             except KeyError:
                 continue
         return total
-    if isinstance(formula, Chain):
+    if isinstance(formula, Infix):
         return math.prod(_value_of(factor, letters, values) for factor in formula.factors)
     if isinstance(formula, Sum):
         return sum(_value_of(term, letters, values) for term in formula.terms)
@@ -153,8 +153,8 @@ def test_paths_and_remainder_match_an_enumeration_of_a_hand_wired_graph(seed, si
             node = node.named(f"n{k}")
         here = defaultdict(float)
         for i, slope in zip(inputs, slopes(*(nodes[i].item() for i in inputs)), strict=True):
-            for stops, product in ways[i].items():
-                here[(*stops, k) if node.name else stops] += product * slope
+            for quantities, product in ways[i].items():
+                here[(*quantities, k) if node.name else quantities] += product * slope
         nodes.append(node)
         ways.append(here)
 
@@ -167,8 +167,8 @@ def test_paths_and_remainder_match_an_enumeration_of_a_hand_wired_graph(seed, si
     assert [abs(path.value) for path in d.paths] == pytest.approx(largest, abs=1e-12)
     values = {node.name: node.item() for node in nodes}
     for path in d.paths:
-        stops = tuple(int(element.name[1:]) for element in path.elements[-2::-1])
-        assert path.value == pytest.approx(expected.pop(stops), abs=1e-12)
+        quantities = tuple(int(element.name[1:]) for element in path.elements[-2::-1])
+        assert path.value == pytest.approx(expected.pop(quantities), abs=1e-12)
         for factor in (factor for factor in path.factors if "∂" not in factor.symbol):
             assert evaluate(EXACT(factor.formula), values) == pytest.approx(factor.value, abs=1e-12)
     assert d.remainder == pytest.approx(sum(expected.values()), abs=1e-12)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tinygrad_rl as tg
 from tinygrad_rl import nn
 from tinygrad_rl.core.graph import nodes_of, sources_of
-from tinygrad_rl.drawing.folding import fold
+from tinygrad_rl.drawing.views.folding import fold
 
 
 @st.composite

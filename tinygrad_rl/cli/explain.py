@@ -15,7 +15,7 @@ from tinygrad_rl.derivation import NOTATIONS, Derivation, ElementGraph
 from tinygrad_rl.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from tinygrad_rl.cli.subjects import Subject
+    from tinygrad_rl.cli.scenario import Scenario
 
 MOST_STEPS = 10_000
 
@@ -76,19 +76,19 @@ def _recover_weight(arguments: argparse.Namespace) -> None:
             arguments.weight = words.pop()
 
 
-def _loss(subject: Subject, q: tg.Tensor) -> tg.Tensor:
+def _loss(scenario: Scenario, q: tg.Tensor) -> tg.Tensor:
     """½δ² with a constant target. Its gradient is the lecture's δ · ∂Q/∂w."""
-    next_q = np.asarray(subject.next_q or 0.0, q.dtype)
-    target = tg.rl.td_target(subject.reward, next_q, subject.terminated, subject.discount)
+    next_q = np.asarray(scenario.next_q or 0.0, q.dtype)
+    target = tg.rl.td_target(scenario.reward, next_q, scenario.terminated, scenario.discount)
     return tg.rl.td_loss(q, target)
 
 
 def _most_telling(graph: ElementGraph) -> Any:
     """A trained network's w_111 often has gradient 0, so take the first layer's largest."""
     first = next(
-        stop
-        for stop in graph.stops.values()
-        if isinstance(stop.node, tg.Parameter) and stop.node.requires_grad
+        quantity
+        for quantity in graph.quantities.values()
+        if isinstance(quantity.node, tg.Parameter) and quantity.node.requires_grad
     )
     return first.at(int(np.argmax(np.abs(graph.gradient(first)))))
 
@@ -97,33 +97,33 @@ def _most_telling(graph: ElementGraph) -> Any:
 def run(arguments: argparse.Namespace) -> None:
     """Do all that can fail before anything is printed."""
     from tinygrad_rl.cli.lesson import Lesson
-    from tinygrad_rl.cli.subjects import subject_of
+    from tinygrad_rl.cli.scenario import scenario_of
 
     _recover_weight(arguments)
     if arguments.view and not arguments.draw:
         raise ArgumentError("--view needs --draw FILE.")
     if not 0 <= arguments.after <= MOST_STEPS:
         raise ArgumentError(f"--after must be from 0 to {MOST_STEPS:,}, and got {arguments.after}.")
-    subject, notation = subject_of(arguments), arguments.notation
-    if subject.reward is None and (arguments.sheet or arguments.after):
+    scenario, notation = scenario_of(arguments), arguments.notation
+    if scenario.reward is None and (arguments.sheet or arguments.after):
         raise ArgumentError("An update needs an experience: give --reward and --next-state.")
-    optimizer = tg.optim.SGD(subject.network.parameters(), subject.lr, arguments.momentum)
+    optimizer = tg.optim.SGD(scenario.network.parameters(), scenario.lr, arguments.momentum)
     for _ in range(arguments.after):
-        optimizer.minimize(_loss(subject, subject.q()))
+        optimizer.minimize(_loss(scenario, scenario.q()))
     if arguments.after:
-        subject.description += f" Steps taken on this experience so far: {arguments.after:,}."
+        scenario.description += f" Steps taken on this experience so far: {arguments.after:,}."
 
-    q = subject.q()
+    q = scenario.q()
     graph = ElementGraph(q, notation=notation)
     weight = arguments.weight
     if weight is None:
         weight = _most_telling(graph) if arguments.checkpoint else "w_111"
     derivation = Derivation(graph, weight, paths=arguments.paths)
     sheet = None
-    if subject.reward is not None:
-        sheet = tg.explain_step(_loss(subject, q), optimizer, notation=notation)
+    if scenario.reward is not None:
+        sheet = tg.explain_step(_loss(scenario, q), optimizer, notation=notation)
     findings = tg.diagnose(q) if arguments.diagnose else None
-    lesson = Lesson(subject, derivation, sheet, arguments.sheet, findings)
+    lesson = Lesson(scenario, derivation, sheet, arguments.sheet, findings)
     if arguments.latex:
         text = lesson.latex(document=True, digits=arguments.digits)
     else:
@@ -134,7 +134,7 @@ def run(arguments: argparse.Namespace) -> None:
         tg.draw(
             q,
             view=arguments.view or "neurons",
-            highlight=(variable.stop.node, variable.index),
+            highlight=(variable.quantity.node, variable.index),
             notation=notation,
             findings=findings or (),
         ).save(arguments.draw)

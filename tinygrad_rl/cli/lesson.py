@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tinygrad_rl.cli.subjects import Subject
+from tinygrad_rl.cli.scenario import Scenario
 from tinygrad_rl.derivation import Derivation, Sheet
-from tinygrad_rl.derivation.breaking import Phrase
-from tinygrad_rl.derivation.formula import (
+from tinygrad_rl.derivation.forward import forward_pass
+from tinygrad_rl.derivation.sheet import CARRIED
+from tinygrad_rl.diagnosis import Findings
+from tinygrad_rl.typesetting.document import Block, Equation, Equations, Prose, Worked
+from tinygrad_rl.typesetting.formula import (
     Formula,
     Number,
     Product,
@@ -14,17 +17,14 @@ from tinygrad_rl.derivation.formula import (
     Symbol,
     with_numbers,
 )
-from tinygrad_rl.derivation.forward import forward_pass
-from tinygrad_rl.derivation.layout import Block, Equations, Line, Prose, Worked
-from tinygrad_rl.derivation.sheet import CARRIED
-from tinygrad_rl.diagnosis import Findings
+from tinygrad_rl.typesetting.line_breaking import Phrase
 
 
 @dataclass(repr=False)
 class Lesson(Worked):
     """All that the command was asked to show."""
 
-    subject: Subject
+    scenario: Scenario
     derivation: Derivation
     #: The update of all weights, or of the one that is derived. None with no experience.
     sheet: Sheet | None
@@ -34,20 +34,22 @@ class Lesson(Worked):
     def blocks(self) -> Sequence[Block]:
         derivation = self.derivation
         blocks: list[Block] = [
-            Prose([self.subject.description]),
+            Prose([self.scenario.description]),
             Prose(["Forward pass:"], heading=True),
             forward_pass(derivation.graph),
             Prose(["Chain rule:"], heading=True),
             *derivation.blocks(),
         ]
-        if self.sheet is not None and derivation.variable.stop.node in self.sheet.new:
+        if self.sheet is not None and derivation.variable.quantity.node in self.sheet.new:
             blocks += self._update(self.sheet)
         if self.sheet is not None and self.whole_sheet:
             heading: Phrase = ["For all weights, that is a step down the loss:"]
-            stops = [
-                s for s in self.sheet.graph.stops.values() if s.node not in derivation.graph.stops
+            quantities = [
+                s
+                for s in self.sheet.graph.quantities.values()
+                if s.node not in derivation.graph.quantities
             ]
-            blocks += [Prose(heading, heading=True), forward_pass(self.sheet.graph, stops)]
+            blocks += [Prose(heading, heading=True), forward_pass(self.sheet.graph, quantities)]
             blocks += self.sheet.blocks_after_forward_pass()
         if self.findings is not None:
             blocks.append(
@@ -58,21 +60,21 @@ class Lesson(Worked):
 
     def _update(self, sheet: Sheet) -> list[Block]:
         """Each lecture has its own letters, and its own sign of δ."""
-        subject, derivation = self.subject, self.derivation
+        scenario, derivation = self.scenario, self.derivation
         wiering = derivation.graph.notation == "wiering"
         q, weight = derivation.output.symbol, derivation.variable.symbol
-        reward = Symbol("r", value=subject.reward)
-        discount = Symbol("γ" if wiering else "α", value=subject.discount)
-        lr = Symbol("α" if wiering else "β", value=subject.lr)
-        best = Symbol("max Q′", value=subject.next_q)
-        future = [] if subject.terminated else [(discount, best)]
-        target = (subject.reward or 0.0) + sum((a.value or 0) * (b.value or 0) for a, b in future)
+        reward = Symbol("r", value=scenario.reward)
+        discount = Symbol("γ" if wiering else "α", value=scenario.discount)
+        lr = Symbol("α" if wiering else "β", value=scenario.lr)
+        best = Symbol("max Q′", value=scenario.next_q)
+        future = [] if scenario.terminated else [(discount, best)]
+        target = (scenario.reward or 0.0) + sum((a.value or 0) * (b.value or 0) for a, b in future)
         sign = 1.0 if wiering else -1.0
         delta = Symbol("δ", value=sign * (target - derivation.output.value))
         terms = [Product(sign, factors) for factors in [(reward,), *future]]
         error = Sum((*terms, Product(-1.0, (q,))) if wiering else (q, *terms))
 
-        update = sheet[(derivation.variable.stop.node, derivation.variable.index)]
+        update = sheet[(derivation.variable.quantity.node, derivation.variable.index)]
         rule: list[Formula] = [weight, Product(sign, (lr, delta, derivation.partial))]
         numbers = [
             with_numbers(weight),
@@ -89,15 +91,15 @@ class Lesson(Worked):
             ]
         given.append(["step size ", lr, " = ", with_numbers(lr)])
         settings = [part for phrase in given for part in (*phrase, ", ")][:-1]
-        title = "Deep Q-learning" + (" at the end of an episode" if subject.terminated else "")
+        title = "Deep Q-learning" + (" at the end of an episode" if scenario.terminated else "")
         return [
             Prose([f"{title}, with ", *settings, ":"], heading=True),
             Equations(
                 [
-                    Line(delta, [error, with_numbers(error), with_numbers(delta)]),
-                    Line(weight, [Sum(tuple(rule))], relation="←"),
-                    Line(None, [Sum(tuple(numbers))]),
-                    Line(None, [Number(update.new)]),
+                    Equation(delta, [error, with_numbers(error), with_numbers(delta)]),
+                    Equation(weight, [Sum(tuple(rule))], relation="←"),
+                    Equation(None, [Sum(tuple(numbers))]),
+                    Equation(None, [Number(update.new)]),
                 ]
             ),
         ]

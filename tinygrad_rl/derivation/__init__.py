@@ -3,11 +3,11 @@
 from tinygrad_rl.derivation.derivation import Derivation, explain
 from tinygrad_rl.derivation.elements import Dense, ElementGraph
 from tinygrad_rl.derivation.factors import definition, slope_formula
-from tinygrad_rl.derivation.formula import Formula, Partial, Symbol, with_numbers
 from tinygrad_rl.derivation.paths import Factor, Path
+from tinygrad_rl.derivation.quantities import NOTATIONS, Element, Quantity
 from tinygrad_rl.derivation.sheet import Sheet, Update, explain_step
-from tinygrad_rl.derivation.stops import NOTATIONS, Element, Stop
-from tinygrad_rl.derivation.typeset import TEXT
+from tinygrad_rl.typesetting.formula import Formula, Partial, Symbol, with_numbers
+from tinygrad_rl.typesetting.style import TEXT
 
 __all__ = [
     "NOTATIONS",
@@ -20,8 +20,8 @@ __all__ = [
     "Formula",
     "Partial",
     "Path",
+    "Quantity",
     "Sheet",
-    "Stop",
     "Symbol",
     "Update",
     "definition",

@@ -11,12 +11,26 @@ import numpy as np
 
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor, as_tensor, seed_for
-from tinygrad_rl.derivation.breaking import Phrase
 from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
 from tinygrad_rl.derivation.factors import definition
-from tinygrad_rl.derivation.formula import (
-    Chain,
+from tinygrad_rl.derivation.paths import MOST_SLOPES, Factor, Path, PathSums
+from tinygrad_rl.derivation.quantities import Quantity
+from tinygrad_rl.derivation.recursion import PICKED, Deltas, Expression, Recursion
+from tinygrad_rl.derivation.verification import Check, agree, finite_differences
+from tinygrad_rl.derivation.zeros import why_zero
+from tinygrad_rl.errors import LimitError, NoGraphError
+from tinygrad_rl.typesetting.document import (
+    Block,
+    Equation,
+    Equations,
+    Prose,
+    Worked,
+    abridged,
+    height_of,
+)
+from tinygrad_rl.typesetting.formula import (
     Formula,
+    Infix,
     Number,
     Partial,
     Symbol,
@@ -24,22 +38,8 @@ from tinygrad_rl.derivation.formula import (
     split,
     symbols_in,
 )
-from tinygrad_rl.derivation.layout import (
-    Block,
-    Equations,
-    Line,
-    Prose,
-    Worked,
-    abridged,
-    height_of,
-)
-from tinygrad_rl.derivation.paths import MOST_SLOPES, Factor, Path, Routes
-from tinygrad_rl.derivation.recursion import PICKED, Deltas, Expression, Recursion
-from tinygrad_rl.derivation.stops import Stop
-from tinygrad_rl.derivation.typeset import TEXT
-from tinygrad_rl.derivation.verification import Check, agree, finite_differences
-from tinygrad_rl.derivation.zeros import why_zero
-from tinygrad_rl.errors import LimitError, NoGraphError
+from tinygrad_rl.typesetting.line_breaking import Phrase
+from tinygrad_rl.typesetting.style import TEXT
 
 MOST_PATHS = 10_000
 _MOST_LINES, _MOST_FACTORS, _USUAL_PATHS = 25, 9, 5
@@ -88,7 +88,7 @@ class Derivation(Worked):
     """A derivative as a sum over paths, each a product of local factors.
 
     Several can share one ``ElementGraph``. ``check=False`` leaves the finite differences out of
-    the text, and ``budget`` is the most slopes that are followed back from one stop.
+    the text, and ``budget`` is the most slopes that are followed back from one quantity.
     """
 
     def __init__(
@@ -103,15 +103,17 @@ class Derivation(Worked):
         self.graph, paths = graph, whole("paths", paths)
         require_graph(graph.root)
         self.variable = graph.find(variable)
-        node = self.variable.stop.node
-        if not node.requires_grad and (node not in graph.stops or _has_unrecorded_use(graph, node)):
+        node = self.variable.quantity.node
+        if not node.requires_grad and (
+            node not in graph.quantities or _has_unrecorded_use(graph, node)
+        ):
             raise NoGraphError(
-                f"The graph holds no full record of {self.variable.stop.name}. Make it with "
+                f"The graph holds no full record of {self.variable.quantity.name}. Make it with "
                 "requires_grad=True before the forward pass."
             )
         self._check = check
-        self._recursion_lines: dict[Stop, Line] = {}
-        self._routes = routes = Routes(graph, self.variable, budget)
+        self._recursion_lines: dict[Quantity, Equation] = {}
+        self._routes = routes = PathSums(graph, self.variable, budget)
         if min(paths, routes.count) > MOST_PATHS:
             raise LimitError(f"At most {MOST_PATHS:,} paths can be listed, and got paths={paths}.")
         self.output = routes.output
@@ -174,7 +176,9 @@ class Derivation(Worked):
 
     @cached_property
     def _first_step(self) -> Expression:
-        return self._recursion.expression(self.variable.stop, [k + 1 for k in self.variable.index])
+        return self._recursion.expression(
+            self.variable.quantity, [k + 1 for k in self.variable.index]
+        )
 
     def blocks(self) -> Sequence[Block]:
         notes = [Prose(reason)] if (reason := self._reason()) else []
@@ -203,8 +207,8 @@ class Derivation(Worked):
         distinct = {str(step): step for step in steps}
         for same in (self.partial, Number(self.value)):
             distinct.pop(str(same), None)
-        lines = [Line(None, [step]) for step in distinct.values()]
-        lines.append(Line(None, [Number(self.value)], checks))
+        lines = [Equation(None, [step]) for step in distinct.values()]
+        lines.append(Equation(None, [Number(self.value)], checks))
         return Equations([lines[0]._replace(left=self.partial), *lines[1:]], indent=0)
 
     def _legend(self, path: Path) -> list[Block]:
@@ -212,54 +216,54 @@ class Derivation(Worked):
         lines = []
         for factor in path.factors if len(path.factors) <= _MOST_FACTORS else ():
             element = factor.upper
-            if element.stop.invented or factor is path.factors[0]:
+            if element.quantity.invented or factor is path.factors[0]:
                 formula = definition(self.graph, factor.joined[0])
                 steps = [formula] if formula else []
-                lines.append(Line(element.symbol, [*steps, Number(element.value)]))
-        made_up = any(factor.upper.stop.invented for factor in path.factors[1:])
+                lines.append(Equation(element.symbol, [*steps, Number(element.value)]))
+        made_up = any(factor.upper.quantity.invented for factor in path.factors[1:])
         return [Prose(["where"]), Equations(lines[::-1])] if made_up and lines else []
 
     def _recursion_blocks(self, room: int) -> list[Block]:
         recursion = self._recursion
-        stops = recursion.stops()
-        if not stops:
+        quantities = recursion.quantities()
+        if not quantities:
             return []
         heading: Phrase = ["From the output backward:"]
-        if any(stop.role == "z" for stop in stops):
+        if any(quantity.role == "z" for quantity in quantities):
             heading = ["From the output backward, with ", *recursion.deltas.meaning(), ":"]
         for most in range(max(room - 2, 3), 2, -1):
-            lines = abridged(stops, most, self._recursion_line)
+            lines = abridged(quantities, most, self._recursion_line)
             blocks = [Prose(heading, heading=True), Equations(lines), *_notes_on(lines, recursion)]
             if height_of(blocks) <= room:
                 break
         return blocks
 
-    def _recursion_line(self, stop: Stop) -> list[Line]:
-        if stop not in self._recursion_lines:
-            self._recursion_lines[stop] = self._gradient_of(stop)
-        return [self._recursion_lines[stop]]
+    def _recursion_line(self, quantity: Quantity) -> list[Equation]:
+        if quantity not in self._recursion_lines:
+            self._recursion_lines[quantity] = self._gradient_of(quantity)
+        return [self._recursion_lines[quantity]]
 
-    def _gradient_of(self, stop: Stop) -> Line:
+    def _gradient_of(self, quantity: Quantity) -> Equation:
         recursion = self._recursion
-        labels, sign = recursion.labels(stop), recursion.deltas.sign_of(stop)
-        _, formula, numbers = recursion.expression(stop, labels, sign)
+        labels, sign = recursion.labels(quantity), recursion.deltas.sign_of(quantity)
+        _, formula, numbers = recursion.expression(quantity, labels, sign)
         right = [formula]
         note: Phrase = ()
         if all(isinstance(label, int) for label in labels):
-            element = stop.at(self._routes.elements_of(stop)[0])
+            element = quantity.at(self._routes.elements_of(quantity)[0])
             if numbers and len(f"{formula}{numbers}") <= _LONGEST_WORKED:
                 right.append(numbers)
             right.append(Number(sign * self.graph.gradient(element)))
-            if stop.invented and (meaning := definition(self.graph, element)):
+            if quantity.invented and (meaning := definition(self.graph, element)):
                 note = ["where ", element.symbol, " = ", meaning]
-        elif self.complete and _is_bare(formula, stop.labelled(labels)):
+        elif self.complete and _is_bare(formula, quantity.labelled(labels)):
             # No one formula holds for all elements, so show that of the largest path.
-            for element in (e for e in self.paths[0].elements if e.stop is stop):
+            for element in (e for e in self.paths[0].elements if e.quantity is quantity):
                 one = [k + 1 for k in element.index]
-                example = recursion.expression(stop, one, sign).formula
+                example = recursion.expression(quantity, one, sign).formula
                 if not _is_bare(example, element.symbol):
-                    note = ["such as ", recursion.deltas.of(stop, one), " = ", example]
-        return Line(recursion.deltas.of(stop, labels), right, note)
+                    note = ["such as ", recursion.deltas.of(quantity, one), " = ", example]
+        return Equation(recursion.deltas.of(quantity, labels), right, note)
 
     def _listing(self, most_factors: int) -> list[Block]:
         shown, count = len(self.paths), _counted(self.count)
@@ -267,21 +271,21 @@ class Derivation(Worked):
         all_zero = self._routes.size == 0 and shown < self.count
         for path in self.paths[:1] if all_zero else self.paths:
             formula, numbers = (_chain(path.factors, x, most_factors) for x in ("formula", "value"))
-            lines.append(Line(Number(path.value), [formula]))
+            lines.append(Equation(Number(path.value), [formula]))
             if len(path.factors) > 1 and numbers != formula:
-                lines.append(Line(None, [numbers]))
+                lines.append(Equation(None, [numbers]))
         if all_zero:
             heading = f"Multiplied out, that is a sum over {count} paths, each of them 0, such as:"
         elif not self.complete:
             heading = f"Multiplied out, that is more than {count} paths. The largest that we found:"
-            lines.append(Line(Number(self.remainder), [Words("the sum of all other paths")]))
+            lines.append(Equation(Number(self.remainder), [Words("the sum of all other paths")]))
         elif shown < self.count:
             which = "The largest" if shown == 1 else f"The {shown} largest"
             heading = f"Multiplied out, that is a sum over {count} paths. {which}:"
             others = self.count - shown
             rest = "the other path" if others == 1 else f"the sum of the other {_counted(others)}"
             rest = rest if others < 1e15 else "the sum of all other paths"
-            lines.append(Line(Number(self.remainder), [Words(rest)]))
+            lines.append(Equation(Number(self.remainder), [Words(rest)]))
         else:
             heading = f"Multiplied out, that is a sum over {count} paths:"
         return [Prose([heading], heading=True), Equations(lines)]
@@ -293,7 +297,7 @@ def _is_bare(formula: Formula, symbol: Symbol) -> bool:
     return len(factors) == 1 and isinstance(factors[0], Partial) and factors[0].bottom == symbol
 
 
-def _notes_on(lines: Sequence[Line], recursion: Recursion) -> list[Block]:
+def _notes_on(lines: Sequence[Equation], recursion: Recursion) -> list[Block]:
     """Say what the letters of a recursion mean, where that is not plain."""
     notes: list[str | Formula] = []
     if any(
@@ -312,11 +316,11 @@ def _chain(factors: Sequence[Factor], part: str, most: int = _MOST_FACTORS) -> F
         return Number(factor.value) if part == "value" else getattr(factor, part)
 
     if len(factors) <= most:
-        return Chain(tuple(map(shown, factors))) if len(factors) > 1 else shown(factors[0])
+        return Infix(tuple(map(shown, factors))) if len(factors) > 1 else shown(factors[0])
     start, end = min(most // 2, 3), len(factors) - min((most - 1) // 2, 3)
     product = Number(math.prod(factor.value for factor in factors[start:end]))
     folded = product if part == "value" else Words(f"({end - start:,} more factors)")
-    return Chain((*map(shown, factors[:start]), folded, *map(shown, factors[end:])))
+    return Infix((*map(shown, factors[:start]), folded, *map(shown, factors[end:])))
 
 
 def _counted(count: float) -> str:

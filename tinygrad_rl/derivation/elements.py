@@ -1,4 +1,4 @@
-"""A graph seen element by element: its stops, and the slopes that join them."""
+"""A graph seen element by element: its quantities, and the slopes that join them."""
 
 from __future__ import annotations
 
@@ -24,24 +24,24 @@ from tinygrad_rl.derivation.jacobians import (
     stacked,
     summed,
 )
-from tinygrad_rl.derivation.stops import Element, Stop, stops_of
+from tinygrad_rl.derivation.quantities import Element, Quantity, quantities_of
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.ops.elementwise import add, cast, identity
 from tinygrad_rl.ops.matmul import matmul
 
 
 class Dense(NamedTuple):
-    """A stop that is ``source @ weight + bias``: weight[i, j] joins source i to its element j."""
+    """The parts of ``source @ weight + bias``: weight[i, j] joins source i to output j."""
 
-    source: Stop
-    weight: Stop
-    bias: Stop | None
+    source: Quantity
+    weight: Quantity
+    bias: Quantity | None
 
 
 class ElementGraph:
-    """The stops of all that a tensor was computed from. Making one changes nothing.
+    """The quantities of all that a tensor was computed from. Making one changes nothing.
 
-    ``keep`` makes stops of tensors that have no name, and ``name`` is for a root that has none.
+    ``keep`` adds tensors that have no name, and ``name`` is for a root that has none.
     """
 
     def __init__(
@@ -55,19 +55,19 @@ class ElementGraph:
         self.root, self.notation = as_tensor(root), notation
         self._naming = (set(keep), name)
         self.nodes = nodes_of(self.root)
-        #: The stop of each tensor that is one, oldest first.
-        self.stops = stops_of(self.nodes, set(keep), notation, name)
+        #: The quantity of each tensor that is one, oldest first.
+        self.quantities = quantities_of(self.nodes, set(keep), notation, name)
         self._jacobians: dict[Tensor, Jacobian] = {}
-        self._regions: dict[Stop, list[Tensor]] = {}
-        #: All that follows a stop, run again in float64. Derivations by its elements share it.
-        self.reruns: dict[Stop, dict[Tensor, Any]] = {}
+        self._regions: dict[Quantity, list[Tensor]] = {}
+        #: All that follows a quantity, run again in float64. Derivations by its elements share it.
+        self.reruns: dict[Quantity, dict[Tensor, Any]] = {}
 
     @cached_property
     def output(self) -> Element:
         """The one element of the root. With no name, it is the element that it was picked from."""
         seed_for(self.root)  # refuses a root of several elements, and says how to pick one
-        element = self.stops[self.root].at(0)
-        while element.stop.invented and (origin := self.copied_from(element)):
+        element = self.quantities[self.root].at(0)
+        while element.quantity.invented and (origin := self.copied_from(element)):
             element = origin
         return element
 
@@ -76,10 +76,10 @@ class ElementGraph:
         """The gradient of the output at every node that it reaches, from one backward sweep."""
         return backpropagate(self.root, seed_for(self.root), within=set(self.nodes))
 
-    def gradient(self, of: Stop | Element) -> Any:
-        """Return ∂output/∂x: a number for an element, and an array for a stop."""
+    def gradient(self, of: Quantity | Element) -> Any:
+        """Return ∂output/∂x: a number for an element, and an array for a quantity."""
         if isinstance(of, Element):
-            return float(self.gradient(of.stop)[of.index])
+            return float(self.gradient(of.quantity)[of.index])
         found = self.gradients.get(of.node)
         return np.broadcast_to(0.0, of.shape) if found is None else np.asarray(found)
 
@@ -90,17 +90,19 @@ class ElementGraph:
         if isinstance(what, str):
             return self._named(what)
         tensor, index = tensor_and_index(what)
-        stop = self.stops.get(tensor) or stops_of([tensor], (), "yang-ying", "x")[tensor]
-        return stop[index]
+        quantity = (
+            self.quantities.get(tensor) or quantities_of([tensor], (), "yang-ying", "x")[tensor]
+        )
+        return quantity[index]
 
     def _named(self, name: str) -> Element:
-        stops = list(self.stops.values())
-        if self.notation != "yang-ying" and not lookup.matches(stops, name):
-            usual = stops_of(self.nodes, self._naming[0], "yang-ying", self._naming[1])
+        quantities = list(self.quantities.values())
+        if self.notation != "yang-ying" and not lookup.matches(quantities, name):
+            usual = quantities_of(self.nodes, self._naming[0], "yang-ying", self._naming[1])
             if lookup.matches(list(usual.values()), name):
                 element = lookup.find(list(usual.values()), name)
-                return self.stops[element.stop.node][element.index]
-        return lookup.find(stops, name)
+                return self.quantities[element.quantity.node][element.index]
+        return lookup.find(quantities, name)
 
     def jacobian(self, node: Tensor) -> Jacobian:
         """Return the local derivatives of one computed node."""
@@ -108,41 +110,41 @@ class ElementGraph:
             self._jacobians[node] = jacobian_of(node)
         return self._jacobians[node]
 
-    def region(self, stop: Stop) -> list[Tensor]:
-        """Return the steps that fold into a stop, oldest first and ending with its own node."""
-        if stop not in self._regions:
-            found = {stop.node} if stop.node.op else set()
+    def region(self, quantity: Quantity) -> list[Tensor]:
+        """Return the steps that fold into a quantity, oldest first and ending with its own node."""
+        if quantity not in self._regions:
+            found = {quantity.node} if quantity.node.op else set()
             unvisited = list(found)
             while unvisited:
                 for source in sources_of(unvisited.pop()):
-                    if source.op and source not in self.stops and source not in found:
+                    if source.op and source not in self.quantities and source not in found:
                         found.add(source)
                         unvisited.append(source)
-            self._regions[stop] = sorted(found, key=lambda node: node.order)
-        return self._regions[stop]
+            self._regions[quantity] = sorted(found, key=lambda node: node.order)
+        return self._regions[quantity]
 
-    def sources(self, stop: Stop) -> list[Stop]:
-        """Return the stops from which a stop is computed, with no other stop between."""
-        inputs = (source for node in self.region(stop) for source in sources_of(node))
-        return [self.stops[node] for node in dict.fromkeys(inputs) if node in self.stops]
+    def sources(self, quantity: Quantity) -> list[Quantity]:
+        """Return the quantities from which one is computed, with no other between."""
+        inputs = (source for node in self.region(quantity) for source in sources_of(node))
+        return [self.quantities[node] for node in dict.fromkeys(inputs) if node in self.quantities]
 
-    def dense(self, stop: Stop) -> Dense | None:
-        """Return the parts of a fully connected layer's sum, or None for any other stop."""
-        node, bias = stop.node, None
-        if node.op is add and len(sources_of(node)) == 2 and node.inputs[0] not in self.stops:
-            node, bias = node.inputs[0], self.stops.get(node.inputs[1])
-            if bias is None or bias.shape != stop.shape[-1:]:
+    def dense(self, quantity: Quantity) -> Dense | None:
+        """Return the parts of a fully connected layer's sum, or None for any other quantity."""
+        node, bias = quantity.node, None
+        if node.op is add and len(sources_of(node)) == 2 and node.inputs[0] not in self.quantities:
+            node, bias = node.inputs[0], self.quantities.get(node.inputs[1])
+            if bias is None or bias.shape != quantity.shape[-1:]:
                 return None
         if node.op is not matmul:
             return None
-        source, weight = map(self.stops.get, node.inputs)
+        source, weight = map(self.quantities.get, node.inputs)
         if source is None or weight is None or len(weight.shape) != 2:
             return None
         return Dense(source, weight, bias)
 
     def copied_from(self, element: Element) -> Element | None:
         """Return the element that this one merely selects or renames: Q is y_21."""
-        node, flat = element.stop.node, element.flat
+        node, flat = element.quantity.node, element.flat
         while node.op is not None:
             position = 0
             if isinstance(jacobian := self.jacobian(node), Copy):
@@ -151,16 +153,16 @@ class ElementGraph:
                 return None
             if position < 0 or not isinstance(node := node.inputs[position], Tensor):
                 return None
-            if node in self.stops:
-                return self.stops[node].at(flat)
+            if node in self.quantities:
+                return self.quantities[node].at(flat)
         return None
 
     @np.errstate(all="ignore")
     def cone(self, element: Element, nodes: Iterable[Tensor] | None = None) -> dict[Tensor, Array]:
         """Mark what depends on an element, among all nodes or some, given oldest first."""
-        marked = np.zeros(element.stop.shape, bool)
+        marked = np.zeros(element.quantity.shape, bool)
         marked[element.index] = True
-        cone = {element.stop.node: marked}
+        cone = {element.quantity.node: marked}
         for node in self.nodes if nodes is None else nodes:
             if node not in cone and not cone.keys().isdisjoint(sources_of(node)):
                 marked = self.jacobian(node).spread(cone)
@@ -169,27 +171,31 @@ class ElementGraph:
         return cone
 
     @np.errstate(all="ignore")
-    def entries(self, element: Element) -> dict[Stop, Rows]:
+    def entries(self, element: Element) -> dict[Quantity, Rows]:
         """Return the slopes of one element by all that it reads, also those that are 0."""
-        nodes = [*self.region(element.stop), *(s.node for s in self.sources(element.stop))]
+        nodes = [*self.region(element.quantity), *(s.node for s in self.sources(element.quantity))]
         everything = {node: np.ones(node.shape, bool) for node in nodes}
-        return self.slopes(element.stop, np.array([element.flat]), everything)[0]
+        return self.slopes(element.quantity, np.array([element.flat]), everything)[0]
 
-    def row(self, element: Element) -> dict[Stop, Array]:
-        """Return the slopes of one element by each stop before it, in the shape of that stop."""
+    def row(self, element: Element) -> dict[Quantity, Array]:
+        """Return the slopes of one element by each quantity before it, as a dense array."""
         return {
-            stop: np.bincount(rows.column, rows.slope, stop.value.size).reshape(stop.shape)
-            for stop, rows in self.entries(element).items()
+            quantity: np.bincount(rows.column, rows.slope, quantity.value.size).reshape(
+                quantity.shape
+            )
+            for quantity, rows in self.entries(element).items()
         }
 
-    def slopes(self, stop: Stop, elements: Array, cone: Cone) -> tuple[dict[Stop, Rows], int]:
-        """Return the slopes of some elements by the stops before them, and the work that took.
+    def slopes(
+        self, quantity: Quantity, elements: Array, cone: Cone
+    ) -> tuple[dict[Quantity, Rows], int]:
+        """Return the slopes of some elements by the quantities before them, and the work that took.
 
         Unnamed steps fold: their slopes are multiplied along each way and added over the ways.
         The caller silences NumPy's warnings, once for its many calls.
         """
-        parts = {stop.node: [identity_rows(elements)]}
-        queue = [(-stop.node.order, stop.node)] if stop.node.op else []
+        parts = {quantity.node: [identity_rows(elements)]}
+        queue = [(-quantity.node.order, quantity.node)] if quantity.node.op else []
         work = 0
         while queue:
             node = heappop(queue)[1]
@@ -200,11 +206,13 @@ class ElementGraph:
                 part = jacobian.pull(position, rows, cone[source])
                 work += len(part.row) + jacobian.cost(rows)
                 if len(part.row):
-                    if source not in parts and source not in self.stops:
+                    if source not in parts and source not in self.quantities:
                         heappush(queue, (-source.order, source))
                     parts.setdefault(source, []).append(part)
-        parts.pop(stop.node, None)
-        return {self.stops[node]: summed(stacked(found)) for node, found in parts.items()}, work
+        parts.pop(quantity.node, None)
+        return {
+            self.quantities[node]: summed(stacked(found)) for node, found in parts.items()
+        }, work
 
 
 def tensor_and_index(what: Any) -> tuple[Tensor, tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""Formulas for one step of the chain rule, read off the operations between two stops."""
+"""Formulas for one step of the chain rule, read off the operations between two quantities."""
 
 import ast
 import dataclasses
@@ -9,7 +9,18 @@ import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.formula import (
+from tinygrad_rl.derivation.jacobians import (
+    Cone,
+    Copy,
+    Elementwise,
+    MatrixProduct,
+    Reduction,
+    identity_rows,
+)
+from tinygrad_rl.derivation.quantities import Element
+from tinygrad_rl.operation import PRIMITIVES, Primitive
+from tinygrad_rl.ops.custom import CustomPrimitive
+from tinygrad_rl.typesetting.formula import (
     ONE,
     ZERO,
     Call,
@@ -24,17 +35,6 @@ from tinygrad_rl.derivation.formula import (
     raised,
     times,
 )
-from tinygrad_rl.derivation.jacobians import (
-    Cone,
-    Copy,
-    Elementwise,
-    MatrixProduct,
-    Reduction,
-    identity_rows,
-)
-from tinygrad_rl.derivation.stops import Element
-from tinygrad_rl.operation import PRIMITIVES, Primitive
-from tinygrad_rl.ops.custom import CustomPrimitive
 
 #: Past these sizes a formula no longer helps: characters, terms of a sum, and operations read.
 _LONGEST, _MOST_TERMS, _MOST_STEPS = 64, 4, 60
@@ -98,7 +98,7 @@ def _builtin_name(op: Primitive) -> str | None:
 
 
 class Writer:
-    """Writes the formulas of one element, in terms of the stops before it."""
+    """Writes the formulas of one element, in terms of the quantities before it."""
 
     def __init__(
         self, graph: ElementGraph, element: Element, constants: dict[Tensor, str] | None = None
@@ -123,8 +123,8 @@ class Writer:
 
     def value(self, node: Tensor, flat: int) -> Formula:
         """Return an element as its symbol, or else as its formula, or in a slope as its number."""
-        if node in self.graph.stops:
-            return self.graph.stops[node].at(flat).symbol
+        if node in self.graph.quantities:
+            return self.graph.quantities[node].at(flat).symbol
         if node.op is not None and not self._in_slope:
             return self.computed(node, flat)
         if node.op is not None:
@@ -144,9 +144,10 @@ class Writer:
 
     def _input(self, node: Tensor, position: int, flat: int) -> Formula:
         source, saved = node.inputs[position], node._saved[position]
-        stop = self.graph.stops.get(source) if isinstance(source, Tensor) else None
+        quantity = self.graph.quantities.get(source) if isinstance(source, Tensor) else None
         changed = (
-            isinstance(source, Parameter) and (stop.value if stop else source._array) is not saved
+            isinstance(source, Parameter)
+            and (quantity.value if quantity else source._array) is not saved
         )
         if changed or not isinstance(source, Tensor):
             return self._number(saved, flat)
@@ -196,27 +197,31 @@ class Writer:
         raise _NoFormulaError
 
     def _long_product(self, jacobian: MatrixProduct, flat: int) -> Formula:
-        """Return an element of a product of two stops as Σ_i w_1i2·y_0i."""
+        """Return an element of a product of two quantities as Σ_i w_1i2·y_0i."""
         factors = []
         for position, source in enumerate(jacobian.node.inputs):
-            if not isinstance(source, Tensor) or source not in self.graph.stops:
+            if not isinstance(source, Tensor) or source not in self.graph.quantities:
                 raise _NoFormulaError
-            first = self.graph.stops[source].at(jacobian.columns(position, flat)[0])
+            first = self.graph.quantities[source].at(jacobian.columns(position, flat)[0])
             labels: list[int | str] = [k + 1 for k in first.index]
             labels[-2 if position and source.ndim > 1 else -1] = "i"
-            factors.append(first.stop.labelled(labels))
+            factors.append(first.quantity.labelled(labels))
         order = -1 if isinstance(jacobian.node.inputs[1], Parameter) else 1
         return Over(("i",), times(*factors[::order]))
 
     def _entry(self, function: str, node: Tensor, flat: int) -> Formula:
         """Return softmax(z_2)_1. The vector needs a name, and must run along the last axis."""
-        stop = self.graph.stops.get(node.inputs[0])
-        if stop is None or not stop.written or np.size(axis := node.params["axis"]) != 1:
+        quantity = self.graph.quantities.get(node.inputs[0])
+        if quantity is None or not quantity.written or np.size(axis := node.params["axis"]) != 1:
             raise _NoFormulaError
-        if not np.ravel(axis)[0] % len(stop.shape) == stop.written[-1] == len(stop.shape) - 1:
+        if (
+            not np.ravel(axis)[0] % len(quantity.shape)
+            == quantity.written[-1]
+            == len(quantity.shape) - 1
+        ):
             raise _NoFormulaError
-        element = stop.at(flat)
-        vector = dataclasses.replace(stop, written=stop.written[:-1])[element.index].symbol
+        element = quantity.at(flat)
+        vector = dataclasses.replace(quantity, written=quantity.written[:-1])[element.index].symbol
         call = Call(function, (dataclasses.replace(vector, value=None),))
         return Entry(call, Symbol("", (element.index[-1] + 1,)))
 
@@ -230,7 +235,11 @@ class Writer:
             rows = jacobian.pull(position, identity_rows(np.array([flat])), cone[source])
             for column, number in zip(rows.column, rows.slope, strict=True):
                 local = self._local(node, flat, position, int(column), float(number))
-                inner = ONE if source in self.graph.stops else self.slope(source, int(column), cone)
+                inner = (
+                    ONE
+                    if source in self.graph.quantities
+                    else self.slope(source, int(column), cone)
+                )
                 is_step = isinstance(inner, Call) and inner.primed and inner.name in _STEP_FUNCTIONS
                 terms.append(inner if is_step else times(local, inner))
         return plus(*terms)
@@ -253,7 +262,7 @@ class Writer:
             return self._entry("softmax", node, column)
         if name in ("softmax", "log_softmax"):
             self.particular = True
-            named = name == "softmax" and node in self.graph.stops
+            named = name == "softmax" and node in self.graph.quantities
 
             def share(k: int) -> Formula:
                 return self.value(node, k) if named else self._entry("softmax", node, k)
@@ -270,11 +279,11 @@ class Writer:
                 return self.value(node, flat)
             return self._input(node, int(key[1]), jacobian.columns(int(key[1]), flat))
 
-        if name == "sigmoid" and self.graph.notation == "wiering" and node in self.graph.stops:
+        if name == "sigmoid" and self.graph.notation == "wiering" and node in self.graph.quantities:
             return _filled(_parsed("{out}·(1−{out})"), operand)
         if name == "root":
             return times(Number(0.5), raised(operand("out"), Number(-1)))
-        if name == "exp" and node in self.graph.stops:
+        if name == "exp" and node in self.graph.quantities:
             return operand("out")
         if op.slopes:
             return _filled(_parsed(op.slopes[position]), operand)
@@ -291,8 +300,8 @@ class Writer:
 
     @np.errstate(all="ignore")
     def slope_by(self, lower: Element) -> Formula | None:
-        """Return ∂element/∂lower with no stop between, or None if it has no short formula."""
-        region, self._in_slope = self.graph.region(self.element.stop), True
+        """Return ∂element/∂lower with no quantity between, or None if it has no short formula."""
+        region, self._in_slope = self.graph.region(self.element.quantity), True
         if len(region) > 10 * _MOST_STEPS:
             return None
         try:
@@ -303,18 +312,18 @@ class Writer:
 
 
 def slope_formula(graph: ElementGraph, upper: Element, lower: Element) -> Formula:
-    """Return ∂upper/∂lower, for elements of neighbouring stops: σ'(z_21), or w_211."""
+    """Return ∂upper/∂lower, for elements of neighbouring quantities: σ'(z_21), or w_211."""
     return Writer(graph, upper).slope_by(lower) or Partial(upper.symbol, lower.symbol)
 
 
 @np.errstate(all="ignore")
 def definition(graph: ElementGraph, element: Element) -> Formula | None:
     """Return how the forward pass computed an element, or None if that has no short formula."""
-    stop = element.stop
-    if stop.node.op is None:
+    quantity = element.quantity
+    if quantity.node.op is None:
         return None
     try:
-        formula = Writer(graph, element).computed(stop.node, element.flat)
+        formula = Writer(graph, element).computed(quantity.node, element.flat)
     except _NoFormulaError:
         return None
     return formula if len(str(formula)) <= 2 * _LONGEST else None

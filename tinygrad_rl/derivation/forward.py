@@ -7,7 +7,10 @@ import numpy as np
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import definition
-from tinygrad_rl.derivation.formula import (
+from tinygrad_rl.derivation.jacobians import Array
+from tinygrad_rl.derivation.quantities import Quantity
+from tinygrad_rl.typesetting.document import Equation, Equations, abridged
+from tinygrad_rl.typesetting.formula import (
     ZERO,
     Call,
     Formula,
@@ -17,9 +20,6 @@ from tinygrad_rl.derivation.formula import (
     times,
     with_numbers,
 )
-from tinygrad_rl.derivation.jacobians import Array
-from tinygrad_rl.derivation.layout import Equations, Line, abridged
-from tinygrad_rl.derivation.stops import Stop
 
 #: A tensor of more elements than this gets one line, and so does each of a graph of many.
 _MOST_ELEMENTS, _MOST_LINES = 4, 30
@@ -27,9 +27,9 @@ _MOST_ELEMENTS, _MOST_LINES = 4, 30
 _MOST_NUMBERS = 16
 
 
-def is_small(stops: Sequence[Stop]) -> bool:
-    """Tell whether each element of some stops can have a line of its own."""
-    sizes = [stop.value.size for stop in stops]
+def is_small(quantities: Sequence[Quantity]) -> bool:
+    """Tell whether each element of some quantities can have a line of its own."""
+    sizes = [quantity.value.size for quantity in quantities]
     return max(sizes, default=0) <= _MOST_ELEMENTS and sum(sizes) <= _MOST_LINES
 
 
@@ -45,32 +45,40 @@ def values_of(array: Array) -> Formula:
     return Values(tuple(map(values_of, shown)), len(array) - len(shown))
 
 
-def _of_whole_tensor(graph: ElementGraph, stop: Stop) -> list[Formula]:
-    """Return y_0·w_1 + b_1 or σ(z_1), or nothing if a stop is neither kind of step."""
-    if dense := graph.dense(stop):
+def _of_whole_tensor(graph: ElementGraph, quantity: Quantity) -> list[Formula]:
+    """Return y_0·w_1 + b_1 or σ(z_1), or nothing if a quantity is neither kind of step."""
+    if dense := graph.dense(quantity):
         product = times(dense.source.symbol, dense.weight.symbol)
         return [plus(product, dense.bias.symbol if dense.bias else ZERO)]
-    sources, node = graph.sources(stop), stop.node
-    if node.op and len(node.inputs) == 1 and len(graph.region(stop)) == 1 and sources:
-        formula = definition(graph, stop.at(0)) if stop.value.size else None
-        if isinstance(formula, Call) and sources[0].shape == stop.shape:
+    sources, node = graph.sources(quantity), quantity.node
+    if node.op and len(node.inputs) == 1 and len(graph.region(quantity)) == 1 and sources:
+        formula = definition(graph, quantity.at(0)) if quantity.value.size else None
+        if isinstance(formula, Call) and sources[0].shape == quantity.shape:
             return [Call(formula.name, (sources[0].symbol,))]
     return []
 
 
-def forward_pass(graph: ElementGraph, only: Sequence[Stop] = ()) -> Equations:
-    """Return the inputs of a graph, and how each stop, or only some, came from those before."""
-    stops = [stop for stop in only or graph.stops.values() if not isinstance(stop.node, Parameter)]
-    small = is_small([stop for stop in stops if stop.node.op])
+def forward_pass(graph: ElementGraph, only: Sequence[Quantity] = ()) -> Equations:
+    """Return the inputs of a graph, and how each quantity, or only some, came from those before."""
+    quantities = [
+        quantity
+        for quantity in only or graph.quantities.values()
+        if not isinstance(quantity.node, Parameter)
+    ]
+    small = is_small([quantity for quantity in quantities if quantity.node.op])
 
-    def lines_of(stop: Stop) -> list[Line]:
-        if stop.value.size != 1 and not (small and stop.node.op):
-            return [Line(stop.symbol, [*_of_whole_tensor(graph, stop), values_of(stop.value)])]
+    def lines_of(quantity: Quantity) -> list[Equation]:
+        if quantity.value.size != 1 and not (small and quantity.node.op):
+            return [
+                Equation(
+                    quantity.symbol, [*_of_whole_tensor(graph, quantity), values_of(quantity.value)]
+                )
+            ]
         lines = []
-        for element in map(stop.at, range(stop.value.size)):
+        for element in map(quantity.at, range(quantity.value.size)):
             formula = definition(graph, element)
             steps = [formula, with_numbers(formula)] if formula else []
-            lines.append(Line(element.symbol, [*steps, Number(element.value)]))
+            lines.append(Equation(element.symbol, [*steps, Number(element.value)]))
         return lines
 
-    return Equations(abridged(stops, _MOST_LINES, lines_of))
+    return Equations(abridged(quantities, _MOST_LINES, lines_of))

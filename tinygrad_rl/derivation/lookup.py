@@ -5,42 +5,46 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from tinygrad_rl.derivation.formula import Symbol
-from tinygrad_rl.derivation.stops import Element, Stop
+from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.errors import UnknownNameError
+from tinygrad_rl.typesetting.formula import Symbol
 
 _MOST_LISTED = 12
 
 
-def matches(stops: Sequence[Stop], name: str) -> list[Element]:
+def matches(quantities: Sequence[Quantity], name: str) -> list[Element]:
     """Return the elements that a name could stand for. An exact match hides looser ones."""
-    if given := [stop.at(0) for stop in stops if stop.node.name == name and stop.shape == ()]:
+    if given := [
+        quantity.at(0)
+        for quantity in quantities
+        if quantity.node.name == name and quantity.shape == ()
+    ]:
         return given
     typed = _bare(name)
     readings = list(_readings(name))
     found = [
         element
-        for stop in stops
-        if _bare(stop.symbol.base) in typed
-        for element in _candidates(stop, readings)
+        for quantity in quantities
+        if _bare(quantity.symbol.base) in typed
+        for element in _candidates(quantity, readings)
         if any(_bare(str(form)) == typed for form in _shorter_forms(element.symbol))
     ]
     return [element for element in found if element.name == name.strip()] or found
 
 
-def find(stops: Sequence[Stop], name: str) -> Element:
+def find(quantities: Sequence[Quantity], name: str) -> Element:
     """Return the one element of that name, or say which names there are."""
-    found = matches(stops, name)
+    found = matches(quantities, name)
     if len(found) == 1:
         return found[0]
     if found:
         names = _listed([element.name for element in found])
         raise UnknownNameError(f"{name!r} is ambiguous. Write one of: {names}.")
-    named = [stop for stop in stops if stop.value.size]
+    named = [quantity for quantity in quantities if quantity.value.size]
     named.sort(key=lambda s: (s.symbol.base != name.strip()[:1], s.node.op is not None, s.invented))
     raise UnknownNameError(
         f"Nothing in this graph is called {name!r}. Positions count from 1, and the names are: "
-        f"{_listed([_range_of(stop) for stop in named[: _MOST_LISTED + 1]])}."
+        f"{_listed([_range_of(quantity) for quantity in named[: _MOST_LISTED + 1]])}."
     )
 
 
@@ -57,15 +61,15 @@ def _readings(name: str) -> Iterator[list[int]]:
         yield list(map(int, [*groups[:k], *groups[k], *groups[k + 1 :]]))
 
 
-def _candidates(stop: Stop, readings: Sequence[list[int]]) -> set[Element]:
-    axes = [*stop.written, *([0] if stop.batched and stop.shape[0] > 1 else [])]
+def _candidates(quantity: Quantity, readings: Sequence[list[int]]) -> set[Element]:
+    axes = [*quantity.written, *([0] if quantity.batched and quantity.shape[0] > 1 else [])]
     found = set()
     for numbers in readings:
         if len(numbers) >= len(axes):
             position = dict(zip(axes, numbers[len(numbers) - len(axes) :], strict=True))
-            index = tuple(position.get(axis, 1) - 1 for axis in range(len(stop.shape)))
-            if all(0 <= k < length for k, length in zip(index, stop.shape, strict=True)):
-                found.add(stop[index])
+            index = tuple(position.get(axis, 1) - 1 for axis in range(len(quantity.shape)))
+            if all(0 <= k < length for k, length in zip(index, quantity.shape, strict=True)):
+                found.add(quantity[index])
     return found
 
 
@@ -75,8 +79,8 @@ def _shorter_forms(symbol: Symbol) -> Iterator[Symbol]:
             yield dataclasses.replace(symbol, scope=scope, call=call)
 
 
-def _range_of(stop: Stop) -> str:
-    first, last = stop.at(0).name, stop.at(stop.value.size - 1).name
+def _range_of(quantity: Quantity) -> str:
+    first, last = quantity.at(0).name, quantity.at(quantity.value.size - 1).name
     return first if first == last else f"{first} to {last}"
 
 

@@ -20,12 +20,12 @@ import numpy as np
 
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import slope_formula
-from tinygrad_rl.derivation.formula import ONE, Formula, Partial
 from tinygrad_rl.derivation.jacobians import ONLY, Array, Cone, Rows, stacked
-from tinygrad_rl.derivation.stops import Element, Stop
+from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.derivation.verification import rerun
+from tinygrad_rl.typesetting.formula import ONE, Formula, Partial
 
-#: The most slopes that are followed back from one stop. Past it, the weakest elements are left out.
+#: The most slopes followed back from one quantity. Past it, the weakest elements are left out.
 MOST_SLOPES = 3_000_000
 
 
@@ -37,7 +37,7 @@ class Factor:
     lower: Element
     value: float
     _graph: ElementGraph = field(repr=False)
-    #: The two elements as the graph joins them, before stops that are copies were merged.
+    #: The two elements as the graph joins them, before quantities that are copies were merged.
     joined: tuple[Element, Element] = field(repr=False)
 
     @property
@@ -66,7 +66,7 @@ class Path:
     """One way by which a variable changes the output. Both tuples start at the output."""
 
     factors: tuple[Factor, ...]
-    #: Every element on the way, also those that were merged into one stop.
+    #: Every element on the way, also those that were merged into one quantity.
     elements: tuple[Element, ...] = field(repr=False)
 
     @property
@@ -90,12 +90,12 @@ def _log_size(slope: float) -> float:
 
 
 def _table(sums: array[float]) -> Array:
-    """View the sums of a stop as a row of totals, one of sizes, and so on."""
+    """View the sums of a quantity as a row of totals, one of sizes, and so on."""
     return np.frombuffer(sums).reshape(-1, 4).T
 
 
 def _extend(sums: array[float], rows: Rows, upper: array[float]) -> None:
-    """Add to the sums of a stop the paths that go on through one later stop."""
+    """Add to the sums of a quantity the paths that go on through one later quantity."""
     row, column, slopes = rows
     if len(row) == 1:  # plain floats are ten times as quick, and a scalar graph has no others
         above, here, slope = 4 * row.item(), 4 * column.item(), slopes.item()
@@ -111,69 +111,73 @@ def _extend(sums: array[float], rows: Rows, upper: array[float]) -> None:
     np.maximum.at(ours[_BEST], column, _log_sizes(slopes) + theirs[_BEST][row])
 
 
-class Routes:
+class PathSums:
     """The part of a graph through which one variable reaches the output."""
 
     @np.errstate(all="ignore")
     def __init__(self, graph: ElementGraph, variable: Element, budget: int = MOST_SLOPES) -> None:
         self.graph, self.variable, self.output = graph, variable, graph.output
         if (
-            self.output.stop.node.order < variable.stop.node.order
-            and variable.stop.node in graph.stops
+            self.output.quantity.node.order < variable.quantity.node.order
+            and variable.quantity.node in graph.quantities
         ):
-            self.output = graph.stops[graph.root].at(0)  # the variable may be one of the copies
+            self.output = graph.quantities[graph.root].at(
+                0
+            )  # the variable may be one of the copies
         self.cone = graph.cone(variable)
-        #: For each stop on the way, the slopes of later stops by it. The output comes first.
-        self.links: dict[Stop, dict[Stop, Rows]] = defaultdict(dict)
+        #: For each quantity on the way, the slopes of later ones by it. The output comes first.
+        self.links: dict[Quantity, dict[Quantity, Rows]] = defaultdict(dict)
         #: False if there were too many slopes to follow them all.
         self.complete = True
         self._budget = budget
-        # Four numbers for each element of a stop say what its paths to the output come to: their
+        # Four numbers for each element say what its paths to the output come to: their
         # total, the total of their sizes, their count, and the log size of the largest.
-        self._onward: dict[Stop, array[float]] = {}
-        top, flat = self.output.stop, self.output.flat
+        self._onward: dict[Quantity, array[float]] = {}
+        top, flat = self.output.quantity, self.output.flat
         if top.node in self.cone and self.cone[top.node].flat[flat]:
             self._onward[top] = _NO_PATHS * top.value.size
             _table(self._onward[top])[:, flat] = 1, 1, 1, 0
-            if top is variable.stop:
+            if top is variable.quantity:
                 self._onward[top] = array("d", [1, 1, 1, 0])
-        for stop in reversed(graph.stops.values()):
-            if stop in self._onward and stop is not variable.stop:
-                for lower, rows in self._slopes(stop).items():
-                    self.links[lower][stop] = rows
-                    if lower is variable.stop and lower.value.size > 1:  # keep its one element
+        for quantity in reversed(graph.quantities.values()):
+            if quantity in self._onward and quantity is not variable.quantity:
+                for lower, rows in self._slopes(quantity).items():
+                    self.links[lower][quantity] = rows
+                    if lower is variable.quantity and lower.value.size > 1:  # keep its one element
                         rows = rows._replace(column=np.zeros_like(rows.column))
                     if lower not in self._onward:
-                        length = 1 if lower is variable.stop else lower.value.size
+                        length = 1 if lower is variable.quantity else lower.value.size
                         self._onward[lower] = _NO_PATHS * length
-                    _extend(self._onward[lower], rows, self._onward[stop])
+                    _extend(self._onward[lower], rows, self._onward[quantity])
         #: The sum of the paths, the sum of their sizes, and their number.
-        self.total, self.size, self.count, _ = self._onward.get(variable.stop, _NO_PATHS)
+        self.total, self.size, self.count, _ = self._onward.get(variable.quantity, _NO_PATHS)
         if not self.complete:
             self._total_from_first_steps()
 
-    def elements_of(self, stop: Stop) -> Array:
-        """Return the flat positions of a stop that lie on a path."""
-        if stop is self.variable.stop:
+    def elements_of(self, quantity: Quantity) -> Array:
+        """Return the flat positions of a quantity that lie on a path."""
+        if quantity is self.variable.quantity:
             return np.array([self.variable.flat])
-        sums = self._onward[stop]
+        sums = self._onward[quantity]
         return ONLY if len(sums) == 4 else np.flatnonzero(_table(sums)[_COUNT])
 
-    def _slopes(self, stop: Stop) -> dict[Stop, Rows]:
-        elements = self.elements_of(stop)
+    def _slopes(self, quantity: Quantity) -> dict[Quantity, Rows]:
+        elements = self.elements_of(quantity)
         if len(elements) > 16:
-            work = self._work_for_each(stop, elements, self.cone)
+            work = self._work_for_each(quantity, elements, self.cone)
             if work * len(elements) > self._budget:
                 self.complete = False
-                moved = np.ravel(self._moved[stop.node] - self._unmoved[stop.node])[elements]
-                promise = _table(self._onward[stop])[_BEST][elements] + _log_sizes(moved)
+                moved = np.ravel(self._moved[quantity.node] - self._unmoved[quantity.node])[
+                    elements
+                ]
+                promise = _table(self._onward[quantity])[_BEST][elements] + _log_sizes(moved)
                 most = max(int(self._budget / work / 4), 8)
                 elements = np.sort(elements[np.argsort(-promise)[:most]])
-        return self.graph.slopes(stop, elements, self.cone)[0]
+        return self.graph.slopes(quantity, elements, self.cone)[0]
 
-    def _work_for_each(self, stop: Stop, elements: Array, cone: Cone) -> float:
+    def _work_for_each(self, quantity: Quantity, elements: Array, cone: Cone) -> float:
         sample = elements[:: max(len(elements) // 8, 1)]
-        return self.graph.slopes(stop, sample, cone)[1] / len(sample)
+        return self.graph.slopes(quantity, sample, cone)[1] / len(sample)
 
     @cached_property
     def _moved(self) -> dict[Any, Any]:
@@ -181,34 +185,36 @@ class Routes:
 
     @property
     def _unmoved(self) -> dict[Any, Any]:
-        reruns, stop = self.graph.reruns, self.variable.stop
-        if stop not in reruns:
-            reruns[stop] = rerun(self.graph, self.variable, 0.0)
-        return reruns[stop]
+        reruns, quantity = self.graph.reruns, self.variable.quantity
+        if quantity not in reruns:
+            reruns[quantity] = rerun(self.graph, self.variable, 0.0)
+        return reruns[quantity]
 
     def _total_from_first_steps(self) -> None:
         """Add up δ times the first factor, where the δ come from one backward sweep."""
         graph, terms = self.graph, []
-        for stop in graph.stops.values():
-            if stop.node in self.cone and self.variable.stop in graph.sources(stop):
-                cone = graph.cone(self.variable, graph.region(stop))
-                delta = graph.gradient(stop).ravel()
-                elements = np.flatnonzero(cone.get(stop.node, False))
-                work = len(elements) and self._work_for_each(stop, elements, cone) * len(elements)
+        for quantity in graph.quantities.values():
+            if quantity.node in self.cone and self.variable.quantity in graph.sources(quantity):
+                cone = graph.cone(self.variable, graph.region(quantity))
+                delta = graph.gradient(quantity).ravel()
+                elements = np.flatnonzero(cone.get(quantity.node, False))
+                work = len(elements) and self._work_for_each(quantity, elements, cone) * len(
+                    elements
+                )
                 if work > 10 * MOST_SLOPES:  # one call of the rule adds up the same products
                     self.total = graph.gradient(self.variable)
                     self.size = max(self.size, abs(self.total))
                     return
-                if len(elements) and (found := graph.slopes(stop, elements, cone)[0]):
-                    rows = found[self.variable.stop]
+                if len(elements) and (found := graph.slopes(quantity, elements, cone)[0]):
+                    rows = found[self.variable.quantity]
                     terms.append(Rows(rows.row, rows.column, rows.slope * delta[rows.row]))
         products = stacked(terms).slope
         self.total, self.size = float(products.sum()), float(np.abs(products).sum())
 
-    def _steps_from(self, stop: Stop, flat: int, most: int) -> list[tuple[float, Any]]:
+    def _steps_from(self, quantity: Quantity, flat: int, most: int) -> list[tuple[float, Any]]:
         """Return the most promising steps toward the output, as (log size, step), best first."""
         steps = []
-        for upper, rows in self.links[stop].items():
+        for upper, rows in self.links[quantity].items():
             sums = self._onward[upper]
             entries: Any = [0] if len(rows.row) == 1 and rows.column.item() == flat else []
             if len(rows.row) > 1:
@@ -225,14 +231,14 @@ class Routes:
         """Yield up to ``most`` paths, the largest in size first."""
         tie_break = itertools.count()
         # A trail is (step, earlier trail). Each path leaves an earlier one at a single step.
-        start = ((self.variable.stop, self.variable.flat, 1.0), None)
+        start = ((self.variable.quantity, self.variable.flat, 1.0), None)
         queue: list[tuple[float, int, Any]] = [(0.0, next(tie_break), start)] if self.count else []
-        known: dict[tuple[Stop, int], list[tuple[float, Any]]] = {}
+        known: dict[tuple[Quantity, int], list[tuple[float, Any]]] = {}
         for _ in range(most):
             if not queue:
                 return
             loss, _, trail = heappop(queue)
-            while (here := trail[0][:2])[0] is not self.output.stop:
+            while (here := trail[0][:2])[0] is not self.output.quantity:
                 if here not in known:
                     known[here] = self._steps_from(here[0], here[1], most)
                 (best, step), *others = known[here]
@@ -244,16 +250,16 @@ class Routes:
     def _path(self, trail: Any) -> Path:
         elements, slopes = [], []
         while trail is not None:
-            (stop, flat, slope), trail = trail
-            elements.append(stop.at(flat))
+            (quantity, flat, slope), trail = trail
+            elements.append(quantity.at(flat))
             slopes.append(slope)
         steps = list(zip(elements, elements[1:], slopes, strict=False))
         real = [step for step in steps if self.graph.copied_from(step[0]) is None]
         real = real or [(self.variable, self.variable, 1.0)]
-        # Copies merge into one stop. It keeps the newest name that the user or a layer gave it.
+        # Copies merge into one quantity. It keeps the newest name that the user or a layer gave it.
         names = [self.output]
         for (_, lower, _), (upper, _, _) in itertools.pairwise(real):
-            names.append(upper if lower.stop.invented else lower)
+            names.append(upper if lower.quantity.invented else lower)
         names.append(self.variable)
         factors = (
             Factor(names[k], names[k + 1], slope, self.graph, (upper, lower))

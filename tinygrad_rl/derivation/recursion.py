@@ -15,10 +15,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.derivation.breaking import Phrase
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import Writer, slope_formula
-from tinygrad_rl.derivation.formula import (
+from tinygrad_rl.derivation.jacobians import Array, Rows
+from tinygrad_rl.derivation.paths import PathSums
+from tinygrad_rl.derivation.quantities import Quantity
+from tinygrad_rl.typesetting.formula import (
     ONE,
     Call,
     Formula,
@@ -34,9 +36,7 @@ from tinygrad_rl.derivation.formula import (
     replaced,
     symbols_in,
 )
-from tinygrad_rl.derivation.jacobians import Array, Rows
-from tinygrad_rl.derivation.paths import Routes
-from tinygrad_rl.derivation.stops import Stop
+from tinygrad_rl.typesetting.line_breaking import Phrase
 
 Labels: TypeAlias = Sequence[Label]
 
@@ -60,13 +60,13 @@ class Deltas:
     def __init__(self, graph: ElementGraph) -> None:
         self.graph = graph
         self.sign = -1.0 if graph.notation == "wiering" else 1.0
-        taken = {stop.symbol.base for stop in graph.stops.values()}
+        taken = {quantity.symbol.base for quantity in graph.quantities.values()}
         self._letter = next((letter for letter in "δεη" if letter not in taken), "δ′")
 
-    def of(self, stop: Stop, labels: Labels | None) -> Formula:
-        """Return δ_lj for a layer's sum, and ∂output/∂x for any other stop or all its elements."""
-        symbol = stop.symbol if labels is None else stop.labelled(labels)
-        if stop.role != "z":
+    def of(self, quantity: Quantity, labels: Labels | None) -> Formula:
+        """Return δ_lj for a layer's sum, and ∂output/∂x for any other quantity."""
+        symbol = quantity.symbol if labels is None else quantity.labelled(labels)
+        if quantity.role != "z":
             return Partial(self.graph.output.symbol, symbol)
         if symbol.base in ("z", "net"):
             return dataclasses.replace(symbol, base=self._letter)
@@ -75,13 +75,13 @@ class Deltas:
             symbol, base=self._letter, subscript=below, arguments=symbol.subscript
         )
 
-    def is_inlined(self, stop: Stop) -> bool:
+    def is_inlined(self, quantity: Quantity) -> bool:
         """An activation has no equation of its own: it goes into the δ of its sum."""
-        sources = self.graph.sources(stop) if stop.role == "y" else []
+        sources = self.graph.sources(quantity) if quantity.role == "y" else []
         return [source.role for source in sources] == ["z"]
 
-    def sign_of(self, stop: Stop) -> float:
-        return self.sign if stop.role == "z" else 1.0
+    def sign_of(self, quantity: Quantity) -> float:
+        return self.sign if quantity.role == "z" else 1.0
 
     def meaning(self) -> Phrase:
         """Return the definition of δ, which goes wherever one is printed."""
@@ -91,8 +91,8 @@ class Deltas:
         return [Symbol(self._letter, ("l", "j")), " = ", Partial(output, Symbol("z", ("l", "j")))]
 
 
-def _axes(stop: Stop, flat: Array) -> list[Array]:
-    return list(np.unravel_index(flat, stop.shape)) if stop.shape else []
+def _axes(quantity: Quantity, flat: Array) -> list[Array]:
+    return list(np.unravel_index(flat, quantity.shape)) if quantity.shape else []
 
 
 def _fixed(positions: Array) -> int | None:
@@ -110,62 +110,64 @@ def _grouped(terms: Sequence[Formula]) -> Formula:
 
 
 class Recursion:
-    """Writes the gradient of each stop on some routes in terms of the stops after it."""
+    """Writes the gradient of each quantity on some routes in terms of the quantities after it."""
 
-    def __init__(self, routes: Routes, deltas: Deltas) -> None:
+    def __init__(self, routes: PathSums, deltas: Deltas) -> None:
         self.routes, self.graph, self.deltas = routes, routes.graph, deltas
         #: The symbols that stand for constant tensors with no name.
         self.constants: dict[Tensor, str] = {}
-        self._batch_sizes = {stop.shape[0] for stop in routes.links if stop.batched}
+        self._batch_sizes = {quantity.shape[0] for quantity in routes.links if quantity.batched}
 
-    def stops(self) -> list[Stop]:
-        """Return the stops that need an equation of their own, from the output backward."""
-        ends = (self.routes.variable.stop, self.routes.output.stop)
+    def quantities(self) -> list[Quantity]:
+        """Return the quantities that need an equation of their own, from the output backward."""
+        ends = (self.routes.variable.quantity, self.routes.output.quantity)
         inner = [s for s in self.routes.links if s not in ends and not self.deltas.is_inlined(s)]
-        return sorted(inner, key=lambda stop: -stop.node.order)
+        return sorted(inner, key=lambda quantity: -quantity.node.order)
 
-    def _on_the_way(self, stop: Stop) -> list[Array]:
+    def _on_the_way(self, quantity: Quantity) -> list[Array]:
         routes = self.routes
         flat = (
-            routes.elements_of(stop) if routes.complete else np.flatnonzero(routes.cone[stop.node])
+            routes.elements_of(quantity)
+            if routes.complete
+            else np.flatnonzero(routes.cone[quantity.node])
         )
-        return _axes(stop, flat)
+        return _axes(quantity, flat)
 
-    def _is_picked(self, stop: Stop, axis: int) -> bool:
-        if not stop.batched or len(stop.shape) != 2 or axis != 1:
+    def _is_picked(self, quantity: Quantity, axis: int) -> bool:
+        if not quantity.batched or len(quantity.shape) != 2 or axis != 1:
             return False
-        examples, units = self._on_the_way(stop)
+        examples, units = self._on_the_way(quantity)
         return _fixed(units) is None and bool((np.diff(examples) > 0).all())
 
-    def _letter(self, stop: Stop, axis: int, used: Labels) -> str:
-        if self._is_picked(stop, axis):
+    def _letter(self, quantity: Quantity, axis: int, used: Labels) -> str:
+        if self._is_picked(quantity, axis):
             return PICKED
-        over_batch = axis == 0 and (stop.batched or stop.shape[0] in self._batch_sizes)
+        over_batch = axis == 0 and (quantity.batched or quantity.shape[0] in self._batch_sizes)
         spare = (f"j{k}" for k in itertools.count(2))
         letters = itertools.chain("n" * over_batch, "jkmpqrst", spare)
         return next(letter for letter in letters if letter not in used)
 
-    def labels(self, stop: Stop) -> Labels:
-        """Return a stop's position on each axis, or a letter where the paths take several."""
+    def labels(self, quantity: Quantity) -> Labels:
+        """Return a quantity's position on each axis, or a letter where the paths take several."""
         labels: list[Label] = []
-        for axis, positions in enumerate(self._on_the_way(stop)):
-            labels.append(_fixed(positions) or self._letter(stop, axis, labels))
+        for axis, positions in enumerate(self._on_the_way(quantity)):
+            labels.append(_fixed(positions) or self._letter(quantity, axis, labels))
         return labels
 
     def expression(
-        self, stop: Stop, labels: Labels, sign: float = 1.0, used: Labels = ()
+        self, quantity: Quantity, labels: Labels, sign: float = 1.0, used: Labels = ()
     ) -> Expression:
-        """Return sign · ∂output/∂stop, as a sum over the stops that use it."""
+        """Return sign · ∂output/∂quantity, as a sum over the quantities that use it."""
         terms: list[Expression] = []
-        links = self.routes.links[stop]
+        links = self.routes.links[quantity]
         for upper, rows in itertools.islice(reversed(links.items()), _MOST_TERMS):
-            rows = self._with_position(stop, rows, labels)
+            rows = self._with_position(quantity, rows, labels)
             few = self.routes.complete and len(rows.row) * len(links) <= _MOST_TERMS
             if few and _is_concrete(labels):
                 groups = [Rows(*(part[k : k + 1] for part in rows)) for k in range(len(rows.row))]
             else:
                 groups = [rows] if len(rows.row) else []
-            terms += [self._term(stop, labels, upper, one, sign, used) for one in groups]
+            terms += [self._term(quantity, labels, upper, one, sign, used) for one in groups]
         if len(links) > _MOST_TERMS:
             more = Words(f"{len(links) - _MOST_TERMS} more")
             terms.append(Expression(more, more, None))
@@ -176,22 +178,28 @@ class Recursion:
             _grouped(numbers) if len(numbers) == len(terms) else None,
         )
 
-    def _with_position(self, stop: Stop, rows: Rows, labels: Labels) -> Rows:
+    def _with_position(self, quantity: Quantity, rows: Rows, labels: Labels) -> Rows:
         keep = np.ones(len(rows.row), bool)
-        for positions, label in zip(_axes(stop, rows.column), labels, strict=True):
+        for positions, label in zip(_axes(quantity, rows.column), labels, strict=True):
             if isinstance(label, int):
                 keep &= positions == label - 1
         return rows.where(keep)
 
     def _term(
-        self, lower: Stop, labels: Labels, upper: Stop, rows: Rows, sign: float, used: Labels
+        self,
+        lower: Quantity,
+        labels: Labels,
+        upper: Quantity,
+        rows: Rows,
+        sign: float,
+        used: Labels,
     ) -> Expression:
-        """Return the part of a gradient that comes through one later stop."""
+        """Return the part of a gradient that comes through one later quantity."""
         above, summed = self._labels_above(lower, labels, upper, rows, used)
         output = self.routes.output
-        top = output.symbol if upper is output.stop else upper.labelled(above)
+        top = output.symbol if upper is output.quantity else upper.labelled(above)
         partial: Formula = Partial(top, lower.labelled(labels))
-        if upper is output.stop and len(self.routes.links[lower]) > 1:
+        if upper is output.quantity and len(self.routes.links[lower]) > 1:
             partial = Call("direct", (partial,))  # or the whole would seem a term of itself
         concrete = _is_concrete([*labels, *above])
         if concrete:
@@ -202,7 +210,7 @@ class Recursion:
         slope: Formula = Number(float(rows.slope[0]))
         rest: Formula
         numbers: Formula | None
-        if upper is output.stop:
+        if upper is output.quantity:
             rest = numbers = ONE
             if sign < 0:
                 factor, slope = negated(factor), negated(slope)
@@ -212,7 +220,7 @@ class Recursion:
             rest, flip = self.deltas.of(upper, above), sign * self.deltas.sign_of(upper)
             rest = negated(rest) if flip < 0 else rest
             numbers = Number(sign * float(self.graph.gradient(upper).flat[rows.row[0]]))
-        onward = ONE if upper is output.stop else Partial(output.symbol, top)
+        onward = ONE if upper is output.quantity else Partial(output.symbol, top)
         figures = [slope] * (factor != ONE) + [numbers or ONE] * (rest != ONE)
         steps: list[list[Formula]] = [
             [partial] + [onward] * (onward != ONE),
@@ -226,9 +234,9 @@ class Recursion:
         return Expression(partials, formula, product if concrete and numbers else None)
 
     def _labels_above(
-        self, lower: Stop, labels: Labels, upper: Stop, rows: Rows, used: Labels
+        self, lower: Quantity, labels: Labels, upper: Quantity, rows: Rows, used: Labels
     ) -> tuple[Labels, tuple[str, ...]]:
-        """Return the labels of a later stop, and those of its letters that are summed over."""
+        """Return the labels of a later quantity, and those of its letters that are summed over."""
         below = list(zip(_axes(lower, rows.column), labels, strict=True))
         above: list[Label] = []
         summed = []
@@ -249,7 +257,13 @@ class Recursion:
         return above, tuple(summed)
 
     def _general(
-        self, lower: Stop, labels: Labels, upper: Stop, above: Labels, rows: Rows, summed: Labels
+        self,
+        lower: Quantity,
+        labels: Labels,
+        upper: Quantity,
+        above: Labels,
+        rows: Rows,
+        summed: Labels,
     ) -> Formula | None:
         """Return the one formula with letters that gives every slope of a link, if there is one."""
         axes = [*_axes(lower, rows.column), *_axes(upper, rows.row)]

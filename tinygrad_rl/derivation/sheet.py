@@ -12,10 +12,24 @@ import numpy as np
 
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.derivation.breaking import Phrase
 from tinygrad_rl.derivation.derivation import require_graph
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.formula import (
+from tinygrad_rl.derivation.forward import forward_pass, is_small, values_of
+from tinygrad_rl.derivation.paths import PathSums
+from tinygrad_rl.derivation.quantities import Element, Quantity
+from tinygrad_rl.derivation.recursion import Deltas, Expression, Recursion
+from tinygrad_rl.errors import ArgumentError, LimitError
+from tinygrad_rl.optim import SGD, Optimizer
+from tinygrad_rl.typesetting.document import (
+    Block,
+    Equation,
+    Equations,
+    Prose,
+    Table,
+    Worked,
+    abridged,
+)
+from tinygrad_rl.typesetting.formula import (
     Call,
     Formula,
     Number,
@@ -25,21 +39,7 @@ from tinygrad_rl.derivation.formula import (
     negated,
     times,
 )
-from tinygrad_rl.derivation.forward import forward_pass, is_small, values_of
-from tinygrad_rl.derivation.layout import (
-    Block,
-    Equations,
-    Line,
-    Prose,
-    Table,
-    Worked,
-    abridged,
-)
-from tinygrad_rl.derivation.paths import Routes
-from tinygrad_rl.derivation.recursion import Deltas, Expression, Recursion
-from tinygrad_rl.derivation.stops import Element, Stop
-from tinygrad_rl.errors import ArgumentError, LimitError
-from tinygrad_rl.optim import SGD, Optimizer
+from tinygrad_rl.typesetting.line_breaking import Phrase
 
 MOST_ROWS = 10_000
 
@@ -122,7 +122,7 @@ class Sheet(Worked):
 
     def __getitem__(self, weight: Any) -> Update:
         element = self.graph.find(weight)
-        p: Any = element.stop.node
+        p: Any = element.quantity.node
         if p not in self.new:
             raise ArgumentError(f"{element.name} is not one of this optimizer's weights.")
         index, slots = element.index, zip(self._memory, self._after.get(p, ())[1:], strict=False)
@@ -149,9 +149,9 @@ class Sheet(Worked):
             largest = np.argpartition(-sizes, weights)[:weights] if sizes.size > weights else None
             for flat in range(sizes.size) if largest is None else largest:
                 candidates.append((-float(sizes[flat]), position, int(flat)))
-        stops = [self.graph.stops[p] for p in self._after]
+        quantities = [self.graph.quantities[p] for p in self._after]
         kept = sorted(candidate[1:] for candidate in sorted(candidates)[:weights])
-        return [stops[position].at(flat) for position, flat in kept]
+        return [quantities[position].at(flat) for position, flat in kept]
 
     @property
     def _total(self) -> int:
@@ -211,64 +211,71 @@ class Sheet(Worked):
 
     @cached_property
     def _is_small(self) -> bool:
-        computed = [stop for stop in self.graph.stops.values() if stop.node.op]
-        return sum(stop.value.size for stop in computed) <= 400 and len(self.graph.nodes) <= 200
+        computed = [quantity for quantity in self.graph.quantities.values() if quantity.node.op]
+        return (
+            sum(quantity.value.size for quantity in computed) <= 400
+            and len(self.graph.nodes) <= 200
+        )
 
     def _expression(self, element: Element, sign: float = 1.0) -> Expression | None:
         """Return an element's gradient in terms of the δ after it, if the graph is small."""
         if not self._is_small or element == self._output or len(self._shown) > 100:
             return None
-        routes = Routes(self.graph, element)
+        routes = PathSums(self.graph, element)
         if not routes.count:
             return None
         labels = [k + 1 for k in element.index]
-        return Recursion(routes, Deltas(self.graph)).expression(element.stop, labels, sign)
+        return Recursion(routes, Deltas(self.graph)).expression(element.quantity, labels, sign)
 
-    def _general_lines(self, stops: Sequence[Stop]) -> dict[Stop, Line]:
+    def _general_lines(self, quantities: Sequence[Quantity]) -> dict[Quantity, Equation]:
         """Return the δ-recursion with letters, as the paths from the first input meet it."""
-        first = next((s for s in self.graph.stops.values() if s.role == "y" and s.value.size), None)
+        first = next(
+            (s for s in self.graph.quantities.values() if s.role == "y" and s.value.size), None
+        )
         if first is None:
             return {}
-        recursion = Recursion(Routes(self.graph, first.at(0)), Deltas(self.graph))
+        recursion = Recursion(PathSums(self.graph, first.at(0)), Deltas(self.graph))
         lines = {}
-        for stop in (stop for stop in recursion.stops() if stop in stops):
-            labels = recursion.labels(stop)
-            found = recursion.expression(stop, labels, recursion.deltas.sign_of(stop))
-            line = Line(recursion.deltas.of(stop, labels), [found.formula])
+        for quantity in (quantity for quantity in recursion.quantities() if quantity in quantities):
+            labels = recursion.labels(quantity)
+            found = recursion.expression(quantity, labels, recursion.deltas.sign_of(quantity))
+            line = Equation(recursion.deltas.of(quantity, labels), [found.formula])
             if not recursion.constants and line.left != found.formula:
-                lines[stop] = line
+                lines[quantity] = line
         return lines
 
     def _backward(self) -> list[Block]:
         graph, deltas = self.graph, Deltas(self.graph)
-        stops = [
-            stop
-            for stop in reversed(graph.stops.values())
-            if stop.node.op and stop.node.order < self._output.stop.node.order
-            if not deltas.is_inlined(stop)
+        quantities = [
+            quantity
+            for quantity in reversed(graph.quantities.values())
+            if quantity.node.op and quantity.node.order < self._output.quantity.node.order
+            if not deltas.is_inlined(quantity)
         ]
-        small = is_small(stops)
+        small = is_small(quantities)
 
-        general = {} if small else self._general_lines(stops[:30])
+        general = {} if small else self._general_lines(quantities[:30])
 
-        def lines_of(stop: Stop) -> list[Line]:
-            sign = deltas.sign_of(stop)
+        def lines_of(quantity: Quantity) -> list[Equation]:
+            sign = deltas.sign_of(quantity)
             if not small:
-                values = Line(deltas.of(stop, None), [values_of(sign * graph.gradient(stop))])
-                if stop in general and general[stop].left == values.left:
-                    return [values._replace(right=[*general[stop].right, *values.right])]
-                return [general[stop], values] if stop in general else [values]
+                values = Equation(
+                    deltas.of(quantity, None), [values_of(sign * graph.gradient(quantity))]
+                )
+                if quantity in general and general[quantity].left == values.left:
+                    return [values._replace(right=[*general[quantity].right, *values.right])]
+                return [general[quantity], values] if quantity in general else [values]
             lines = []
-            for element in map(stop.at, range(stop.value.size)):
+            for element in map(quantity.at, range(quantity.value.size)):
                 found = self._expression(element, sign)
                 steps = [step for step in found[1:] if step] if found else []
-                left = deltas.of(stop, [k + 1 for k in element.index])
-                lines.append(Line(left, [*steps, Number(sign * graph.gradient(element))]))
+                left = deltas.of(quantity, [k + 1 for k in element.index])
+                lines.append(Equation(left, [*steps, Number(sign * graph.gradient(element))]))
             return lines
 
-        meaning = [", with ", *deltas.meaning()] if any(s.role == "z" for s in stops) else []
+        meaning = [", with ", *deltas.meaning()] if any(s.role == "z" for s in quantities) else []
         heading = Prose(["Backward pass", *meaning, ":"], heading=True)
-        return [heading, Equations(abridged(stops, 30, lines_of))] if stops else []
+        return [heading, Equations(abridged(quantities, 30, lines_of))] if quantities else []
 
     def _table(self) -> list[Block]:
         rows, lr = self.rows, self._lr
@@ -305,23 +312,25 @@ class Sheet(Worked):
             )
         return blocks
 
-    def _afterwards(self) -> list[Line]:
+    def _afterwards(self) -> list[Equation]:
         """Show the loss, and the prediction if it is one number."""
         output = self._output
         lines = [_then_and_now(output, self.new_loss)]
-        for stop in self.graph.sources(output.stop):
+        for quantity in self.graph.sources(output.quantity):
             if (
-                stop.node.op
-                and stop.value.size == 1
-                and stop.node in self._rerun
+                quantity.node.op
+                and quantity.value.size == 1
+                and quantity.node in self._rerun
                 and len(lines) < 3
             ):
-                lines.insert(-1, _then_and_now(stop.at(0), np.ravel(self._rerun[stop.node])[0]))
+                lines.insert(
+                    -1, _then_and_now(quantity.at(0), np.ravel(self._rerun[quantity.node])[0])
+                )
         return lines
 
 
-def _then_and_now(element: Element, value: float) -> Line:
-    return Line(element.symbol, [Number(float(value))], ["it was ", Number(element.value)])
+def _then_and_now(element: Element, value: float) -> Equation:
+    return Equation(element.symbol, [Number(float(value))], ["it was ", Number(element.value)])
 
 
 def _described(optimizer: Optimizer) -> Phrase:

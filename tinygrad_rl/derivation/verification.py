@@ -10,7 +10,7 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor, backpropagate, enable_grad, seed_for
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.stops import Element
+from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.ops.elementwise import cast
 
 _USUAL_STEP, _OTHER_STEPS = 1e-6, (1e-4, 1e-8, 1e-10)
@@ -30,16 +30,16 @@ class Check:
 @np.errstate(all="ignore")
 def rerun(graph: ElementGraph, variable: Element, step: Any) -> dict[Tensor, Any]:
     """Run again, in float64, all that depends on a variable which has moved by a step."""
-    start = variable.stop.node
-    direction = np.zeros(variable.stop.shape)
+    start = variable.quantity.node
+    direction = np.zeros(variable.quantity.shape)
     direction[variable.index] = 1
     shift = direction[()] * step
-    values = {start: variable.stop.value + shift}
+    values = {start: variable.quantity.value + shift}
     for node in graph.nodes:
         inputs, reached = list(node._saved), False
         for position, source in enumerate(node.inputs):
             if isinstance(source, Tensor) and source in values:
-                changed = source is start and inputs[position] is not variable.stop.value
+                changed = source is start and inputs[position] is not variable.quantity.value
                 inputs[position] = inputs[position] + shift if changed else values[source]
                 reached = True
         if reached and node.op is not None:
@@ -101,7 +101,7 @@ def _kink(graph: ElementGraph, variable: Element, step: float) -> str | None:
         return [(np.abs(a - b), np.abs(a) + np.abs(b)) for a, b in zip(*found, strict=True)]
 
     for node in wide[0]:
-        if node.op is not None and node is not variable.stop.node:
+        if node.op is not None and node is not variable.quantity.node:
             for (far, _), (near, size) in zip(gaps(node, wide), gaps(node, narrow), strict=True):
                 if np.any((near > far / 2) & (near > 1e-3 * size + 1e-12)):  # smooth gaps shrink
                     return node.op.name

@@ -3,12 +3,12 @@
 import numpy as np
 
 from tinygrad_rl.core.graph import sources_of
-from tinygrad_rl.derivation.breaking import Phrase
-from tinygrad_rl.derivation.formula import Call, Number, symbols_in
-from tinygrad_rl.derivation.paths import Path, Routes
+from tinygrad_rl.derivation.paths import Path, PathSums
+from tinygrad_rl.typesetting.formula import Call, Number, symbols_in
+from tinygrad_rl.typesetting.line_breaking import Phrase
 
 
-def why_zero(routes: Routes, largest: Path | None) -> Phrase:
+def why_zero(routes: PathSums, largest: Path | None) -> Phrase:
     """Return the cause of a derivative of 0, as a sentence."""
     if largest is None:
         return _why_no_path(routes)
@@ -32,10 +32,10 @@ def why_zero(routes: Routes, largest: Path | None) -> Phrase:
     return [start, zero.formula, " = 0."]
 
 
-def _why_no_path(routes: Routes) -> Phrase:
+def _why_no_path(routes: PathSums) -> Phrase:
     graph, variable, output = routes.graph, routes.variable, routes.output.symbol
     start: Phrase = [output, " does not depend on ", variable.symbol]
-    if variable.stop.node not in graph.stops:
+    if variable.quantity.node not in graph.quantities:
         cuts = sorted({node.stopped for node in graph.nodes if node.stopped})
         if cuts:
             return [
@@ -50,16 +50,18 @@ def _why_no_path(routes: Routes) -> Phrase:
         shut = node.op is not None and node.op.chosen and node not in routes.cone
         if shut and any(source in routes.cone for source in sources_of(node)):
             return [*start, " here: it is in a branch that np.where did not choose."]
-    reached = [s for s in graph.stops.values() if s.node in routes.cone and s is not variable.stop]
+    reached = [
+        s for s in graph.quantities.values() if s.node in routes.cone and s is not variable.quantity
+    ]
     if not reached:
         return [
             *start,
             ": the forward pass used other elements of ",
-            variable.stop.symbol,
+            variable.quantity.symbol,
             " only.",
         ]
     last = reached[-1]
-    if last is routes.output.stop and routes.cone[last.node].flat[routes.output.flat]:
+    if last is routes.output.quantity and routes.cone[last.node].flat[routes.output.flat]:
         return ["Every step from ", variable.symbol, " to ", output, " ends in a slope of 0."]
     first, *others = np.flatnonzero(routes.cone[last.node])
     more = f" and {len(others)} more of its kind" if others else ""

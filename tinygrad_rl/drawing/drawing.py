@@ -13,13 +13,13 @@ from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.elements import tensor_and_index
 from tinygrad_rl.diagnosis import Finding
-from tinygrad_rl.drawing.dot import graph_of
-from tinygrad_rl.drawing.network import graph_of_neurons
-from tinygrad_rl.drawing.neurons import NeuronView
-from tinygrad_rl.drawing.operations import OperationsView
-from tinygrad_rl.drawing.page import page_of
-from tinygrad_rl.drawing.render import render, svg_of
-from tinygrad_rl.drawing.view import View
+from tinygrad_rl.drawing.output.dot import graph_of
+from tinygrad_rl.drawing.output.render import render, svg_of
+from tinygrad_rl.drawing.stepper.page import page_of
+from tinygrad_rl.drawing.views.network import graph_of_neurons
+from tinygrad_rl.drawing.views.neurons import NeuronView
+from tinygrad_rl.drawing.views.operations import OperationsView
+from tinygrad_rl.drawing.views.view import GraphView
 from tinygrad_rl.errors import ArgumentError
 
 FORMATS = (".svg", ".png", ".pdf", ".dot", ".html")
@@ -28,7 +28,7 @@ FORMATS = (".svg", ".png", ".pdf", ".dot", ".html")
 class Drawing:
     """A picture of a graph. It shows itself in Jupyter, and ``save`` writes it to a file."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: GraphView) -> None:
         self._view = view
         #: The picture as a ``graphviz.Digraph``. Changes to it show in all formats but the page.
         self.graph: graphviz.Digraph = graph_of(view.picture)
@@ -72,7 +72,7 @@ class Drawing:
     def __repr__(self) -> str:
         picture = self._view.picture
         return (
-            f"<Drawing of {len(picture.cards)} boxes and {len(picture.arrows)} arrows; "
+            f"<Drawing of {len(picture.boxes)} boxes and {len(picture.arrows)} arrows; "
             'write it with .save("graph.svg")>'
         )
 

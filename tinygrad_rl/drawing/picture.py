@@ -8,12 +8,12 @@ import numpy as np
 
 #: A ``value`` is known after the forward pass and a ``gradient`` after the backward pass.
 Role: TypeAlias = Literal["name", "value", "gradient", "note", "finding"]
-CardKind: TypeAlias = Literal["computed", "leaf", "constant", "fold"]
+BoxKind: TypeAlias = Literal["computed", "leaf", "constant", "fold"]
 Point: TypeAlias = tuple[float, float]
 
 
 @dataclass
-class Line:
+class Row:
     """One row of a label: ``symbol = text``, or the text alone."""
 
     role: Role
@@ -32,12 +32,12 @@ class Line:
 
 
 @dataclass(eq=False)
-class Card:
+class Box:
     """A box: a node, a neuron, or many of them folded."""
 
     id: str
-    lines: list[Line]
-    kind: CardKind = "computed"
+    lines: list[Row]
+    kind: BoxKind = "computed"
     #: What colours it. None where no gradient arrives.
     gradient: float | None = None
     #: False where ``gradient`` is the size of many numbers, and so has no sign.
@@ -58,11 +58,11 @@ class Arrow:
     """An edge, in the direction of the forward pass."""
 
     id: str
-    tail: Card
-    head: Card
-    lines: list[Line] = field(default_factory=list)
+    tail: Box
+    head: Box
+    lines: list[Row] = field(default_factory=list)
     #: Rows that show only on hover.
-    details: list[Line] = field(default_factory=list)
+    details: list[Row] = field(default_factory=list)
     gradient: float | None = None
     highlighted: bool = False
     #: No gradient flows back along it.
@@ -79,28 +79,28 @@ class Arrow:
 
 
 @dataclass
-class Step:
+class Slide:
     """One step of the forward or the backward pass, with its formulas and numbers."""
 
     backward: bool
     title: str
-    lines: list[Line]
-    #: The cards and arrows whose numbers this step finds, and those that it reads.
-    finds: Sequence[Card | Arrow]
-    reads: Sequence[Card | Arrow] = ()
+    lines: list[Row]
+    #: The boxes and arrows whose numbers this step finds, and those that it reads.
+    finds: Sequence[Box | Arrow]
+    reads: Sequence[Box | Arrow] = ()
 
     @classmethod
-    def start(cls, given: Sequence[Card]) -> Self:
+    def start(cls, given: Sequence[Box]) -> Self:
         """Return the step before anything is computed."""
         advice = "Inputs and weights are given. Press Next, or the right arrow key, to compute."
-        return cls(False, "The start", [Line("note", "", advice)], given)
+        return cls(False, "The start", [Row("note", "", advice)], given)
 
 
 @dataclass
 class Picture:
-    """Cards and arrows, with a title above and notes below."""
+    """Boxes and arrows, with a title above and notes below."""
 
-    cards: list[Card] = field(default_factory=list)
+    boxes: list[Box] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
     #: The rows of the highlighted derivation, cell by cell.
     title: list[list[str]] = field(default_factory=list)
@@ -109,28 +109,28 @@ class Picture:
     headings: list[tuple[str, Point]] = field(default_factory=list)
     #: What the colours stand for: "Gradient of Q".
     coloured_by: str = ""
-    notes: list[Line] = field(default_factory=list)
+    notes: list[Row] = field(default_factory=list)
     #: So many arrows pass so many columns that dot would take minutes to bend them all.
     tangled: bool = False
 
-    def card(self, lines: list[Line], kind: CardKind = "computed") -> Card:
-        """Add a card."""
-        self.cards.append(Card(f"n{len(self.cards)}", lines, kind))
-        return self.cards[-1]
+    def box(self, lines: list[Row], kind: BoxKind = "computed") -> Box:
+        """Add a box."""
+        self.boxes.append(Box(f"n{len(self.boxes)}", lines, kind))
+        return self.boxes[-1]
 
-    def arrow(self, tail: Card, head: Card) -> Arrow:
+    def arrow(self, tail: Box, head: Box) -> Arrow:
         """Add an arrow."""
         self.arrows.append(Arrow(f"e{len(self.arrows)}", tail, head))
         return self.arrows[-1]
 
     def note(self, text: str) -> None:
         """Add a sentence below the picture."""
-        self.notes.append(Line("note", "", text))
+        self.notes.append(Row("note", "", text))
 
-    def arrows_by_card(self) -> tuple[dict[Card, list[Arrow]], dict[Card, list[Arrow]]]:
-        """Return the arrows into each card, and those out of it."""
-        into: dict[Card, list[Arrow]] = {card: [] for card in self.cards}
-        out_of: dict[Card, list[Arrow]] = {card: [] for card in self.cards}
+    def arrows_by_box(self) -> tuple[dict[Box, list[Arrow]], dict[Box, list[Arrow]]]:
+        """Return the arrows into each box, and those out of it."""
+        into: dict[Box, list[Arrow]] = {box: [] for box in self.boxes}
+        out_of: dict[Box, list[Arrow]] = {box: [] for box in self.boxes}
         for arrow in self.arrows:
             into[arrow.head].append(arrow)
             out_of[arrow.tail].append(arrow)
@@ -150,7 +150,7 @@ def bezier(controls: Any, t: Any) -> Any:
     return np.array([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3]).T @ controls
 
 
-def equation(symbol: str, *sides: str) -> list[Line]:
+def equation(symbol: str, *sides: str) -> list[Row]:
     """Return a = b = c as rows with their equals signs aligned. A side is written only once."""
     rows = [side for side in dict.fromkeys(sides) if side and side != symbol]
-    return [Line("value", "" if k else symbol, side) for k, side in enumerate(rows)]
+    return [Row("value", "" if k else symbol, side) for k, side in enumerate(rows)]

@@ -1,4 +1,4 @@
-"""The operations view: a card for each node, or for each fold of a large graph."""
+"""The operations view: a box for each node, or for each fold of a large graph."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,35 +10,35 @@ import numpy as np
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import dependents_of, sources_of
 from tinygrad_rl.derivation import Derivation, Element, ElementGraph, Path, Symbol, slope_formula
+from tinygrad_rl.derivation.whole_tensors import call_text, pullback_text
 from tinygrad_rl.diagnosis import Finding
-from tinygrad_rl.drawing.calls import call_text, pullback_text
-from tinygrad_rl.drawing.folding import Group, fold
-from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Role, Step, equation
-from tinygrad_rl.drawing.view import (
+from tinygrad_rl.drawing.layout.wrapping import wrap
+from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Role, Row, Slide, equation
+from tinygrad_rl.drawing.views.folding import Group, fold
+from tinygrad_rl.drawing.views.view import (
     CLICKABLE,
     MOST_ARROWS,
     MOST_BOXES,
     SHOWN_PATHS,
-    View,
+    GraphView,
     refuse_past,
 )
-from tinygrad_rl.drawing.wrapping import wrap
-from tinygrad_rl.drawing.writing import counted, factor, is_listed, product, summary, write
+from tinygrad_rl.typesetting.labels import counted, factor, is_listed, product, summary, write
 
 _MOST_KEPT_FINDINGS = 4
 _MOST_BENDS = 800
 
 
-def _rows(role: Role, symbol: str, array: Any) -> list[Line]:
+def _rows(role: Role, symbol: str, array: Any) -> list[Row]:
     first, *more = summary(array)
-    return [Line(role, symbol, first), *(Line(role, "", row, continues=True) for row in more)]
+    return [Row(role, symbol, first), *(Row(role, "", row, continues=True) for row in more)]
 
 
 def _in_a_row(array: Any) -> str:
     return (" " if is_listed(array) else ", and ").join(summary(array))
 
 
-class OperationsView(View):
+class OperationsView(GraphView):
     """Every operation with its value and gradient, and each slope that is one number."""
 
     def __init__(
@@ -49,12 +49,12 @@ class OperationsView(View):
         keep = {graph.root, *(finding.node for finding in findings[:_MOST_KEPT_FINDINGS])}
         if highlight is not None:
             self.derivation = self.derive(graph.find(highlight))
-            keep.add(self.derivation.variable.stop.node)
+            keep.add(self.derivation.variable.quantity.node)
         self._gradients = graph.gradients if self.has_gradients else {}
         self._constants: dict[Tensor, Symbol] = {}
         groups = fold(graph.nodes, keep, max_nodes)
-        self._groups = {self._card(group): group for group in groups}
-        self._card_of = {node: card for card, group in self._groups.items() for node in group.nodes}
+        self._groups = {self._box(group): group for group in groups}
+        self._box_of = {node: box for box, group in self._groups.items() for node in group.nodes}
         self._slopes: dict[Arrow, float] = {}
         self._connect()
         self._say_what_was_folded(groups)
@@ -64,15 +64,15 @@ class OperationsView(View):
     def _symbol(self, node: Tensor) -> Symbol:
         if node is self.graph.root and self.has_gradients:
             return self.graph.output.symbol
-        if node in self.graph.stops:
-            return self.graph.stops[node].symbol
+        if node in self.graph.quantities:
+            return self.graph.quantities[node].symbol
         return self._constants.setdefault(node, Symbol("const", (len(self._constants) + 1,)))
 
     def _name(self, node: Tensor) -> str:
         return write(self._symbol(node))
 
     def _value(self, node: Tensor) -> Any:
-        return self.graph.stops[node].value if node in self.graph.stops else node.data
+        return self.graph.quantities[node].value if node in self.graph.quantities else node.data
 
     def _gradient(self, node: Tensor) -> Any:
         return self._gradients.get(node) if node.requires_grad else None
@@ -83,38 +83,38 @@ class OperationsView(View):
     def _operands(self, node: Tensor) -> list[str]:
         return [self._name(x) if isinstance(x, Tensor) else factor(x) for x in node.inputs]
 
-    def _card(self, group: Group) -> Card:
-        """Add the card of a group. A fold shows the numbers of its last operation."""
+    def _box(self, group: Group) -> Box:
+        """Add the box of a group. A fold shows the numbers of its last operation."""
         node = group.nodes[-1]
         if group.reason == "leaves":
             names = f"{self._name(group.nodes[0])} … {self._name(node)}"
-            heading = Line("name", "", f"{len(group.nodes):,} leaves", bold=True)
-            return self.picture.card([heading, Line("note", "", names)], "fold")
+            heading = Row("name", "", f"{len(group.nodes):,} leaves", bold=True)
+            return self.picture.box([heading, Row("note", "", names)], "fold")
         name, value = self._name(node), self._value(node)
         if group.reason:
-            heading = Line("name", "", self._heading(group), bold=True)
-            card = self.picture.card([heading, Line("note", "", group.contents())], "fold")
+            heading = Row("name", "", self._heading(group), bold=True)
+            box = self.picture.box([heading, Row("note", "", group.contents())], "fold")
         elif node.op:
-            card = self.picture.card([Line("name", "", self._call(node), bold=True)])
+            box = self.picture.box([Row("name", "", self._call(node), bold=True)])
         else:
-            card = self.picture.card([], "leaf" if node.requires_grad else "constant")
-        card.lines += _rows("value", name, value)
-        card.lines[0].bold, card.is_output = True, node is self.graph.root
+            box = self.picture.box([], "leaf" if node.requires_grad else "constant")
+        box.lines += _rows("value", name, value)
+        box.lines[0].bold, box.is_output = True, node is self.graph.root
         if (gradient := self._gradient(node)) is not None and node.size:
-            card.lines += _rows("gradient", self.partial(self._symbol(node)), gradient)
-            card.signed = node.size == 1
-            card.gradient = float(gradient.item() if card.signed else np.abs(gradient).max())
+            box.lines += _rows("gradient", self.partial(self._symbol(node)), gradient)
+            box.signed = node.size == 1
+            box.gradient = float(gradient.item() if box.signed else np.abs(gradient).max())
         if node.ndim:
-            card.lines.append(Line("note", "", f"shape {node.shape}"))
+            box.lines.append(Row("note", "", f"shape {node.shape}"))
         if node.stopped:
-            card.lines.append(Line("note", "", f"gradient stopped: {node.stopped}", bold=True))
-        return card
+            box.lines.append(Row("note", "", f"gradient stopped: {node.stopped}", bold=True))
+        return box
 
     def _heading(self, group: Group) -> str:
         if group.reason == "layer":
-            stop = self.graph.stops[group.nodes[-1]]
-            assert stop.scope is not None
-            return f"{stop.symbol.scope or stop.scope.name or stop.scope.kind}, layer {stop.layer}"
+            last = self.graph.quantities[group.nodes[-1]]
+            assert last.scope is not None
+            return f"{last.symbol.scope or last.scope.name or last.scope.kind}, layer {last.layer}"
         if module := group.module:
             return f"{module.name}: {module.kind}" if module.name else module.kind
         if group.reason == "repetition":
@@ -122,11 +122,11 @@ class OperationsView(View):
         return counted(sum(node.op is not None for node in group.nodes), "operation")
 
     def _connect(self) -> None:
-        links: dict[tuple[Card, Card], Tensor] = {}
+        links: dict[tuple[Box, Box], Tensor] = {}
         for head, group in self._groups.items():
             for node in group.nodes:
                 for source in sources_of(node):
-                    if (tail := self._card_of[source]) is not head:
+                    if (tail := self._box_of[source]) is not head:
                         links[tail, head] = source
         self._check_size(list(links))
         for (tail, head), source in links.items():
@@ -136,12 +136,12 @@ class OperationsView(View):
             if "fold" not in (tail.kind, head.kind) and source.requires_grad:
                 self._label_slope(arrow, source, node)
 
-    def _check_size(self, links: Sequence[tuple[Card, Card]]) -> None:
+    def _check_size(self, links: Sequence[tuple[Box, Box]]) -> None:
         """Layout takes time for each column that an arrow passes. Links come oldest head first."""
-        column: Counter[Card] = Counter()
+        column: Counter[Box] = Counter()
         for tail, head in links:
             column[head] = max(column[head], column[tail] + 1)
-        first_read: dict[Card, int] = {}
+        first_read: dict[Box, int] = {}
         for tail, head in links:
             first_read[tail] = min(first_read.get(tail, column[head]), column[head])
         passes = sum(column[head] - (column[tail] or first_read[tail] - 1) for tail, head in links)
@@ -150,10 +150,10 @@ class OperationsView(View):
 
     def _label_slope(self, arrow: Arrow, source: Tensor, node: Tensor) -> None:
         if source.size == node.size == 1:
-            stops = self.graph.stops
-            slope = self.graph.row(stops[node].at(0)).get(stops[source])
+            quantities = self.graph.quantities
+            slope = self.graph.row(quantities[node].at(0)).get(quantities[source])
             self._slopes[arrow] = 0.0 if slope is None else slope.item()
-            arrow.lines = [Line("gradient", "", f"× {factor(self._slopes[arrow])}")]
+            arrow.lines = [Row("gradient", "", f"× {factor(self._slopes[arrow])}")]
 
     def _say_what_was_folded(self, groups: Sequence[Group]) -> None:
         if self._slopes:
@@ -182,64 +182,64 @@ class OperationsView(View):
         return self.graph
 
     def derive(self, element: Element, **options: Any) -> Derivation:
-        node = element.stop.node
-        graph = self.graph if node.op and element.stop.invented else self._named_graph
+        node = element.quantity.node
+        graph = self.graph if node.op and element.quantity.invented else self._named_graph
         return Derivation(graph, (node, element.index), paths=SHOWN_PATHS, **options)
 
-    def parts_on(self, paths: Sequence[Path]) -> list[Card | Arrow]:
+    def parts_on(self, paths: Sequence[Path]) -> list[Box | Arrow]:
         if not paths:
             return []
-        # A path names only its stops. The unnamed steps between them are on it too.
-        stops = {element.stop.node for path in paths for element in path.elements}
-        after = dependents_of(self.graph.root, [paths[0].elements[-1].stop.node])
+        # A path names only its quantities. The unnamed steps between them are on it too.
+        quantities = {element.quantity.node for path in paths for element in path.elements}
+        after = dependents_of(self.graph.root, [paths[0].elements[-1].quantity.node])
         nodes, unvisited = {self.graph.root}, [self.graph.root]
         while unvisited:
             for source in sources_of(unvisited.pop()):
-                passable = source in stops or source not in self._named_graph.stops
+                passable = source in quantities or source not in self._named_graph.quantities
                 if passable and source in after and source not in nodes:
                     nodes.add(source)
                     unvisited.append(source)
-        cards = dict.fromkeys(self._card_of[node] for node in self.graph.nodes if node in nodes)
-        return [*cards, *(a for a in self.picture.arrows if a.tail in cards and a.head in cards)]
+        boxes = dict.fromkeys(self._box_of[node] for node in self.graph.nodes if node in nodes)
+        return [*boxes, *(a for a in self.picture.arrows if a.tail in boxes and a.head in boxes)]
 
-    def cards_for(self, finding: Finding) -> list[Card]:
-        return [self._card_of[finding.node]]
+    def boxes_for(self, finding: Finding) -> list[Box]:
+        return [self._box_of[finding.node]]
 
-    def weights(self) -> Iterator[tuple[Card | Arrow, Element]]:
-        for card, group in self._groups.items():
+    def weights(self) -> Iterator[tuple[Box | Arrow, Element]]:
+        for box, group in self._groups.items():
             leaves = [node for node in group.nodes if node.op is None and node in self._gradients]
             leaves = [leaf for leaf in leaves if leaf.requires_grad][:CLICKABLE]
             for leaf in leaves:
                 sizes = np.abs(self._gradients[leaf]).ravel()
                 most = min(CLICKABLE // len(leaves), sizes.size)
                 for flat in np.sort(np.argpartition(-sizes, most - 1)[:most]):
-                    yield card, self.graph.stops[leaf].at(flat)
+                    yield box, self.graph.quantities[leaf].at(flat)
 
-    def steps(self) -> Iterator[Step]:
-        arrows_in, arrows_out = self.picture.arrows_by_card()
-        given = [card for card, group in self._groups.items() if group.nodes[-1].op is None]
-        yield Step.start(given)
-        for card, group in self._groups.items():
+    def steps(self) -> Iterator[Slide]:
+        arrows_in, arrows_out = self.picture.arrows_by_box()
+        given = [box for box, group in self._groups.items() if group.nodes[-1].op is None]
+        yield Slide.start(given)
+        for box, group in self._groups.items():
             if (node := group.nodes[-1]).op is not None:
                 title = self._heading(group) if group.reason else self._name(node)
                 lines = self._forward(node)
                 if group.reason:
-                    lines.insert(0, Line("note", "", f"Folded: {group.contents()}. The last is:"))
-                yield Step(False, title, lines, [card], arrows_in[card])
-        for card, group in reversed(self._groups.items()):
-            if card.gradient is not None:
-                node, arrows = group.nodes[-1], arrows_out[card]
+                    lines.insert(0, Row("note", "", f"Folded: {group.contents()}. The last is:"))
+                yield Slide(False, title, lines, [box], arrows_in[box])
+        for box, group in reversed(self._groups.items()):
+            if box.gradient is not None:
+                node, arrows = group.nodes[-1], arrows_out[box]
                 title = self.partial(self._symbol(node))
-                yield Step(True, title, self._backward(node, arrows), [card, *arrows])
+                yield Slide(True, title, self._backward(node, arrows), [box, *arrows])
 
-    def _forward(self, node: Tensor) -> list[Line]:
+    def _forward(self, node: Tensor) -> list[Row]:
         numbers = ""
         if all(map(is_listed, node._saved)):
             operands = [_in_a_row(x) if np.ndim(x) else factor(float(x)) for x in node._saved]
             numbers = call_text(node, operands)
         return equation(self._name(node), self._call(node), numbers, _in_a_row(self._value(node)))
 
-    def _backward(self, node: Tensor, arrows: Sequence[Arrow]) -> list[Line]:
+    def _backward(self, node: Tensor, arrows: Sequence[Arrow]) -> list[Row]:
         """Return a node's gradient as the sum of what each of its readers sends back."""
         terms, numbers = [], []
         for arrow in arrows:
@@ -248,7 +248,7 @@ class OperationsView(View):
                 continue
             upstream = self.partial(self._symbol(reader))
             if arrow in self._slopes:
-                upper, lower = (self.graph.stops[x].at(0) for x in (reader, node))
+                upper, lower = (self.graph.quantities[x].at(0) for x in (reader, node))
                 slope = slope_formula(self.graph, upper, lower)
                 terms.append(f"{upstream} · {write.after_dot(slope)}")
                 numbers.append(product([self._gradient(reader).item(), self._slopes[arrow]]))

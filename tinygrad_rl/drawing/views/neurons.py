@@ -1,4 +1,4 @@
-"""The neuron view: a card for each neuron and an arrow for each weight, as in a lecture."""
+"""The neuron view: a box for each neuron and an arrow for each weight, as in a lecture."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,37 +13,37 @@ from tinygrad_rl.derivation import (
     Path,
     slope_formula,
 )
-from tinygrad_rl.derivation.formula import Number, Partial
 from tinygrad_rl.diagnosis import Finding
-from tinygrad_rl.drawing.columns import Column, arrange
-from tinygrad_rl.drawing.network import Layer, Network, Neuron
-from tinygrad_rl.drawing.neuron_steps import steps_of
-from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Step
-from tinygrad_rl.drawing.selection import Bank, Selector
-from tinygrad_rl.drawing.view import (
+from tinygrad_rl.drawing.layout.columns import Column, arrange
+from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Row, Slide
+from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
+from tinygrad_rl.drawing.views.neuron_steps import steps_of
+from tinygrad_rl.drawing.views.salience import Bank, Selector
+from tinygrad_rl.drawing.views.view import (
     CLICKABLE,
     MOST_ARROWS,
     MOST_BOXES,
     SHOWN_PATHS,
-    View,
+    GraphView,
     refuse_past,
 )
-from tinygrad_rl.drawing.wiring import Link, Wiring
-from tinygrad_rl.drawing.writing import counted, number, write
+from tinygrad_rl.drawing.views.wiring import Connection, Wiring
 from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.typesetting.formula import Number, Partial
+from tinygrad_rl.typesetting.labels import counted, number, write
 
-_MOST_DETAILED = 5  # cards in a column, before all cards drop to two rows
+_MOST_DETAILED = 5  # boxes in a column, before all boxes drop to two rows
 _MOST_WITH_GRADIENTS = 4  # arrows into a column, before their labels drop the weight's gradient
 _SHORT_SLOPE, _LONGEST_SLOPE = 12, 24  # characters of a formula, and of one on the highlighted path
-_MOST_STATED = 4  # weights on one card
+_MOST_STATED = 4  # weights on one box
 _SLOPE = "slope: "
 
 
-def _stated(element: Element, *, known: bool = False) -> Line:
-    return Line("name" if known else "value", write(element.symbol), number(element.value))
+def _stated(element: Element, *, known: bool = False) -> Row:
+    return Row("name" if known else "value", write(element.symbol), number(element.value))
 
 
-class NeuronView(View):
+class NeuronView(GraphView):
     """The neurons that matter, with the rest folded so that each sum still adds up."""
 
     def __init__(
@@ -56,7 +56,7 @@ class NeuronView(View):
         max_neurons: int | None,
         max_layers: int,
     ) -> None:
-        self.graph, self.picture, self.network = graph, Picture(), Network(graph)
+        self.graph, self.picture, self.network = graph, Picture(), NeuronGraph(graph)
         if highlight is not None:
             self.derivation = self.derive(graph.find(highlight))
         self.example = self._example(example)
@@ -74,9 +74,9 @@ class NeuronView(View):
 
         self.wiring = Wiring(self.network, banks, self.example)
         self.inflows = {n: self.wiring.inflow(n) for bank in banks for n in bank.shown}
-        self.cards: dict[Neuron | Bank, Card] = {}
-        self.links: dict[Arrow, Link] = {}
-        self._arrows: dict[tuple[Card, Card], Arrow] = {}
+        self.boxes: dict[Neuron | Bank, Box] = {}
+        self.links: dict[Arrow, Connection] = {}
+        self._arrows: dict[tuple[Box, Box], Arrow] = {}
         self._marked = self._factors_of_largest_path()
         self._detailed = max(widths) <= _MOST_DETAILED
         layout = [self._column(column) for column in columns]
@@ -94,7 +94,7 @@ class NeuronView(View):
         batch = self.network.batch
         if example is None:
             on_path = (e for path in self._paths for e in path.elements)
-            return next((e.index[0] for e in on_path if self.network.is_batched(e.stop)), 0)
+            return next((e.index[0] for e in on_path if self.network.is_batched(e.quantity)), 0)
         if not -batch <= example < batch:
             raise ArgumentError(
                 f"example={example} is outside this batch of {batch}. Count from 0 to {batch - 1}."
@@ -116,7 +116,7 @@ class NeuronView(View):
     def _factors_of_largest_path(self) -> set[str]:
         return {write(step.formula) for path in self._paths[:1] for step in path.factors}
 
-    def _is_factor(self, line: Line) -> bool:
+    def _is_factor(self, line: Row) -> bool:
         return line.symbol.removeprefix(_SLOPE) in self._marked
 
     def _column(self, banks: list[Bank]) -> Column:
@@ -124,18 +124,18 @@ class NeuronView(View):
         for bank in banks:
             order = {layer: k for k, layer in enumerate(bank.layers)}
             neurons = sorted(bank.shown, key=lambda neuron: (order[neuron.layer], neuron.flat))
-            self.cards |= {neuron: self._card(neuron) for neuron in neurons}
-            blocks.append([self.cards[neuron] for neuron in neurons])
+            self.boxes |= {neuron: self._box(neuron) for neuron in neurons}
+            blocks.append([self.boxes[neuron] for neuron in neurons])
             if bank.depth or bank.others:
-                self.cards[bank] = self.picture.card([], "fold")
-                blocks[-1].append(self.cards[bank])
+                self.boxes[bank] = self.picture.box([], "fold")
+                blocks[-1].append(self.boxes[bank])
         headings = {
             self._heading(layer) for bank in banks if not bank.depth for layer in bank.layers
         }
         heading = " and ".join(sorted(headings - {""})[:2])
         return Column(heading, [block for block in blocks if block])
 
-    def _heading(self, layer: Layer) -> str:
+    def _heading(self, layer: NeuronLayer) -> str:
         if layer.total.layer is None:
             return ""
         if layer.total.role == "y" and not layer.weights:
@@ -144,42 +144,42 @@ class NeuronView(View):
         names = [step.op.name for step in steps if step.op]
         return ", ".join([f"layer {layer.total.layer}", *(names if len(names) == 1 else [])])
 
-    def _card(self, neuron: Neuron) -> Card:
+    def _box(self, neuron: Neuron) -> Box:
         total, output, layer = neuron.total, neuron.output, neuron.layer
         own = list(self.inflows[neuron].own)
         details = [_stated(weight, known=True) for weight in own[:_MOST_STATED]]
         if len(own) > _MOST_STATED:
             details.append(
-                Line("note", "", f"and {counted(len(own) - _MOST_STATED, 'more weight')}")
+                Row("note", "", f"and {counted(len(own) - _MOST_STATED, 'more weight')}")
             )
         details += [_stated(total)] * (total != output)
         names = [
-            stop.symbol
-            for stop, element in self.network.aliases.items()
-            if element == output and not stop.invented
+            quantity.symbol
+            for quantity, element in self.network.aliases.items()
+            if element == output and not quantity.invented
         ]
         lines = [*details, _stated(output)]
         if names:
             lines[-1].symbol = f"{write(names[-1])} = {lines[-1].symbol}"
         lines[-1].bold = True
-        node = total.stop.node
-        card = self.picture.card(lines, "constant" if not node.requires_grad else "computed")
+        node = total.quantity.node
+        box = self.picture.box(lines, "constant" if not node.requires_grad else "computed")
         if self.has_gradients and node.requires_grad:
             if total != output:
                 formula, slope = self.activation_slope(neuron)
                 details.append(
-                    Line("gradient", _SLOPE * ("′" not in formula) + formula, number(slope))
+                    Row("gradient", _SLOPE * ("′" not in formula) + formula, number(slope))
                 )
                 lines.append(details[-1])
-            card.gradient = self.graph.gradient(total)
-            card.is_output = total == self.network.resolved(self.graph.output)
-            if not card.is_output:
-                lines.append(Line("gradient", self.partial(total.symbol), number(card.gradient)))
+            box.gradient = self.graph.gradient(total)
+            box.is_output = total == self.network.resolved(self.graph.output)
+            if not box.is_output:
+                lines.append(Row("gradient", self.partial(total.symbol), number(box.gradient)))
         if layer.total.node.stopped:
-            lines.append(Line("note", "", f"gradient stopped: {node.stopped}", bold=True))
+            lines.append(Row("note", "", f"gradient stopped: {node.stopped}", bold=True))
         if not self._detailed:
-            card.lines = [x for x in lines if x not in details or self._is_factor(x)]
-        return card
+            box.lines = [x for x in lines if x not in details or self._is_factor(x)]
+        return box
 
     def activation_slope(self, neuron: Neuron) -> tuple[str, float]:
         """Return σ′(z) of a neuron, as text and as a number."""
@@ -187,11 +187,11 @@ class NeuronView(View):
         formula = slope_formula(self.graph, output, total)
         if isinstance(formula, Number) or len(write(formula)) > _LONGEST_SLOPE:
             formula = Partial(output.symbol, total.symbol)
-        slopes = self.graph.row(output).get(total.stop)
+        slopes = self.graph.row(output).get(total.quantity)
         return write(formula), 0.0 if slopes is None else float(slopes[total.index])
 
     def _arrow(self, tail: Neuron | Bank, head: Neuron | Bank) -> Arrow:
-        ends = self.cards[tail], self.cards[head]
+        ends = self.boxes[tail], self.boxes[head]
         if ends not in self._arrows:
             self._arrows[ends] = self.picture.arrow(*ends)
             self._arrows[ends].tagged = True
@@ -211,18 +211,18 @@ class NeuronView(View):
                     )
                 for fold in inflow.others:
                     self._arrow(fold, neuron)
-            if bank in self.cards:
+            if bank in self.boxes:
                 for source in self.wiring.into_fold(bank):
                     self._arrow(source, bank)
 
-    def _label(self, arrow: Arrow, link: Link, roomy: bool) -> None:
+    def _label(self, arrow: Arrow, link: Connection, roomy: bool) -> None:
         self.links[arrow] = link
-        arrow.stopped = link.source.total.stop.node.stopped is not None and link.weight is None
+        arrow.stopped = link.source.total.quantity.node.stopped is not None and link.weight is None
         if link.weight is not None:
             arrow.lines = [_stated(link.weight, known=True)]
-            if self.has_gradients and link.weight.stop.node.requires_grad:
+            if self.has_gradients and link.weight.quantity.node.requires_grad:
                 arrow.gradient = self.graph.gradient(link.weight)
-                line = Line("gradient", self.partial(link.weight.symbol), number(arrow.gradient))
+                line = Row("gradient", self.partial(link.weight.symbol), number(arrow.gradient))
                 chosen = self.derivation is not None and self.derivation.variable == link.weight
                 line.bold = chosen
                 (arrow.lines if roomy or chosen else arrow.details).append(line)
@@ -230,21 +230,21 @@ class NeuronView(View):
             formula = write(link.formula)
             wordy = len(formula) > (_LONGEST_SLOPE if formula in self._marked else _SHORT_SLOPE)
             if isinstance(link.formula, Number) or wordy:
-                arrow.lines = [Line("gradient", "slope", number(link.slope))]
+                arrow.lines = [Row("gradient", "slope", number(link.slope))]
             else:
-                arrow.lines = [Line("gradient", _SLOPE + formula, number(link.slope))]
+                arrow.lines = [Row("gradient", _SLOPE + formula, number(link.slope))]
 
     def _explain_folds(self, banks: Sequence[Bank]) -> None:
         """Write on each fold what it adds to the most important weighted sum that reads it."""
         for bank in banks:
             if bank.depth:
                 count = sum(len(self.network.neurons_of(x, self.example)) for x in bank.layers)
-                self.cards[bank].lines = [
-                    Line("name", "", counted(bank.depth, "more layer"), bold=True),
-                    Line("note", "", counted(count, "neuron")),
+                self.boxes[bank].lines = [
+                    Row("name", "", counted(bank.depth, "more layer"), bold=True),
+                    Row("note", "", counted(count, "neuron")),
                 ]
             elif bank.others:
-                self.cards[bank].lines = self._fold_lines(bank)
+                self.boxes[bank].lines = self._fold_lines(bank)
         if any(bank.others for bank in banks):
             self.picture.note(
                 "Wide layers keep their most influential neurons. Raise max_neurons to see more."
@@ -257,7 +257,7 @@ class NeuronView(View):
                 f"(example={self.example}). A weight's gradient is summed over the whole batch."
             )
 
-    def _fold_lines(self, bank: Bank) -> list[Line]:
+    def _fold_lines(self, bank: Bank) -> list[Row]:
         readers = (n for n, inflow in self.inflows.items() if bank in inflow.others)
         if reader := next((n for n in readers if self.inflows[n].adds_up_to(n.total.value)), None):
             total = self.inflows[reader].others[bank]
@@ -266,44 +266,44 @@ class NeuronView(View):
             values = (np.ravel(x.output.value)[self.wiring.hidden(x)] for x in bank.layers)
             total, meaning = sum(sum(part.tolist()) for part in values), "of their values"
         return [
-            Line("value", f"{counted(bank.others, 'other')}, sum", number(total)),
-            Line("note", "", meaning),
+            Row("value", f"{counted(bank.others, 'other')}, sum", number(total)),
+            Row("note", "", meaning),
         ]
 
     def derive(self, element: Element, **options: Any) -> Derivation:
         return Derivation(self.graph, element, paths=SHOWN_PATHS, **options)
 
-    def _card_holding(self, neuron: Neuron) -> Card | None:
-        """Return a neuron's own card or its fold, or None if it belongs to another example."""
+    def _box_holding(self, neuron: Neuron) -> Box | None:
+        """Return a neuron's own box or its fold, or None if it belongs to another example."""
         if neuron.flat not in self.network.neurons_of(neuron.layer, self.example):
             return None
-        return self.cards.get(neuron) or self.cards[self.wiring.bank_of[neuron.layer]]
+        return self.boxes.get(neuron) or self.boxes[self.wiring.bank_of[neuron.layer]]
 
-    def parts_on(self, paths: Sequence[Path]) -> list[Card | Arrow]:
-        parts: list[Card | Arrow | None] = []
+    def parts_on(self, paths: Sequence[Path]) -> list[Box | Arrow]:
+        parts: list[Box | Arrow | None] = []
         for path in paths:
-            cards = [card for n in self.network.neurons_on(path) if (card := self._card_holding(n))]
-            parts += [*cards, *map(self._arrows.get, itertools.pairwise(cards))]
+            boxes = [box for n in self.network.neurons_on(path) if (box := self._box_holding(n))]
+            parts += [*boxes, *map(self._arrows.get, itertools.pairwise(boxes))]
         return list(filter(None, dict.fromkeys(parts)))
 
-    def cards_for(self, finding: Finding) -> list[Card]:
+    def boxes_for(self, finding: Finding) -> list[Box]:
         layer = self.network.layer_holding(finding.node)
         neurons = self.network.units(layer, finding.units, self.example)
         neurons = neurons or [Neuron(layer, flat) for flat in self.wiring.shown[layer]]
-        cards = list(filter(None, dict.fromkeys(map(self._card_holding, neurons))))
-        fold = self.cards.get(self.wiring.bank_of[layer])
-        return cards or ([fold] if fold else [])
+        boxes = list(filter(None, dict.fromkeys(map(self._box_holding, neurons))))
+        fold = self.boxes.get(self.wiring.bank_of[layer])
+        return boxes or ([fold] if fold else [])
 
-    def weights(self) -> Iterator[tuple[Card | Arrow, Element]]:
+    def weights(self) -> Iterator[tuple[Box | Arrow, Element]]:
         if not self.has_gradients:
             return
         for arrow, link in self.links.items():
             if link.weight is not None:
                 yield arrow, link.weight
         for neuron, inflow in self.inflows.items():
-            yield from ((self.cards[neuron], weight) for weight in list(inflow.own)[:CLICKABLE])
-            if neuron.total.stop.node.op is None:
-                yield self.cards[neuron], neuron.total
+            yield from ((self.boxes[neuron], weight) for weight in list(inflow.own)[:CLICKABLE])
+            if neuron.total.quantity.node.op is None:
+                yield self.boxes[neuron], neuron.total
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[Slide]:
         return steps_of(self)

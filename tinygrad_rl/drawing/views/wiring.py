@@ -1,4 +1,4 @@
-"""The connections among the neurons that have cards, and to the folds that hold the rest."""
+"""The connections among the neurons that have boxes, and to the folds that hold the rest."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tinygrad_rl.derivation import Element, Formula, Stop, Symbol, lookup, slope_formula
-from tinygrad_rl.drawing.network import Layer, Network, Neuron
-from tinygrad_rl.drawing.selection import Bank
+from tinygrad_rl.derivation import Element, Formula, Quantity, Symbol, lookup, slope_formula
+from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
+from tinygrad_rl.drawing.views.salience import Bank
 from tinygrad_rl.ops.elementwise import multiply
 
 
 @dataclass(eq=False)
-class Link:
+class Connection:
     """The connection from a neuron into another's sum."""
 
     source: Neuron
@@ -27,7 +27,7 @@ class Link:
 class Inflow:
     """All that one neuron's sum reads."""
 
-    links: list[Link] = field(default_factory=list)
+    links: list[Connection] = field(default_factory=list)
     #: From each fold: the sum of slope · value over the neurons in it.
     others: dict[Bank, float] = field(default_factory=dict)
     #: Weights that lie on no link, such as the bias, with the sum's slope by each.
@@ -46,15 +46,15 @@ class Wiring:
 
     _MOST_OWN = 4  # weights of one tensor; more would be a layer's weights from folded neurons
 
-    def __init__(self, network: Network, banks: Sequence[Bank], example: int) -> None:
+    def __init__(self, network: NeuronGraph, banks: Sequence[Bank], example: int) -> None:
         self.network, self.graph, self.example = network, network.graph, example
         self.bank_of = {layer: bank for bank in banks for layer in bank.layers}
-        self.shown: dict[Layer, list[int]] = {layer: [] for layer in self.bank_of}
+        self.shown: dict[NeuronLayer, list[int]] = {layer: [] for layer in self.bank_of}
         for bank in banks:
             for neuron in bank.shown:
                 self.shown[neuron.layer].append(neuron.flat)
 
-    def hidden(self, layer: Layer) -> np.ndarray:
+    def hidden(self, layer: NeuronLayer) -> np.ndarray:
         """Mark the neurons of a layer that lie in a fold."""
         span = self.network.neurons_of(layer, self.example)
         marked = np.zeros(layer.total.value.size, bool)
@@ -67,58 +67,65 @@ class Wiring:
         """Return the connections into a neuron."""
         inflow, total = Inflow(), neuron.total
         found = self.graph.entries(total)  # a slope of 0 is still a connection
-        for stop in self.graph.sources(total.stop):
-            if stop not in found:
+        for quantity in self.graph.sources(total.quantity):
+            if quantity not in found:
                 continue
-            _, columns, slopes = found[stop]
-            if stop in self.network.layer_of:
-                self._read(inflow, neuron, stop, columns, slopes)
+            _, columns, slopes = found[quantity]
+            if quantity in self.network.layer_of:
+                self._read(inflow, neuron, quantity, columns, slopes)
             elif len(columns) <= self._MOST_OWN:
-                inflow.own |= {stop.at(k): float(s) for k, s in zip(columns, slopes, strict=True)}
+                inflow.own |= {
+                    quantity.at(k): float(s) for k, s in zip(columns, slopes, strict=True)
+                }
         for link in inflow.links:
             inflow.own.pop(link.weight, None)  # type: ignore[arg-type]
         if inflow.others:  # drop the weights on the links from folded neurons
-            paired = set(self._partners(total.stop).values())
+            paired = set(self._partners(total.quantity).values())
             inflow.own = {
                 weight: slope
                 for weight, slope in inflow.own.items()
-                if len(found[weight.stop].column) == 1 and weight.stop not in paired
+                if len(found[weight.quantity].column) == 1 and weight.quantity not in paired
             }
         return inflow
 
-    def _partners(self, total: Stop) -> dict[Stop, Stop]:
+    def _partners(self, total: Quantity) -> dict[Quantity, Quantity]:
         """Return the scalar weight by which a hand-wired sum multiplies each of its inputs."""
         weights, partners = set(self.network.layer_of[total].weights), {}
         for step in self.graph.region(total):
             if step.op is multiply:
-                for x, w in itertools.permutations(map(self.graph.stops.get, step.inputs)):
+                for x, w in itertools.permutations(map(self.graph.quantities.get, step.inputs)):
                     if x in self.network.layer_of and w in weights and w.value.size == 1:
                         partners[x] = w
         return partners
 
     def _read(
-        self, inflow: Inflow, neuron: Neuron, stop: Stop, columns: np.ndarray, slopes: np.ndarray
+        self,
+        inflow: Inflow,
+        neuron: Neuron,
+        quantity: Quantity,
+        columns: np.ndarray,
+        slopes: np.ndarray,
     ) -> None:
-        layer = self.network.layer_of[stop]
-        alias = self.network.aliases.get(stop)
+        layer = self.network.layer_of[quantity]
+        alias = self.network.aliases.get(quantity)
         flats = np.full_like(columns, alias.flat) if alias else columns
         for k in np.flatnonzero(np.isin(flats, self.shown[layer])):
-            formula, weight = self._slope(neuron, stop.at(columns[k]), slopes[k])
+            formula, weight = self._slope(neuron, quantity.at(columns[k]), slopes[k])
             inflow.links.append(
-                Link(Neuron(layer, int(flats[k])), float(slopes[k]), formula, weight)
+                Connection(Neuron(layer, int(flats[k])), float(slopes[k]), formula, weight)
             )
         if (folded := self.hidden(layer)[flats]).any():
-            bank, values = self.bank_of[layer], np.ravel(stop.value)[columns[folded]]
+            bank, values = self.bank_of[layer], np.ravel(quantity.value)[columns[folded]]
             inflow.others[bank] = inflow.others.get(bank, 0.0) + float(slopes[folded] @ values)
 
     def _slope(
         self, neuron: Neuron, source: Element, slope: float
     ) -> tuple[Formula, Element | None]:
         total = neuron.total
-        if (dense := self.graph.dense(total.stop)) and dense.source is source.stop:
+        if (dense := self.graph.dense(total.quantity)) and dense.source is source.quantity:
             weight = dense.weight[source.index[-1], total.index[-1]]
             return weight.symbol, weight
-        partner = self._partners(total.stop).get(source.stop)
+        partner = self._partners(total.quantity).get(source.quantity)
         if partner and partner.at(0).value == slope:
             return partner.at(0).symbol, partner.at(0)
         formula = slope_formula(self.graph, total, source)
@@ -140,11 +147,13 @@ class Wiring:
                         found.add(neuron)
                         yield neuron
 
-    def _feeds(self, neuron: Neuron, layer: Layer) -> bool:
+    def _feeds(self, neuron: Neuron, layer: NeuronLayer) -> bool:
         """Tell whether a neuron feeds any of the folded neurons of a layer."""
         hidden = self.hidden(layer)
         if hidden.all() and neuron.layer.total.value.size == 1:
             return True
-        steps = [stop.node for stop in self.network.aliases] + self.graph.region(layer.total)
+        steps = [quantity.node for quantity in self.network.aliases] + self.graph.region(
+            layer.total
+        )
         reached = self.graph.cone(neuron.output, steps).get(layer.total.node)
         return reached is not None and bool((reached.ravel() & hidden).any())

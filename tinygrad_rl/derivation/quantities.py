@@ -1,4 +1,4 @@
-"""The stops of a chain rule: which tensors they are, and what their elements are called."""
+"""The quantities of a chain rule: which tensors they are, and what their elements are called."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET, LayerName, Scope
-from tinygrad_rl.derivation.formula import Label, Symbol
 from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.typesetting.formula import Label, Symbol
 
 NOTATIONS = ("yang-ying", "wiering")
 
 
 @dataclass(eq=False, slots=True)
-class Stop:
+class Quantity:
     """A tensor at which the chain rule stops, with the value that the forward pass saw."""
 
     node: Tensor
@@ -69,27 +69,27 @@ class Stop:
         )
 
     def __repr__(self) -> str:
-        return f"<stop {self.name} of shape {self.shape}>"
+        return f"<quantity {self.name} of shape {self.shape}>"
 
 
 @dataclass(frozen=True, slots=True)
 class Element:
-    """One number of a stop. Its index counts from 0, as in NumPy, and its symbol from 1."""
+    """One number of a quantity. Its index counts from 0, as in NumPy, and its symbol from 1."""
 
-    stop: Stop
+    quantity: Quantity
     index: tuple[int, ...]
 
     @property
     def flat(self) -> int:
-        return int(np.ravel_multi_index(self.index, self.stop.shape)) if self.index else 0
+        return int(np.ravel_multi_index(self.index, self.quantity.shape)) if self.index else 0
 
     @property
     def value(self) -> float:
-        return float(self.stop.value[self.index])
+        return float(self.quantity.value[self.index])
 
     @property
     def symbol(self) -> Symbol:
-        return self.stop.labelled([k + 1 for k in self.index], self.value)
+        return self.quantity.labelled([k + 1 for k in self.index], self.value)
 
     @property
     def name(self) -> str:
@@ -99,10 +99,10 @@ class Element:
         return f"<element {self.name}>"
 
 
-def stops_of(
+def quantities_of(
     nodes: Sequence[Tensor], keep: Collection[Tensor], notation: str, root_name: str
-) -> dict[Tensor, Stop]:
-    """Return the stops among a graph's nodes, oldest first. The last node is the root."""
+) -> dict[Tensor, Quantity]:
+    """Return the quantities among a graph's nodes, oldest first. The last node is the root."""
     if notation not in NOTATIONS:
         raise ArgumentError(f"Unknown notation {notation!r}. Use {' or '.join(NOTATIONS)}.")
     root = nodes[-1]
@@ -117,7 +117,7 @@ def stops_of(
     step_letter, leaf_letter = _free("vst", taken), _free("upq", taken)
     steps, leaves = itertools.count(1), itertools.count(1)
 
-    stops = {}
+    quantities = {}
     for node in nodes:
         if _is_td_target(node) and "target" not in taken:
             symbol = Symbol("d" if notation == "wiering" else "target")
@@ -132,11 +132,17 @@ def stops_of(
                 symbol = Symbol(_free("wθ" if isinstance(node, Parameter) else "xθ", taken))
         else:
             continue
-        stops[node] = _stop(node, seen.get(node, node._array), symbol)
+        quantities[node] = _quantity(node, seen.get(node, node._array), symbol)
     if notation == "wiering":
-        _rename_after_wiering(list(stops.values()))
-    _qualify([stop for stop in stops.values() if not (stop.invented and stop.symbol.subscript)])
-    return stops
+        _rename_after_wiering(list(quantities.values()))
+    _qualify(
+        [
+            quantity
+            for quantity in quantities.values()
+            if not (quantity.invented and quantity.symbol.subscript)
+        ]
+    )
+    return quantities
 
 
 def _is_td_target(node: Tensor) -> bool:
@@ -155,17 +161,19 @@ def _symbol_for(name: str) -> Symbol:
     return Symbol(match[1], (match[2],)) if match else Symbol(name)
 
 
-def _stop(node: Tensor, value: Any, symbol: Symbol) -> Stop:
-    stop, name = Stop(node, value, symbol, invented=not node.name), node.name
+def _quantity(node: Tensor, value: Any, symbol: Symbol) -> Quantity:
+    quantity, name = Quantity(node, value, symbol, invented=not node.name), node.name
     if isinstance(name, LayerName):
-        stop.scope = name.scope
+        quantity.scope = name.scope
         if name.layer is not None:
-            stop.role, stop.layer = name.role, name.layer
-            stop.batched = not isinstance(node, Parameter) and value.ndim in (2, 4)
-    stop.bracketed = stop.invented and bool(symbol.subscript)  # v_3(2), since v_32 is a step too
-    if stop.role or value.size > 1:
-        stop.written = tuple(range(stop.batched, value.ndim))
-    return stop
+            quantity.role, quantity.layer = name.role, name.layer
+            quantity.batched = not isinstance(node, Parameter) and value.ndim in (2, 4)
+    quantity.bracketed = quantity.invented and bool(
+        symbol.subscript
+    )  # v_3(2), since v_32 is a step too
+    if quantity.role or value.size > 1:
+        quantity.written = tuple(range(quantity.batched, value.ndim))
+    return quantity
 
 
 #: Wiering's letters for a network of one layer and of two, by role and layer.
@@ -185,44 +193,44 @@ _WIERING = {
 }
 
 
-def _rename_after_wiering(stops: Sequence[Stop]) -> None:
+def _rename_after_wiering(quantities: Sequence[Quantity]) -> None:
     layers: dict[Scope | None, set[str]] = defaultdict(set)
     depths: Counter[Scope | None] = Counter()
-    for stop in stops:
-        if stop.layer is not None:
-            layers[stop.scope].add(f"{stop.role}{stop.layer}")
-            if stop.role == "w":
-                depths[stop.scope] = max(depths[stop.scope], stop.layer)
-    for stop in stops:
-        if stop.layer is None:
+    for quantity in quantities:
+        if quantity.layer is not None:
+            layers[quantity.scope].add(f"{quantity.role}{quantity.layer}")
+            if quantity.role == "w":
+                depths[quantity.scope] = max(depths[quantity.scope], quantity.layer)
+    for quantity in quantities:
+        if quantity.layer is None:
             continue
-        depth, key = depths[stop.scope], f"{stop.role}{stop.layer}"
-        if key == f"z{depth}" and f"y{depth}" not in layers[stop.scope]:
+        depth, key = depths[quantity.scope], f"{quantity.role}{quantity.layer}"
+        if key == f"z{depth}" and f"y{depth}" not in layers[quantity.scope]:
             key = f"y{depth}"  # a linear output unit is its own net input
         letters = _WIERING.get(depth, {}).get(key)
         if letters is None:
-            base = {"y": "a", "z": "net"}.get(stop.symbol.base, stop.symbol.base)
-            stop.symbol = Symbol(base, stop.symbol.subscript)
+            base = {"y": "a", "z": "net"}.get(quantity.symbol.base, quantity.symbol.base)
+            quantity.symbol = Symbol(base, quantity.symbol.subscript)
             continue
         base, _, below = letters.partition("_")
-        stop.symbol, stop.bracketed = Symbol(base, (below,) if below else ()), bool(below)
-        if stop.layer == depth and stop.shape[-1:] == (1,):  # a lone output needs no number
-            stop.written = stop.written[:-1]
+        quantity.symbol, quantity.bracketed = Symbol(base, (below,) if below else ()), bool(below)
+        if quantity.layer == depth and quantity.shape[-1:] == (1,):  # a lone output needs no number
+            quantity.written = quantity.written[:-1]
 
 
-def _qualify(stops: Sequence[Stop]) -> None:
+def _qualify(quantities: Sequence[Quantity]) -> None:
     """Tell equal names apart: by network, and within one network by the order of use."""
     owners: dict[Symbol, dict[Scope | None, None]] = defaultdict(dict)
-    for stop in stops:
-        owners[stop.symbol][stop.scope] = None
+    for quantity in quantities:
+        owners[quantity.symbol][quantity.scope] = None
     clashing = {scope for scopes in owners.values() if len(scopes) > 1 for scope in scopes}
-    labels = _scope_labels([s.scope for s in stops if s.scope and s.scope in clashing])
-    groups: dict[tuple[Symbol, Scope | None], list[Stop]] = defaultdict(list)
-    for stop in stops:
-        groups[stop.symbol, stop.scope].append(stop)
+    labels = _scope_labels([s.scope for s in quantities if s.scope and s.scope in clashing])
+    groups: dict[tuple[Symbol, Scope | None], list[Quantity]] = defaultdict(list)
+    for quantity in quantities:
+        groups[quantity.symbol, quantity.scope].append(quantity)
     for (symbol, scope), group in groups.items():
-        for call, stop in enumerate(group, 1):
-            stop.symbol = Symbol(
+        for call, quantity in enumerate(group, 1):
+            quantity.symbol = Symbol(
                 symbol.base,
                 symbol.subscript,
                 scope=labels.get(scope),

@@ -16,7 +16,7 @@ class Formula:
     """A piece of mathematics. ``str`` gives it as text, and ``typeset`` has the other forms."""
 
     def __str__(self) -> str:
-        from tinygrad_rl.derivation.typeset import TEXT
+        from tinygrad_rl.typesetting.style import TEXT
 
         return TEXT(self)
 
@@ -102,7 +102,7 @@ class Over(Formula):
 
 
 @dataclass(frozen=True)
-class Chain(Formula):
+class Infix(Formula):
     """A product whose factors stay apart and in order, as the chain rule gives them."""
 
     factors: tuple[Formula, ...]
@@ -187,13 +187,13 @@ def raised(base: Formula, exponent: Formula) -> Formula:
 
 
 def chained(*formulas: Formula) -> Formula:
-    """Return one flat Chain. With no factors, that is 1."""
+    """Return one flat Infix. With no factors, that is 1."""
     factors = [
         factor
         for formula in formulas
-        for factor in (formula.factors if isinstance(formula, Chain) else (formula,))
+        for factor in (formula.factors if isinstance(formula, Infix) else (formula,))
     ]
-    return Chain(tuple(factors)) if len(factors) > 1 else factors[0] if factors else ONE
+    return Infix(tuple(factors)) if len(factors) > 1 else factors[0] if factors else ONE
 
 
 def symbols_in(formula: Any) -> Iterator[Symbol]:

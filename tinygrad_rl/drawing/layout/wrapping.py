@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_rl.drawing.dot import graph_of, sizing_graph
+from tinygrad_rl.drawing.output.dot import graph_of, sizing_graph
+from tinygrad_rl.drawing.output.render import measure, render
 from tinygrad_rl.drawing.picture import Picture, Point, bezier
-from tinygrad_rl.drawing.render import measure, render
 
 Points = NDArray[np.float64]
 
@@ -29,7 +29,7 @@ def _points(text: str) -> Points:
 
 @dataclass
 class _Strip:
-    """Graphviz's layout: each card's box, and each arrow's spline followed by its tip."""
+    """Graphviz's layout: each box's box, and each arrow's spline followed by its tip."""
 
     centres: Points
     halves: Points
@@ -38,15 +38,15 @@ class _Strip:
 
     @classmethod
     def of(cls, picture: Picture) -> "_Strip":
-        bare = Picture(picture.cards, picture.arrows, tangled=picture.tangled)
+        bare = Picture(picture.boxes, picture.arrows, tangled=picture.tangled)
         layout = json.loads(render(graph_of(bare).source, "json0"))
         found: dict[str, Any] = {
             x.get("id"): x for x in layout["objects"] + layout.get("edges", [])
         }
-        cards, arrows = ([found[x.id] for x in parts] for parts in (bare.cards, bare.arrows))
+        boxes, arrows = ([found[x.id] for x in parts] for parts in (bare.boxes, bare.arrows))
         return cls(
-            np.vstack([_points(card["pos"]) for card in cards]),
-            36 * np.array([[card["width"], card["height"]] for card in cards], float),
+            np.vstack([_points(box["pos"]) for box in boxes]),
+            36 * np.array([[box["width"], box["height"]] for box in boxes], float),
             [np.roll(_points(arrow["pos"]), -1, axis=0) for arrow in arrows],
             [_points(arrow["lp"])[0] if "lp" in arrow else None for arrow in arrows],
         )
@@ -96,8 +96,8 @@ def wrap(picture: Picture) -> None:
         x, y = point + shifts[int(np.searchsorted(cuts[1:-1], point[0]))]
         return x, y
 
-    for card, centre in zip(picture.cards, strip.centres, strict=True):
-        card.position = placed(centre)
+    for box, centre in zip(picture.boxes, strip.centres, strict=True):
+        box.position = placed(centre)
     for k, arrow in enumerate(picture.arrows):
         label, spline, curve = strip.labels[k], strip.splines[k], curves[k]
         arrow.label_position = None if label is None else placed(label)

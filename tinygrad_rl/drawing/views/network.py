@@ -1,4 +1,4 @@
-"""A graph read as a network: which stops are weights, and which make a layer of neurons."""
+"""A graph read as a network: which quantities are weights, and which make a layer of neurons."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import sources_of
-from tinygrad_rl.derivation import Element, ElementGraph, Path, Stop, Symbol, lookup
+from tinygrad_rl.derivation import Element, ElementGraph, Path, Quantity, Symbol, lookup
 from tinygrad_rl.ops.elementwise import absolute, cast, identity, multiply, negative, square
 from tinygrad_rl.ops.matmul import matmul
 
@@ -20,20 +20,20 @@ _MOST_GATHERED = 30_000
 
 
 @dataclass(eq=False, slots=True)
-class Layer:
+class NeuronLayer:
     """Neurons that were computed together. With no activation, ``output`` is ``total`` itself."""
 
-    total: Stop
-    output: Stop
+    total: Quantity
+    output: Quantity
     column: int = 0
-    sources: list[Layer] = field(default_factory=list)
-    weights: list[Stop] = field(default_factory=list)
+    sources: list[NeuronLayer] = field(default_factory=list)
+    weights: list[Quantity] = field(default_factory=list)
 
 
 class Neuron(NamedTuple):
     """One position of a layer."""
 
-    layer: Layer
+    layer: NeuronLayer
     flat: int
 
     @property
@@ -58,7 +58,7 @@ def _is_activation(node: Tensor) -> bool:
 
 
 def graph_of_neurons(nodes: list[Tensor], notation: str, keep: set[Tensor]) -> ElementGraph:
-    """Return a graph whose stops are inputs, weights, sums and activations, named or not."""
+    """Return a graph whose quantities are inputs, weights, sums and activations, named or not."""
     root = nodes[-1]
     keep = keep | {root}
     weights = set(filter(_is_weight, nodes))
@@ -74,65 +74,69 @@ def graph_of_neurons(nodes: list[Tensor], notation: str, keep: set[Tensor]) -> E
     activations = list(filter(_is_activation, nodes))
     if len(nodes) <= _MOST_GATHERED and weights:
         keep.update(activations, (node.inputs[0] for node in activations))
-        graph.stops = {
-            node: stop
-            for node, stop in graph.stops.items()
-            if node in keep or node.op is None or not stop.invented
+        graph.quantities = {
+            node: quantity
+            for node, quantity in graph.quantities.items()
+            if node in keep or node.op is None or not quantity.invented
         }
     return graph
 
 
-class Network:
+class NeuronGraph:
     """The layers of a graph, in columns from the inputs to the output."""
 
     def __init__(self, graph: ElementGraph) -> None:
         self.graph = graph
-        self.layers: list[Layer] = []
-        self.layer_of: dict[Stop, Layer] = {}
+        self.layers: list[NeuronLayer] = []
+        self.layer_of: dict[Quantity, NeuronLayer] = {}
         #: Stops that only pick or rename one neuron, as Q does y_21.
-        self.aliases: dict[Stop, Element] = {}
-        stops = [s for s in graph.stops.values() if not _is_weight(s.node) or s.node is graph.root]
-        self._sources = {stop: graph.sources(stop) for stop in stops}
-        self._readers = Counter(source for stop in stops for source in self._sources[stop])
-        for stop in stops:
-            self._add(stop)
+        self.aliases: dict[Quantity, Element] = {}
+        quantities = [
+            s for s in graph.quantities.values() if not _is_weight(s.node) or s.node is graph.root
+        ]
+        self._sources = {quantity: graph.sources(quantity) for quantity in quantities}
+        self._readers = Counter(
+            source for quantity in quantities for source in self._sources[quantity]
+        )
+        for quantity in quantities:
+            self._add(quantity)
         self._move_inputs_to_their_readers()
-        sizes = Counter(stop.shape[0] for stop in stops if stop.batched)
+        sizes = Counter(quantity.shape[0] for quantity in quantities if quantity.batched)
         #: The number of examples, or 1.
         self.batch = max(sizes, key=sizes.__getitem__, default=1)
 
-    def _add(self, stop: Stop) -> None:
-        feeding = [source for source in self._sources[stop] if source in self.layer_of]
-        weights = [source for source in self._sources[stop] if source not in self.layer_of]
+    def _add(self, quantity: Quantity) -> None:
+        feeding = [source for source in self._sources[quantity] if source in self.layer_of]
+        weights = [source for source in self._sources[quantity] if source not in self.layer_of]
         if len(feeding) == 1 and not weights:
             layer = self.layer_of[feeding[0]]
-            if stop.value.size == 1 and (origin := self.graph.copied_from(stop.at(0))):
-                self.aliases[stop], self.layer_of[stop] = self.resolved(origin), layer
+            if quantity.value.size == 1 and (origin := self.graph.copied_from(quantity.at(0))):
+                self.aliases[quantity], self.layer_of[quantity] = self.resolved(origin), layer
                 return
-            if self._activates(stop, layer):
-                layer.output, self.layer_of[stop] = stop, layer
+            if self._activates(quantity, layer):
+                layer.output, self.layer_of[quantity] = quantity, layer
                 return
         sources = list(dict.fromkeys(self.layer_of[source] for source in feeding))
         column = max((source.column + 1 for source in sources), default=0)
-        self.layer_of[stop] = Layer(stop, stop, column, sources, weights)
-        self.layers.append(self.layer_of[stop])
+        self.layer_of[quantity] = NeuronLayer(quantity, quantity, column, sources, weights)
+        self.layers.append(self.layer_of[quantity])
 
-    def _activates(self, stop: Stop, layer: Layer) -> bool:
-        """Tell whether a stop is a function of a layer's sums, element by element."""
+    def _activates(self, quantity: Quantity, layer: NeuronLayer) -> bool:
+        """Tell whether a quantity is a function of a layer's sums, element by element."""
         total = layer.total
         if layer.output is not total or not layer.weights or self._readers[total] != 1:
             return False
-        if stop.shape != total.shape or self._sources[stop] != [total]:
+        if quantity.shape != total.shape or self._sources[quantity] != [total]:
             return False
-        if stop.role != "y" and not _is_activation(stop.node):
+        if quantity.role != "y" and not _is_activation(quantity.node):
             return False  # a loss on a linear output is no part of that neuron
-        steps = self.graph.region(stop)
+        steps = self.graph.region(quantity)
         return all(
             node.op and (node.op.kind == "elementwise" or _is_activation(node)) for node in steps
         )
 
     def _move_inputs_to_their_readers(self) -> None:
-        first_read: dict[Layer, int] = {}
+        first_read: dict[NeuronLayer, int] = {}
         for layer in self.layers:
             for source in layer.sources:
                 first_read[source] = min(first_read.get(source, layer.column), layer.column)
@@ -142,22 +146,24 @@ class Network:
 
     def resolved(self, element: Element) -> Element:
         """Return the neuron's own element for one that renames it."""
-        return self.aliases.get(element.stop, element)
+        return self.aliases.get(element.quantity, element)
 
-    def columns(self) -> list[list[Layer]]:
+    def columns(self) -> list[list[NeuronLayer]]:
         """Return the layers, column by column."""
         columns = defaultdict(list)
         for layer in self.layers:
             columns[layer.column].append(layer)
         return [columns[k] for k in sorted(columns)]
 
-    def is_batched(self, stop: Stop) -> bool:
-        """Tell whether the first axis of a stop counts examples."""
+    def is_batched(self, quantity: Quantity) -> bool:
+        """Tell whether the first axis of a quantity counts examples."""
         return (
-            self.batch > 1 and stop.shape[:1] == (self.batch,) and (stop.batched or not stop.role)
+            self.batch > 1
+            and quantity.shape[:1] == (self.batch,)
+            and (quantity.batched or not quantity.role)
         )
 
-    def neurons_of(self, layer: Layer, example: int) -> range:
+    def neurons_of(self, layer: NeuronLayer, example: int) -> range:
         """Return the flat positions of a layer's neurons, for one example."""
         size = int(np.size(layer.total.value))
         if not self.is_batched(layer.total):
@@ -166,30 +172,34 @@ class Network:
 
     def neuron_at(self, element: Element) -> Neuron:
         """Return the neuron that an element is the sum, the output or another name of."""
-        return Neuron(self.layer_of[element.stop], self.resolved(element).flat)
+        return Neuron(self.layer_of[element.quantity], self.resolved(element).flat)
 
     def neurons_on(self, path: Path) -> list[Neuron]:
         """Return a path's neurons from the input on. A weight's path starts at its arrow's tail."""
         elements = list(path.elements[::-1])
-        if elements[0].stop not in self.layer_of:
+        if elements[0].quantity not in self.layer_of:
             # A sum's slope by a weight is the output of the neuron that the weight multiplies.
             slope = path.factors[-1].formula
-            sources = [stop for stop in self._sources[elements[1].stop] if stop in self.layer_of]
+            sources = [
+                quantity
+                for quantity in self._sources[elements[1].quantity]
+                if quantity in self.layer_of
+            ]
             named = lookup.matches(sources, str(slope)) if isinstance(slope, Symbol) else []
             elements[:1] = named[:1]
         return list(dict.fromkeys(map(self.neuron_at, elements)))
 
-    def layer_holding(self, node: Tensor) -> Layer:
+    def layer_holding(self, node: Tensor) -> NeuronLayer:
         """Return the layer that a node is, or else the first that reads it."""
-        if (own := self.graph.stops.get(node)) in self.layer_of:
+        if (own := self.graph.quantities.get(node)) in self.layer_of:
             return self.layer_of[own]
         return next(
             layer
-            for stop, layer in self.layer_of.items()
-            if any(source is node for step in self.graph.region(stop) for source in step.inputs)
+            for quantity, layer in self.layer_of.items()
+            if any(source is node for step in self.graph.region(quantity) for source in step.inputs)
         )
 
-    def units(self, layer: Layer, units: Sequence[int], example: int) -> list[Neuron]:
+    def units(self, layer: NeuronLayer, units: Sequence[int], example: int) -> list[Neuron]:
         """Return a neuron for each unit of a finding. In an image, a unit is a channel."""
         span, shape = self.neurons_of(layer, example), layer.total.shape
         stride = shape[2] * shape[3] if len(shape) == 4 else 1

@@ -4,11 +4,11 @@ import html
 import math
 import unicodedata
 
-from tinygrad_rl.derivation.formula import (
+from tinygrad_rl.typesetting.formula import (
     Call,
-    Chain,
     Entry,
     Formula,
+    Infix,
     Label,
     Number,
     Over,
@@ -85,7 +85,7 @@ def in_ascii(text: str) -> str:
 
 
 def _is_negative(formula: Formula) -> bool:
-    if isinstance(formula, Chain):
+    if isinstance(formula, Infix):
         return _is_negative(formula.factors[0])
     return split(formula)[0] < 0
 
@@ -120,7 +120,7 @@ class Style:
                 return self.partial(self(top), self(bottom))
             case Over(letters, body):
                 return f"{self.sigma(letters)} {self._factor(body, first=True)}"
-            case Chain(factors):
+            case Infix(factors):
                 return self._multiplied(factors, self._break + self.wide_dot)
             case Sum(terms):
                 return self._break.join([self(terms[0]), *map(self._later_term, terms[1:])])
@@ -132,7 +132,7 @@ class Style:
 
     def _later_term(self, term: Formula) -> str:
         coefficient, factors = split(term)
-        if isinstance(term, Chain):
+        if isinstance(term, Infix):
             dot = self._break + self.wide_dot
             return f" + {self._multiplied(term.factors, dot, first=False)}"
         if coefficient < 0:

@@ -5,7 +5,7 @@ const byId = (id) => document.getElementById(id);
 const { steps, weights, inks, plain, findings, chosen } = JSON.parse(byId("data").textContent);
 const svg = document.querySelector("#stage svg");
 
-/** Return the SVG groups of a card, or of an arrow and its label. */
+/** Return the SVG groups of a box, or of an arrow and its label. */
 const groupsOf = (id) => [byId(id), byId(`${id}_label`)].filter(Boolean);
 
 /** Give a class to these parts of the picture, and take it from all others. */
@@ -58,7 +58,7 @@ function goTo(wanted) {
         : [element("div", symbol, "symbol"), element("div", `= ${text}`)],
     ),
   );
-  byId("counter").textContent = `Step ${position} of ${steps.length - 1}`;
+  byId("counter").textContent = `Slide ${position} of ${steps.length - 1}`;
   byId("progress").value = position;
   byId("first").disabled = byId("previous").disabled = position === 0;
   byId("last").disabled = byId("next").disabled = position === steps.length - 1;
@@ -87,7 +87,7 @@ function choose(number) {
   byId("paths").replaceChildren(...buttons);
 }
 
-/** Choose the weight of a card or arrow. Where it has several, each click takes the next. */
+/** Choose the weight of a box or arrow. Where it has several, each click takes the next. */
 function chooseAt(target) {
   const part = target.closest(".clickable")?.id.replace(/_label$/, "");
   const own = [...weights.keys()].filter((number) => weights[number].part === part);

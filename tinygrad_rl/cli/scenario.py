@@ -19,7 +19,7 @@ _REFERENCE = ([[0.3, -0.2], [0.5, 0.4]], [0.1, -0.1], [[0.7], [-0.6]], [0.2])
 
 
 @dataclass
-class Subject:
+class Scenario:
     """Q(state) for one action, and what followed. A reward of None means that is unknown."""
 
     description: str
@@ -44,24 +44,24 @@ class Subject:
             return float(self.network(state).max())
 
 
-def subject_of(arguments: Namespace) -> Subject:
-    """Return the subject that the options describe."""
-    subject, read_state = (_agent if arguments.checkpoint else _network)(arguments)
+def scenario_of(arguments: Namespace) -> Scenario:
+    """Return the scenario that the options describe."""
+    scenario, read_state = (_agent if arguments.checkpoint else _network)(arguments)
     for name in ("lr", "discount", "reward"):
         if getattr(arguments, name) is not None:
-            setattr(subject, name, getattr(arguments, name))
+            setattr(scenario, name, getattr(arguments, name))
     if arguments.next_state:
-        subject.next_q = subject.best_value(read_state("--next-state", arguments.next_state))
+        scenario.next_q = scenario.best_value(read_state("--next-state", arguments.next_state))
     elif arguments.next_q is not None:
-        subject.next_q = arguments.next_q
+        scenario.next_q = arguments.next_q
     future_given = arguments.next_state or arguments.next_q is not None or arguments.terminated
     if future_given:
-        subject.terminated = arguments.terminated
-    if (subject.reward is None) != (subject.next_q is None and not subject.terminated):
+        scenario.terminated = arguments.terminated
+    if (scenario.reward is None) != (scenario.next_q is None and not scenario.terminated):
         raise ArgumentError(
             "An experience needs --reward, and one of --next-state, --next-q and --terminated."
         )
-    return subject
+    return scenario
 
 
 def _refuse(arguments: Namespace, names: str, reason: str) -> None:
@@ -82,7 +82,7 @@ def _fill(option: str, words: list[str], parameters: list[Any]) -> None:
         parameter.assign(part.reshape(parameter.shape))
 
 
-def _network(arguments: Namespace) -> tuple[Subject, Any]:
+def _network(arguments: Namespace) -> tuple[Scenario, Any]:
     _refuse(arguments, "action", "is for a --checkpoint. Pick a network's output with --output")
     sizes = typed.sizes("--layers", arguments.layers) if arguments.layers else [2, 2, 1]
     weights = sum((m + 1) * n for m, n in itertools.pairwise(sizes))
@@ -131,10 +131,10 @@ def _network(arguments: Namespace) -> tuple[Subject, Any]:
     shape = "-".join(map(str, sizes)) if len(sizes) <= 12 else f"{len(sizes) - 1}-layer"
     which = f" Q is output {output}." if sizes[-1] > 1 else ""
     description = f"A {shape} network of {units}, with {origin}.{which}"
-    return Subject(description, network, state, output - 1, 0.5, 0.9, 1.0, 0.8), read_state
+    return Scenario(description, network, state, output - 1, 0.5, 0.9, 1.0, 0.8), read_state
 
 
-def _agent(arguments: Namespace) -> tuple[Subject, Any]:
+def _agent(arguments: Namespace) -> tuple[Scenario, Any]:
     _refuse(
         arguments,
         "layers activation output_activation seed weights biases",
@@ -167,10 +167,10 @@ def _agent(arguments: Namespace) -> tuple[Subject, Any]:
         f"Q is the value of action {action}{why}."
     )
     settings = agent.settings
-    subject = Subject(
+    scenario = Scenario(
         description, agent.q, state, actions.index(action), settings.lr, settings.discount
     )
-    if last and last.action == subject.output:
-        subject.reward, subject.terminated = float(last.reward), bool(last.terminated)
-        subject.next_q = subject.best_value(agent.encoder.from_packed(last.next_state))
-    return subject, read_state
+    if last and last.action == scenario.output:
+        scenario.reward, scenario.terminated = float(last.reward), bool(last.terminated)
+        scenario.next_q = scenario.best_value(agent.encoder.from_packed(last.next_state))
+    return scenario, read_state

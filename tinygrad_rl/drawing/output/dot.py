@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import graphviz
 
-from tinygrad_rl.derivation.typeset import printable
-from tinygrad_rl.drawing import palette
-from tinygrad_rl.drawing.palette import INK, Scale, blend, hue_of
-from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Point
+from tinygrad_rl.drawing.output import palette
+from tinygrad_rl.drawing.output.palette import INK, Scale, blend, hue_of
+from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Point, Row
+from tinygrad_rl.typesetting.style import printable
 
 _TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
 _SPACER = '<tr><td height="12"></td></tr>'
@@ -25,7 +25,7 @@ def _text(text: str, colour: str, *, size: int | None = None, bold: bool = False
     return f'<font color="{colour}"{point_size}>{f"<b>{text}</b>" if bold else text}</font>'
 
 
-def _row(line: Line, size: int | None, centred: bool) -> str:
+def _row(line: Row, size: int | None, centred: bool) -> str:
     size = size or ((12 if centred else 11) if line.role == "note" else None)
     pen = f' bgcolor="{palette.MARKER}"' if line.marked else ""
     bold = line.bold or line.marked
@@ -47,7 +47,7 @@ def _row(line: Line, size: int | None, centred: bool) -> str:
     return f'<tr><td align="right"{pen}>{symbol}</td><td align="left"{pen}>{number}</td></tr>'
 
 
-def _label(lines: Sequence[Line], size: int | None = None, padding: int = 1) -> str:
+def _label(lines: Sequence[Row], size: int | None = None, padding: int = 1) -> str:
     centred = any(line.stacked for line in lines)
     rows = "".join(_row(line, size, centred) for line in lines)
     return f"<{_TABLE.format(padding, rows)}>"
@@ -57,25 +57,25 @@ def _point(point: Point) -> str:
     return f"{point[0]:.1f},{point[1]:.1f}"
 
 
-def _card_style(card: Card, scale: Scale) -> dict[str, str]:
-    style = {"label": _label(card.lines), "fillcolor": palette.PAPER, "color": palette.LINE}
-    shapes = ["filled"] if card.kind == "leaf" else ["filled", "rounded"]
-    if card.kind == "constant":
+def _box_style(box: Box, scale: Scale) -> dict[str, str]:
+    style = {"label": _label(box.lines), "fillcolor": palette.PAPER, "color": palette.LINE}
+    shapes = ["filled"] if box.kind == "leaf" else ["filled", "rounded"]
+    if box.kind == "constant":
         style |= {"fillcolor": "#f3f4f6", "color": palette.FAINT}
         shapes = ["filled"]
-    if card.kind == "fold":
+    if box.kind == "fold":
         style["peripheries"] = "2"
-    if card.gradient and not card.is_output:
-        hue = hue_of(card.gradient, card.signed)
-        style |= {"fillcolor": blend(hue, 0.03 + 0.23 * scale(card.gradient) ** 2), "color": hue}
-        if card.signed and card.gradient < 0 and not (card.highlighted or card.has_finding):
+    if box.gradient and not box.is_output:
+        hue = hue_of(box.gradient, box.signed)
+        style |= {"fillcolor": blend(hue, 0.03 + 0.23 * scale(box.gradient) ** 2), "color": hue}
+        if box.signed and box.gradient < 0 and not (box.highlighted or box.has_finding):
             shapes.append("dashed")
-    if card.highlighted:
+    if box.highlighted:
         style |= {"color": INK["name"], "penwidth": "2.6"}
-    if card.has_finding:
+    if box.has_finding:
         style |= {"color": INK["finding"], "penwidth": "4"}
-    if card.position:
-        style |= {"pos": _point(card.position), "width": f"{card.width / 72:.3f}"}
+    if box.position:
+        style |= {"pos": _point(box.position), "width": f"{box.width / 72:.3f}"}
     return style | {"style": ",".join(shapes)}
 
 
@@ -118,7 +118,7 @@ def _arrow_style(arrow: Arrow, scale: Scale, strength: float) -> dict[str, str]:
 
 def _legend(picture: Picture) -> str:
     """Return a row of swatches for the colours that the picture uses."""
-    parts = [(card.gradient, card.signed) for card in picture.cards if not card.is_output]
+    parts = [(box.gradient, box.signed) for box in picture.boxes if not box.is_output]
     parts += [(arrow.gradient, True) for arrow in picture.arrows]
     used = {hue_of(gradient, signed) for gradient, signed in parts if gradient}
     entries = [
@@ -129,7 +129,7 @@ def _legend(picture: Picture) -> str:
     ]
     if entries:
         entries.insert(0, _text(f"{picture.coloured_by}, small to large:  ", INK["note"], size=12))
-    if any(line.marked for card in picture.cards for line in card.lines):
+    if any(line.marked for box in picture.boxes for line in box.lines):
         meaning = _text(" a factor in the top row", INK["note"], size=12)
         entries.append(_text("■■", palette.MARKER, size=12) + meaning)
     return "".join(entries)
@@ -160,9 +160,9 @@ def _title(rows: Sequence[Sequence[str]]) -> str:
     return f"<{_TABLE.format(2, body + _SPACER)}>"
 
 
-def _card_scale(picture: Picture) -> Scale:
+def _box_scale(picture: Picture) -> Scale:
     """The output's own gradient is always 1, and would make all of a small loss's look pale."""
-    return Scale(card.gradient for card in picture.cards if not card.is_output)
+    return Scale(box.gradient for box in picture.boxes if not box.is_output)
 
 
 def _new_graph() -> graphviz.Digraph:
@@ -181,11 +181,11 @@ def _new_graph() -> graphviz.Digraph:
 
 
 def sizing_graph(picture: Picture, arrows: Iterable[Arrow]) -> graphviz.Digraph:
-    """Return a graph to be measured: a node for the title, each card, and each arrow's label."""
+    """Return a graph to be measured: a node for the title, each box, and each arrow's label."""
     graph = _new_graph()
     graph.node("title", _title(picture.title), shape="plain")
-    for card in picture.cards:
-        graph.node(card.id, **_card_style(card, Scale([card.gradient])))
+    for box in picture.boxes:
+        graph.node(box.id, **_box_style(box, Scale([box.gradient])))
     for arrow in arrows:
         graph.node(arrow.id, **_tag_style(arrow, {}))
     return graph
@@ -194,9 +194,9 @@ def sizing_graph(picture: Picture, arrows: Iterable[Arrow]) -> graphviz.Digraph:
 def graph_of(picture: Picture) -> graphviz.Digraph:
     """Return the graph of a picture. Node names are ids of our own, never a user's text."""
     graph = _new_graph()
-    scale = _card_scale(picture)
+    scale = _box_scale(picture)
     graph.attr(label=_caption(picture), labelloc="b")
-    cards = graphviz.Digraph("cards")
+    boxes = graphviz.Digraph("boxes")
     if picture.title_position:
         graph.attr(layout="nop2", outputorder="edgesfirst")  # nop2 keeps the given positions
         if picture.title:
@@ -207,11 +207,11 @@ def graph_of(picture: Picture) -> graphviz.Digraph:
         if picture.tangled:
             graph.attr(splines="line", nslimit="0.2", mclimit="0.2", outputorder="edgesfirst")
         if picture.title:  # a graph has one label, so the title belongs to an unseen frame
-            cards.name = "cluster_cards"
-            cards.attr(label=_title(picture.title), labelloc="t", peripheries="0", id="title")
-    for card in picture.cards:
-        cards.node(card.id, id=card.id, **_card_style(card, scale))
-    graph.subgraph(cards)
+            boxes.name = "cluster_boxes"
+            boxes.attr(label=_title(picture.title), labelloc="t", peripheries="0", id="title")
+    for box in picture.boxes:
+        boxes.node(box.id, id=box.id, **_box_style(box, scale))
+    graph.subgraph(boxes)
     for count, (heading, point) in enumerate(picture.headings):
         label = f"<{_text(heading, INK['note'], size=13)}>"
         graph.node(f"heading{count}", label, shape="plain", pos=_point(point))

@@ -6,21 +6,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tinygrad_rl.derivation import Derivation, Element, ElementGraph, Partial, Path, Symbol
-from tinygrad_rl.derivation.formula import Chain
 from tinygrad_rl.diagnosis import Finding
-from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Step
-from tinygrad_rl.drawing.writing import counted, number, product, write
+from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Row, Slide
 from tinygrad_rl.errors import LimitError
+from tinygrad_rl.typesetting.formula import Infix
+from tinygrad_rl.typesetting.labels import counted, number, product, write
 
 #: The most boxes and arrows in one picture. Far fewer can be read.
 MOST_BOXES, MOST_ARROWS = 1000, 10_000
 #: The paths of a derivation that a picture follows.
 SHOWN_PATHS = 3
-#: The most weights of one card that the page derives.
+#: The most weights of one box that the page derives.
 CLICKABLE = 12
 _LONGEST_TITLE = 110  # characters
 _MOST_FACTORS = 12
-_MOST_MARKS = 3  # on one card
+_MOST_MARKS = 3  # on one box
 
 
 def refuse_past(limit: int, count: int, what: str, setting: str) -> None:
@@ -33,7 +33,7 @@ def refuse_past(limit: int, count: int, what: str, setting: str) -> None:
         )
 
 
-class View(ABC):
+class GraphView(ABC):
     """One way to show a graph."""
 
     picture: Picture
@@ -42,20 +42,20 @@ class View(ABC):
     derivation: Derivation | None = None
 
     @abstractmethod
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[Slide]:
         """Yield the forward pass and then the backward pass."""
 
     @abstractmethod
-    def weights(self) -> Iterator[tuple[Card | Arrow, Element]]:
+    def weights(self) -> Iterator[tuple[Box | Arrow, Element]]:
         """Yield the numbers that a reader can click, each with the part that shows it."""
 
     @abstractmethod
-    def parts_on(self, paths: Sequence[Path]) -> list[Card | Arrow]:
-        """Return the cards and arrows through which some paths run."""
+    def parts_on(self, paths: Sequence[Path]) -> list[Box | Arrow]:
+        """Return the boxes and arrows through which some paths run."""
 
     @abstractmethod
-    def cards_for(self, finding: Finding) -> list[Card]:
-        """Return the cards on which to mark a finding."""
+    def boxes_for(self, finding: Finding) -> list[Box]:
+        """Return the boxes on which to mark a finding."""
 
     @abstractmethod
     def derive(self, element: Element, **options: Any) -> Derivation:
@@ -93,10 +93,10 @@ class View(ABC):
         messages = []
         for count, finding in enumerate(findings, 1):
             mark = f"⚠ {finding.kind}" + (f" ({count})" if kinds[finding.kind] > 1 else "")
-            messages.append(Line("finding", "", f"{mark}: {finding.message}"))
-            for card in self.cards_for(finding):
-                if sum(line.role == "finding" for line in card.lines) < _MOST_MARKS:
-                    card.lines.append(Line("finding", "", mark, bold=True))
+            messages.append(Row("finding", "", f"{mark}: {finding.message}"))
+            for box in self.boxes_for(finding):
+                if sum(line.role == "finding" for line in box.lines) < _MOST_MARKS:
+                    box.lines.append(Row("finding", "", mark, bold=True))
         picture.notes[:0] = messages
 
     def _title(self, derivation: Derivation) -> list[list[str]]:
@@ -124,7 +124,7 @@ class View(ABC):
 def _chain(path: Path) -> str:
     if len(path.factors) > _MOST_FACTORS:
         return f"a product of {len(path.factors):,} local derivatives"
-    return write(Chain(tuple(step.formula for step in path.factors)))
+    return write(Infix(tuple(step.formula for step in path.factors)))
 
 
 def _fitted(text: str) -> str:

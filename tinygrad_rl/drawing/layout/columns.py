@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.drawing.dot import sizing_graph
-from tinygrad_rl.drawing.picture import Arrow, Card, Line, Picture, Point, bezier
-from tinygrad_rl.drawing.render import measure
-from tinygrad_rl.drawing.view import MOST_ARROWS, refuse_past
+from tinygrad_rl.drawing.output.dot import sizing_graph
+from tinygrad_rl.drawing.output.render import measure
+from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Point, Row, bezier
+from tinygrad_rl.drawing.views.view import MOST_ARROWS, refuse_past
 
 _LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 11.0, 8.0
 _MOST_LABELS = 9  # between two columns
@@ -31,16 +31,16 @@ _SAMPLES = np.linspace(0, 1, 60)
 
 @dataclass
 class Column:
-    """Blocks of cards. A block stays together and in order."""
+    """Blocks of boxes. A block stays together and in order."""
 
     heading: str
-    blocks: list[list[Card]]
-    #: The height of each card's centre, and of the lane of each arrow that passes by.
-    heights: dict[Card | Arrow, float] = field(default_factory=dict)
+    blocks: list[list[Box]]
+    #: The height of each box's centre, and of the lane of each arrow that passes by.
+    heights: dict[Box | Arrow, float] = field(default_factory=dict)
 
     @property
-    def cards(self) -> list[Card]:
-        return [card for block in self.blocks for card in block]
+    def boxes(self) -> list[Box]:
+        return [box for block in self.blocks for box in block]
 
 
 @dataclass
@@ -65,12 +65,12 @@ class _Span:
 
 
 def arrange(picture: Picture, columns: list[Column]) -> None:
-    """Give every card, arrow and label of a picture its place, so that it fills a slide."""
-    usual = _Layout(picture, columns, narrow=False).run()
+    """Give every box, arrow and label of a picture its place, so that it fills a slide."""
+    usual = _Placement(picture, columns, narrow=False).run()
     if usual.across < min(_LEGIBLE, usual.down):
-        narrow = _Layout(picture, columns, narrow=True).run()
+        narrow = _Placement(picture, columns, narrow=True).run()
         if min(narrow.across, narrow.down) < 1.1 * usual.across or narrow.labels < usual.labels:
-            _Layout(picture, columns, narrow=False).run()
+            _Placement(picture, columns, narrow=False).run()
 
 
 class _Fit(NamedTuple):
@@ -81,27 +81,27 @@ class _Fit(NamedTuple):
     labels: int
 
 
-def _length(line: Line) -> float:
+def _length(line: Row) -> float:
     """Count the characters of a row. Raised and lowered ones are smaller."""
     return sum(0.6 if unicodedata.decomposition(c).startswith("<su") else 1 for c in str(line))
 
 
-class _Layout:
+class _Placement:
     """One try. A ``narrow`` one breaks long rows in two, and spends height to save width."""
 
     def __init__(self, picture: Picture, columns: list[Column], *, narrow: bool) -> None:
         self.picture, self.columns, self.narrow = picture, columns, narrow
         picture.headings.clear()
-        for card in picture.cards:
-            card.position = None
-            for line in card.lines:
+        for box in picture.boxes:
+            box.position = None
+            for line in box.lines:
                 line.stacked = narrow and _length(line) > _LONGEST_ROW
         for arrow in picture.arrows:
             arrow.route, arrow.label_position = [], None
             longest = _LONGEST_ROW if len(arrow.lines) > 1 else _LONGEST_LABEL
             for line in arrow.lines:
                 line.stacked = narrow and _length(line) > longest
-        self.column_of = {card: k for k, column in enumerate(columns) for card in column.cards}
+        self.column_of = {box: k for k, column in enumerate(columns) for box in column.boxes}
         #: The arrows that cross the gap before each column.
         self.crossing: dict[int, list[Arrow]] = defaultdict(list)
         for arrow in picture.arrows:
@@ -112,7 +112,7 @@ class _Layout:
         self.labelled = {k: self._worth_labels(k) for k in range(len(columns))}
         labelled = [arrow for arrows in self.labelled.values() for arrow in arrows]
         self.sizes = measure(sizing_graph(picture, labelled).source)
-        self.tallest = max(sum(self.sizes[card.id][1] for card in c.cards) for c in columns)
+        self.tallest = max(sum(self.sizes[box.id][1] for box in c.boxes) for c in columns)
 
     def _worth_labels(self, k: int) -> list[Arrow]:
         arrows = [a for a in self.crossing[k] if a.lines and self.column_of[a.head] == k]
@@ -130,11 +130,11 @@ class _Layout:
         )
         right = 0.0
         for k, column in enumerate(self.columns):
-            width = max((self.sizes[card.id][0] for card in column.cards), default=0.0)
+            width = max((self.sizes[box.id][0] for box in column.boxes), default=0.0)
             left = right + self._cross(k, right) if k else 0.0
             right = left + width
-            for card in column.cards:
-                card.position, card.width = (left + width / 2, column.heights[card]), width
+            for box in column.boxes:
+                box.position, box.width = (left + width / 2, column.heights[box]), width
             if column.heading:
                 self.picture.headings.append((column.heading, (left + width / 2, top + 20)))
         top += 36 if self.picture.headings else 6
@@ -144,8 +144,8 @@ class _Layout:
         labels = sum(arrow.label_position is not None for arrow in self.picture.arrows)
         return _Fit(_SLIDE[0] / width, _SLIDE[1] / height, labels)
 
-    def _half_height(self, part: Card | Arrow) -> float:
-        return self.sizes[part.id][1] / 2 if isinstance(part, Card) else 0.0
+    def _half_height(self, part: Box | Arrow) -> float:
+        return self.sizes[part.id][1] / 2 if isinstance(part, Box) else 0.0
 
     def _before(self, arrow: Arrow, k: int) -> float:
         """Return the height at which an arrow leaves the column before this one."""
@@ -157,33 +157,33 @@ class _Layout:
         column, arriving = self.columns[k], self.crossing[k]
         lanes = [arrow for arrow in arriving if self.column_of[arrow.head] > k]
 
-        def pull(block: Sequence[Card | Arrow]) -> float:
+        def pull(block: Sequence[Box | Arrow]) -> float:
             heights = [self._before(a, k) for a in arriving if a.head in block or a in block]
             return statistics.fmean(heights) if heights else -1e9
 
-        blocks: list[Sequence[Card | Arrow]] = [*([lane] for lane in lanes), *column.blocks]
+        blocks: list[Sequence[Box | Arrow]] = [*([lane] for lane in lanes), *column.blocks]
         labels = max(len(self.labelled[k]), len(self.labelled.get(k + 1, ())))
         spacing = _LEAST_SPACING
-        if len(column.cards) > 1:  # labels need air between the arrows
-            used = sum(2 * self._half_height(card) for card in column.cards)
+        if len(column.boxes) > 1:  # labels need air between the arrows
+            used = sum(2 * self._half_height(box) for box in column.boxes)
             wanted = max(min(130 + 45 * labels, 460) * (labels > 1), 0.7 * self.tallest)
             wanted = max(wanted, min(110 * labels, 420) * self.narrow)
-            spacing = (wanted - used) / (len(column.cards) - 1)
+            spacing = (wanted - used) / (len(column.boxes) - 1)
             spacing = min(max(spacing, _LEAST_SPACING), 260 if self.narrow else 150)
-        y, after_card = 0.0, False
+        y, after_box = 0.0, False
         for block in sorted(blocks, key=pull, reverse=True):
             for part in block:
-                is_card = isinstance(part, Card)
-                room = spacing if is_card and after_card else _LANE * (1 + is_card + after_card)
+                is_box = isinstance(part, Box)
+                room = spacing if is_box and after_box else _LANE * (1 + is_box + after_box)
                 y -= room + self._half_height(part)
                 column.heights[part] = y
-                y, after_card = y - self._half_height(part), is_card
-        ends = [column.heights[c] + s * self._half_height(c) for c in column.cards for s in (1, -1)]
+                y, after_box = y - self._half_height(part), is_box
+        ends = [column.heights[c] + s * self._half_height(c) for c in column.boxes for s in (1, -1)]
         middle = (max(ends, default=0) + min(ends, default=0)) / 2
         column.heights = {part: height - middle for part, height in column.heights.items()}
 
     def _spans(self, k: int) -> list[_Span]:
-        """Return the arrows of a gap. They fan out along a card's side, to keep tips apart."""
+        """Return the arrows of a gap. They fan out along a box's side, to keep tips apart."""
         here, before = self.columns[k].heights, self.columns[k - 1].heights
         spans = [
             _Span(
@@ -202,8 +202,8 @@ class _Layout:
             if span.arrow not in here:
                 arriving[span.arrow.head].append(span)
         for fans, end in ((leaving, "start"), (arriving, "end")):
-            for card, fan in fans.items():
-                pitch = min(16.0, max(2 * self._half_height(card) - 18, 6) / len(fan))
+            for box, fan in fans.items():
+                pitch = min(16.0, max(2 * self._half_height(box) - 18, 6) / len(fan))
                 for place, span in enumerate(fan):
                     setattr(span, end, getattr(span, end) + pitch * (place - (len(fan) - 1) / 2))
         return spans

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tinygrad_rl.arguments import whole
-from tinygrad_rl.derivation.breaking import (
+from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.typesetting.formula import Formula, Words
+from tinygrad_rl.typesetting.latex import Latex
+from tinygrad_rl.typesetting.line_breaking import (
     NOTE_GAP,
     Phrase,
     equation_rows,
     phrase_rows,
     table_parts,
 )
-from tinygrad_rl.derivation.formula import Formula, Words
-from tinygrad_rl.derivation.latex import Latex
-from tinygrad_rl.derivation.typeset import BREAK, Ascii, Html, Style, in_ascii
-from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.typesetting.style import BREAK, Ascii, Html, Style, in_ascii
 
 #: The widths, in digits, of text, of the text of an ``article``, and of our own document.
 WIDTH, _ARTICLE, _PAGE = 100, 69, 96
@@ -30,7 +30,7 @@ _CELL = "padding:.15em .3em;border:0;vertical-align:baseline"
 T = TypeVar("T")
 
 
-class Line(NamedTuple):
+class Equation(NamedTuple):
     """``left = right[0] = right[1]``, then a note. With no left side, it goes on from above."""
 
     left: Formula | None
@@ -48,7 +48,7 @@ class Prose:
 
 @dataclass
 class Equations:
-    lines: Sequence[Line]
+    lines: Sequence[Equation]
     indent: int = 2
 
 
@@ -62,12 +62,14 @@ class Table:
 Block: TypeAlias = Prose | Equations | Table
 
 
-def abridged(items: Sequence[T], most: int, lines_of: Callable[[T], list[Line]]) -> list[Line]:
+def abridged(
+    items: Sequence[T], most: int, lines_of: Callable[[T], list[Equation]]
+) -> list[Equation]:
     """Return the lines of some items. Of too many, only the first and last are written."""
     if len(items) <= max(most, 3):
         return [line for item in items for line in lines_of(item)]
     first, last = items[: max(most // 2, 1)], items[-max((most - 1) // 2, 1) :]
-    gap = Line(
+    gap = Equation(
         None, [Words(f"… {len(items) - len(first) - len(last):,} more steps …")], relation=""
     )
     return [*abridged(first, most, lines_of), gap, *abridged(last, most, lines_of)]
@@ -127,7 +129,7 @@ def height_of(blocks: Iterable[Block]) -> int:
     return sum(1 for block in blocks for _ in _text_lines(block, Style(breaks=True), WIDTH))
 
 
-def _steps(line: Line, style: Style) -> list[str]:
+def _steps(line: Equation, style: Style) -> list[str]:
     """Return the steps of a line, but for those that say nothing new."""
     steps = dict.fromkeys(map(style, line.right))
     if line.left and len(steps) > 1 and line.relation == "=":

@@ -21,9 +21,9 @@ MAX_PIXELS = 8000
 _GRAPHVIZ = threading.Lock()  # its parser and its layouts keep their state in C globals
 
 
-def resource(name: str) -> str:
-    """Return the text of a file that ships with this package."""
-    return (importlib.resources.files(__package__) / name).read_text("utf-8")
+def resource(path: str) -> str:
+    """Return the text of a file that ships in ``drawing``."""
+    return (importlib.resources.files("tinygrad_rl.drawing") / path).read_text("utf-8")
 
 
 @contextlib.contextmanager
@@ -32,7 +32,7 @@ def _our_fonts() -> Iterator[None]:
     matplotlib = importlib.util.find_spec("matplotlib")  # found, but too slow to import
     assert matplotlib is not None and matplotlib.origin is not None
     bundled = Path(matplotlib.origin).parent / "mpl-data" / "fonts" / "ttf"
-    text = Template(resource("fonts.template")).substitute(bundled=html.escape(str(bundled)))
+    text = Template(resource("output/fonts.template")).substitute(bundled=html.escape(str(bundled)))
     theirs = os.environ.get("FONTCONFIG_FILE")
     with tempfile.TemporaryDirectory() as folder:
         settings = Path(folder, "fonts.conf")

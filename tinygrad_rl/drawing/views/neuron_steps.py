@@ -7,45 +7,43 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tinygrad_rl.derivation import Element, definition, slope_formula, with_numbers
-from tinygrad_rl.drawing.network import Neuron
-from tinygrad_rl.drawing.picture import Arrow, Line, Step, equation
-from tinygrad_rl.drawing.selection import Bank
-from tinygrad_rl.drawing.view import CLICKABLE
-from tinygrad_rl.drawing.writing import counted, factor, number, product, write
+from tinygrad_rl.drawing.picture import Arrow, Row, Slide, equation
+from tinygrad_rl.drawing.views.network import Neuron
+from tinygrad_rl.drawing.views.salience import Bank
+from tinygrad_rl.drawing.views.view import CLICKABLE
+from tinygrad_rl.typesetting.labels import counted, factor, number, product, write
 
 if TYPE_CHECKING:
-    from tinygrad_rl.drawing.neurons import NeuronView
+    from tinygrad_rl.drawing.views.neurons import NeuronView
 
 
-def steps_of(view: NeuronView) -> Iterator[Step]:
-    """Yield the steps of both passes over the cards of a view."""
-    arrows_in, arrows_out = view.picture.arrows_by_card()
-    given = [card for card in view.cards.values() if not arrows_in[card]]
-    given = [card for card in given if card.kind != "computed"]
-    yield Step.start(given)
-    for shown, card in view.cards.items():
-        if card in given:
+def steps_of(view: NeuronView) -> Iterator[Slide]:
+    """Yield the steps of both passes over the boxes of a view."""
+    arrows_in, arrows_out = view.picture.arrows_by_box()
+    given = [box for box in view.boxes.values() if not arrows_in[box]]
+    given = [box for box in given if box.kind != "computed"]
+    yield Slide.start(given)
+    for shown, box in view.boxes.items():
+        if box in given:
             continue
         if isinstance(shown, Bank):
-            lines = [Line("note", "", "The folded neurons are computed in the same way.")]
-            yield Step(False, _name_of(shown), lines, [card], arrows_in[card])
+            lines = [Row("note", "", "The folded neurons are computed in the same way.")]
+            yield Slide(False, _name_of(shown), lines, [box], arrows_in[box])
         else:
             title = write(shown.output.symbol)
-            yield Step(False, title, _forward(view, shown), [card], arrows_in[card])
-    neuron_of = {card: shown for shown, card in view.cards.items() if isinstance(shown, Neuron)}
-    for card, neuron in reversed(neuron_of.items()):
-        if card.gradient is None:
+            yield Slide(False, title, _forward(view, shown), [box], arrows_in[box])
+    neuron_of = {box: shown for shown, box in view.boxes.items() if isinstance(shown, Neuron)}
+    for box, neuron in reversed(neuron_of.items()):
+        if box.gradient is None:
             continue
-        readers = [(arrow, neuron_of.get(arrow.head)) for arrow in arrows_out[card]]
-        slopes = [arrow for arrow in arrows_out[card] if arrow.gradient is None]
+        readers = [(arrow, neuron_of.get(arrow.head)) for arrow in arrows_out[box]]
+        slopes = [arrow for arrow in arrows_out[box] if arrow.gradient is None]
         lines = _backward(view, neuron, readers)
-        yield Step(
-            True, view.partial(neuron.total.symbol), lines, [card, *slopes], arrows_out[card]
-        )
-        weighted = [arrow for arrow in arrows_in[card] if arrow.gradient is not None]
+        yield Slide(True, view.partial(neuron.total.symbol), lines, [box, *slopes], arrows_out[box])
+        weighted = [arrow for arrow in arrows_in[box] if arrow.gradient is not None]
         if lines := _weights(view, neuron, weighted):
-            yield Step(
-                True, f"the weights of {write(neuron.total.symbol)}", lines, weighted, [card]
+            yield Slide(
+                True, f"the weights of {write(neuron.total.symbol)}", lines, weighted, [box]
             )
 
 
@@ -53,13 +51,13 @@ def _name_of(bank: Bank) -> str:
     return counted(bank.depth, "more layer") if bank.depth else counted(bank.others, "other")
 
 
-def _defined(view: NeuronView, element: Element, numbers: str = "") -> list[Line]:
+def _defined(view: NeuronView, element: Element, numbers: str = "") -> list[Row]:
     formula = definition(view.graph, element)
     sides = [write(formula), numbers or write(with_numbers(formula))] if formula else [numbers]
     return equation(write(element.symbol), *sides, number(element.value))
 
 
-def _forward(view: NeuronView, neuron: Neuron) -> list[Line]:
+def _forward(view: NeuronView, neuron: Neuron) -> list[Row]:
     inflow, terms = view.inflows[neuron], []
     if inflow.adds_up_to(neuron.total.value):
         terms += [product([link.slope, link.source.output.value]) for link in inflow.links]
@@ -68,13 +66,13 @@ def _forward(view: NeuronView, neuron: Neuron) -> list[Line]:
     lines = _defined(view, neuron.total, " + ".join(terms))
     if neuron.output != neuron.total:
         first, *rest = _defined(view, neuron.output)
-        lines.append(Line("value", first.symbol, " = ".join(x.text for x in (first, *rest))))
+        lines.append(Row("value", first.symbol, " = ".join(x.text for x in (first, *rest))))
     return lines
 
 
 def _backward(
     view: NeuronView, neuron: Neuron, readers: Sequence[tuple[Arrow, Neuron | None]]
-) -> list[Line]:
+) -> list[Row]:
     """Return ∂/∂y as the sum over the neurons that read y, and from it ∂/∂z."""
     gradient, output = view.graph.gradient(neuron.output), neuron.output
     terms, numbers, rest = [], [], gradient
@@ -101,21 +99,21 @@ def _backward(
     return lines
 
 
-def _weights(view: NeuronView, neuron: Neuron, arrows: Sequence[Arrow]) -> list[Line]:
+def _weights(view: NeuronView, neuron: Neuron, arrows: Sequence[Arrow]) -> list[Row]:
     """Return the gradient of each weight of a neuron, one to a row."""
     graph, total, lines = view.graph, neuron.total, []
     own = list(view.inflows[neuron].own)[:CLICKABLE]
     weights = [*(view.links[arrow].weight for arrow in arrows), *own]
     upstream, slopes = graph.gradient(total), graph.row(total)
     for weight in weights:
-        if weight is None or not weight.stop.node.requires_grad:
+        if weight is None or not weight.quantity.node.requires_grad:
             continue
-        slope, gradient = float(slopes[weight.stop][weight.index]), graph.gradient(weight)
+        slope, gradient = float(slopes[weight.quantity][weight.index]), graph.gradient(weight)
         local = write.after_dot(slope_formula(graph, total, weight))
         formula, numbers = f"{view.partial(total.symbol)} · {local}", product([upstream, slope])
         if not math.isclose(upstream * slope, gradient, rel_tol=1e-4, abs_tol=1e-12):
             formula += " + …"  # other examples, or other places where the weight is used
             numbers += f" + (other uses, sum = {number(gradient - upstream * slope)})"
         text = f"{formula} = {numbers} = {number(gradient)}"
-        lines.append(Line("value", view.partial(weight.symbol), text))
+        lines.append(Row("value", view.partial(weight.symbol), text))
     return lines

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.derivation import Formula, Symbol
-from tinygrad_rl.derivation.typeset import Style, joined
+from tinygrad_rl.typesetting.formula import Formula, Symbol
+from tinygrad_rl.typesetting.style import Style, joined
 
 _LOWERED = str.maketrans("0123456789ijkln", "₀₁₂₃₄₅₆₇₈₉ᵢⱼₖₗₙ")
 _LONGEST_NAME = 60

@@ -8,24 +8,24 @@ from string import Template
 from typing import Any
 
 from tinygrad_rl.derivation import Derivation
-from tinygrad_rl.drawing.dot import graph_of
-from tinygrad_rl.drawing.palette import INK
-from tinygrad_rl.drawing.picture import Arrow, Card, Picture
-from tinygrad_rl.drawing.render import resource, svg_of
-from tinygrad_rl.drawing.view import View
-from tinygrad_rl.drawing.writing import number, write
+from tinygrad_rl.drawing.output.dot import graph_of
+from tinygrad_rl.drawing.output.palette import INK
+from tinygrad_rl.drawing.output.render import resource, svg_of
+from tinygrad_rl.drawing.picture import Arrow, Box, Picture
+from tinygrad_rl.drawing.views.view import GraphView
+from tinygrad_rl.typesetting.labels import number, write
 
-#: The slopes that each of a page's many derivations follows back from one stop.
+#: The slopes that each of a page's many derivations follows back from one quantity.
 _BUDGET = 50_000
 #: Finite differences rerun the graph for each weight, so a page has them only up to this cost.
 _MOST_CHECKED = 200_000
 
 
-def _ids(parts: Iterable[Card | Arrow]) -> list[str]:
+def _ids(parts: Iterable[Box | Arrow]) -> list[str]:
     return [part.id for part in parts]
 
 
-def _entry(view: View, part: str | None, derivation: Derivation) -> dict[str, Any]:
+def _entry(view: GraphView, part: str | None, derivation: Derivation) -> dict[str, Any]:
     paths = [
         {"text": f"Path {count}: {number(path.value)}", "parts": _ids(view.parts_on([path]))}
         for count, path in enumerate(derivation.paths, 1)
@@ -39,17 +39,17 @@ def _entry(view: View, part: str | None, derivation: Derivation) -> dict[str, An
     }
 
 
-def _weights(view: View) -> tuple[list[dict[str, Any]], int | None]:
+def _weights(view: GraphView) -> tuple[list[dict[str, Any]], int | None]:
     """Return the derivation of each weight in the picture, and which one is highlighted."""
     derivations = {}
     if view.derivation is not None:
         variable = view.derivation.variable
-        derivations[variable.stop.node, variable.index] = view.derivation
+        derivations[variable.quantity.node, variable.index] = view.derivation
     entries: list[dict[str, Any]] = []
     chosen = None
     small = sum(node.size + 100 for node in view.graph.nodes) <= _MOST_CHECKED
     for part, element in view.weights():
-        key = element.stop.node, element.index
+        key = element.quantity.node, element.index
         if key not in derivations:
             derivations[key] = view.derive(element, budget=_BUDGET, check=small)
         if chosen is None and derivations[key] is view.derivation:
@@ -68,11 +68,11 @@ def _without_highlight(picture: Picture) -> Picture:
         lines = [dataclasses.replace(line, marked=False) for line in part.lines]
         return dataclasses.replace(part, lines=lines, highlighted=False)
 
-    cards, arrows = list(map(plain, picture.cards)), list(map(plain, picture.arrows))
-    return dataclasses.replace(picture, cards=cards, arrows=arrows, title=[])
+    boxes, arrows = list(map(plain, picture.boxes)), list(map(plain, picture.arrows))
+    return dataclasses.replace(picture, boxes=boxes, arrows=arrows, title=[])
 
 
-def page_of(view: View) -> str:
+def page_of(view: GraphView) -> str:
     """Return the page. It loads nothing, and computes no number."""
     picture = view.picture
     weights, chosen = _weights(view)
@@ -92,14 +92,14 @@ def page_of(view: View) -> str:
         "chosen": chosen,
         "inks": INK,
         "plain": _ids(arrow for arrow in picture.arrows if arrow.bundle or arrow.stopped),
-        "findings": _ids(card for card in picture.cards if card.has_finding),
+        "findings": _ids(box for box in picture.boxes if box.has_finding),
     }
-    return Template(resource("page.html")).substitute(
+    return Template(resource("stepper/page.html")).substitute(
         title=html.escape(
-            f"Backpropagation from {write(view.graph.stops[view.graph.root].symbol)}"
+            f"Backpropagation from {write(view.graph.quantities[view.graph.root].symbol)}"
         ),
-        style=resource("page.css"),
-        script=resource("page.js"),
+        style=resource("stepper/page.css"),
+        script=resource("stepper/page.js"),
         svg=svg_of(graph_of(_without_highlight(picture)).source, picture.tooltips()),
         data=json.dumps(data).replace("<", "\\u003c"),  # a name may be </script>
     )

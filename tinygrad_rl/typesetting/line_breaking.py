@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from tinygrad_rl.derivation.formula import Formula
-from tinygrad_rl.derivation.typeset import BREAK, Style
+from tinygrad_rl.typesetting.formula import Formula
+from tinygrad_rl.typesetting.style import BREAK, Style
 
 T = TypeVar("T")
 #: Words and formulas in turn.
@@ -20,7 +20,7 @@ _LEAST_ROOM = 24
 _SIGN, NOTE_GAP = 3, 8
 
 
-class Row(NamedTuple):
+class Segment(NamedTuple):
     """What stands on one line to the right of an equation's sign."""
 
     text: str
@@ -60,10 +60,10 @@ def phrase_rows(phrase: Phrase, style: Style, room: float) -> list[Phrase]:
     return [[part for word in row for part in word] for row in rows]
 
 
-def equation_rows(steps: Sequence[str], note: Phrase, style: Style, room: float) -> list[Row]:
+def equation_rows(steps: Sequence[str], note: Phrase, style: Style, room: float) -> list[Segment]:
     """Break ``a = b = c`` at its equals signs, and a step that is still too long at + and ·."""
     room = max(room - _SIGN, _LEAST_ROOM)
-    rows: list[Row] = []
+    rows: list[Segment] = []
     backward = steps[::-1]  # so that a result stays with the numbers that give it
     runs = _packed(backward, [style.width(step) + _SIGN for step in backward], room + _SIGN)
     for run in reversed(list(runs)):
@@ -72,11 +72,11 @@ def equation_rows(steps: Sequence[str], note: Phrase, style: Style, room: float)
         if style.width(text) <= room:
             pieces = ["".join(pieces)]
         parts = _packed(pieces, list(map(style.width, pieces)), room)
-        rows += [Row("".join(part).strip(), k > 0) for k, part in enumerate(parts)]
+        rows += [Segment("".join(part).strip(), k > 0) for k, part in enumerate(parts)]
     if style.width(rows[-1].text) + NOTE_GAP + _width(note, style) <= room:
         return [*rows[:-1], rows[-1]._replace(note=note)]
     notes = phrase_rows(note, style, room) if note else []
-    return rows + [Row("", True, part) for part in notes]
+    return rows + [Segment("", True, part) for part in notes]
 
 
 def table_parts(cells: Sequence[Sequence[str]], style: Style, room: float) -> list[list[list[str]]]:

@@ -1,4 +1,4 @@
-"""Which neurons of a wide or deep network get a card of their own."""
+"""Which neurons of a wide or deep network get a box of their own."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.derivation import Stop
-from tinygrad_rl.drawing.network import Layer, Network, Neuron
+from tinygrad_rl.derivation import Quantity
+from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
 
 #: By default a layer of up to WHOLE neurons is drawn whole, and a wider one keeps KEPT.
 WHOLE, KEPT = 8, 3
@@ -20,8 +20,8 @@ _MOST_BANKS = 3  # in one column
 class Bank:
     """Layers that fold together: one tensor, a column's scalar neurons, or whole columns."""
 
-    layers: list[Layer]
-    #: The neurons that get a card, the most important first.
+    layers: list[NeuronLayer]
+    #: The neurons that get a box, the most important first.
     shown: list[Neuron]
     others: int
     #: How many columns it stands for, if it folds the depth of the network.
@@ -32,14 +32,14 @@ class Bank:
 class Selector:
     """Keeps the neurons that are ``wanted``, in that order, and then those that matter most."""
 
-    network: Network
+    network: NeuronGraph
     example: int
     wanted: Sequence[Neuron]
     gradients: Mapping[Tensor, Any]
     max_neurons: int | None
     max_layers: int
-    #: For each stop, the positions that feed a neuron which has been kept.
-    _feeding: dict[Stop, Any] = field(default_factory=dict)
+    #: For each quantity, the positions that feed a neuron which has been kept.
+    _feeding: dict[Quantity, Any] = field(default_factory=dict)
 
     def columns(self) -> list[list[Bank]]:
         """Return the banks of each column. A run of hidden columns is one bank."""
@@ -61,7 +61,7 @@ class Selector:
                 found.append([Bank([layer for column in run for layer in column], [], 0, len(run))])
         return found[::-1]
 
-    def _banks(self, column: list[Layer]) -> list[Bank]:
+    def _banks(self, column: list[NeuronLayer]) -> list[Bank]:
         sizes = {layer: len(self.network.neurons_of(layer, self.example)) for layer in column}
         groups = [[layer] for layer in column if sizes[layer] > 1]
         if len(groups) > _MOST_BANKS:
@@ -72,7 +72,7 @@ class Selector:
         most = self.max_neurons or (max(2, KEPT // len(groups)) if crowded else WHOLE)
         return [self._bank(layers, most) for layers in groups]
 
-    def _bank(self, layers: list[Layer], most: int) -> Bank:
+    def _bank(self, layers: list[NeuronLayer], most: int) -> Bank:
         spans = {layer: self.network.neurons_of(layer, self.example) for layer in layers}
         count = sum(map(len, spans.values()))
         most = count if count <= most + 1 else most  # a fold of one neuron saves nothing
@@ -81,13 +81,15 @@ class Selector:
         wanted = [neuron for neuron in self.wanted if neuron.flat in spans.get(neuron.layer, ())]
         shown = list(dict.fromkeys([*wanted, *(neuron for _, neuron in ranked)]))[:most]
         for neuron in shown[:KEPT]:
-            for stop, slopes in self.network.graph.row(neuron.total).items():
-                if stop in self.network.layer_of:
-                    self._feeding[stop] = self._feeding.get(stop, False) | (slopes.ravel() != 0)
+            for quantity, slopes in self.network.graph.row(neuron.total).items():
+                if quantity in self.network.layer_of:
+                    self._feeding[quantity] = self._feeding.get(quantity, False) | (
+                        slopes.ravel() != 0
+                    )
         return Bank(layers, shown, count - len(shown))
 
     @np.errstate(all="ignore")
-    def _best(self, layer: Layer, span: range, most: int) -> list[tuple[Any, Neuron]]:
+    def _best(self, layer: NeuronLayer, span: range, most: int) -> list[tuple[Any, Neuron]]:
         """Rank by |y · ∂output/∂y|: how far the output would move if the neuron fell silent."""
         part = slice(span.start, span.stop)
         values = np.ravel(layer.output.value)[part].astype(float)

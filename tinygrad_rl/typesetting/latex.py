@@ -5,8 +5,8 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from tinygrad_rl.derivation.formula import Formula, Symbol
-from tinygrad_rl.derivation.typeset import BREAK, Style, greek_name, joined, superscript
+from tinygrad_rl.typesetting.formula import Formula, Symbol
+from tinygrad_rl.typesetting.style import BREAK, Style, greek_name, joined, superscript
 
 _MATHEMATICS = {
     "∂": r"\partial",

@@ -1,0 +1,1 @@
+"""A picture as DOT, and from that as SVG, PNG and PDF."""

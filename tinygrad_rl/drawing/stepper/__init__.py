@@ -1,0 +1,1 @@
+"""The page that steps through the forward and the backward pass."""
