@@ -13,7 +13,7 @@ from tinygrad_rl.errors import ArgumentError, CheckpointError, TinygradError
 from tinygrad_rl.nn import Module
 from tinygrad_rl.rl.agent import Episode, OpenEpisode
 from tinygrad_rl.rl.exploration import Exploration
-from tinygrad_rl.rl.selection import Score, Selection
+from tinygrad_rl.rl.model_selection import Score, Selection
 from tinygrad_rl.rl.settings import DQNSettings
 from tinygrad_rl.training.checkpoint_file import FilePath, read_checkpoint, write_checkpoint
 

@@ -8,7 +8,6 @@ import numpy as np
 from tinygrad_rl import arguments
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.operation import Operand
 from tinygrad_rl.ops.operands import as_operand
 
 
@@ -34,20 +33,16 @@ def flags(name: str, given: Any) -> Any:
     if values.dtype.kind == "b":
         return values
     is_set = values != 0
-    if not isinstance(values, Operand) and not (values == is_set).all():
-        raise ArgumentError(f"The {name} must be true or false, and got {given!s:.60}.")
+    arguments.require(values == is_set, values, f"The {name} must be true or false")
     return is_set
 
 
 def probabilities(name: str, given: Any) -> None:
-    """Refuse rows that are no distribution. A traced value cannot be looked at."""
+    """Refuse rows that are no distribution."""
     values = given._plain() if isinstance(given, Tensor) else given
-    if not isinstance(values, Operand) and not (
-        (values > -1e-3).all() and (abs(values.sum(-1) - 1) < 0.01).all()
-    ):
-        raise ArgumentError(
-            f"{name} must be 0 or more and add up to 1 over the actions, and got {values!s:.60}."
-        )
+    rule, totals = f"{name} must be 0 or more and add up to 1 over the actions", values.sum(-1)
+    arguments.require(values > -1e-3, values, rule)
+    arguments.require(abs(totals - 1) < 0.01, totals, rule)
 
 
 def positions(kind: str, values: Any, length: int) -> Any:

@@ -17,10 +17,10 @@ from tinygrad_rl.rl.environments import actions_of, make_env, recipe_of
 from tinygrad_rl.rl.evaluation import play
 from tinygrad_rl.rl.exploration import Exploration
 from tinygrad_rl.rl.interrupts import deferred_interrupt
+from tinygrad_rl.rl.model_selection import Score, Selection
 from tinygrad_rl.rl.qfunctions import as_q_function
 from tinygrad_rl.rl.replay import ReplayBuffer
 from tinygrad_rl.rl.replay_learner import ReplayLearner
-from tinygrad_rl.rl.selection import Score, Selection
 from tinygrad_rl.rl.settings import DQNSettings
 
 if TYPE_CHECKING:

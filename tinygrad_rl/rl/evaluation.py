@@ -16,7 +16,7 @@ from tinygrad_rl.rl.environments import make_env
 DEFAULT_MAX_STEPS = 10_000
 
 
-class Outcome(NamedTuple):
+class Rollout(NamedTuple):
     """How one episode went."""
 
     reward: float
@@ -86,7 +86,7 @@ def evaluate(
 
 def play(
     policy: Callable[[Any], Any], env: Any, seeds: np.random.Generator, max_steps: int | None
-) -> Iterator[Outcome]:
+) -> Iterator[Rollout]:
     """Play one episode after another, each from a seed of its own."""
     if max_steps is None:
         max_steps = (env.spec and env.spec.max_episode_steps) or DEFAULT_MAX_STEPS
@@ -99,7 +99,7 @@ def play(
             total += checks.finite_reward(reward)
             length += 1
             ended = terminated or truncated
-        yield Outcome(total, length, not ended)
+        yield Rollout(total, length, not ended)
 
 
 def new_seed(rng: np.random.Generator) -> int:

@@ -1,5 +1,6 @@
 """The memory of past experience."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.rl import checks
+from tinygrad_rl.rl import checks, memory
 
 
 class Transition(NamedTuple):
@@ -35,6 +36,8 @@ class Batch(NamedTuple):
 
 
 _STORED = (*Transition._fields, "exploring")
+#: How many transitions a buffer must have room for, if ``expect`` has not said.
+_USUAL_COUNT = 1_000_000
 
 
 class ReplayBuffer:
@@ -60,6 +63,7 @@ class ReplayBuffer:
         self._written = 0
         self._waiting: list[tuple[Any, ...]] = []
         self._shape: tuple[int, ...] | None = None
+        self._room = 0  # how many transitions are known to fit in memory
         #: The size of the largest reward that has been written, also if it is no longer held.
         self.largest_reward = 0.0
 
@@ -90,12 +94,22 @@ class ReplayBuffer:
                 f"Replay holds states of shape {shape}, and got a step from shape {state.shape} "
                 f"to shape {next_state.shape}."
             )
+        if self._room <= len(self) < self.capacity:
+            self.expect(_USUAL_COUNT, state)
         reward, self._shape = checks.finite_reward(reward), shape
         self._waiting.append(
             (state, action, reward, next_state, bool(terminated), bool(truncated), bool(exploring))
         )
         if len(self._waiting) >= 256:
             self._write_waiting()
+
+    def expect(self, count: int, state: NDArray[Any]) -> int:
+        """Refuse now if more transitions, of states like this, cannot fit. Return the bytes."""
+        rows, each = min(len(self) + count, self.capacity), memory.transition_bytes(state)
+        what = f"A replay of {rows:,} transitions, at {each:,} bytes each,"
+        memory.require(rows * each, what, "Lower replay_size, or make the observations smaller.")
+        self._room = rows
+        return rows * each
 
     def end_episode(self) -> None:
         """Mark the last transition as truncated, when its episode is given up."""
@@ -108,6 +122,10 @@ class ReplayBuffer:
         if not len(self):
             raise ArgumentError("The replay buffer is empty. Add transitions before sampling.")
         self._write_waiting()
+        count = math.prod(np.ravel(size).tolist())
+        total = count * memory.transition_bytes(self._columns["state"][0])
+        if total > 10**8:  # asking the system takes as long as a small sample
+            memory.require(total, f"A sample of {count:,} transitions", "Draw a smaller batch.")
         return self._runs(np.random.default_rng(rng).integers(len(self), size=size))
 
     def batch(self, positions: NDArray[np.int64]) -> Batch:
@@ -124,6 +142,7 @@ class ReplayBuffer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the contents."""
         self._columns, self._waiting, self._written, self._shape = {}, [], 0, None
+        self._room = 0
         self.largest_reward = state["largest_reward"]
         if columns := state["columns"]:
             if len(columns["state"]) >= self.capacity:  # each goes back to the row that it had

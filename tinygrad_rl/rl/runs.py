@@ -14,7 +14,7 @@ from tinygrad_rl.rl.checkpoints import FILE_NAME
 from tinygrad_rl.rl.dqn import DQN, SHORTEST_SCHEDULE
 from tinygrad_rl.rl.environments import make_env, recipe_of
 from tinygrad_rl.rl.evaluation import Evaluation, evaluate
-from tinygrad_rl.rl.selection import Score
+from tinygrad_rl.rl.model_selection import Score
 from tinygrad_rl.rl.settings import DQNSettings
 from tinygrad_rl.training.progress import progress_bar
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_rl.nn import Module
-from tinygrad_rl.rl.evaluation import Outcome
+from tinygrad_rl.rl.evaluation import Rollout
 
 #: Fewer episodes say too little about their own spread.
 _ENOUGH_TO_JUDGE = 4
@@ -38,7 +38,7 @@ class Selection:
     record: float = -math.inf
 
     def consider(
-        self, q: Module, step: int, games: Iterator[Outcome], episodes: int, *, wins_ties: bool
+        self, q: Module, step: int, games: Iterator[Rollout], episodes: int, *, wins_ties: bool
     ) -> None:
         """Score the weights, and keep them if they beat the best. Stop early once they cannot."""
         bar = self.best.mean if self.best else -math.inf
