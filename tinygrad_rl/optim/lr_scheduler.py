@@ -1,5 +1,6 @@
 """Schedules: the step size as a function of how often ``step`` has been called.
 
+As in PyTorch, a schedule changes the step size that it finds, so several on one optimizer combine.
 Each is an expression with no branch on that count, so that it can run inside a compiled step.
 """
 
@@ -17,23 +18,32 @@ from tinygrad_rl.optim.optimizer import Optimizer
 
 
 class LRScheduler:
-    """Sets ``optimizer.lr`` to ``at(t)``, where t counts the calls of ``step``."""
+    """Moves ``optimizer.lr`` along ``at(t)``, where t counts the calls of ``step``."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise ArgumentError(f"A schedule needs an optimizer, and got {optimizer!r:.60}.")
-        self.optimizer, self.base_lr = optimizer, optimizer.lr
-        self._count = Setting(0)
-        optimizer.lr = self.at(0)
+        self.optimizer, self._count = optimizer, Setting(0)
+        # Schedules that are made one after another start from the same step size.
+        self.base_lr = getattr(optimizer, "_base_lr", {}).get(optimizer.lr, optimizer.lr)
+        optimizer.lr = self._first(optimizer.lr)
+        vars(optimizer)["_base_lr"] = {optimizer.lr: self.base_lr}
 
     def at(self, t: Value) -> Value:
-        """Return the step size after t calls of ``step``."""
+        """Return the step size after t calls of ``step``, if nothing else changes it."""
         raise NotImplementedError(f"{type(self).__name__} needs an at method.")
+
+    def _first(self, lr: Value) -> Value:
+        return self._next(lr, 0)
+
+    def _next(self, lr: Value, t: Value) -> Value:
+        """Return what call t of ``step`` makes of the step size that it finds."""
+        return self.at(t)
 
     def step(self) -> None:
         """Move on by one: call it after each epoch, or after each step of the optimizer."""
         t = self._count.value + 1
-        self.optimizer.lr = self.at(t)
+        self.optimizer.lr = self._next(self.optimizer.lr, t)
         self._count.value = t
 
     def get_last_lr(self) -> list[float]:
@@ -41,19 +51,22 @@ class LRScheduler:
         return [self.optimizer.lr]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return how far the schedule has come, and the step size that it started from."""
-        return {"steps": np.array(self._count.value), "base_lr": np.array(self.base_lr)}
+        """Return how far the schedule has come, and the first and the present step size."""
+        state = {"steps": self._count.value, "base_lr": self.base_lr, "lr": self.optimizer.lr}
+        return {key: np.array(value) for key, value in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a ``state_dict``. If anything does not fit, nothing changes."""
-        check_keys(self, state, ("steps", "base_lr"))
+        has_lr = isinstance(state, Mapping) and "lr" in state  # early checkpoints have none
+        check_keys(self, state, ["steps", "base_lr"] + ["lr"] * has_lr)
         steps, base_lr = number("steps", state["steps"]), number("base_lr", state["base_lr"])
+        lr = number("lr", state["lr"]) if has_lr else None
         self._count.value, self.base_lr = int(steps), base_lr
-        self.optimizer.lr = self.at(self._count.value)
+        self.optimizer.lr = self.at(int(steps)) if lr is None else lr
 
 
 class LambdaLR(LRScheduler):
-    """lr · lr_lambda(t)."""
+    """lr · lr_lambda(t). It alone replaces the step size that it finds, as PyTorch's does."""
 
     def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[Value], Value]) -> None:
         if not callable(lr_lambda):
@@ -74,6 +87,9 @@ class StepLR(LRScheduler):
 
     def at(self, t: Value) -> Value:
         return self.base_lr * self.gamma ** (t // self.step_size)
+
+    def _next(self, lr: Value, t: Value) -> Value:
+        return lr * self.gamma ** (1.0 * ((t > 0) & (t % self.step_size == 0)))
 
 
 class ExponentialLR(StepLR):
@@ -96,6 +112,9 @@ class MultiStepLR(LRScheduler):
     def at(self, t: Value) -> Value:
         return self.base_lr * self.gamma ** sum(1.0 * (t >= step) for step in self.milestones)
 
+    def _next(self, lr: Value, t: Value) -> Value:
+        return lr * self.gamma ** sum(1.0 * (t == step) for step in self.milestones)
+
 
 class LinearLR(LRScheduler):
     """A straight line from lr · start_factor to lr · end_factor, where it then stays."""
@@ -113,8 +132,18 @@ class LinearLR(LRScheduler):
         super().__init__(optimizer)
 
     def at(self, t: Value) -> Value:
+        return self.base_lr * self._factor(t)
+
+    def _factor(self, t: Value) -> Value:
         done = np.minimum(t / self.total_iters, 1.0)
-        return self.base_lr * ((1 - done) * self.start_factor + done * self.end_factor)
+        return (1 - done) * self.start_factor + done * self.end_factor
+
+    def _first(self, lr: Value) -> Value:
+        return lr * self.start_factor
+
+    def _next(self, lr: Value, t: Value) -> Value:
+        old = self._factor(t - 1)
+        return lr * _ratio(self._factor(t), old) + (old == 0) * self.at(t)  # 0 cannot be scaled up
 
 
 class CosineAnnealingLR(LRScheduler):
@@ -131,7 +160,23 @@ class CosineAnnealingLR(LRScheduler):
         super().__init__(optimizer)
 
     def at(self, t: Value) -> Value:
-        risen = np.minimum((t + 1) / (self.warmup + 1), 1.0)
+        return self._risen(t) * (self.eta_min + (self.base_lr - self.eta_min) * self._height(t))
+
+    def _risen(self, t: Value) -> Value:
+        return np.minimum((t + 1) / (self.warmup + 1), 1.0)
+
+    def _height(self, t: Value) -> Value:
         done = np.minimum(np.maximum(t - self.warmup, 0.0) / (self.T_max - self.warmup), 1.0)
-        height = (1 + np.cos(math.pi * done)) / 2
-        return risen * (self.eta_min + (self.base_lr - self.eta_min) * height)
+        return (1 + np.cos(math.pi * done)) / 2
+
+    def _first(self, lr: Value) -> Value:
+        return lr * self._risen(0)
+
+    def _next(self, lr: Value, t: Value) -> Value:
+        above = lr * _ratio(self._risen(t), self._risen(t - 1)) - self.eta_min
+        return self.eta_min + above * _ratio(self._height(t), self._height(t - 1))
+
+
+def _ratio(new: Value, old: Value) -> Value:
+    """Return new / old, or 1 where old is 0."""
+    return np.where(old == 0, 1.0, new / (old + (old == 0)))
