@@ -15,6 +15,10 @@ LIBRARIES = ("<frozen ", *{sysconfig.get_path(name) + os.sep for name in ("stdli
 _OWN_LIBRARIES = ("numpy", "tinygrad_rl")
 
 
+class RunEagerly(TraceError):
+    """The step is sound, but only an eager run does all that it says. Nothing has changed yet."""
+
+
 def is_users(code: CodeType) -> bool:
     """Tell whether code is in no library."""
     return not code.co_filename.startswith((PACKAGE, "<jit", *LIBRARIES))
