@@ -36,7 +36,10 @@ CALLS = 0
 
 @pytest.fixture(autouse=True, params=["native", "NumPy"])
 def either_runner(request, monkeypatch):
-    monkeypatch.setattr(variant, "_has_extra", lambda: request.param == "native")
+    can = variant._can_be_native
+    monkeypatch.setattr(
+        variant, "_can_be_native", lambda program: request.param == "native" and can(program)
+    )
 
 
 class Learner:

@@ -65,9 +65,9 @@ def test_arguments_and_results_keep_their_containers(pack):
     assert "b" in step(batch, scale=0.5, mode="b")
 
 
-def test_each_shape_and_dtype_is_traced_once():
+def test_each_dtype_and_kind_is_traced_once():
     step = tg.jit(lambda x: x * 2)
-    inputs = [np.ones(2), np.ones(3), np.ones(2, np.float32), tg.Tensor(np.ones(2)), 1.0, 1]
+    inputs = [np.array(1.0), np.float32(1), tg.Tensor(1.0), 1.0, 1]
     for x in inputs * 2:
         assert_same(step(x), x * 2)
     assert step.traces == len(inputs)
