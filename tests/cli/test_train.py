@@ -1,17 +1,20 @@
+import contextlib
 import csv
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
 
+import gymnasium
 import numpy as np
 import pytest
 
 from tests.rl.toy_envs import QUICK
 from tinygrad_rl import rl
 from tinygrad_rl.cli import main
-from tinygrad_rl.rl.runs import RUN_FILES
+from tinygrad_rl.cli.run_folder import RUN_FILES
 
 SMALL = ["--episodes", "2", "--set", *[f"{name}={value}" for name, value in QUICK.items()]]
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -26,8 +29,12 @@ def train(*words, env="CartPole-v1"):
     return main(["train", env, *map(str, words), *SMALL])
 
 
+def resume(*words, env="CartPole-v1"):
+    return main(["train", env, "--out", "run", "--resume", *map(str, words)])
+
+
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.name in RUN_FILES}
 
 
 def logged(folder):
@@ -45,7 +52,7 @@ def assert_equals_the_library(folder, seed, steps):
 def test_a_run_leaves_its_files_and_eval_and_explain_read_them(tmp_path, capsys):
     assert train("--steps", "3e2", "--seed", 4) == 0
     folder = tmp_path / "runs" / "CartPole-v1-seed-4"
-    assert {path.name for path in folder.iterdir()} == set(RUN_FILES)
+    assert {path.name for path in folder.iterdir()} == {*RUN_FILES, ".lock"}
     assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert_equals_the_library(folder, 4, 300)
     capsys.readouterr()
@@ -62,22 +69,7 @@ def test_a_run_leaves_its_files_and_eval_and_explain_read_them(tmp_path, capsys)
 
 def test_resuming_goes_on_to_the_total():
     assert train("--steps", 150, "--seed", 2, "--out", "run") == 0
-    assert (
-        main(
-            [
-                "train",
-                "CartPole-v1",
-                "--steps",
-                "300",
-                "--out",
-                "run",
-                "--resume",
-                "--episodes",
-                "1",
-            ]
-        )
-        == 0
-    )
+    assert resume("--steps", 300) == 0
     assert_equals_the_library("run", 2, 300)
 
 
@@ -89,6 +81,9 @@ def test_an_existing_run_is_replaced_only_when_asked(tmp_path, capsys):
         ([], "CartPole-v1", "already holds a run"),
         (["--seeds", 2], "CartPole-v1", "already holds a run"),
         (["--overwrite"], "Pendulum-v1", "continuous"),
+        (["--overwrite", "--env-option", "sutton_barto_reward=true", "x=1"], "CartPole-v1", "'x'"),
+        (["--resume", "--seeds", 2], "CartPole-v1", "without --seeds"),
+        (["--resume", "--env-option", "max_episode_steps=9"], "CartPole-v1", "steps 500"),
         (["--resume"], "Acrobot-v1", "environment CartPole-v1"),
         (["--resume", "--seed", 1], "CartPole-v1", "seed 0"),
         (["--resume", "--set", "discount=0.5"], "CartPole-v1", "discount 0.99"),
@@ -139,7 +134,8 @@ def test_bad_input_gives_one_line_and_writes_nothing(words, message, tmp_path, c
 
 
 def test_divergence_ends_the_command_and_leaves_a_sound_checkpoint(capsys):
-    assert main(["train", "CartPole-v1", "--out", "run", *SMALL, "lr=1e30"]) == 2
+    late = "updates=1", "lr=1e30"  # the first update starts from sound weights
+    assert main(["train", "CartPole-v1", "--out", "run", *SMALL, *late]) == 2
     error = capsys.readouterr().err
     assert "diverged" in error and "checkpoint in run is of step 0" in error
     assert np.isfinite(rl.DQN.load("run").q([0, 0, 0, 0]).data).all()
@@ -150,8 +146,6 @@ def test_a_sweep_gives_each_seed_the_run_that_it_would_have_alone(tmp_path, caps
     assert "2 of 2 seeds finished" in capsys.readouterr().out
     assert (tmp_path / "sweep" / "curve.png").exists()
     assert_equals_the_library("sweep/seed-5", 5, 200)
-    assert train("--out", "sweep", "--resume") == 2
-    assert "--resume with --seeds" in capsys.readouterr().err
     assert main(["eval", "sweep"]) == 2
     assert "seed-3" in capsys.readouterr().err
 
@@ -165,11 +159,13 @@ def test_a_sweep_runs_and_resumes_on_a_dask_cluster():
         words = "--seeds", 2, "--scheduler", cluster.scheduler_address, "--out", "sweep"
         assert train("--steps", 100, *words) == 0
         assert train("--steps", 200, *words, "--resume") == 0
+        assert train(*words, "--overwrite", env="Pendulum-v1") == 2
     assert_equals_the_library("sweep/seed-1", 1, 200)
 
 
-def interrupted(number, log, *words):
-    """Start a long run, and signal its process group as a terminal would once the log has grown."""
+@contextlib.contextmanager
+def live_run(log, *words):
+    """Start a long run in a process group of its own, and wait until its log has grown."""
     command = [sys.executable, "-m", "tinygrad_rl", "train", "CartPole-v1", "--steps", "1e7"]
     with subprocess.Popen(
         [*command, "--out", "run", *words, *SMALL],
@@ -180,19 +176,22 @@ def interrupted(number, log, *words):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
-            while process.poll() is None and not (log.exists() and log.stat().st_size > 1000):
+            while not (log.exists() and log.stat().st_size > 1000):
+                assert process.poll() is None, process.stdout.read()
                 time.sleep(0.01)
-            os.killpg(process.pid, number)
-            return process.communicate(timeout=120)[0], process.returncode
+            yield process
         finally:
-            process.kill()
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 @posix_only
 @pytest.mark.parametrize("sweep", [[], ["--seeds", "2", "--workers", "1"]])
 def test_ctrl_c_saves_the_step_that_was_reached(sweep, tmp_path):
     folder = tmp_path / ("run/seed-0" if sweep else "run")
-    output, status = interrupted(signal.SIGINT, folder / "log.csv", *sweep)
+    with live_run(folder / "log.csv", *sweep) as process:
+        os.killpg(process.pid, signal.SIGINT)
+        output, status = process.communicate(timeout=120)[0], process.returncode
     agent = rl.DQN.load(folder)
     assert (
         status == 130 and f"saved at step {agent.steps:,}." in output and "Traceback" not in output
@@ -201,8 +200,128 @@ def test_ctrl_c_saves_the_step_that_was_reached(sweep, tmp_path):
 
 
 @posix_only
-def test_a_killed_run_resumes_from_its_last_checkpoint(tmp_path):
-    interrupted(signal.SIGKILL, tmp_path / "run" / "log.csv", "--checkpoint-every", "16")
+def test_a_live_run_is_left_alone_and_a_killed_one_resumes(tmp_path, capsys):
+    with live_run(tmp_path / "run" / "log.csv", "--checkpoint-every", "16"):
+        assert train("--out", "run", "--overwrite") == resume() == 2
+        assert capsys.readouterr().err.count("A live run is writing") == 2
     total = rl.DQN.load("run").steps + 50
     assert total > 50 and train("--steps", total, "--out", "run", "--resume") == 0
     assert_equals_the_library("run", 0, total)
+
+
+@posix_only
+def test_a_seed_that_a_killed_sweep_never_began_gets_the_settings_of_the_rest(tmp_path, capsys):
+    words = "--seeds", "3,5", "--workers", "1", "--env-option", "max_episode_steps=7"
+    with live_run(tmp_path / "run" / "seed-3" / "log.csv", *words, "--checkpoint-every", "1e6"):
+        assert train("--out", "run/seed-5") == 2
+        assert "A live run is writing" in capsys.readouterr().err
+    assert not (tmp_path / "run" / "seed-5").exists()
+    before = contents(tmp_path)
+    for words, message in [
+        (["--set", "lr=0.5"], "lr 0.02"),
+        (["--env-option", "max_episode_steps=8"], "max_episode_steps 7"),
+        (["--seeds", 2], "has the seeds [3, 5]"),
+        (["--seed", 3], "without --seed"),
+    ]:
+        assert resume(*words) == 2
+        assert message in capsys.readouterr().err and contents(tmp_path) == before
+    assert resume("--steps", 100, "--workers", 1) == 0
+    agent = rl.DQN.load("run/seed-5")
+    assert agent.settings == rl.DQNSettings(**QUICK)
+    assert max(episode.length for episode in agent.episodes) == 7
+
+
+def test_a_sweep_with_no_plan_resumes_from_its_checkpoints_and_gains_a_seed(tmp_path):
+    (tmp_path / "run" / "seed-0").mkdir(parents=True)
+    rl.DQN("CartPole-v1", 0, **QUICK).learn(96).save("run/seed-0")
+    assert resume("--seeds", 2, "--steps", 200, "--workers", 1, "--episodes", 1) == 0
+    assert_equals_the_library("run/seed-1", 1, 200)
+
+
+def test_overwriting_a_sweep_leaves_none_of_its_seeds_and_all_of_the_users_files(tmp_path):
+    for name in ("seed-7/log.csv", "seed-8/log.csv", "seed-8/notes.txt", "seed-notes/log.csv"):
+        (tmp_path / "run" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "run" / name).touch()
+    assert train("--steps", 10, "--out", "run", "--overwrite") == 0
+    left = {path.relative_to(tmp_path / "run").as_posix() for path in tmp_path.glob("run/*/*")}
+    assert left == {"seed-8/notes.txt", "seed-notes/log.csv"}
+    assert not (tmp_path / "run" / "seed-7").exists()
+
+
+MY_ENVS = """
+import gymnasium
+from tests.rl.toy_envs import Corridor
+
+class Walk(Corridor):
+    def __init__(self, prizes={}, breaks=False):
+        super().__init__(limit=1)
+        self.prize, self.breaks = prizes.get((0, 1), 0), breaks
+
+    def step(self, action):
+        if self.breaks:
+            raise RuntimeError("the motor\\nis stuck")
+        observation, _, *rest = super().step(action)
+        return observation, self.prize, *rest
+
+gymnasium.register("Walk-v0", Walk, disable_env_checker=True)
+"""
+
+
+@pytest.fixture
+def forget_my_envs(tmp_path, monkeypatch):
+    """Put a module of environments in the current folder. Return a way to undo its import."""
+
+    def forget():
+        sys.modules.pop("my_envs", None)
+        gymnasium.registry.pop("Walk-v0", None)
+
+    (tmp_path / "my_envs.py").write_text(MY_ENVS)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield forget
+    forget()
+
+
+def test_eval_names_the_module_to_pass_and_then_keeps_the_options(forget_my_envs, capsys):
+    words = "--steps", 20, "--out", "run", "--env-option", "prizes={(0, 1): 2.5}"
+    assert train(*words, env="my_envs:Walk-v0") == 0
+    forget_my_envs()
+    assert main(["eval", "run"]) == 2
+    assert "--env my_envs:Walk-v0" in capsys.readouterr().err and "my_envs" not in sys.modules
+    assert main(["eval", "run", "--env", "my_envs:Walk-v0"]) == 0
+    assert "mean return 2.5 over" in capsys.readouterr().out
+    assert resume("--steps", 40, env="my_envs:Walk-v0") == 0
+    assert [row["return"] for row in logged("run")] == ["2.5"] * 40
+
+
+@pytest.mark.parametrize("sweep", [[], ["--seeds", "2"]])
+def test_a_run_that_cannot_start_gives_one_line_and_keeps_the_old(
+    sweep, forget_my_envs, tmp_path, capsys
+):
+    train("--steps", 10, "--out", "run")
+    before = contents(tmp_path)
+    for words, message in [
+        ("CartPole-v1 --set batch_size=1000000000", "batch of 1,000,000,000"),
+        ("CartPole-v1 --steps 1e13 --set replay_size=1000000000000", "Lower replay_size"),
+        ("CartPole-v1 --set hidden=1,1000000000000", "tinygrad-rl: "),
+        ("CartPole-v1 --set lr=1e30", "diverged"),
+        ("my_envs:Walk-v0 --env-option breaks=true", "the motor is stuck (my_envs.py, line 12)"),
+    ]:
+        assert main(["train", *words.split(), *sweep, "--out", "run", "--overwrite"]) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert message in line and contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda text: text[:40], "Cannot read the plan"),
+        (lambda text: text.replace('"steps"', '"step"'), "lacks steps"),
+        (lambda text: text.replace('"lr": 0.02', '"lr": 0.5'), "has lr 0.02"),
+        (lambda text: json.dumps(json.loads(text) | {"seeds": "3"}), "seed must be"),
+    ],
+)
+def test_a_plan_that_was_edited_wrongly_is_refused(edit, message, tmp_path, capsys):
+    train("--steps", 10, "--out", "run")
+    plan = tmp_path / "run" / "plan.json"
+    plan.write_text(edit(plan.read_text()))
+    assert resume() == 2 and message in capsys.readouterr().err

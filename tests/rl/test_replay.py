@@ -80,3 +80,17 @@ def test_bad_use_is_refused():
     with pytest.raises(tg.ShapeError, match=r"\(1,\).*\(2,\)"):
         replay.add([0.0, 1.0], 0, 0.0, [0.0, 1.0], False)
     assert len(replay) == 1
+
+
+def test_a_replay_that_cannot_fit_is_refused_at_its_first_transition():
+    replay, image = rl.ReplayBuffer(10**6), np.zeros(10**7, np.uint8)
+    with pytest.raises(tg.LimitError, match=r"1,000,000 transitions.* 20,000\.0 GB"):
+        replay.add(image, 0, 0.0, image, False)
+    assert len(replay) == 0
+
+
+def test_a_sample_that_cannot_fit_is_refused():
+    replay = rl.ReplayBuffer(10)
+    replay.add([0.0], 0, 0.0, [0.0], False)
+    with pytest.raises(tg.LimitError, match="1,000,000,000,000 transitions"):
+        replay.sample((10**6, 10**6), 0)

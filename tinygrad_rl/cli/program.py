@@ -50,8 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (TinygradError, OSError) as error:
-        line = " ".join(f"tinygrad-rl: {error}".splitlines())
+    except (TinygradError, OSError, MemoryError) as error:
+        line = " ".join(f"tinygrad-rl: {str(error) or type(error).__name__}".splitlines())
         print(for_console(line, sys.stderr), file=sys.stderr)
         return 2
     except KeyboardInterrupt:

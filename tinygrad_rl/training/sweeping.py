@@ -5,8 +5,9 @@ import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,31 @@ def sweep(
     >>> runs.values, runs.best().settings
     ([1, 0, 1], {'w': 2, 'target': 2})
     """
+    done: dict[int, Run] = {}
+    try:
+        done.update(as_finished(function, grid, executor, workers, progress))
+    except KeyboardInterrupt as interrupt:
+        interrupt.runs = Runs([done[k] for k in sorted(done)])  # type: ignore[attr-defined]
+        interrupt.add_note(f"The {len(done)} finished runs are in this exception's .runs.")
+        raise
+    runs = Runs([done[k] for k in sorted(done)])
+    if failures := runs.failures:
+        warnings.warn(
+            f"{len(failures)} of {len(runs)} runs failed: see .failures. The first, "
+            f"{failures[0].label}, raised {failures[0].error!r}",
+            stacklevel=2,
+        )
+    return runs
+
+
+def as_finished(
+    function: Callable[..., Any],
+    grid: Any,
+    executor: Executor | None,
+    workers: int | None,
+    progress: bool | None = None,
+) -> Generator[tuple[int, Run], None, None]:
+    """Yield each run of a sweep as soon as it ends, with its position in the grid."""
     from tinygrad_rl.training import workers as places
 
     combinations = _combinations(grid)
@@ -53,25 +79,11 @@ def sweep(
     else:
         finished = places.in_this_process(jobs)
 
-    done: dict[int, Run] = {}
     bar = progress_bar(progress, len(jobs), "run")
-    try:
-        with contextlib.closing(finished), contextlib.closing(bar):
-            for position, outcome in finished:
-                done[position] = Run(combinations[position], *outcome)
-                bar.update(1)
-    except KeyboardInterrupt as interrupt:
-        interrupt.runs = Runs([done[k] for k in sorted(done)])  # type: ignore[attr-defined]
-        interrupt.add_note(f"The {len(done)} finished runs are in this exception's .runs.")
-        raise
-    runs = Runs([done[k] for k in sorted(done)])
-    if failures := runs.failures:
-        warnings.warn(
-            f"{len(failures)} of {len(runs)} runs failed: see .failures. The first, "
-            f"{failures[0].label}, raised {failures[0].error!r}",
-            stacklevel=2,
-        )
-    return runs
+    with contextlib.closing(finished), contextlib.closing(bar):
+        for position, run in finished:
+            yield position, replace(run, settings=combinations[position])
+            bar.update(1)
 
 
 def _combinations(grid: Any) -> list[dict[str, Any]]:

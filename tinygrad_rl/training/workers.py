@@ -10,9 +10,11 @@ import time
 import traceback
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, as_completed, wait
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
+
+from tinygrad_rl.training.runs import Run
 
 #: A pickled function, and its pickled keyword arguments.
 Job = tuple[bytes, Mapping[str, bytes]]
@@ -23,16 +25,8 @@ _ONE_THREAD = dict.fromkeys(
 )
 
 
-class Outcome(NamedTuple):
-    """How a job ended."""
-
-    value: Any = None
-    error: BaseException | None = None
-    seconds: float = 0.0
-
-
-#: Each job's position and outcome, in the order that they finish.
-Finished = Generator[tuple[int, Outcome], None, None]
+#: Each job's position and Run, in the order that they finish. Settings do not travel back.
+Finished = Generator[tuple[int, Run], None, None]
 
 
 def _perform(function: bytes, settings: Mapping[str, bytes]) -> bytes:
@@ -40,9 +34,9 @@ def _perform(function: bytes, settings: Mapping[str, bytes]) -> bytes:
     try:
         keywords = {name: cloudpickle.loads(value) for name, value in settings.items()}
         value = cloudpickle.loads(function)(**keywords)
-        packed: bytes = cloudpickle.dumps(Outcome(value, None, time.perf_counter() - start))
+        packed: bytes = cloudpickle.dumps(Run({}, value, None, time.perf_counter() - start))
     except (Exception, SystemExit) as error:
-        packed = cloudpickle.dumps(Outcome(None, _portable(error), time.perf_counter() - start))
+        packed = cloudpickle.dumps(Run({}, None, _portable(error), time.perf_counter() - start))
     return packed
 
 
@@ -56,11 +50,11 @@ def _portable(error: BaseException) -> BaseException:
     return copy
 
 
-def _outcome_of(future: Future[bytes]) -> Outcome:
+def _outcome_of(future: Future[bytes]) -> Run:
     try:
         return cloudpickle.loads(future.result())  # type: ignore[no-any-return]
     except Exception as error:
-        return Outcome(error=error)
+        return Run({}, error=error)
 
 
 def in_this_process(jobs: Sequence[Job]) -> Finished:
@@ -77,7 +71,7 @@ def on_executor(jobs: Sequence[Job], executor: Executor) -> Finished:
             try:
                 pending[executor.submit(_perform, *job)] = position
             except RuntimeError as error:  # it broke or was shut down, maybe after some results
-                yield position, Outcome(error=error)
+                yield position, Run({}, error=error)
         for future in as_completed(pending):
             yield pending.pop(future), _outcome_of(future)
     finally:
