@@ -190,10 +190,10 @@ def each(names, strategy):
 _ARGUMENTS = {
     **each(
         "negative square absolute exp exp2 expm1 sin cos arctan sinh cosh tanh arcsinh sign floor "
-        "ceil trunc rint identity sigmoid relu softplus",
+        "ceil trunc rint identity sigmoid relu softplus gelu silu",
         elementwise(ANY),
     ),
-    **each("sqrt root log log2 log10 log1p", elementwise(POSITIVE)),
+    **each("sqrt log log2 log10 log1p", elementwise(POSITIVE)),
     **each("arcsin arccos arctanh tan", elementwise(UNIT)),
     **each("reciprocal cbrt", elementwise(NONZERO)),
     "arccosh": elementwise((1.1, 4)),
@@ -202,6 +202,9 @@ _ARGUMENTS = {
     "power": elementwise(POSITIVE, ANY) | whole_power(),
     "clip": elementwise(ANY, ANY, ANY),
     "where": where(),
+    "huber": elementwise(ANY, delta=[1.0, 2.5]),
+    "huber_loss": elementwise(ANY, ANY, delta=[1.0, 2.5], scale=[1.0, 0.25]),
+    "logistic_loss": elementwise(ANY, (0, 1)),
     "leaky_relu": elementwise(ANY, slope=[0.01, 0.3]),
     "cast": elementwise(ANY, dtype=[np.dtype(np.float64), np.dtype(np.float32)]),
     "stop_gradient": elementwise(ANY, reason=[TD_TARGET]),
@@ -209,7 +212,7 @@ _ARGUMENTS = {
         st.tuples(values(any_shape())),
         st.fixed_dictionaries({"rng": st.integers(0, 99).map(np.random.default_rng)}),
     ),
-    **each("sum prod sum_of_squares", over_axes()),
+    **each("sum prod sum_of_squares norm", over_axes()),
     **each("max min logsumexp", over_axes(empty=False)),
     **each("softmax log_softmax center", over_axes(keepdims=False)),
     **each("cumsum cumprod", along_axis()),

@@ -54,6 +54,8 @@ class Operand:
 class Primitive:
     """An operation with a derivative rule of its own.
 
+    ``forward(*inputs, **params)`` computes the output y. A rule, ``rule(g, y, *inputs, **params)``,
+    is given g = ∂L/∂y and returns g · ∂y/∂x for one input x: a vector-Jacobian product, or VJP.
     ``vjp`` is a tuple with one rule for each input (None where no gradient flows), or one rule
     that returns the gradients of all inputs. A rule need not undo broadcasting or cast.
     """
@@ -69,17 +71,27 @@ class Primitive:
     slopes: tuple[str, ...] = ()
     #: For an operation that chooses: ``chosen(position, *inputs)`` marks where an input was taken.
     chosen: Callable[..., Value] | None = None
+    #: Whether the result can leave input elements out, as ``where``, ``max`` and an index do.
+    selects: bool = False
     #: False if no input has a rule, so that the result needs no place in a graph.
     differentiable: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.differentiable = callable(self.vjp) or any(self.vjp)
+        self.selects = self.selects or self.chosen is not None
 
     def __call__(self, *operands: Value, **params: Any) -> Value:
         handler = operands[0] if len(operands) == 1 else handler_of(operands)
         if isinstance(handler, Operand):
             return handler._apply(self, operands, params)
         return self.forward(*operands, **params)
+
+    def rules(self, args: Sequence[Value], params: Params) -> Sequence[Rule | None]:
+        """Return the rule of each input, for one call. A joint rule runs here, once for all."""
+        if type(self.vjp) is tuple:
+            return self.vjp
+        shares = self.vjp(*args, **params)  # type: ignore[operator]
+        return [lambda *_, _share=share, **__: _share for share in shares]
 
     def has_rule(self, position: int) -> bool:
         """Tell whether a gradient can flow to one input."""
@@ -109,10 +121,9 @@ def builtin(
     kind: Kind = "elementwise",
     joint: Rule | None = None,
     symbol: str | None = None,
-    slopes: tuple[str, ...] = (),
-    chosen: Callable[..., Value] | None = None,
+    **details: Any,
 ) -> Primitive:
     """Declare a built-in primitive, with a rule for each input or a ``joint`` one for all."""
-    op = Primitive(name, forward, joint or rules, kind, symbol or name, slopes, chosen)
+    op = Primitive(name, forward, joint or rules, kind, symbol or name, **details)
     PRIMITIVES[name] = op
     return op

@@ -10,6 +10,7 @@ import tinygrad_rl as tg
 from tests.primitive_cases import CASES
 from tinygrad_rl.operation import PRIMITIVES
 from tinygrad_rl.ops.elementwise import flat
+from tinygrad_rl.ops.indexing import dense
 
 MUTATIONS = {
     "sign flipped": lambda gradient: -gradient,
@@ -41,7 +42,7 @@ def mutants_of(name):
 
 def corrupted(rules, position, change):
     if isinstance(rules, tuple):
-        wrong = lambda *args, **params: change(rules[position](*args, **params))  # noqa: E731
+        wrong = lambda *args, **params: change(dense(rules[position](*args, **params)))  # noqa: E731
         return (*rules[:position], wrong, *rules[position + 1 :])
     return lambda *args, **params: [
         change(part) if k == position else part for k, part in enumerate(rules(*args, **params))

@@ -1,9 +1,12 @@
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import tinygrad_rl as tg
-from tinygrad_rl import grad
+from tinygrad_rl import grad, nn
 
 
 def test_derivatives_of_any_order():
@@ -103,3 +106,96 @@ def test_arguments_may_be_dicts_and_lists_of_arrays():
 def test_misuse_is_explained(call, message):
     with pytest.raises(tg.ArgumentError, match=message):
         call()
+
+
+class Line(NamedTuple):
+    slope: float
+    offset: float
+
+
+@dataclass(frozen=True)
+class Weights:
+    line: Line
+    scale: np.ndarray
+    unused: None = None
+
+
+def test_a_gradient_has_the_structure_of_its_argument():
+    weights = Weights(Line(2.0, 1.0), np.array([1.0, 3.0]))
+    result = grad(lambda w: ((w.line.slope * 5 + w.line.offset) * w.scale).sum())(weights)
+    assert (type(result.line), result.line, result.unused) == (Line, (20, 4), None)
+    assert result.scale.tolist() == [11, 11]
+    assert grad(lambda pair: pair[0] ** 2)([3.0, None]) == [6, None]
+
+
+def test_a_function_may_return_a_tree():
+    def f(x):
+        return x.sum() ** 2, {"double": 2 * x}
+
+    x = np.array([1.0, 2.0])
+    first, rest = tg.jacobian(f)(x)
+    assert (first.tolist(), rest["double"].tolist()) == ([6, 6], [[2, 0], [0, 2]])
+    assert tg.vjp(f, x)[1]((1.0, {"double": [1.0, 0.0]}))[0].tolist() == [8, 6]
+    first, rest = tg.jvp(f, x, [1.0, 0.0])[1]
+    assert (first, rest["double"].tolist()) == (6, [2, 0])
+
+
+def test_a_hessian_that_cannot_fit_in_memory_is_refused():
+    with pytest.raises(tg.LimitError, match=r"100,000 × 100,000.*tg.jvp"):
+        tg.hessian(lambda x: (x**3).sum())(np.ones(100_000))
+
+
+def assigned(w, v):
+    w.assign(2 * v)
+    return (w * w).sum()
+
+
+def assigned_and_used(w, v):
+    return assigned(w, v) + v.sum()
+
+
+def assigned_under_no_grad(w, v):
+    with tg.no_grad():
+        w.assign(v)
+    return (w * w).sum()
+
+
+@pytest.mark.parametrize("f", [assigned, assigned_and_used, assigned_under_no_grad])
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_gradient_through_assign_is_refused(f, trainable):
+    w = tg.Parameter([0.0, 0.0], requires_grad=trainable)
+    with pytest.raises(tg.UnsupportedError, match=r"assign.*Compute with the argument itself"):
+        grad(f, 1)(w, [1.0, 2.0])
+
+
+def test_a_gradient_through_load_state_dict_or_by_unused_parameters_is_refused():
+    net = nn.Linear(2, 1, rng=0)
+
+    def loaded(state):
+        net.load_state_dict(state)
+        return net([1.0, 2.0]).sum()
+
+    with pytest.raises(tg.UnsupportedError, match="load_state_dict"):
+        grad(loaded)(net.state_dict())
+    with pytest.raises(tg.UnsupportedError, match="uses the Parameter w_1 directly"):
+        grad(lambda parameters: net([1.0, 2.0]).sum())(net.parameters())
+
+
+def test_a_function_may_store_a_statistic_of_its_argument():
+    mean = tg.Parameter(0.0, requires_grad=False)
+
+    def f(x):
+        mean.assign(0.5 * mean + 0.5 * x.mean())
+        return (x * x).sum()
+
+    assert (grad(f)([1.0, 3.0]).tolist(), mean.item()) == ([2, 6], 1)
+
+
+def test_writing_into_an_array_names_np_stack():
+    def f(x):
+        out = np.zeros(2)
+        out[0] = x[0] * x[1]
+        return out.sum()
+
+    with pytest.raises(tg.UnsupportedError, match=r"np\.stack"):
+        grad(f)([1.0, 2.0])

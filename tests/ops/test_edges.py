@@ -179,3 +179,76 @@ def test_where_passes_an_infinite_gradient_only_to_what_it_chose_in_a_large_arra
     for f in (lambda x: np.where(x < 0, 0, x), lambda x: np.where(x >= 0, x, 0)):
         assert gradients(f, x)[0][:3].tolist() == [1, 0, 1]
         assert gradients(lambda x, f=f: np.sqrt(f(x)), x)[0][:3].tolist() == [inf, 0, 0.25]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tg.jit], ids=["eager", "compiled"])
+@pytest.mark.parametrize("scale", [1e19, 1e-30])
+@pytest.mark.parametrize(
+    ("f", "gradient"),
+    [
+        (np.linalg.norm, [0.6, 0.8]),
+        (lambda x: np.linalg.norm(x, 3), np.array([9, 16]) / 91 ** (2 / 3)),
+        (np.std, [-0.5, 0.5]),
+    ],
+)
+def test_a_norm_keeps_its_gradient_where_squares_leave_float32(f, gradient, scale, wrap):
+    x = np.array([3 * scale, 4 * scale], np.float32)
+    value, slopes = wrap(tg.value_and_grad(f))(x)
+    np.testing.assert_allclose(value, f(x.astype(float)), rtol=1e-5)
+    np.testing.assert_allclose(slopes, gradient, rtol=1e-5)
+
+
+def test_arctan2_keeps_its_gradient_where_squares_leave_float32():
+    slopes = tg.grad(np.arctan2, (0, 1))(np.float32(3e-30), np.float32(4e-30))
+    np.testing.assert_allclose(slopes, [1.6e29, -1.2e29], rtol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tg.jit], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["gelu", "silu"])
+def test_a_gated_activation_is_relu_far_from_zero(name, wrap):
+    f, x = getattr(tg.nn.functional, name), np.array([1e20, -1e20, np.inf, -np.inf], np.float32)
+    assert f(x).tolist() == np.maximum(x, 0).tolist()
+    assert wrap(tg.grad(lambda x: f(x).sum()))(x).tolist() == [1, 0, 1, 0]
+    assert not wrap(tg.hessian(lambda x: f(x).sum()))(x).any()
+
+
+@pytest.mark.parametrize("pos_weight", [None, 1.0])
+def test_a_logit_that_is_sure_and_right_costs_nothing(pos_weight):
+    def loss(x, t=(0, 1, 1)):
+        return tg.nn.binary_cross_entropy_with_logits(x, t, reduction="sum", pos_weight=pos_weight)
+
+    x = np.array([-np.inf, 0, np.inf])
+    for wrap in (lambda f: f, tg.jit):
+        value, slopes = wrap(tg.value_and_grad(loss))(x)
+        assert (value, slopes.tolist()) == (pytest.approx(np.log(2)), [0, -0.5, 0])
+    assert np.diag(tg.hessian(loss)(x)).tolist() == [0, 0.25, 0]
+    assert loss(x, (1, 1, 1)).item() == np.inf
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(bool, bool, bool), (np.int8,) * 3, (bool, bool, float), (np.int8, np.int8, float)]
+)
+@pytest.mark.parametrize("subscripts", ["ij,jk,kl->il", "ij,ij,ij->", "ij,kl,ii->k"])
+def test_einsum_of_flags_and_small_integers_follows_numpy(subscripts, dtypes):
+    arrays = [np.array([[100, 90], [0, 80]]).astype(dtype) for dtype in dtypes]
+    result = np.einsum(subscripts, *map(tg.Tensor, arrays))
+    np.testing.assert_array_equal(result.data, np.einsum(subscripts, *arrays), strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_arrays_whose_meaning_would_be_lost_are_refused():
+    matrix, masked = np.matrix(np.eye(2)), np.ma.array([1.0, 2.0], mask=[False, True])
+    for product in (lambda t: matrix * t, lambda t: t * matrix):
+        with pytest.raises(tg.UnsupportedError, match=r"np\.asarray\(matrix\)"):
+            product(tg.Tensor(np.ones((2, 2))))
+    for data in ([masked, masked], [[masked]], [1.0, np.ma.masked], [tg.Tensor([0, 0]), masked]):
+        with pytest.raises(tg.DTypeError, match="mask"):
+            tg.Tensor(data)
+
+
+@pytest.mark.parametrize("value", [1.0, [1.0, 2.0]])
+def test_a_step_in_the_style_of_micrograd_names_assign(value):
+    p = tg.Parameter(value)
+    with pytest.raises(tg.UnsupportedError, match=r"p\.assign\(p\.data - step\)"):
+        p.data -= 0.1
+    assert p.tolist() == value

@@ -11,16 +11,33 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.core.backward import backpropagate, seed_for
+from tinygrad_rl import trees
 from tinygrad_rl.core.graph import dependents_of, reaches_tracked_leaf
+from tinygrad_rl.core.lost import refuse_lost_gradients, watching_copies
+from tinygrad_rl.core.masks import backpropagate
 from tinygrad_rl.core.modes import RECORDING, enable_grad
-from tinygrad_rl.core.structure import leaves_of, rebuilt
-from tinygrad_rl.core.tensor import Tensor, as_tensor
-from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.core.tensor import Tensor, as_tensor, seed_for
+from tinygrad_rl.errors import ArgumentError, LimitError, ShapeError
 from tinygrad_rl.operation import Value
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
+
+#: The most elements in a Jacobian or Hessian: 2 GB of float64, or the Hessian of 16,384 inputs.
+MAX_JACOBIAN_SIZE = 2**28
+
+
+def is_array_like(value: Any) -> bool:
+    """Tell a plain list or tuple of numbers, which is one array, from a tree of arrays."""
+    return type(value) in (list, tuple) and all(
+        is_array_like(item) if trees.children(item) is not None else not getattr(item, "ndim", 0)
+        for item in value
+    )
+
+
+def _is_one_result(value: Any) -> bool:
+    """A tuple is how a function returns several things, even if each is a number."""
+    return type(value) is list and is_array_like(value)
 
 
 def _is_tracked(value: Any) -> bool:
@@ -37,43 +54,72 @@ def _result(value: Value) -> Value:
     return value
 
 
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Return several Tensors as one, from which a single walk can start."""
+    return parts[0] if len(parts) == 1 else np.concatenate([x.ravel() for x in parts])  # type: ignore[return-value]
+
+
 class _Call:
     """One run of a function on fresh variables, ready to be differentiated."""
 
     def __init__(self, f: Function, primals: Sequence[Any]) -> None:
-        self.primals = primals
-        self.variables = [Tensor(x, requires_grad=True) for p in primals for x in leaves_of(p)]
+        self.primals = dict(enumerate(primals))  # in a tuple, two numbers would be one array
+        given = trees.flatten(self.primals, is_array_like)
+        self.variables = [Tensor(x, requires_grad=True) for x in given]
         try:
-            with enable_grad():
-                output = f(*self.structured(self.variables))
-                if output is None or isinstance(output, dict):
+            with enable_grad(), watching_copies() as copies:
+                self.returned = f(*self.like_primals(self.variables))
+                self.outputs = [as_tensor(y) for y in trees.flatten(self.returned, _is_one_result)]
+                if not self.outputs:
                     raise ArgumentError(
-                        f"The function returned {output!r:.40}. Return a number or an array."
+                        f"The function returned {self.returned!r}. Return a number or an array."
                     )
-                self.output = as_tensor(output)
+                self.root = _joined(self.outputs)
         finally:
             for variable in self.variables:
                 if variable.op is None:  # to any outer derivative, it is a constant
                     variable.requires_grad = False
-        self.within = dependents_of(self.output, self.variables)
-        self.nested = _is_tracked(self.output)
+        self.within = dependents_of(self.root, self.variables)
+        refuse_lost_gradients(self.root, dict(zip(self.variables, given, strict=True)), copies)
+        self.nested = _is_tracked(self.root)
 
-    def structured(self, leaves: Sequence[Value]) -> tuple[Any, ...]:
+    def like_primals(self, leaves: Sequence[Value]) -> tuple[Any, ...]:
         """Arrange one value for each variable as the arguments were arranged."""
-        remaining = iter(leaves)
-        return tuple([rebuilt(primal, remaining) for primal in self.primals])
+        return tuple(trees.unflatten(self.primals, leaves, is_array_like).values())
 
-    def gradients(self, seed: Value) -> list[Value]:
-        """Return the gradient of Σ seed·output for each variable."""
+    def like_outputs(self, leaves: Sequence[Value]) -> Any:
+        """Arrange one value for each output as the function returned them."""
+        return trees.unflatten(self.returned, leaves, _is_one_result)
+
+    def value(self) -> Any:
+        """Return what the function returned, as the user is to get it."""
+        return self.like_outputs([_result(y) for y in self.outputs])
+
+    def gradients(self, seed: Value, mask: Value = None) -> list[Value]:
+        """Return the gradient of Σ seed·root for each variable."""
         nested = (self.nested and RECORDING.get()) or isinstance(seed, Tensor)
-        grads = backpropagate(self.output, seed, within=self.within, differentiable=nested)
+        grads = backpropagate(self.root, seed, within=self.within, differentiable=nested, mask=mask)
         return [
             _result(grads[x] if x in grads else np.zeros(x.shape, x.dtype)) for x in self.variables
         ]
 
+    def pull_back(self, cotangents: Sequence[Any]) -> list[Value]:
+        """Return vᵀJ for each variable, given the part of v for each output."""
+        parts = [Tensor(v, dtype=y.dtype) for y, v in zip(self.outputs, cotangents, strict=True)]
+        for y, v in zip(self.outputs, parts, strict=True):
+            seed_for(y, v)  # refuses another shape
+        seed = _joined(parts)
+        return self.gradients(seed if _is_tracked(seed) else seed._array)
 
-def _by_argnums(f: Function, argnums: Argnums, derive: Function) -> Function:
-    """Return the function that runs ``derive(g, chosen)``, with g being f of those alone."""
+
+def _by_argnums(
+    f: Function, argnums: Argnums, derive: Callable[[_Call, Function], Any]
+) -> Function:
+    """Return the function that runs f on fresh variables at ``argnums``, and then ``derive``.
+
+    That also gets the function which arranges one value for each variable, as the user expects.
+    """
+    several = isinstance(argnums, Sequence)
     numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
 
     @functools.wraps(f, assigned=("__name__",), updated=())
@@ -89,23 +135,20 @@ def _by_argnums(f: Function, argnums: Argnums, derive: Function) -> Function:
             replaced = dict(zip(positions, chosen, strict=True))
             return f(*[replaced.get(k, arg) for k, arg in enumerate(args)], **kwargs)
 
-        return derive(of_chosen, [args[k] for k in positions])
+        call = _Call(of_chosen, [args[k] for k in positions])
+        return derive(call, call.like_primals if several else lambda x: call.like_primals(x)[0])
 
     return derivative
 
 
-def _one_or_all(results: tuple[Any, ...], argnums: Argnums) -> Any:
-    return results if isinstance(argnums, Sequence) else results[0]
-
-
-def _call_and_gradient(f: Function, chosen: Sequence[Any]) -> tuple[_Call, tuple[Any, ...]]:
-    call = _Call(f, chosen)
-    if call.output.size != 1:
+def _gradient(call: _Call, arranged: Function) -> Any:
+    if call.root.size != 1:
+        shapes = " and ".join(f"shape {y.shape}" for y in call.outputs[:3])
         raise ShapeError(
-            f"grad needs a function that returns one number, and got shape {call.output.shape}. "
+            f"grad needs a function that returns one number, and got {shapes}. "
             "Pick one element, reduce with np.sum, or use tg.jacobian."
         )
-    return call, call.structured(call.gradients(seed_for(call.output)))
+    return arranged(call.gradients(seed_for(call.root)))
 
 
 def grad(f: Function, argnums: Argnums = 0) -> Function:
@@ -114,17 +157,12 @@ def grad(f: Function, argnums: Argnums = 0) -> Function:
     >>> print(grad(grad(lambda x: x**3))(2.0))
     12.0
     """
-    return _by_argnums(f, argnums, lambda *call: _one_or_all(_call_and_gradient(*call)[1], argnums))
+    return _by_argnums(f, argnums, _gradient)
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0) -> Function:
     """Return the function that gives f and ∂f/∂x from one forward pass."""
-
-    def derive(of_chosen: Function, chosen: Sequence[Any]) -> tuple[Value, Any]:
-        call, gradient = _call_and_gradient(of_chosen, chosen)
-        return _result(call.output), _one_or_all(gradient, argnums)
-
-    return _by_argnums(f, argnums, derive)
+    return _by_argnums(f, argnums, lambda call, arranged: (call.value(), _gradient(call, arranged)))
 
 
 def vjp(f: Function, *primals: Any) -> tuple[Value, Callable[[Any], tuple[Any, ...]]]:
@@ -132,11 +170,10 @@ def vjp(f: Function, *primals: Any) -> tuple[Value, Callable[[Any], tuple[Any, .
     call = _Call(f, primals)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
-        cotangent = Tensor(cotangent, dtype=call.output.dtype)
-        seed = seed_for(call.output, cotangent)
-        return call.structured(call.gradients(cotangent if _is_tracked(cotangent) else seed))
+        parts = trees.flatten_like(call.returned, cotangent, _is_one_result)
+        return call.like_primals(call.pull_back(parts))
 
-    return _result(call.output), pull_back
+    return call.value(), pull_back
 
 
 def jvp(f: Function, primals: Any, tangents: Any) -> tuple[Value, Value]:
@@ -145,67 +182,61 @@ def jvp(f: Function, primals: Any, tangents: Any) -> tuple[Value, Value]:
     >>> print(*jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0)))
     6.0 3.0
     """
-    if not isinstance(primals, tuple):
+    if type(primals) is not tuple:
         primals, tangents = (primals,), (tangents,)
     if not isinstance(tangents, (tuple, list)) or len(tangents) != len(primals):
         raise ArgumentError(f"jvp needs a tuple of {len(primals)} tangents, one for each primal.")
-    value, pull_back = vjp(f, *primals)
-    directions = [
-        as_tensor(x) for t, p in zip(tangents, primals, strict=True) for x in leaves_of(t, p)
-    ]
+    call = _Call(f, primals)
+    directions = list(map(as_tensor, trees.flatten_like(call.primals, tangents, is_array_like)))
+    for x, direction in zip(call.variables, directions, strict=True):
+        if x.shape != direction.shape:
+            raise ShapeError(
+                f"jvp got a tangent of shape {direction.shape} for a primal of shape {x.shape}. "
+                "They must be the same."
+            )
 
-    def slope(v: Tensor) -> Value:  # vᵀJ·tangents is linear in v, so its gradient is J·tangents
-        total = 0.0
-        parts = [x for g, p in zip(pull_back(v), primals, strict=True) for x in leaves_of(g, p)]
-        for part, direction in zip(parts, directions, strict=True):
-            if part.shape != direction.shape:
-                raise ShapeError(
-                    f"jvp got a tangent of shape {direction.shape} for a primal of shape "
-                    f"{part.shape}. They must be the same."
-                )
-            total = total + (part * direction).sum()
-        return total
+    def slope(*v: Tensor) -> Value:  # vᵀJ·tangents is linear in v, so its gradient is J·tangents
+        return sum((g * t).sum() for g, t in zip(call.pull_back(v), directions, strict=True))
 
     with np.errstate(all="ignore"):
-        return value, grad(slope)(np.zeros(value.shape, value.dtype))
+        by_v = grad(slope, range(len(call.outputs)))
+        slopes = by_v(*[np.zeros(y.shape, y.dtype) for y in call.outputs])
+    return call.value(), call.like_outputs(slopes)
 
 
-def _jacobians(f: Function, chosen: Sequence[Any]) -> tuple[Any, ...]:
-    call = _Call(f, chosen)
-    output = call.output
+def _jacobian(call: _Call, arranged: Function) -> Any:
+    root, width = call.root, sum(x.size for x in call.variables)
+    if root.size * width > MAX_JACOBIAN_SIZE:
+        raise LimitError(
+            f"A Jacobian or Hessian of {root.size:,} × {width:,} is past the limit of "
+            f"{MAX_JACOBIAN_SIZE:,} elements. tg.vjp and tg.jvp give its product with a vector."
+        )
     rows = []
-    for index in np.ndindex(output.shape):
-        one_hot = np.zeros(output.shape, output.dtype)
+    for index in np.ndindex(root.shape):
+        one_hot = np.zeros(root.shape, root.dtype)
         one_hot[index] = 1
-        rows.append(call.gradients(one_hot))
-    return call.structured(
+        rows.append(call.gradients(one_hot, mask=one_hot))
+
+    def block(y: Tensor, start: int, k: int, x: Tensor) -> Value:
+        if not y.size:
+            return np.zeros(y.shape + x.shape, x.dtype)
+        stacked = np.stack([row[k] for row in rows[start : start + y.size]])
+        return _result(stacked.reshape(y.shape + x.shape))
+
+    starts = np.cumsum([0] + [y.size for y in call.outputs])
+    return call.like_outputs(
         [
-            _result(np.stack([row[k] for row in rows]).reshape(output.shape + x.shape))
-            if rows
-            else np.zeros(output.shape + x.shape, x.dtype)
-            for k, x in enumerate(call.variables)
+            arranged([block(y, start, k, x) for k, x in enumerate(call.variables)])
+            for y, start in zip(call.outputs, starts, strict=False)
         ]
     )
 
 
 def jacobian(f: Function, argnums: Argnums = 0) -> Function:
     """Return the function that gives every ∂f_i/∂x_j, in shape ``f(x).shape + x.shape``."""
-    return _by_argnums(f, argnums, lambda *call: _one_or_all(_jacobians(*call), argnums))
+    return _by_argnums(f, argnums, _jacobian)
 
 
 def hessian(f: Function, argnums: Argnums = 0) -> Function:
     """Return the function that gives every ∂²f/∂x_i∂x_j. Several arrays give a table of blocks."""
-
-    def derive(of_chosen: Function, chosen: Sequence[Any]) -> Any:
-        def first(k: int, *args: Any) -> Value:
-            blocks = zip(_jacobians(of_chosen, args), chosen, strict=True)
-            return [x for block, like in blocks for x in leaves_of(block, like)][k]
-
-        count = sum(len(leaves_of(argument)) for argument in chosen)
-        rows = (
-            _one_or_all(_jacobians(functools.partial(first, k), chosen), argnums)
-            for k in range(count)
-        )
-        return _one_or_all(tuple([rebuilt(argument, rows) for argument in chosen]), argnums)
-
-    return _by_argnums(f, argnums, derive)
+    return jacobian(jacobian(f, argnums), argnums)

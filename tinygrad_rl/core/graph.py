@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from operator import attrgetter
 
+from tinygrad_rl.core import backward
 from tinygrad_rl.core.tensor import Tensor
 from tinygrad_rl.operation import Value
+from tinygrad_rl.ops.indexing import dense
 
 
 def sources_of(node: Tensor) -> list[Tensor]:
@@ -62,9 +64,4 @@ def pull_back(node: Tensor, g: Value, position: int) -> Value:
 
     The result still has the shape that broadcasting gave it.
     """
-    assert node.op is not None
-    rules, args = node.op.vjp, (g, node._array, *node._saved)
-    if callable(rules):
-        return rules(*args, **node.params)[position]
-    rule = rules[position]
-    return rule(*args, **node.params) if rule else None
+    return dense(dict(backward.pull_back(node, g, {node.inputs[position]})).get(position))

@@ -1,71 +1,159 @@
-"""Keeps the NaNs of a branch that ``np.where`` did not choose out of the gradient.
+"""What does not reach the result gets a gradient of exactly 0, even if its slope is inf or NaN.
 
-An unchosen element gets gradient 0, but the next rule may multiply that 0 by inf. So the walk
-carries a mask of the elements that count, and clears the others after each elementwise rule.
+An element that ``where``, ``relu`` or an index leaves out gets 0 from the plain walk, but the next
+rule may multiply that 0 by inf. The careful walk carries, beside each gradient, a mask of the
+elements that reach the result, and clears the others. The two differ only where the plain one gives
+NaN, so the careful one runs only then.
 """
+
+import functools
+from collections.abc import Container, Sequence
+from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.core.tensor import Tensor
-from tinygrad_rl.operation import Value
-from tinygrad_rl.ops.indexing import scatter
+from tinygrad_rl.core.backward import Shares, as_nodes, pull_back, walk
+from tinygrad_rl.core.node import AnyNode, GraphNode
+from tinygrad_rl.operation import Operand, Value
+from tinygrad_rl.ops.indexing import SparseGradient, add_gradients, dense
+from tinygrad_rl.ops.operands import PYTHON_NUMBERS
 from tinygrad_rl.ops.shapes import broadcast_to, unbroadcast
 
 
-def _may_hold_nan(part: Value) -> bool:
-    """Look, if it is a plain array: that is far quicker than clearing it."""
-    return type(part) is not np.ndarray or bool(np.isnan(np.vdot(part, part)))
+@np.errstate(all="ignore")  # an inf or NaN gradient is a result, and tg.diagnose finds its cause
+def backpropagate(
+    root: AnyNode,
+    seed: Value,
+    *,
+    within: Container[Any] | None = None,
+    differentiable: bool = False,
+    mask: Value = None,
+) -> dict[AnyNode, Value]:
+    """Return the gradient of Σ seed·root at every node that it reaches. Nothing is changed.
+
+    It reaches the tracked nodes, or those ``within`` a given set. If ``differentiable``, the
+    gradients have graphs of their own. A ``mask`` says which elements of the root count.
+    """
+    if not differentiable:  # or else it is the next derivative that may hold the NaN
+        plain = pull_back if within is None else lambda y, g: pull_back(y, g, within)
+        grads = walk(root, seed, plain)
+        if not _needs_care(grads, within, mask is not None):
+            return grads
+    return walk(root, seed, _Masks(root, mask, within, differentiable).pull_back)
 
 
-class Masks(dict[Tensor, Value]):
-    """For each node that only a ``where`` has reached so far: which of its elements count."""
+def _needs_care(grads: dict[AnyNode, Value], within: Container[Any] | None, masked: bool) -> bool:
+    """Tell whether anything was left out, and a NaN has come down to where the walk ends."""
+    ends = []
+    for node in grads:
+        if node.op is not None and node.op.selects:
+            masked = True
+        if node.op is None or (within is not None and not any(x in within for x in _nodes(node))):
+            ends.append(grads[node])
+    if not masked:
+        return False
+    squares = sum(np.vdot(g, g) if type(g) is np.ndarray else (g * g).sum() for g in ends)
+    return _rarely(squares != squares)
 
-    def carry_reads(self, source: Tensor, readers: list[Tensor]) -> None:
-        """Do ``carry`` for many ``source[i]`` at once, after another path has reached source."""
-        if source in self and all(reader in self for reader in readers):
-            indices = tuple(reader.params["index"] for reader in readers)
-            masks = [self[reader].astype(np.float32) for reader in readers]
-            self[source] = self[source] | (
-                scatter(*masks, indices=indices, shape=source.shape) != 0
-            )
-        else:
-            self.pop(source, None)
 
-    def carry(self, node: Tensor, position: int, part: Value, known: bool) -> Value:
-        """Pass a node's mask on to one input, and return the gradient for that input, cleared.
+def _nodes(node: GraphNode) -> list[GraphNode]:
+    return [x for x in node.inputs if isinstance(x, GraphNode)]
 
-        ``known`` says that another path has reached the input before.
-        """
-        op, source, mask = node.op, node.inputs[position], self.get(node)
-        assert op is not None
-        if mask is not None and op.kind == "elementwise" and _may_hold_nan(part):
-            part = np.where(mask, part, 0)
-        if source.op is None:
-            return part
 
-        if op.chosen is not None:
-            chosen = op.chosen(position, *node._saved)
-            mask = chosen if mask is None else mask & chosen
-        elif mask is not None and op.kind != "elementwise":
-            mask = self._moved(node, position) if op.kind == "move" else None
-        if mask is None:
-            self.pop(source, None)
-        elif not known or source in self:
-            if mask.shape != source.shape:
-                mask = unbroadcast(broadcast_to(mask, part.shape), source.shape) != 0
-            self[source] = self[source] | mask if known else mask
-        return part
+def _rarely(flag: Value) -> bool:
+    return flag._rarely() if isinstance(flag, Operand) else bool(flag)
 
-    _last_joint: tuple[Tensor, Value] | None = None
 
-    def _moved(self, node: Tensor, position: int) -> Value:
-        """Send the mask through a move's own rule, as if it were a gradient."""
+class _Masks:
+    """The careful ``pull_back``, and the masks of the nodes that the walk has yet to take."""
+
+    def __init__(
+        self, root: GraphNode, mask: Value, within: Container[Any] | None, differentiable: bool
+    ) -> None:
+        #: Not 0 for each element that reaches the result. None says that all of them do.
+        self.reach: dict[GraphNode, Value] = {root: mask}
+        self.within, self.differentiable = within, differentiable
+
+    def pull_back(self, node: GraphNode, g: Value) -> Shares:
         assert node.op is not None
-        rules = node.op.vjp
-        if self._last_joint is not None and self._last_joint[0] is node:
-            return self._last_joint[1][position] != 0
-        args = (self[node].astype(np.float32), node._array, *node._saved)
-        if isinstance(rules, tuple):
-            return rules[position](*args, **node.params) != 0  # type: ignore[misc]
-        self._last_joint = (node, rules(*args, **node.params))  # once for all inputs
-        return self._moved(node, position)
+        mask = self._take(node)
+        values = as_nodes(node) if self.differentiable else None
+        if mask is None and not node.op.selects:
+            shares = pull_back(node, g, self.within, values)
+            self.reach.update({node.inputs[position]: None for position, _ in shares})
+            return shares
+
+        mask = np.ones(node.shape, bool) if mask is None else mask
+        # Most other kinds mix elements, so that 0 · inf from one would spoil its neighbours.
+        mixes = node.op.kind not in ("elementwise", "move") and not node.op.selects
+        if mixes and _rarely(~np.isfinite(node._array).all()):
+            reach = _reach_of_inputs(node, mask, _run_on_finite(node, None, None))
+            values = _run_on_finite(node, values, reach)
+        else:
+            reach = _reach_of_inputs(node, mask, None)
+
+        shares = []
+        for position, share in pull_back(node, g, self.within, values):
+            self._add(node.inputs[position], reach[position])
+            if node.op.kind != "move":
+                share = np.where(_in_shape(reach[position], share.shape), share, 0)
+            shares.append((position, share))
+        return shares
+
+    def _take(self, node: GraphNode) -> Value:
+        reach = self.reach.pop(node)
+        if reach is None:
+            return None
+        mask = dense(reach) != 0
+        return None if not isinstance(mask, Operand) and mask.size and mask.all() else mask
+
+    def _add(self, x: GraphNode, reach: Value) -> None:
+        if type(reach) is not SparseGradient:
+            reach = _in_shape(reach, x.shape).astype(np.float32)
+        if x not in self.reach:
+            self.reach[x] = reach
+        elif self.reach[x] is not None:
+            self.reach[x] = add_gradients(self.reach[x], reach)
+
+
+def _reach_of_inputs(node: GraphNode, mask: Value, values: Sequence[Value] | None) -> list[Value]:
+    """Return, for each input, what is not 0 at the elements that the node's masked ones use."""
+    op, positions = node.op, range(len(node.inputs))
+    assert op is not None
+    if op.kind == "elementwise":
+        return [mask & op.chosen(k, *node._saved) if op.chosen else mask for k in positions]
+    # The rule itself knows which element feeds which, so send it a marker in place of a gradient.
+    # In a rule that computes, that must be NaN, which no product with 0 can wipe out.
+    copies = op.kind == "move" or op.selects
+    marker = np.where(mask, 1.0 if copies else np.nan, 0.0).astype(node.dtype)
+    reached = dict(pull_back(node, marker, set(_nodes(node)), values))
+    if not copies:
+        reached = {k: (share != 0) & mask.any() for k, share in reached.items()}
+    return [reached.get(k, np.True_) for k in positions]
+
+
+def _in_shape(reach: Value, shape: tuple[int, ...]) -> Value:
+    """Return flags in a shape: an element reaches the result if any broadcast copy of it does."""
+    if reach.shape != shape:
+        copies = broadcast_to(reach != 0, np.broadcast_shapes(reach.shape, shape))
+        reach = unbroadcast(copies.astype(np.float32), shape)
+    return reach != 0
+
+
+def _run_on_finite(
+    node: GraphNode, values: Sequence[Value] | None, reach: list[Value] | None
+) -> list[Value]:
+    """Return a node's output and inputs again, with no inf or NaN in an input out of reach."""
+    assert node.op is not None
+    inputs = list(node._saved if values is None else values[1:])
+    for k, x in enumerate(node._saved):
+        if type(x) not in PYTHON_NUMBERS and x.dtype.kind == "f":
+            keep = np.isfinite(x) | (reach is not None and _in_shape(reach[k], x.shape))
+            inputs[k] = np.where(keep, inputs[k], _harmless(x.shape, x.dtype))
+    return [node.op(*inputs, **node.params), *inputs]
+
+
+@functools.lru_cache(maxsize=8)
+def _harmless(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Value:
+    """Return arbitrary numbers that any rule can take. Equal ones would make a singular matrix."""
+    return np.random.default_rng(0).uniform(0.25, 0.75, shape).astype(dtype)

@@ -1,4 +1,4 @@
-"""The two per-context modes: whether graphs are recorded, and who watches the operations."""
+"""The per-context modes: whether graphs are recorded, and who watches the operations."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RECORDING: ContextVar[bool] = ContextVar("recording", default=True)
 INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+#: While ``tg.grad`` runs a function: the values that it has copied into leaves.
+COPIES: ContextVar[list[Any] | None] = ContextVar("copies", default=None)
 # The open blocks of this context, as (token, rest). A _Mode holds none, so threads can share one.
 _OPEN: ContextVar[Any] = ContextVar("open_modes", default=None)
 

@@ -1,6 +1,5 @@
 """Activations as modules, for ``Sequential``, and by name, for ``MLP``."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -11,6 +10,7 @@ from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.nn.layer import floats
 from tinygrad_rl.nn.module import Module
+from tinygrad_rl.ops import activations
 from tinygrad_rl.ops.activations import leaky_relu, log_softmax, relu, sigmoid, softmax, softplus
 
 Function: TypeAlias = Callable[[Tensor], Any]
@@ -20,8 +20,7 @@ Activation: TypeAlias = str | Function | type[Module] | None
 
 def silu(x: Any) -> Any:
     """Return x · σ(x)."""
-    x = floats(x)
-    return x * sigmoid(x)
+    return activations.silu(floats(x))
 
 
 def _check_approximation(approximate: str) -> None:
@@ -34,8 +33,7 @@ def _check_approximation(approximate: str) -> None:
 def gelu(x: Any, approximate: str = "tanh") -> Any:
     """Return x · Φ(x), with the tanh approximation of the normal distribution Φ."""
     _check_approximation(approximate)
-    x, scale = floats(x), 2 * math.sqrt(2 / math.pi)
-    return x * sigmoid(x * (scale + scale * 0.044715 * np.square(x)))  # ½(1 + tanh u) = σ(2u)
+    return activations.gelu(floats(x))
 
 
 def elu(x: Any, alpha: float = 1.0) -> Any:

@@ -79,7 +79,7 @@ class _Sliding(Module):
             )
         window = (self.kernel_size, self.stride, self.dilation, axis)
         taps = math.prod(self.kernel_size) / math.prod(self.stride)
-        if type(x._array) is np.ndarray and x.size * max(taps, 1) <= _LOOKED_UP:
+        if type(x.data) is np.ndarray and x.size * max(taps, 1) <= _LOOKED_UP:
             return gather(x.reshape((x.size,)), index=(_tap_positions(x.shape, *window),))
         return _stacked_taps(x, *window)
 

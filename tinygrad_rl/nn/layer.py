@@ -45,7 +45,7 @@ class Layer(Module):
         """Return the input as a named Tensor. Plain data and integers take ``like.dtype``."""
         if not isinstance(x, Tensor):
             return Tensor(x, False, self._input_name, dtype=like.dtype)
-        tensor = x if x._array.dtype.kind == "f" else Tensor(x, name=x.name, dtype=like.dtype)
+        tensor = x if x.dtype.kind == "f" else Tensor(x, name=x.name, dtype=like.dtype)
         if tensor.name is None:
             tensor.name = self._input_name
         return tensor
@@ -76,4 +76,4 @@ class Layer(Module):
 def floats(x: Any) -> Tensor:
     """Return an input as a Tensor of floats."""
     tensor = as_tensor(x)
-    return tensor if tensor._array.dtype.kind == "f" else tensor.astype(np.float64)
+    return tensor if tensor.dtype.kind == "f" else tensor.astype(np.float64)

@@ -9,21 +9,14 @@ from numpy.typing import DTypeLike
 
 from tinygrad_rl.arguments import Rng, flag, generator, positive, require, weight_dtype, whole
 from tinygrad_rl.core import Parameter, Tensor, apply, no_grad
-from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
-from tinygrad_rl.core.tensor import constant
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.nn.activations import ACTIVATIONS, Activation, activation_for, step
+from tinygrad_rl.nn.activations import Activation, activation_for, step
 from tinygrad_rl.nn.init import Init, initialise
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.losses import matched
 from tinygrad_rl.nn.module import Module
-from tinygrad_rl.operation import PRIMITIVES
 from tinygrad_rl.ops.elementwise import add
 from tinygrad_rl.ops.matmul import matmul
-from tinygrad_rl.ops.shortcuts import product
-
-#: The usual activations are one primitive each. Calling it directly spares small networks a detour.
-_PRIMITIVE_OF = {id(ACTIVATIONS[name]): PRIMITIVES[name] for name in ("relu", "sigmoid", "tanh")}
 
 
 class Linear(Layer):
@@ -105,7 +98,7 @@ class Perceptron(Linear):
         with no_grad():
             x = self._input(x, self.weight)
             output, target = matched("Perceptron.learn", self(x), target)
-            require((target == 0) | (target == 1), target._array, "A Perceptron's target is 0 or 1")
+            require((target == 0) | (target == 1), target.data, "A Perceptron's target is 0 or 1")
             error = (target - output).reshape(-1, self.out_features)
             changes = (x.reshape(-1, self.in_features).T @ error, error.sum(0))
             for parameter, change in zip((self.weight, self.bias), changes, strict=True):
@@ -153,44 +146,13 @@ class MLP(Module):
 
     def forward(self, x: Any) -> Tensor:
         """Take one example, or a batch along the leading axes."""
-        if not RECORDING.get() and (y := self._unrecorded(x)) is not None:
-            return y
         last = self.layers[-1]
         for layer in self.layers:
             x = layer.forward(x)
             activation = self.output_activation if layer is last else self.activation
-            if op := _PRIMITIVE_OF.get(id(activation)):
-                x = apply(op, (x,))
-                x.name = layer._output_name
-            elif activation is not None:
+            if activation is not None:
                 x = activation(x).named(layer._output_name)
         return x  # type: ignore[no-any-return]
-
-    def _unrecorded(self, x: Any) -> Tensor | None:
-        """Do ``forward`` on bare arrays, as TD targets and actions allow. None means it cannot."""
-        if type(x) is not np.ndarray or x.dtype.kind != "f" or INTERCEPTOR.get() is not None:
-            return None
-        first, last, tracked = self.layers[0], self.layers[-1], False
-        for layer in self.layers:
-            activation = self.output_activation if layer is last else self.activation
-            op = _PRIMITIVE_OF.get(id(activation))
-            if (
-                type(layer) is not Linear
-                or layer.bias is None
-                or (activation is not None and not op)
-            ):
-                return None
-            w = layer.weight._array
-            if type(w) is not np.ndarray or x.shape[-1:] != w.shape[:1]:
-                return None
-            x = product(x.astype(w.dtype, copy=False) if layer is first else x, w)
-            x = x + layer.bias._array
-            if op:
-                x = op.forward(x)
-            tracked = tracked or layer.weight.requires_grad or layer.bias.requires_grad
-        return constant(
-            x, last._output_name if op else last._sum_name, "no_grad" if tracked else None
-        )
 
     def extra_repr(self) -> str:
         functions = {"activation": self.activation, "output_activation": self.output_activation}

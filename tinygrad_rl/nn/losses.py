@@ -8,10 +8,9 @@ from tinygrad_rl.arguments import fraction, positions, positive, require
 from tinygrad_rl.core import Tensor, apply, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.layer import floats
-from tinygrad_rl.operation import Primitive, Value
-from tinygrad_rl.ops.activations import log_softmax, softplus
-from tinygrad_rl.ops.choices import clamp
+from tinygrad_rl.ops.activations import log_softmax
 from tinygrad_rl.ops.elementwise import square, subtract
+from tinygrad_rl.ops.losses import huber, huber_total, logistic_loss
 from tinygrad_rl.ops.reductions import sum_
 from tinygrad_rl.ops.shapes import reshape
 
@@ -24,9 +23,9 @@ def matched(loss: str, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
     A plain target takes the prediction's dtype. One number may be the target of one output.
     """
     prediction = floats(prediction)
-    if not isinstance(target, Tensor) or target._array.dtype.kind != "f":
+    if not isinstance(target, Tensor) or target.dtype.kind != "f":
         target = Tensor(target, dtype=prediction.dtype)
-    if prediction._array.shape != target._array.shape and (target.ndim or prediction.size != 1):
+    if prediction.shape != target.shape and (target.ndim or prediction.size != 1):
         raise _mismatch(loss, prediction.shape, target.shape)
     return prediction, target
 
@@ -73,7 +72,7 @@ def squared_error(
 ) -> Tensor:
     """Return scale · (prediction − target)², reduced. Bad shapes are refused in a loss's name."""
     error = apply(subtract, matched(loss, prediction, target))
-    if error._array.shape == (1,) and reduction != "none":  # scalars are quicker, and need no sum
+    if error.shape == (1,) and reduction != "none":  # scalars are quicker, and need no sum
         error = reshape(error, ())
     return _reduce(apply(square, (error,)), reduction, scale)
 
@@ -98,39 +97,10 @@ def l1_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> T
     return _reduce(abs(y - d), reduction)
 
 
-def _huber_slope(error: Value, delta: float) -> Value:
-    return clamp.forward(error, -delta, delta)
-
-
-def _huber_value(error: Value, delta: float) -> Value:
-    slope = _huber_slope(error, delta)
-    return slope * (error - 0.5 * slope)
-
-
-# Every DQN update runs this loss. Composed it has seven nodes, so a batch gets just one.
-_huber_each = Primitive(
-    "huber",
-    _huber_value,
-    (lambda g, y, e, delta: g * _huber_slope(e, delta),),
-    "elementwise",
-    "huber",
-)
-_huber_total = Primitive(
-    "huber_loss",
-    lambda a, b, delta, scale: np.add.reduce(_huber_value(a - b, delta), None) * scale,
-    (
-        lambda g, y, a, b, delta, scale: g * scale * _huber_slope(a - b, delta),
-        lambda g, y, a, b, delta, scale: g * scale * _huber_slope(b - a, delta),
-    ),
-    "reduction",
-    "huber_loss",
-)
-
-
 def _huber(y: Tensor, d: Tensor, reduction: Reduction, delta: float, scale: float = 1.0) -> Tensor:
     if reduction == "none" or y.size == 1:
-        return _reduce(_huber_each(y - d, delta=delta), reduction, scale)
-    return apply(_huber_total, (y, d), {"delta": delta, "scale": scale * _share(y.size, reduction)})
+        return _reduce(huber(y - d, delta=delta), reduction, scale)
+    return apply(huber_total, (y, d), {"delta": delta, "scale": scale * _share(y.size, reduction)})
 
 
 def huber_loss(
@@ -164,15 +134,16 @@ def binary_cross_entropy_with_logits(
     x, t = matched("binary_cross_entropy_with_logits", logits, target)
     if not t.requires_grad:  # finite differences may nudge a learned target past a bound
         require(
-            (t._array >= 0) & (t._array <= 1),
-            t._array,
+            (t.data >= 0) & (t.data <= 1),
+            t.data,
             "binary_cross_entropy_with_logits needs targets from 0 to 1",
             "For labels of ±1, use (target + 1) / 2.",
         )
-    surprise = softplus(-x)
-    if pos_weight is not None:
-        surprise = surprise * (1 + (_weights("pos_weight", pos_weight, x) - 1) * t)
-    return _reduce((1 - t) * x + surprise, reduction)
+    if pos_weight is None:
+        return _reduce(logistic_loss(x, t), reduction)
+    positives = _weights("pos_weight", pos_weight, x) * t
+    total = positives + (1 - t)
+    return _reduce(total * logistic_loss(x, positives / (total + (total == 0))), reduction)
 
 
 def _weights(name: str, weights: Any, logits: Tensor) -> Tensor:
@@ -257,7 +228,7 @@ def _check_classes(logits: tuple[int, ...], target: tuple[int, ...]) -> None:
 
 def _probabilities(target: Tensor) -> Any:
     if not target.requires_grad:
-        shares, totals = target._array, target._array.sum(-1)
+        shares, totals = target.data, target.data.sum(-1)
         rule = "A target in the shape of cross_entropy's logits holds probabilities, which must"
         advice = (
             "For labels that are independent of each other, use binary_cross_entropy_with_logits."

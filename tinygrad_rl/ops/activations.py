@@ -1,15 +1,20 @@
 """Activations, and the functions that need care to stay finite."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.operation import Primitive, Value, builtin
+from tinygrad_rl.ops.choices import clamp
 from tinygrad_rl.ops.elementwise import LN2, ufunc
 from tinygrad_rl.ops.operands import as_floats, as_operand
 from tinygrad_rl.ops.reductions import Axis, axes_of, keep_dims
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shortcuts import bounded, extremes, total
+
+_GELU_1 = 2 * math.sqrt(2 / math.pi)
+_GELU_3 = 0.044715 * _GELU_1
 
 
 def _stable_sigmoid(x: Value) -> Value:
@@ -56,8 +61,29 @@ def _weight_of(a: Value, b: Value) -> Value:
     return np.where(a == -np.inf, 0, _sigmoid(a - b))
 
 
+def _gelu_gate(x: Value) -> tuple[Value, Value]:
+    """Return x within ±30, past which the gate is exactly 0 or 1, and that gate, Φ(x)."""
+    near = clamp(x, -30.0, 30.0)
+    return near, _sigmoid(near * (_GELU_1 + _GELU_3 * (near * near)))  # ½(1 + tanh u) = σ(2u)
+
+
+def _gelu_rule(g: Value, y: Value, x: Value) -> Value:
+    near, gate = _gelu_gate(x)
+    return g * (gate + gate * (1 - gate) * near * (_GELU_1 + 3 * _GELU_3 * (near * near)))
+
+
+def _silu_rule(g: Value, y: Value, x: Value) -> Value:
+    gate = _sigmoid(x)
+    return g * gate * (1 + clamp(x, -1e3, 1e3) * (1 - gate))  # bounded, or inf · 0 is NaN
+
+
 _sigmoid = builtin("sigmoid", _stable_sigmoid, lambda g, y, x: g * y * (1 - y), symbol="σ")
-_relu = builtin("relu", lambda x: bounded(np.maximum, x, 0), lambda g, y, x: g * (x > 0))
+_relu = builtin(
+    "relu",
+    lambda x: bounded(np.maximum, x, 0),
+    lambda g, y, x: g * (x > 0),
+    chosen=lambda position, x: np.logical_not(x <= 0),
+)
 _leaky_relu = builtin(
     "leaky_relu", _leak, lambda g, y, x, slope: g * ((x <= 0).astype(g.dtype) * slope + (x > 0))
 )
@@ -67,6 +93,8 @@ _softplus = builtin(
     lambda g, y, x: g * _sigmoid(x),
     slopes=("σ({0})",),
 )
+gelu = builtin("gelu", lambda x: bounded(np.maximum, x, -30.0) * _gelu_gate(x)[1], _gelu_rule)
+silu = builtin("silu", lambda x: bounded(np.maximum, x, -1e3) * _sigmoid(x), _silu_rule)
 logaddexp = ufunc(
     np.logaddexp, lambda g, y, a, b: g * _weight_of(a, b), lambda g, y, a, b: g * _weight_of(b, a)
 )

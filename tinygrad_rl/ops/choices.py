@@ -22,17 +22,28 @@ def _clamp(x: Value, low: Value, high: Value) -> Value:
     return np.minimum(np.maximum(x, low), high)
 
 
+def _taken_by_clip(position: int, x: Value, low: Value, high: Value) -> Value:
+    if position == 0:
+        return np.logical_not((x < low) | (x > high) | (low >= high))
+    return np.logical_not(
+        (x >= low) | (low >= high) if position == 1 else (x <= high) & (low < high)
+    )
+
+
+# A NaN input makes the output NaN, so it is taken: "chosen" asks that an input did not lose.
 maximum = ufunc(
     np.maximum,
     lambda g, y, a, b: _share_if_larger(g, a, b),
     lambda g, y, a, b: _share_if_larger(g, b, a),
     symbol="max",
+    chosen=lambda position, a, b: np.logical_not(b < a if position else a < b),
 )
 minimum = ufunc(
     np.minimum,
     lambda g, y, a, b: _share_if_larger(g, b, a),
     lambda g, y, a, b: _share_if_larger(g, a, b),
     symbol="min",
+    chosen=lambda position, a, b: np.logical_not(b > a if position else a > b),
 )
 clamp = builtin(
     "clip",
@@ -40,6 +51,7 @@ clamp = builtin(
     lambda g, y, x, low, high: g * ((y == x) & (low < high)),
     lambda g, y, x, low, high: g * ((x < low) & (low < high)),
     lambda g, y, x, low, high: g * ((x > high) | (low >= high)),
+    chosen=_taken_by_clip,
 )
 select = builtin(
     "where",

@@ -36,8 +36,9 @@ def _power_by_exponent(g: Value, y: Value, x: Value, n: Value) -> Value:
     return g * y * np.log(x * 1.0 + (x == 0))  # 0**n is flat in n
 
 
-def _length_squared(a: Value, b: Value) -> Value:
-    return a * 1.0 * a + b * 1.0 * b  # in floats, since a small integer type would overflow
+def _over_length_squared(side: Value, a: Value, b: Value) -> Value:
+    length = np.hypot(a, b * 1.0)  # a² + b² itself can overflow, or round to 0
+    return side / length / length
 
 
 def _over_length(side: Value, length: Value) -> Value:
@@ -114,8 +115,8 @@ arccosh = ufunc(np.arccosh, lambda g, y, x: g / np.sinh(y))
 arctanh = ufunc(np.arctanh, lambda g, y, x: g / ((1 - x) * (1 + x)))
 arctan2 = ufunc(
     np.arctan2,
-    lambda g, y, a, b: g * b / _length_squared(a, b),
-    lambda g, y, a, b: -g * a / _length_squared(a, b),
+    lambda g, y, a, b: g * _over_length_squared(b, a, b),
+    lambda g, y, a, b: -g * _over_length_squared(a, a, b),
 )
 hypot = ufunc(
     np.hypot,

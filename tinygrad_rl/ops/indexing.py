@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.operation import Operand, Primitive, Value, builtin
-from tinygrad_rl.ops.operands import as_operand, holds_operand
+from tinygrad_rl.ops.operands import as_operand, holds
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import Shape, broadcast_to, ravel
 
@@ -48,11 +48,54 @@ def _scatter(*updates: Value, indices: Sequence[Index], shape: Shape) -> Value:
     return total
 
 
+class SparseGradient:
+    """The gradient of ``x[index]`` by x: zeros, but for some updates. Sums of them stay sparse.
+
+    Written out at once, each would cost as much as all of x, and a loop over rows be quadratic.
+    """
+
+    __slots__ = ("dtype", "indices", "rest", "shape", "updates")
+
+    def __init__(self, update: Value, index: Index, like: Value) -> None:
+        self.updates, self.indices = [update], [index]
+        self.shape, self.dtype = like.shape, like.dtype
+        #: The sum of the dense gradients that have been added, or None.
+        self.rest: Value = None
+
+    def absorb(self, other: Value) -> "SparseGradient":
+        """Add another gradient to this one."""
+        if type(other) is SparseGradient:
+            self.updates += other.updates
+            self.indices += other.indices
+            other = other.rest
+        if other is not None:
+            self.rest = other if self.rest is None else self.rest + other
+        return self
+
+    def dense(self) -> Value:
+        """Write it out."""
+        total = scatter(*self.updates, indices=tuple(self.indices), shape=self.shape)
+        return total if self.rest is None else self.rest + total
+
+
+def add_gradients(a: Value, b: Value) -> Value:
+    """Return a + b, which uses up a sparse one. Arrays may share memory, so none is edited."""
+    if type(a) is SparseGradient:
+        return a.absorb(b)
+    return b.absorb(a) if type(b) is SparseGradient else a + b
+
+
+def dense(gradient: Value) -> Value:
+    """Return a gradient that may be sparse as an ordinary value."""
+    return gradient.dense() if type(gradient) is SparseGradient else gradient
+
+
 gather = builtin(
     "index",
     lambda x, index: x[index],
-    lambda g, y, x, index: scatter(g, indices=(index,), shape=x.shape),
+    lambda g, y, x, index: SparseGradient(g, index, x),
     kind="move",
+    selects=True,
 )
 #: Zeros of a shape, with each update added at its index.
 scatter: Primitive = builtin(
@@ -73,7 +116,7 @@ def _snapshot(part: Any) -> Any:
         return slice(*[None if n is None else operator.index(n) for n in (start, stop, step)])
     if type(part) in _BASIC:
         return part
-    if isinstance(part, (list, tuple)) and holds_operand(part):
+    if holds(part, Operand):
         part = as_operand(part)
     if isinstance(part, Operand):
         return part._plain()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -15,11 +15,10 @@ from tinygrad_rl.ops import elementwise, indexing, shapes
 from tinygrad_rl.ops.matmul import matmul
 from tinygrad_rl.ops.operands import as_operand, as_weak_operand, with_dtype
 from tinygrad_rl.ops.registry import DIFFERENTIABLE
-
-if TYPE_CHECKING:
-    from tinygrad_rl.ops.shapes import Shape
+from tinygrad_rl.ops.shapes import Shape
 
 _Operator = Callable[[Any, Any], Any]
+_MATRIX = np.matrix
 
 #: ``np.add.reduce`` and its kin are other spellings of these functions.
 _UFUNC_METHODS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
@@ -60,6 +59,13 @@ def _operators(op: Primitive) -> tuple[_Operator, _Operator]:
         return self._apply(op, (other, self))
 
     return direct, reflected
+
+
+def _refuse_matrix() -> NoReturn:
+    raise UnsupportedError(
+        "* means a matrix product to an np.matrix, and an elementwise one to a Tensor. Convert it "
+        "with np.asarray(matrix), and write @ or *."
+    )
 
 
 def _plain_operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Any]:
@@ -130,7 +136,6 @@ class ArrayInterface(Operand):
 
     __add__, __radd__ = _operators(elementwise.add)
     __sub__, __rsub__ = _operators(elementwise.subtract)
-    __mul__, __rmul__ = _operators(elementwise.multiply)
     __truediv__, __rtruediv__ = _operators(elementwise.divide)
     __floordiv__, __rfloordiv__ = _operators(elementwise.floor_divide)
     __mod__, __rmod__ = _operators(elementwise.remainder)
@@ -150,6 +155,16 @@ class ArrayInterface(Operand):
     __divmod__ = _plain_operator(np.divmod)
     __rdivmod__ = _plain_operator(np.divmod, reflected=True)
     __hash__ = object.__hash__
+
+    def __mul__(self, other: Any) -> Any:
+        if type(other) is _MATRIX:
+            _refuse_matrix()
+        return self._apply(elementwise.multiply, (self, other))
+
+    def __rmul__(self, other: Any) -> Any:
+        if type(other) is _MATRIX:
+            _refuse_matrix()
+        return self._apply(elementwise.multiply, (other, self))
 
     def __neg__(self) -> Any:
         return self._apply(elementwise.negative, (self,))

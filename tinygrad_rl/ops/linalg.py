@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.operation import Value, builtin
+from tinygrad_rl.operation import Operand, Value, builtin
 from tinygrad_rl.ops.choices import where
 from tinygrad_rl.ops.operands import as_floats, as_operand
 from tinygrad_rl.ops.reductions import Axis, axes_of, max_, min_, sum_
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import squeeze
-from tinygrad_rl.ops.spread import root, sum_of_squares
+from tinygrad_rl.ops.spread import largest_size, length
 
 #: Up to this size, higher derivatives of det go through minors, whose memory grows as n⁴.
 _MINORS_LIMIT = 32
@@ -83,16 +83,20 @@ def vector_norm(x: Value, *, axis: Axis = None, keepdims: bool = False, ord: Any
         raise ArgumentError(f"A vector's norm needs a number as its order, and got {ord!r}.")
     order = float(ord)
     if order == 2:
-        return root(sum_of_squares(x, axis=axes_of(x, axis), keepdims=keepdims))
+        return length(x, axis=axes_of(x, axis), keepdims=keepdims)
     if order == 0:
         return sum_(abs(np.sign(x)), axis, keepdims=keepdims)
     if order == 1 or (order == np.inf and not x.size):
         return sum_(abs(x), axis, keepdims=keepdims)
     if np.isinf(order):
         return (max_ if order > 0 else min_)(abs(x), axis, keepdims=keepdims)
-    powers = where(x == 0, 0, abs(x) ** order) if 0 < order < 1 else abs(x) ** order
-    total = sum_(powers, axis, keepdims=keepdims)
-    return where(total == (0 if order > 0 else np.inf), 0, total ** (1 / order))
+    axes = axes_of(x, axis)
+    # ‖x‖ = c‖x / c‖ for any constant c, and this one keeps the powers in range.
+    scale = largest_size(x._plain() if isinstance(x, Operand) else x, axes) if order > 1 else 1
+    powers = where(x == 0, 0, abs(x) ** order) if 0 < order < 1 else abs(x / scale) ** order
+    total = sum_(powers, axes, keepdims=True)
+    result = scale * where(total == (0 if order > 0 else np.inf), 0, total ** (1 / order))
+    return result if keepdims else squeeze(result, axes)
 
 
 @implements(np.linalg.norm)

@@ -1,5 +1,6 @@
 """Turning what users pass into something a rule can compute with."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import DTypeLike
 from tinygrad_rl.errors import DTypeError, ShapeError
 from tinygrad_rl.operation import Operand, Value
 
+PYTHON_NUMBERS = (float, int, bool)
 _READY = (Operand, np.floating)
 
 
@@ -15,7 +17,7 @@ def real_array(data: Any, dtype: DTypeLike | None = None) -> Value:
     """Return a private copy of real numbers: an array, or a NumPy scalar for shape ()."""
     if type(data) is np.ndarray:
         array = data
-    elif isinstance(data, np.ndarray) and hasattr(data, "mask"):
+    elif _is_masked(data):
         raise DTypeError("A masked array would lose its mask. Use array.filled(value) or np.where.")
     else:
         try:
@@ -41,27 +43,44 @@ def real_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return result
 
 
-def holds_operand(data: Any) -> bool:
-    """Tell whether a list or tuple has a Tensor in it, at any depth."""
+def holds(data: Any, kind: type) -> bool:
+    """Tell whether a value is a list or tuple with an instance of a class in it, at any depth."""
+    if not isinstance(data, (list, tuple)):
+        return False
     kinds = set(map(type, data))
-    if any(issubclass(kind, Operand) for kind in kinds):
+    if any(issubclass(found, kind) for found in kinds):
         return True
-    nested = any(issubclass(kind, (list, tuple)) for kind in kinds)
-    return nested and any(holds_operand(row) for row in data if isinstance(row, (list, tuple)))
+    nested = any(issubclass(found, (list, tuple)) for found in kinds)
+    return nested and any(holds(row, kind) for row in data)
+
+
+def _is_masked(data: Any) -> bool:
+    ma = sys.modules.get("numpy.ma")  # if nobody has loaded it, there is no masked array
+    return ma is not None and (isinstance(data, ma.MaskedArray) or holds(data, ma.MaskedArray))
+
+
+def private_copy(data: Any, dtype: DTypeLike | None = None) -> Value:
+    """Return real numbers that no later edit can reach. A Tensor has none, and is not copied."""
+    if type(data) is not np.ndarray and holds(data, Operand):
+        data = as_operand(data)
+    if not isinstance(data, Operand):
+        return real_array(data, dtype)
+    data = data if data._rank else data._plain()
+    return data if dtype is None else data.astype(dtype, copy=False)
 
 
 def as_operand(data: Any) -> Value:
     """Return something with a shape and a dtype. A list of Tensors is stacked, not cut."""
     if isinstance(data, _READY) or (type(data) is np.ndarray and data.dtype.kind in "fiub"):
         return data
-    if isinstance(data, (list, tuple)) and holds_operand(data):
+    if holds(data, Operand):
         return np.stack([as_operand(row) for row in data])
     return real_array(data)
 
 
 def as_weak_operand(data: Any) -> Value:
     """Like ``as_operand``, but a Python number stays one, so that it cannot widen a float32."""
-    return data if type(data) in (float, int, bool) else as_operand(data)
+    return data if type(data) in PYTHON_NUMBERS else as_operand(data)
 
 
 def as_floats(data: Any) -> Value:

@@ -149,7 +149,7 @@ implements(np.vdot)(lambda a, b: matmul(ravel(as_operand(a)), ravel(as_operand(b
 implements(np.linalg.multi_dot)(lambda arrays: functools.reduce(dot, arrays))
 
 
-class _Plan(NamedTuple):
+class _Contraction(NamedTuple):
     inputs: list[Labels]
     output: Labels
     lengths: dict[Hashable, int]
@@ -163,7 +163,7 @@ def _labels(text: str, hidden: int) -> Labels:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(subscripts: str, shapes: tuple[Shape, ...]) -> _Plan:
+def _plan(subscripts: str, shapes: tuple[Shape, ...]) -> _Contraction:
     """Parse the subscripts, and let NumPy check them and choose the order of contraction."""
     try:
         np.einsum(subscripts, *[np.empty([min(n, 1) for n in shape]) for shape in shapes])
@@ -187,7 +187,7 @@ def _plan(subscripts: str, shapes: tuple[Shape, ...]) -> _Plan:
         if tuple(map(own.get, labels)) != shape:
             raise ShapeError(f"einsum {subscripts!r} needs a square diagonal, and got {shape}.")
         lengths |= {k: n for k, n in own.items() if n != 1 or k not in lengths}
-    return _Plan(inputs, _labels(result, max(hidden)), lengths, path)
+    return _Contraction(inputs, _labels(result, max(hidden)), lengths, path)
 
 
 def _simple_term(value: Value, labels: Labels, lengths: dict[Hashable, int]) -> Term:
@@ -219,6 +219,9 @@ def einsum(*args: Any, optimize: Any = None) -> Value:
     """Multiply and add up as subscripts say. The order of contraction is always optimised."""
     subscripts, *given = args if isinstance(args[0], str) else _from_sublists(args)
     operands = [as_operand(x) for x in given]
+    dtype = np.result_type(*[x.dtype for x in operands])
+    if any(x.dtype.kind != "f" for x in operands):  # flags and integers add up in the result's type
+        operands = [x.astype(dtype, copy=False) for x in operands]
     plan = _plan(subscripts, tuple([x.shape for x in operands]))
     terms = [_simple_term(x, k, plan.lengths) for x, k in zip(operands, plan.inputs, strict=True)]
     for step in plan.path:
@@ -228,4 +231,5 @@ def einsum(*args: Any, optimize: Any = None) -> Value:
             needed = {*plan.output, *[k for other in terms + partners for k in other.labels]}
             term = _contract(term, partner, needed)
         terms.append(term)
-    return terms[0].summed_to(plan.output).arranged(*[[k] for k in plan.output])
+    result = terms[0].summed_to(plan.output).arranged(*[[k] for k in plan.output])
+    return result.astype(dtype, copy=False)

@@ -56,7 +56,7 @@ def keep_dims(reduced: Value, x: Value, axis: Axes) -> Value:
 
 
 def _share_among_ties(g: Value, y: Value, x: Value, axis: Axes, keepdims: bool) -> Value:
-    winners = (x == keep_dims(y, x, axis)).astype(g.dtype)
+    winners = ((x == keep_dims(y, x, axis)) | (x != x)).astype(g.dtype)  # a NaN always wins
     return winners * (keep_dims(g, x, axis) / winners.sum(axis, keepdims=True))
 
 
@@ -72,12 +72,14 @@ _max = builtin(
     functools.partial(extremes, np.maximum),
     _share_among_ties,
     kind="reduction",
+    selects=True,
 )
 _min = builtin(
     "min",
     functools.partial(extremes, np.minimum),
     _share_among_ties,
     kind="reduction",
+    selects=True,
 )
 
 

@@ -1,4 +1,4 @@
-"""Variance and standard deviation, and the three steps that they share with norms."""
+"""Variance, standard deviation and the Euclidean norm."""
 
 from typing import Any
 
@@ -25,6 +25,28 @@ def _sum_of_squares(x: Value, axis: Axes, keepdims: bool, divisor: float = 1) ->
     return squares if divisor == 1 else squares / divisor
 
 
+def largest_size(x: Value, axis: Axes) -> Value:
+    """Return a divisor that brings the largest element to 1, so that no power of it overflows."""
+    size = abs(x).max(axis, keepdims=True) if x.size else np.ones((), x.dtype)
+    return np.where((size > 0) & (size < np.inf), size, 1)
+
+
+def _length(x: Value, axis: Axes, keepdims: bool) -> Value:
+    if type(x) is np.ndarray and x.size:
+        with np.errstate(over="ignore"):
+            squares = total_of_squares(x, axis, keepdims)
+        low, high = (squares.min(), squares.max()) if squares.ndim else (squares, squares)
+        if np.finfo(x.dtype).tiny ** 0.5 < low and high < np.inf:
+            return np.sqrt(squares)
+    scale = largest_size(x, axis)
+    result = scale * np.sqrt(total_of_squares(x / scale, axis, True))
+    return result if keepdims else result.squeeze(axis)[()]
+
+
+def _length_rule(g: Value, y: Value, x: Value, axis: Axes, keepdims: bool) -> Value:
+    return keep_dims(g, x, axis) * (x / keep_dims(np.where(y, y, np.inf), x, axis))
+
+
 center = builtin(
     "center", _deviations, lambda g, y, x, axis: _minus_mean(g, axis), kind="reduction"
 )
@@ -35,8 +57,8 @@ sum_of_squares = builtin(
     lambda g, y, x, axis, keepdims, divisor=1: keep_dims(g / (divisor / 2), x, axis) * x,
     kind="reduction",
 )
-#: The square root of a sum of squares. At 0 its slope is 0, where that of sqrt is inf.
-root = builtin("root", np.sqrt, lambda g, y, x: g / np.where(y, y + y, np.inf))
+#: sqrt(Σ x²). At the origin its gradient is 0.
+length = builtin("norm", _length, _length_rule, kind="reduction")
 
 
 @implements(np.var)
@@ -54,4 +76,6 @@ def std(
     a: Value, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Value:
     """Return the root of the variance. Equal values give 0, with gradient 0."""
-    return root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    a, axes = as_floats(with_dtype(a, dtype)), axes_of(a, axis)
+    divisor = max(count_of(a, axes) - float(ddof), 0)
+    return length(center(a, axis=axes), axis=axes, keepdims=keepdims) / divisor**0.5

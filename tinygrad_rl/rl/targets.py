@@ -12,7 +12,7 @@ import numpy as np
 from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.core import Tensor, apply, as_tensor
 from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET
-from tinygrad_rl.core.tensor import constant
+from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.losses import squared_error
 from tinygrad_rl.operation import Value
@@ -198,7 +198,7 @@ def _backup(caller: str, reward: Any, next_value: Value, terminated: Any, discou
 
 def _finish(target: Value, semi_gradient: bool) -> Tensor:
     if semi_gradient:
-        fresh = constant(target) if type(target) is np.ndarray else as_tensor(target)
+        fresh = new_node(target) if type(target) is np.ndarray else as_tensor(target)
         return apply(stop_gradient, (fresh,), {"reason": TD_TARGET})
     return as_tensor(target).named(RESIDUAL_TARGET)
 

@@ -20,7 +20,7 @@ from tinygrad_rl.compiler.tracing.program import Type
 from tinygrad_rl.core import Parameter, Setting, Tensor
 from tinygrad_rl.operation import Value
 
-_RAW = {name: vars(Tensor)[name] for name in ("_array", "_grad", "requires_grad")}
+_RAW = {name: getattr(Tensor, name) for name in ("_array", "_grad", "requires_grad")}
 _RAW["value"] = vars(Setting)["value"]
 _NAMES = {Parameter: ("_array", "_grad", "requires_grad"), Setting: ("value",)}
 
