@@ -116,6 +116,8 @@ def test_options_of_the_environment_reach_eval(capsys):
         ("train Pendulum-v1", "continuous"),
         ("train CartPole-v1 --steps 0", "--steps"),
         ("train CartPole-v1 --steps 1,5", "--steps"),
+        ("train CartPole-v1 --steps 50.000", "two ways"),
+        ("train FrozenLake-v1 --env-option is_slippery=no", "is_slippery=false"),
         ("train CartPole-v1 --set lrr=1", "Did you mean lr"),
         ("train CartPole-v1 --set seed=1", "no setting 'seed'"),
         ("train CartPole-v1 --set lr=fast", "lr must"),
@@ -197,6 +199,7 @@ def test_ctrl_c_saves_the_step_that_was_reached(sweep, tmp_path):
         status == 130 and f"saved at step {agent.steps:,}." in output and "Traceback" not in output
     )
     assert len(logged(folder)) == len(agent.episodes) > 0
+    assert not (tmp_path / "run" / "seed-1").exists()
 
 
 @posix_only

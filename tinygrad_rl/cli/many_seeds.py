@@ -92,12 +92,14 @@ def _locally(jobs: list[dict[str, Any]], workers: int | None) -> dict[int, Run]:
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(KeyboardInterrupt):
         stop = Path(scratch, "stop")
 
-        def work(plan: TrainingPlan, folder: Path) -> run_folder.RunSummary:
+        def work(plan: TrainingPlan, folder: Path) -> run_folder.RunSummary | None:
+            if stop.exists():
+                return None  # the plan is on disk, so this seed can wait for --resume
             return one_seed.train(plan, folder, in_sweep=True, stop_file=stop)
 
         with deferred_interrupt(on_press=stop.touch):
             done.update(as_finished(work, jobs, None, workers))
-    return done
+    return {position: run for position, run in done.items() if run.error or run.value}
 
 
 def _on_cluster(jobs: list[dict[str, Any]], executor: Any) -> dict[int, Run]:

@@ -61,6 +61,8 @@ def sizes(option: str, words: Sequence[str]) -> list[int]:
 
 def _whole(text: str, least: int) -> int:
     digits = re.sub(r",(?=\d{3}(,|$))", "", text.strip())
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", digits):
+        raise argparse.ArgumentTypeError(f"{text} could be read in two ways. Leave out the point")
     with contextlib.suppress(ValueError, OverflowError):
         number = int(digits) if digits.isdecimal() else float(digits)
         if number == int(number) and number >= least:
@@ -123,6 +125,8 @@ def assignment(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, and got {text!r}")
+    if value.lower() in ("no", "off"):  # as text, Python would take it for true
+        raise argparse.ArgumentTypeError(f"""write {name}=false, or "{name}='{value}'" for text""")
     return name.replace("-", "_"), literal(value)
 
 

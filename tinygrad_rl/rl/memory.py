@@ -12,8 +12,8 @@ from tinygrad_rl.errors import LimitError
 
 #: Bytes of a transition besides its two states: action, rewards, discount, flags and a row number.
 _SMALL_COLUMNS = 43
-#: An update keeps about this many numbers for each unit and example: values and their gradients.
-_NUMBERS_PER_UNIT = 4
+#: The numbers that an update keeps for each unit and example. It is 5 for relu and 14 for gelu.
+_NUMBERS_PER_UNIT = 8
 #: Bytes for each weight: itself, its gradient, Adam's moments, and the target, best and latest.
 _BYTES_PER_WEIGHT = 7 * 4
 
