@@ -1,5 +1,5 @@
 """The ``tinygrad-rl`` command."""
 
-from tinygrad_rl.cli.program import main
+from tinygrad_rl.cli.entry_point import main
 
 __all__ = ["main"]
