@@ -9,14 +9,14 @@ from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.module import Module
 
-Step = Callable[[Any], Any]
+ModuleOrFunction = Callable[[Any], Any]
 
 # A Module finds its members in plain lists and dicts, so these need be nothing more.
 ModuleList = ParameterList = list
 ModuleDict = ParameterDict = dict
 
 
-def _checked(step: Any) -> Step:
+def _checked(step: Any) -> ModuleOrFunction:
     if isinstance(step, type):
         raise ArgumentError(f"Sequential got the class {step.__name__}. Write {step.__name__}().")
     if not callable(step):
@@ -43,7 +43,7 @@ class Sequential(Module):
 
     _output_name: str | None = None
 
-    def __init__(self, *steps: Step | Mapping[str, Step]) -> None:
+    def __init__(self, *steps: ModuleOrFunction | Mapping[str, ModuleOrFunction]) -> None:
         named = steps[0] if len(steps) == 1 and isinstance(steps[0], Mapping) else None
         pairs = enumerate(steps) if named is None else named.items()
         self._steps = {str(key): _checked(step) for key, step in pairs}
@@ -58,7 +58,7 @@ class Sequential(Module):
             x.name = self._output_name
         return x
 
-    def append(self, step: Step) -> Self:
+    def append(self, step: ModuleOrFunction) -> Self:
         """Add a step at the end."""
         number = len(self)
         while str(number) in self._steps:
@@ -66,7 +66,7 @@ class Sequential(Module):
         self.add_module(str(number), step)
         return self
 
-    def add_module(self, name: str, module: Step) -> None:
+    def add_module(self, name: str, module: ModuleOrFunction) -> None:
         """Add a step with a name at the end, or replace the one that has this name."""
         self._steps[name] = _checked(module)
         if self._built:
@@ -85,7 +85,7 @@ class Sequential(Module):
         vars(part).update(_steps=dict(list(self._steps.items())[index]), _output_name=None)
         return part
 
-    def __setitem__(self, index: int | str, step: Step) -> None:
+    def __setitem__(self, index: int | str, step: ModuleOrFunction) -> None:
         self.add_module(self._key(index), step)
 
     def _key(self, index: int | str) -> str:

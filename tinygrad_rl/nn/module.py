@@ -13,7 +13,8 @@ from typing import Any, Self
 from tinygrad_rl.arguments import flag
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.core.names import LayerName, Scope
-from tinygrad_rl.errors import ArgumentError, UnsupportedError
+from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
+from tinygrad_rl.nn.contents import Composite
 
 _CONTAINERS: Any = (list, tuple, deque, dict)
 
@@ -41,7 +42,7 @@ class _NamesAfterInit(ABCMeta):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         module = super().__call__(*args, **kwargs)
-        module._built = True
+        module._built, module._declared = True, frozenset(vars(module))
         module._name_members()
         return module
 
@@ -52,7 +53,7 @@ class _NamesAfterInit(ABCMeta):
         return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
-class Module(metaclass=_NamesAfterInit):
+class Module(Composite, metaclass=_NamesAfterInit):
     """A function with Parameters. Set them as attributes in ``__init__``, and write ``forward``.
 
     >>> class Scale(Module):
@@ -70,6 +71,8 @@ class Module(metaclass=_NamesAfterInit):
     training = True
     _scope: Scope
     _built = False
+    #: The attributes that ``__init__`` set. Any other may be a mere cache.
+    _declared: frozenset[str] = frozenset()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)  # not in __init__, which a subclass need not call
@@ -188,6 +191,9 @@ class Module(metaclass=_NamesAfterInit):
                 count += member._join(self._scope, path, count + 1)
             elif member.name is None:
                 member.name = LayerName(path, None, self._scope)
+        for path, member in self._walk():
+            if isinstance(member, Parameter) and isinstance(member.name, LayerName):
+                vars(member.name)["path"] = path  # an optimizer's memory follows it
 
     def _join(self, parent: Scope, path: str, number: int) -> bool:
         """Become part of a network. Return whether this module takes the layer number offered."""
@@ -232,7 +238,7 @@ class Module(metaclass=_NamesAfterInit):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients, or set those that exist to 0."""
         for parameter in self.parameters():
-            parameter.grad = None if set_to_none or parameter._grad is None else 0
+            parameter.grad = None if set_to_none or parameter.grad is None else 0
 
     # Saving and restoring
 
@@ -265,13 +271,30 @@ class Module(metaclass=_NamesAfterInit):
                 f"The state does not fit this {type(self).__name__}. Missing: {missing}. "
                 f"Unexpected: {unexpected}."
             )
+        self._refuse_pytorch_layout(state)
         values = {
             parameter: parameter._like_me(state[path], f"The entry {path!r}")
             for path, parameter in stored.items()
             if path in state
         }
         for parameter, value in values.items():
-            parameter._array = value
+            parameter.adopt(value)
+
+    def _refuse_pytorch_layout(self, state: Mapping[str, Any]) -> None:
+        """A square weight would fit either way round, and give another function."""
+        for path, layer in self.named_modules():
+            given: Any = state.get(key := f"{path}.weight".lstrip("."))
+            if hasattr(layer, "in_features") and hasattr(given, "shape"):
+                shape = layer.weight.shape  # type: ignore[attr-defined]
+                untouched = hasattr(given, "is_contiguous") and given.is_contiguous()
+                if given.shape == shape[::-1] and (
+                    shape != shape[::-1] or (untouched and shape != (1, 1))
+                ):
+                    raise ShapeError(
+                        f"The entry {key!r} needs shape {shape}, as (inputs, outputs), and seems "
+                        "to be PyTorch's (outputs, inputs). Transpose the weight of each Linear, "
+                        "and pass it as a NumPy array: weight.numpy().T."
+                    )
 
     # Printing
 

@@ -138,7 +138,8 @@ def _check_format(path: FilePath, metadata: Mapping[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise CheckpointError(
             f"{path} is a safetensors file that {FORMAT} did not write. Read its arrays with "
-            "safetensors.numpy.load_file, and pass them to load_state_dict."
+            "safetensors.numpy.load_file, and pass them to load_state_dict. If they are "
+            "PyTorch's, first transpose the weight of each Linear, square ones too."
         )
     _check_version(path, "format", int(metadata["format_version"]), FORMAT_VERSION)
 

@@ -1,0 +1,208 @@
+"""All that a model holds, wherever it keeps it: finding it, putting it back and copying it."""
+
+import copy
+import dataclasses
+import functools
+import random
+import sys
+import sysconfig
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+
+from tinygrad_rl import trees
+from tinygrad_rl.core import Parameter, Tensor
+
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+class Composite:
+    """An object whose attributes are all part of it, and so are the functions among them."""
+
+    def remember(self) -> Callable[[], None]:
+        """Return a function that puts back the present weights, arrays, generators and settings."""
+        return remember(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copy also a function like ``lambda x: self.layer(x)``, which Python would share."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        _copy_closures(self, memo)
+        state: Any = copy.deepcopy(self.__getstate__(), memo)
+        if hasattr(twin, "__setstate__"):
+            twin.__setstate__(state)
+        else:
+            for attributes in state if isinstance(state, tuple) else [state]:  # a pair, with slots
+                for name, value in (attributes or {}).items():
+                    object.__setattr__(twin, name, value)
+        return twin
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    ours, numpys = Path(__file__).parents[1], Path(np.__file__).parents[1]
+    folders = (paths["stdlib"], paths["purelib"], paths["platlib"], ours, numpys)
+    return tuple(str(Path(folder, "_"))[:-1] for folder in folders)
+
+
+def is_users(code: type | FunctionType) -> bool:
+    """Tell whether a class or a function is the user's, and not this package's or a library's."""
+    if isinstance(code, FunctionType):
+        return not code.__code__.co_filename.startswith(_library_folders())
+    file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
+    return not (code.__module__ in sys.builtin_module_names or file.startswith(_library_folders()))
+
+
+def is_record(value: Any) -> bool:
+    """Tell whether an object is only a bundle of named values, as a configuration is."""
+    return isinstance(value, (SimpleNamespace, Namespace)) or dataclasses.is_dataclass(type(value))
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """Yield the globals and attributes that some code mentions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+
+
+def captured(function: FunctionType) -> dict[str, Any]:
+    """Return a function's closure and defaults, by name."""
+    code, defaults = function.__code__, function.__defaults__ or ()
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    last_names = reversed(code.co_varnames[: code.co_argcount])
+    return (
+        {name: cell.cell_contents for name, cell in cells if cell != CellType()}
+        | dict(zip(last_names, reversed(defaults), strict=False))
+        | (function.__kwdefaults__ or {})
+    )
+
+
+def _globals_of(function: FunctionType) -> dict[str, Any]:
+    import dis
+
+    found, codes = {}, [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        for step in dis.get_instructions(code):
+            if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
+                found[step.argval] = function.__globals__[step.argval]
+    return found
+
+
+def parts(value: Any) -> Mapping[Any, Any] | None:
+    """Return what a container, an object or a function holds, by key, or None for a leaf."""
+    if type(value) in SCALARS or isinstance(value, (Tensor, type, ModuleType)):
+        return None
+    if isinstance(value, (list, tuple, deque)):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, MethodType):
+        return {"__self__": value.__self__, "__func__": value.__func__}
+    if isinstance(value, FunctionType) and is_users(value):
+        return _globals_of(value) | captured(value)
+    if isinstance(value, Composite) or is_record(value) or is_users(type(value)):
+        return vars(value) if hasattr(value, "__dict__") else trees.children(value)
+    wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
+    return None if wrapped is None else {"__wrapped__": wrapped}
+
+
+def reachable(root: Any, look: Callable[[Any], Mapping[Any, Any] | None] = parts) -> dict[int, Any]:
+    """Return a value and all that it holds at any depth, by id, except numbers and text."""
+    found, waiting = {}, [root]
+    while waiting:
+        value = waiting.pop()
+        if type(value) not in SCALARS and id(value) not in found:
+            found[id(value)] = value
+            waiting += (look(value) or {}).values()
+    return found
+
+
+def random_state(rng: Any) -> Any:
+    """Return the state of one of the ``GENERATORS``."""
+    if isinstance(rng, np.random.Generator):
+        return rng.bit_generator.state
+    return rng.getstate() if isinstance(rng, random.Random) else rng.get_state(legacy=False)
+
+
+def set_random_state(rng: Any, state: Any) -> None:
+    """Undo ``random_state``."""
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = state
+    else:
+        (rng.setstate if isinstance(rng, random.Random) else rng.set_state)(state)
+
+
+def remember(root: Any) -> Callable[[], None]:
+    """Return a function that puts all that a value holds back as it is now, in place."""
+    steps: list[tuple[Callable[[Any, Any], None], Any, Any]] = []
+    for value in reachable(root).values():
+        if isinstance(value, Parameter):
+            steps.append((Parameter.adopt, value, value.data))
+        elif isinstance(value, GENERATORS):
+            steps.append((set_random_state, value, random_state(value)))
+        elif isinstance(value, np.ndarray):
+            steps.append((_rewrite, value, value.copy() if value.flags.writeable else None))
+        elif isinstance(value, (list, deque, dict, set)):
+            steps.append((_refill, value, copy.copy(value)))
+        elif (held := parts(value)) is not None and held is getattr(value, "__dict__", None):
+            steps.append((_refill, held, dict(held)))
+
+    def restore() -> None:
+        for put_back, value, before in steps:
+            put_back(value, before)
+
+    return restore
+
+
+def _rewrite(array: Any, before: Any) -> None:
+    if before is not None and array.flags.writeable:
+        array[...] = before
+
+
+def _refill(container: Any, before: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, (dict, set)) else container.extend)(before)
+
+
+def _without_globals(value: Any) -> Mapping[Any, Any] | None:
+    return captured(value) if isinstance(value, FunctionType) else parts(value)
+
+
+def _copy_closures(owner: Composite, memo: dict[int, Any]) -> None:
+    """Enter in ``memo`` a copy of each function that has captured a part of the owner."""
+    held = reachable(owner, lambda value: None if type(value) is FunctionType else parts(value))
+    own = {key for key, value in held.items() if isinstance(value, (Composite, Parameter))}
+
+    def leads_back(value: Any) -> bool:
+        return not own.isdisjoint(reachable(value, _without_globals))
+
+    def copied(value: Any) -> Any:
+        return copy.deepcopy(value, memo) if id(value) in held or leads_back(value) else value
+
+    functions = [
+        f
+        for f in reachable(owner, _without_globals).values()
+        if type(f) is FunctionType and id(f) not in memo and leads_back(f)
+    ]
+    for f in functions:  # all exist before any is filled, since they may capture each other
+        cells = tuple(CellType() for _ in f.__closure__ or ())
+        twin = FunctionType(f.__code__, f.__globals__, closure=cells)
+        memo[id(f)] = functools.update_wrapper(twin, f)
+    for f in functions:
+        twin = memo[id(f)]
+        twin.__dict__ = {name: copied(value) for name, value in vars(f).items()}
+        twin.__defaults__ = tuple(map(copied, f.__defaults__ or ()))
+        twin.__kwdefaults__ = {k: copied(value) for k, value in (f.__kwdefaults__ or {}).items()}
+        for cell, new in zip(f.__closure__ or (), twin.__closure__ or (), strict=True):
+            if cell != CellType():
+                new.cell_contents = copied(cell.cell_contents)
