@@ -16,7 +16,8 @@ from typing import Any, Self
 import numpy as np
 
 from tinygrad_rl import trees
-from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.parameter import Parameter
+from tinygrad_rl.core.tensor import Tensor
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 SCALARS = frozenset({type(None), bool, int, float, str})
