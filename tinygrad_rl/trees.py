@@ -8,6 +8,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tinygrad_rl.errors import ArgumentError
 
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
@@ -18,13 +20,13 @@ KeyPath: TypeAlias = tuple[Any, ...]
 def children(tree: Any, is_leaf: IsLeaf = None) -> Mapping[Any, Any] | None:
     """Return what a container holds, by key, or None for a leaf."""
     kind = type(tree)
-    if is_leaf is not None and is_leaf(tree):
+    if kind is np.ndarray or (is_leaf is not None and is_leaf(tree)):
         return None
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
         return dict(enumerate(tree))
     if isinstance(tree, dict):
         return tree
-    if dataclasses.is_dataclass(kind) and not callable(tree):
+    if hasattr(kind, "__dataclass_fields__") and not callable(tree):
         return {field.name: getattr(tree, field.name) for field in dataclasses.fields(kind)}
     return {} if tree is None else None
 
@@ -62,7 +64,10 @@ def leaves_with_paths(tree: Any, is_leaf: IsLeaf = None) -> Iterator[tuple[KeyPa
 
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
     """Return the leaves, in order."""
-    return [leaf for _, leaf in leaves_with_paths(tree, is_leaf)]
+    members = children(tree, is_leaf)
+    if members is None:
+        return [tree]
+    return [leaf for member in members.values() for leaf in flatten(member, is_leaf)]
 
 
 def flatten_like(like: Any, tree: Any, is_leaf: IsLeaf = None) -> list[Any]:

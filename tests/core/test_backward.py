@@ -74,4 +74,4 @@ def test_a_loop_over_rows_does_not_fill_a_whole_array_for_each(monkeypatch):
     for source in (x, x * 1):
         sum(row @ row for row in source).backward()
     np.testing.assert_array_equal(x.grad, 4 * x.data)
-    assert len(fills) == 4
+    assert len(fills) == 2  # one for each backward pass

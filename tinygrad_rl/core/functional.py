@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_rl import trees
 from tinygrad_rl.core.graph import dependents_of, reaches_tracked_leaf
-from tinygrad_rl.core.lost import refuse_lost_gradients, watching_copies
+from tinygrad_rl.core.lost import CopyLog, refuse_lost_gradients
 from tinygrad_rl.core.masks import backpropagate
 from tinygrad_rl.core.modes import RECORDING, enable_grad
 from tinygrad_rl.core.tensor import Tensor, as_tensor, seed_for
@@ -63,11 +63,11 @@ class _Call:
     """One run of a function on fresh variables, ready to be differentiated."""
 
     def __init__(self, f: Function, primals: Sequence[Any]) -> None:
-        self.primals = dict(enumerate(primals))  # in a tuple, two numbers would be one array
-        given = trees.flatten(self.primals, is_array_like)
+        self.primals = primals
+        given = [x for primal in primals for x in trees.flatten(primal, is_array_like)]
         self.variables = [Tensor(x, requires_grad=True) for x in given]
         try:
-            with enable_grad(), watching_copies() as copies:
+            with enable_grad(), CopyLog() as copies:
                 self.returned = f(*self.like_primals(self.variables))
                 self.outputs = [as_tensor(y) for y in trees.flatten(self.returned, _is_one_result)]
                 if not self.outputs:
@@ -80,12 +80,13 @@ class _Call:
                 if variable.op is None:  # to any outer derivative, it is a constant
                     variable.requires_grad = False
         self.within = dependents_of(self.root, self.variables)
-        refuse_lost_gradients(self.root, dict(zip(self.variables, given, strict=True)), copies)
+        refuse_lost_gradients(self.root, self.variables, given, copies)
         self.nested = _is_tracked(self.root)
 
     def like_primals(self, leaves: Sequence[Value]) -> tuple[Any, ...]:
         """Arrange one value for each variable as the arguments were arranged."""
-        return tuple(trees.unflatten(self.primals, leaves, is_array_like).values())
+        remaining = iter(leaves)
+        return tuple([trees.unflatten(x, remaining, is_array_like) for x in self.primals])
 
     def like_outputs(self, leaves: Sequence[Value]) -> Any:
         """Arrange one value for each output as the function returned them."""
@@ -187,7 +188,11 @@ def jvp(f: Function, primals: Any, tangents: Any) -> tuple[Value, Value]:
     if not isinstance(tangents, (tuple, list)) or len(tangents) != len(primals):
         raise ArgumentError(f"jvp needs a tuple of {len(primals)} tangents, one for each primal.")
     call = _Call(f, primals)
-    directions = list(map(as_tensor, trees.flatten_like(call.primals, tangents, is_array_like)))
+    directions = [
+        as_tensor(leaf)
+        for primal, tangent in zip(primals, tangents, strict=True)
+        for leaf in trees.flatten_like(primal, tangent, is_array_like)
+    ]
     for x, direction in zip(call.variables, directions, strict=True):
         if x.shape != direction.shape:
             raise ShapeError(

@@ -1,7 +1,5 @@
 """Refusing a ``tg.grad`` whose argument reached the result by a way that has no gradient."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tinygrad_rl import trees
@@ -15,33 +13,33 @@ from tinygrad_rl.errors import UnsupportedError
 _WAY_OUT = "Compute with the argument itself, or call loss.backward() and read each weight's .grad."
 
 
-@contextlib.contextmanager
-def watching_copies() -> Iterator[list[ValueCopy]]:
-    """Collect the values that a function copies into leaves, for outer calls too."""
-    outer = COPIES.get()
-    copies: list[ValueCopy] = []
-    token = COPIES.set(copies)
-    try:
-        yield copies
-    except ValueError as error:
-        if isinstance(error.__cause__, UnsupportedError):  # NumPy wraps it, for array[i] = t
-            raise error.__cause__ from None
-        raise
-    finally:
-        COPIES.reset(token)
-        if outer is not None:
-            outer += copies
+class CopyLog:
+    """Collects the values that a function copies into leaves, for outer calls too."""
+
+    def __enter__(self) -> list[ValueCopy]:
+        self._outer = COPIES.get()
+        self._copies: list[ValueCopy] = []
+        self._token = COPIES.set(self._copies)
+        return self._copies
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        COPIES.reset(self._token)
+        if self._outer is not None:
+            self._outer += self._copies
+        if type(error) is ValueError and isinstance(error.__cause__, UnsupportedError):
+            raise error.__cause__ from None  # for array[i] = t, NumPy hides our advice in its own
 
 
 def refuse_lost_gradients(
-    root: Tensor, given: Mapping[Tensor, Any], copies: list[ValueCopy]
+    root: Tensor, variables: list[Tensor], arguments: list[Any], copies: list[ValueCopy]
 ) -> None:
     """Raise an error if a variable went into a weight, or the weight was used in its place.
 
-    ``given`` maps each variable to the argument that it was made from.
+    Each variable was made from one of the arguments.
     """
-    if not copies and not any(isinstance(x, Parameter) for x in given.values()):
+    if not copies and not any(isinstance(x, Parameter) for x in arguments):
         return
+    given = dict(zip(variables, arguments, strict=True))
     nodes = nodes_of(root, since=min(x.order for x in given) if given else root.order)
     last_read = {source: node.order for node in nodes for source in sources_of(node)}
     last_read[root] = root.order

@@ -15,6 +15,7 @@ import numpy as np
 from tinygrad_rl.core.backward import Shares, as_nodes, pull_back, walk
 from tinygrad_rl.core.node import AnyNode, GraphNode
 from tinygrad_rl.operation import Operand, Value
+from tinygrad_rl.ops.choices import select
 from tinygrad_rl.ops.indexing import SparseGradient, add_gradients, dense
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS
 from tinygrad_rl.ops.shapes import broadcast_to, unbroadcast
@@ -46,18 +47,22 @@ def _needs_care(grads: dict[AnyNode, Value], within: Container[Any] | None, mask
     """Tell whether anything was left out, and a NaN has come down to where the walk ends."""
     ends = []
     for node in grads:
-        if node.op is not None and node.op.selects:
-            masked = True
-        if node.op is None or (within is not None and not any(x in within for x in _nodes(node))):
+        if node.op is None or (within is not None and not _goes_on(node, within)):
             ends.append(grads[node])
+        elif node.op.selects:
+            masked = True
     if not masked:
         return False
-    squares = sum(np.vdot(g, g) if type(g) is np.ndarray else (g * g).sum() for g in ends)
-    return _rarely(squares != squares)
+    total = 0.0
+    for g in ends:  # NaN if g holds one. argmax points at it, and is the quickest way to look.
+        total = total + (
+            abs(g.item(g.argmax())) if type(g) is np.ndarray and g.size else (g * g).sum()
+        )
+    return _rarely(total != total)
 
 
-def _nodes(node: GraphNode) -> list[GraphNode]:
-    return [x for x in node.inputs if isinstance(x, GraphNode)]
+def _goes_on(node: GraphNode, within: Container[Any]) -> bool:
+    return any(x in within for x in node.inputs if isinstance(x, GraphNode))
 
 
 def _rarely(flag: Value) -> bool:
@@ -76,7 +81,8 @@ class _Masks:
 
     def pull_back(self, node: GraphNode, g: Value) -> Shares:
         assert node.op is not None
-        mask = self._take(node)
+        reach = self.reach.pop(node)
+        mask = None if reach is None else _unless_all(dense(reach) != 0)
         values = as_nodes(node) if self.differentiable else None
         if mask is None and not node.op.selects:
             shares = pull_back(node, g, self.within, values)
@@ -87,25 +93,20 @@ class _Masks:
         # Most other kinds mix elements, so that 0 · inf from one would spoil its neighbours.
         mixes = node.op.kind not in ("elementwise", "move") and not node.op.selects
         if mixes and _rarely(~np.isfinite(node._array).all()):
-            reach = _reach_of_inputs(node, mask, _run_on_finite(node, None, None))
+            every_input = {x for x in node.inputs if isinstance(x, GraphNode)}
+            reach = _reach_of_inputs(node, mask, every_input, _run_on_finite(node, None, None))
             values = _run_on_finite(node, values, reach)
         else:
-            reach = _reach_of_inputs(node, mask, None)
+            reach = _reach_of_inputs(node, mask, self.within)
 
         shares = []
         for position, share in pull_back(node, g, self.within, values):
             self._add(node.inputs[position], reach[position])
-            if node.op.kind != "move":
-                share = np.where(_in_shape(reach[position], share.shape), share, 0)
+            if node.op.kind != "move" and share is not g:  # or else it holds only g's own zeros
+                counts = _unless_all(_in_shape(reach[position], share.shape))
+                share = share if counts is None else select(counts, share, 0)
             shares.append((position, share))
         return shares
-
-    def _take(self, node: GraphNode) -> Value:
-        reach = self.reach.pop(node)
-        if reach is None:
-            return None
-        mask = dense(reach) != 0
-        return None if not isinstance(mask, Operand) and mask.size and mask.all() else mask
 
     def _add(self, x: GraphNode, reach: Value) -> None:
         if type(reach) is not SparseGradient:
@@ -116,7 +117,12 @@ class _Masks:
             self.reach[x] = add_gradients(self.reach[x], reach)
 
 
-def _reach_of_inputs(node: GraphNode, mask: Value, values: Sequence[Value] | None) -> list[Value]:
+def _reach_of_inputs(
+    node: GraphNode,
+    mask: Value,
+    within: Container[Any] | None,
+    values: Sequence[Value] | None = None,
+) -> list[Value]:
     """Return, for each input, what is not 0 at the elements that the node's masked ones use."""
     op, positions = node.op, range(len(node.inputs))
     assert op is not None
@@ -126,10 +132,15 @@ def _reach_of_inputs(node: GraphNode, mask: Value, values: Sequence[Value] | Non
     # In a rule that computes, that must be NaN, which no product with 0 can wipe out.
     copies = op.kind == "move" or op.selects
     marker = np.where(mask, 1.0 if copies else np.nan, 0.0).astype(node.dtype)
-    reached = dict(pull_back(node, marker, set(_nodes(node)), values))
+    reached = dict(pull_back(node, marker, within, values))
     if not copies:
         reached = {k: (share != 0) & mask.any() for k, share in reached.items()}
     return [reached.get(k, np.True_) for k in positions]
+
+
+def _unless_all(flags: Value) -> Value:
+    """Return flags, or None if they are known to leave nothing out."""
+    return None if not isinstance(flags, Operand) and flags.size and flags.all() else flags
 
 
 def _in_shape(reach: Value, shape: tuple[int, ...]) -> Value:
@@ -137,7 +148,7 @@ def _in_shape(reach: Value, shape: tuple[int, ...]) -> Value:
     if reach.shape != shape:
         copies = broadcast_to(reach != 0, np.broadcast_shapes(reach.shape, shape))
         reach = unbroadcast(copies.astype(np.float32), shape)
-    return reach != 0
+    return reach if reach.dtype.kind == "b" else reach != 0
 
 
 def _run_on_finite(

@@ -53,5 +53,5 @@ def read_only(value: Value) -> Value:
     """Return a value that cannot be edited: a locked array, or a scalar for shape ()."""
     if type(value) is not np.ndarray:
         return value
-    value.setflags(False)
+    value.setflags(False)  # type: ignore[call-arg]  # write=False, in half the time
     return value if value.ndim else value[()]

@@ -45,7 +45,7 @@ def note_constant(
 class ValueCopy(NamedTuple):
     """A leaf was given the value of a Tensor, with no edge between them."""
 
-    leaf: GraphNode
+    leaf: Any
     source: Any
     order: int
     under_no_grad: bool

@@ -8,7 +8,7 @@ from tinygrad_rl.ops.choices import clamp
 
 
 def _huber(error: Value, delta: float) -> Value:
-    slope = clamp(error, -delta, delta)
+    slope = clamp.forward(error, -delta, delta)
     return slope * (error - 0.5 * slope)
 
 
@@ -18,13 +18,13 @@ def _logistic_loss(x: Value, t: Value) -> Value:
 
 
 #: ½e² where |e| ≤ delta, and delta · (|e| − ½ delta) beyond.
-huber = builtin("huber", _huber, lambda g, y, e, delta: g * clamp(e, -delta, delta))
+huber = builtin("huber", _huber, lambda g, y, e, delta: g * clamp.forward(e, -delta, delta))
 #: scale · Σ huber(a − b). Every DQN update runs it, so a batch gets just this one node.
 huber_total = builtin(
     "huber_loss",
     lambda a, b, delta, scale: np.add.reduce(_huber(a - b, delta), None) * scale,
-    lambda g, y, a, b, delta, scale: g * scale * clamp(a - b, -delta, delta),
-    lambda g, y, a, b, delta, scale: g * scale * clamp(b - a, -delta, delta),
+    lambda g, y, a, b, delta, scale: g * scale * clamp.forward(a - b, -delta, delta),
+    lambda g, y, a, b, delta, scale: g * scale * clamp.forward(b - a, -delta, delta),
     kind="reduction",
 )
 #: −t · log σ(x) − (1 − t) · log(1 − σ(x)). Its slope σ(x) − t is written so that nothing cancels.

@@ -61,7 +61,9 @@ def _is_masked(data: Any) -> bool:
 
 def private_copy(data: Any, dtype: DTypeLike | None = None) -> Value:
     """Return real numbers that no later edit can reach. A Tensor has none, and is not copied."""
-    if type(data) is not np.ndarray and holds(data, Operand):
+    if type(data) is np.ndarray:
+        return real_array(data, dtype)
+    if holds(data, Operand):
         data = as_operand(data)
     if not isinstance(data, Operand):
         return real_array(data, dtype)
