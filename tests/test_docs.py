@@ -1,10 +1,14 @@
 """Every Python block of the README and the docs runs, page by page, in an empty folder.
 
-A block with ``>>>`` is a doctest, so the output that it shows is checked too.
+A block with ``>>>`` is a doctest, so the output that it shows is checked too. A ``py`` block is an
+excerpt of the source, which ``python -m tests.test_docs`` writes anew.
 """
 
 import doctest
+import inspect
+import pkgutil
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -37,3 +41,26 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text("utf-8"))
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+EXCERPT = re.compile(r"(?ms)^(<!-- source: (\S+) -->\n```py\n).*?^```$")
+
+
+def with_fresh_excerpts(page):
+    def fresh(match):
+        source = inspect.getsource(pkgutil.resolve_name(f"tinygrad_rl.{match[2]}"))
+        return f"{match[1]}{textwrap.dedent(source)}```"
+
+    return EXCERPT.sub(fresh, page.read_text("utf-8"))
+
+
+def test_the_excerpts_of_the_core_are_its_source():
+    page = ROOT / "docs" / "backprop.md"
+    text = page.read_text("utf-8")
+    assert len(EXCERPT.findall(text)) == text.count("```py\n") > 0
+    assert text == with_fresh_excerpts(page)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_fresh_excerpts(page), "utf-8")

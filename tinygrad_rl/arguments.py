@@ -17,66 +17,79 @@ Rng: TypeAlias = np.random.Generator | int | None
 Pair: TypeAlias = int | tuple[int, int]
 
 
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _as_float(value: Any) -> float:
+    """Return a number as a Python float, which cannot widen a float32. Anything else is NaN."""
+    if type(value) is float:
+        return value
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+
+
+def _refusal(name: str, expected: str, value: Any) -> ArgumentError:
+    return ArgumentError(f"{name} must be {expected}, and got {value!r:.80}.")
+
+
 def whole(name: str, value: Any, least: int = 1) -> int:
     """Return a size or a count as an int."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ArgumentError(f"{name} must be a whole number, {least} or more, and got {value!r}.")
+    if not _is_whole(value) or value < least:
+        raise _refusal(name, f"a whole number, {least} or more", value)
+    return int(value)
+
+
+def axis(name: str, value: Any) -> int:
+    """Return the number of an axis, which counts from the back if it is negative."""
+    if not _is_whole(value):
+        raise _refusal(name, "the number of an axis", value)
     return int(value)
 
 
 def finite(name: str, value: Any) -> float:
-    """Return a number as a Python float, which cannot widen a float32."""
-    is_number = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
-    if not (is_number and math.isfinite(value)):
-        raise ArgumentError(f"{name} must be a finite number, and got {value!r}.")
-    return float(value)
+    """Return any finite number."""
+    if not math.isfinite(result := _as_float(value)):
+        raise _refusal(name, "a finite number", value)
+    return result
 
 
 def positive(name: str, value: Any) -> float:
     """Return a number above 0."""
-    if finite(name, value) <= 0:
-        raise ArgumentError(f"{name} must be above 0, and got {value!r}.")
-    return float(value)
+    if (result := finite(name, value)) <= 0:
+        raise _refusal(name, "above 0", value)
+    return result
 
 
 def fraction(name: str, value: Any) -> float:
     """Return a number from 0 to 1."""
-    if not 0 <= finite(name, value) <= 1:
-        raise ArgumentError(f"{name} must be from 0 to 1, and got {value!r}.")
-    return float(value)
+    if not 0 <= (result := finite(name, value)) <= 1:
+        raise _refusal(name, "from 0 to 1", value)
+    return result
+
+
+def number(name: str, value: Any, *, below: float = math.inf, zero: bool = True) -> float:
+    """Return a number from 0 up to a limit."""
+    if not (0 <= (result := _as_float(value)) < below and (zero or result != 0)):
+        low = "0 or more" if zero else "above 0"
+        high = "finite" if below == math.inf else f"below {below:g}"
+        raise _refusal(name, f"a number that is {low} and {high}", value)
+    return result
 
 
 def flag(name: str, value: Any) -> bool:
     """Return True or False, and refuse what only happens to have a truth value."""
     if not isinstance(value, (bool, np.bool_)):
-        raise ArgumentError(f"{name} must be True or False, and got {value!r}.")
+        raise _refusal(name, "True or False", value)
     return bool(value)
-
-
-def number(name: str, value: Any, *, below: float = math.inf, zero: bool = True) -> float:
-    """Return a number from 0 up to a limit as a Python float, which cannot widen a float32."""
-    if getattr(value, "shape", None) == ():
-        value = value.item()
-    is_number = isinstance(value, (float, Real)) and not isinstance(value, bool)
-    if not (is_number and 0 <= value < below and (zero or value != 0)):
-        low = "0 or more" if zero else "above 0"
-        high = "finite" if below == math.inf else f"below {below:g}"
-        raise ArgumentError(f"{name} must be a number that is {low} and {high}, and got {value!r}.")
-    return float(value)
-
-
-def axis(name: str, value: Any) -> int:
-    """Return the number of an axis, which counts from the back if it is negative."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise ArgumentError(f"{name} must be the number of an axis, and got {value!r:.60}.")
-    return int(value)
 
 
 def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
     """Return a setting for the height and for the width."""
     both = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
     if len(both) != 2:
-        raise ArgumentError(f"{name} must be one number or (height, width), and got {value!r}.")
+        raise _refusal(name, "one number or (height, width)", value)
     return whole(name, both[0], least), whole(name, both[1], least)
 
 
@@ -95,9 +108,7 @@ def generator(rng: Rng) -> np.random.Generator:
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError):
-        raise ArgumentError(
-            f"rng must be a seed of 0 or more, a np.random.Generator or None, and got {rng!r}."
-        ) from None
+        raise _refusal("rng", "a seed of 0 or more, a np.random.Generator or None", rng) from None
 
 
 def require(valid: Value, values: Value, rule: str, advice: str = "") -> None:

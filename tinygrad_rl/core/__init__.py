@@ -12,7 +12,7 @@ that turns the gradient g of the output y into that input's share. To add one, w
 The built-in ones are declared in the same way, in ``../ops/``.
 
 The other files stand around those three. ``masks.py`` keeps NaN out of what does not reach the
-result, ``conversions.py`` has the ways out of a graph, ``functional.py`` has ``grad`` and its
+result, ``conversions.py`` has the ways out of a graph, ``transforms.py`` has ``grad`` and its
 relatives, and ``graph.py``, ``names.py`` and ``unrecorded.py`` serve the parts that read graphs.
 """
 

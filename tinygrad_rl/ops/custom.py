@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl import trees
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
 from tinygrad_rl.operation import Operand, Primitive, Rule, Value, handler_of
 from tinygrad_rl.ops.operands import as_operand, as_weak_operand, real_array
@@ -27,15 +28,11 @@ class CustomPrimitive(Primitive):
                 f"{self.name} got a Tensor by keyword, where no gradient can reach it. "
                 "Pass it by position, or pass its .data."
             )
-        settings = {key: _snapshot(value) for key, value in params.items()}
+        settings = trees.map_leaves(_snapshot, params) if params else params
         return Primitive.__call__(self, *map(as_weak_operand, operands), **settings)
 
 
 def _snapshot(setting: Any) -> Any:
-    if isinstance(setting, dict):
-        return {key: _snapshot(value) for key, value in setting.items()}
-    if type(setting) in (list, tuple):
-        return type(setting)(map(_snapshot, setting))
     return setting.copy() if isinstance(setting, np.ndarray) else setting
 
 
@@ -139,7 +136,8 @@ def primitive(
 
     For several inputs, give a tuple of rules (None where no gradient flows), or one rule that
     returns a tuple. Keyword arguments of a call go to both functions as settings. Say
-    ``elementwise=True`` if it is so, and ``np.where`` can shield the gradient from its NaNs.
+    ``elementwise=True`` if it is so: an element that does not reach the result then gets 0, even
+    where its slope is inf.
 
     >>> softsign = primitive(
     ...     "softsign", lambda x: x / (1 + abs(x)), lambda g, out, x: g / (1 + abs(x)) ** 2

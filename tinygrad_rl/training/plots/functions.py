@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor, enable_grad
-from tinygrad_rl.core.functional import grad
+from tinygrad_rl.core.transforms import grad
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.activations import activation_for
 from tinygrad_rl.training.evaluation import evaluating
