@@ -78,6 +78,13 @@ def test_a_compiled_step_is_right_on_the_calls_before_and_after_one_with_a_nan()
     assert results == [[0.5, 0.25], [0, 0.25], [0.25, 0.5]]
 
 
+@pytest.mark.parametrize("treat", [np.nan_to_num, np.asarray_chkfinite])
+def test_a_users_rule_that_clears_or_refuses_nan_keeps_its_gradient(treat):
+    checked = tg.primitive("checked", treat, lambda g, y, x: g)
+    double = tg.primitive("double", lambda x: 2 * x, lambda g, y, x: 2 * checked(g))
+    assert tg.hessian(lambda x: double(x * x)[0])([1.0, 2.0]).tolist() == [[4, 0], [0, 0]]
+
+
 def test_one_row_of_a_jacobian_does_not_spoil_the_others():
     assert tg.jacobian(np.sqrt)([0.0, 4.0]).tolist() == [[INF, 0], [0, 0.25]]
 

@@ -6,7 +6,6 @@ elements that reach the result, and clears the others. The two differ only where
 NaN, so the careful one runs only then.
 """
 
-import functools
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -128,13 +127,23 @@ def _reach_of_inputs(
     assert op is not None
     if op.kind == "elementwise":
         return [mask & op.chosen(k, *node._saved) if op.chosen else mask for k in positions]
+
     # The rule itself knows which element feeds which, so send it a marker in place of a gradient.
-    # In a rule that computes, that must be NaN, which no product with 0 can wipe out.
-    copies = op.kind == "move" or op.selects
-    marker = np.where(mask, 1.0 if copies else np.nan, 0.0).astype(node.dtype)
-    reached = dict(pull_back(node, marker, within, values))
-    if not copies:
-        reached = {k: (share != 0) & mask.any() for k, share in reached.items()}
+    def marked(marker: float) -> dict[int, Value]:
+        g = np.where(mask, marker, 0.0).astype(node.dtype)
+        return dict(pull_back(node, g, within, values))
+
+    if op.kind == "move" or op.selects:
+        reached = marked(1.0)
+    else:  # a rule that computes needs NaN, which no product with 0 can wipe out
+        try:
+            reached = {k: (share != 0) & mask.any() for k, share in marked(np.nan).items()}
+        except ValueError:  # a user's rule may refuse a NaN
+            reached = {}
+        if op.kind == "custom" and reached:  # or clear it
+            reached = {
+                k: reached[k] | (share != 0) & mask.any() for k, share in marked(1.0).items()
+            }
     return [reached.get(k, np.True_) for k in positions]
 
 
@@ -164,7 +173,6 @@ def _run_on_finite(
     return [node.op(*inputs, **node.params), *inputs]
 
 
-@functools.lru_cache(maxsize=8)
 def _harmless(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Value:
     """Return arbitrary numbers that any rule can take. Equal ones would make a singular matrix."""
     return np.random.default_rng(0).uniform(0.25, 0.75, shape).astype(dtype)
