@@ -175,7 +175,7 @@ class Embedding(Layer):
         rows = positions(as_tensor(indices).data, self.num_embeddings, "Embedding's indices")
         z: Tensor = self.weight[rows]
         if self.padding_idx is not None:
-            z = z * (rows != self.padding_idx)[..., None]
+            z = np.where((rows != self.padding_idx)[..., None], z, 0)  # type: ignore[assignment]
         z.name = self._sum_name
         return z
 
