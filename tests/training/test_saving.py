@@ -107,7 +107,7 @@ def test_values_take_the_dtype_of_the_model(path):
         (mlp(1, (2, 3, 2)), r"layers.1.weight.*\(3, 2\).*\(3, 1\)"),
         (mlp(1, (2, 3, 1, 1)), r"Missing.*layers.2.weight"),
         (mlp(1, activation="relu"), "tanh at 'activation', where this one has relu"),
-        (mlp(1, output_activation="sigmoid"), "linear at 'output_activation'"),
+        (mlp(1, output_activation="sigmoid"), "None at 'output_activation'"),
         (optim.SGD(mlp(1).parameters()), "no entry 'optimizer'"),
     ],
 )
@@ -121,7 +121,7 @@ def test_a_mismatch_is_refused_and_changes_nothing(path, other, message):
 
 def test_other_activations_in_a_sequence_are_refused(path):
     tg.save(nn.Sequential(nn.Linear(2, 2), nn.ReLU()), path)
-    with pytest.raises(tg.CheckpointError, match=r"relu.*tanh"):
+    with pytest.raises(tg.CheckpointError, match=r"ReLU.*Tanh"):
         tg.load(path, into=nn.Sequential(nn.Linear(2, 2), nn.Tanh()))
 
 
@@ -184,6 +184,7 @@ def test_a_refused_file_leaves_the_generators_alone(path):
     assert_state(net, weights)
 
 
-def test_weights_load_whatever_generator_dropout_has(path):
+def test_dropout_gets_the_saved_generator_whatever_kind_it_had(path):
     tg.save(saved := with_dropout(0)[0], path)
-    assert_state(tg.load(path, into=with_dropout(1, np.random.MT19937)[0]), saved.state_dict())
+    net = tg.load(path, into=with_dropout(1, np.random.MT19937)[0])
+    assert net(X).tolist() == saved(X).tolist()

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Print one line."""
     from tinygrad_rl.cli.plans import TrainingPlan, environment, same_id
     from tinygrad_rl.rl import DQN, evaluate
-    from tinygrad_rl.rl.checkpoints import FILE_NAME
+    from tinygrad_rl.rl.agent_file import FILE_NAME
 
     agent, path = DQN.load(arguments.checkpoint), Path(arguments.checkpoint).expanduser()
     trained, options = agent.env_id, agent.env_recipe["options"] if agent.env_recipe else {}

@@ -12,7 +12,7 @@ from typing import Any
 from tinygrad_rl.cli import one_seed, run_folder
 from tinygrad_rl.cli.plans import TrainingPlan
 from tinygrad_rl.errors import ArgumentError, CheckpointError, MissingExtraError
-from tinygrad_rl.rl.checkpoints import FILE_NAME
+from tinygrad_rl.rl.agent_file import FILE_NAME
 from tinygrad_rl.rl.interrupts import deferred_interrupt
 from tinygrad_rl.training import Run, Runs
 from tinygrad_rl.training.sweeping import as_finished

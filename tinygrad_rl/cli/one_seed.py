@@ -11,7 +11,7 @@ from tinygrad_rl.cli.plans import TrainingPlan, environment, refuse_changes
 from tinygrad_rl.cli.run_folder import CURVE, RunSummary, RunWriter, draw_curve
 from tinygrad_rl.errors import ArgumentError, TinygradError
 from tinygrad_rl.rl import DQN, evaluate, memory
-from tinygrad_rl.rl.checkpoints import FILE_NAME
+from tinygrad_rl.rl.agent_file import FILE_NAME
 from tinygrad_rl.rl.locks import one_writer
 from tinygrad_rl.training.progress import progress_bar
 

@@ -14,7 +14,7 @@ from tinygrad_rl.cli.run_folder import PLAN, store
 from tinygrad_rl.cli.typed import literal
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.rl import DQN, DQNSettings, make_env
-from tinygrad_rl.rl.checkpoints import FILE_NAME
+from tinygrad_rl.rl.agent_file import FILE_NAME
 from tinygrad_rl.rl.dqn import SHORTEST_SCHEDULE
 from tinygrad_rl.rl.locks import seeds_in
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tinygrad_rl.rl import DQN, Evaluation
 from tinygrad_rl.rl.agent import Episode
-from tinygrad_rl.rl.checkpoints import FILE_NAME
+from tinygrad_rl.rl.agent_file import FILE_NAME
 from tinygrad_rl.rl.locks import LOCK, seeds_in
 from tinygrad_rl.rl.model_selection import Score
 

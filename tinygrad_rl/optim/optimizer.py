@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,6 +28,25 @@ def _read_only(value: Value) -> Value:
     return value
 
 
+def _order(saved: list[str], own: list[str]) -> list[int]:
+    """Return where each of the own names is among the saved. Equal names keep their order."""
+    for ours, theirs in ((own, saved), (_unwrapped(own), _unwrapped(saved))):
+        if sorted(ours) == sorted(theirs):
+            ranks = (sorted(range(len(own)), key=names.__getitem__) for names in (ours, theirs))
+            return [position for _, position in sorted(zip(*ranks, strict=True))]
+    raise ArgumentError(
+        f"The state is for the Parameters {saved!s:.200}, and this optimizer has {own!s:.200}. To "
+        "match them by position, delete the state's entry 'names'."
+    )
+
+
+def _unwrapped(names: list[str]) -> list[str]:
+    """Drop the start that all paths share: a network may be inside another, or by itself."""
+    while all("." in name for name in names) and len({n.partition(".")[0] for n in names}) == 1:
+        names = [name.partition(".")[2] for name in names]
+    return names
+
+
 class Optimizer:
     """Changes Parameters by their gradients.
 
@@ -48,6 +67,7 @@ class Optimizer:
         for p in self.params:
             if p.requires_grad and p.dtype.itemsize < 4:
                 raise DTypeError(f"Small steps round away in {p.dtype}. Use float32 or float64.")
+        self._names = [str(getattr(p.name, "path", p.name or "")) for p in self.params]
         self._lr = Setting(number("lr", lr))
         self.state = {
             p: [Parameter(np.zeros(p.shape, p.dtype), requires_grad=False) for _ in self.memory]
@@ -65,7 +85,7 @@ class Optimizer:
     @lr.setter
     def lr(self, value: Value) -> None:
         if isinstance(value, Tensor):
-            value = value._array
+            value = value.data
         if isinstance(value, Operand):
             value = value.item()  # type: ignore[attr-defined]
             refusal = ArgumentError("lr must be a number that is 0 or more and finite.")
@@ -85,7 +105,7 @@ class Optimizer:
 
     def preview(self, parameter: Parameter, gradient: Value) -> tuple[Value, ...]:
         """Return what ``rule`` would make of a Parameter, and change nothing."""
-        return self._guarded_rule(parameter._array, gradient, *self._recall(parameter))
+        return self._guarded_rule(parameter.data, gradient, *self._recall(parameter))
 
     def _guarded_rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         """Apply a rule that may be the user's, so that a slip in it cannot damage the model."""
@@ -107,10 +127,10 @@ class Optimizer:
                 f"{name} must return the new {', '.join(names)}, each an array of shape {w.shape}, "
                 f"and returned {shapes!r:.80}."
             )
-        return tuple(v._array if isinstance(v, Tensor) else v for v in results)
+        return tuple(v.data if isinstance(v, Tensor) else v for v in results)
 
     def _recall(self, parameter: Parameter) -> list[Value]:
-        return [slot._array for slot in self.state[parameter]] + self._next_count(parameter)
+        return [slot.data for slot in self.state[parameter]] + self._next_count(parameter)
 
     def _next_count(self, parameter: Parameter) -> list[Value]:
         return [self._steps[parameter].value + 1] if self.counts_steps else []
@@ -131,15 +151,15 @@ class Optimizer:
             )
         changes: Changes
         if not self.memory and not self.counts_steps and hasattr(self.rule, "elementwise"):
-            changes = [(p, in_dtype(self.rule(p._array, p._grad)[0], p)) for p in learning]
-        elif isinstance(self._lr.value, Operand) or isinstance(self.params[0]._array, Operand):
+            changes = [(p, in_dtype(self.rule(p.data, p._grad)[0], p)) for p in learning]
+        elif isinstance(self._lr.value, Operand) or isinstance(self.params[0].data, Operand):
             # Under jit the flush is fused into the rule's loop, so every step can afford it.
             changes = self._one_by_one(self._rule_then_flush, learning)
         else:
             changes = self._eager_changes(learning)
 
         for slot, value in changes:
-            slot._array = value
+            slot.adopt(value)
         if self.counts_steps:
             for parameter in learning:
                 self._steps[parameter].value += 1
@@ -147,7 +167,7 @@ class Optimizer:
     def _one_by_one(self, rule: Rule, parameters: list[Parameter]) -> list[tuple[Parameter, Value]]:
         changes: list[tuple[Parameter, Value]] = []
         for p in parameters:
-            values = rule(p._array, p._grad, *self._recall(p))
+            values = rule(p.data, p._grad, *self._recall(p))
             changes += zip((p, *self.state[p]), [in_dtype(v, p) for v in values], strict=True)
         return changes
 
@@ -209,15 +229,32 @@ class Optimizer:
         return {f"{index}.steps": steps for index, steps in enumerate(self._steps.values())}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the settings and the memory as NumPy values: ``lr``, ``0.mean``, ``0.steps``."""
+        """Return the settings and the memory as NumPy values: ``lr``, ``0.mean``, ``0.steps``.
+
+        With several Parameters, ``names`` says which is which, as lines of UTF-8.
+        """
+        text = "\n".join(self._names).encode()
         return {
+            **({"names": np.frombuffer(text, np.uint8)} if self._needs_names() else {}),
             **{name: np.array(getattr(self, name)) for name in ("lr", *self.settings)},
             **{key: slot.data for key, slot in self._slots().items()},
             **{key: np.array(steps.value) for key, steps in self._counters().items()},
         }
 
+    def _needs_names(self) -> bool:
+        return len(self.params) > 1 and bool(self.memory or self.counts_steps)
+
+    def renumbered(self, state: Mapping[str, Any], order: Sequence[int]) -> dict[str, Any]:
+        """Return a state with no names, in which Parameter k has the memory of ``order[k]``."""
+        new = {str(old): str(k) for k, old in enumerate(order)}
+        split = {key: str(key).partition(".") for key in state if key != "names"}
+        return {new.get(k, k) + dot + rest: state[key] for key, (k, dot, rest) in split.items()}
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a ``state_dict``. If anything does not fit, nothing changes."""
+        if isinstance(state, Mapping) and "names" in state:
+            saved = np.asarray(state["names"], np.uint8).tobytes().decode().split("\n")
+            state = self.renumbered(state, _order(saved, self._names))
         slots, counters = self._slots(), self._counters()
         check_keys(self, state, ("lr", *self.settings, *slots, *counters))
         arrays = {s: s._like_me(state[key], f"The entry {key!r}") for key, s in slots.items()}
@@ -226,7 +263,7 @@ class Optimizer:
             for name in self.settings:
                 setattr(owner, name, np.asarray(state[name]).tolist())
         for slot, array in arrays.items():
-            slot._array = array
+            slot.adopt(array)
         for setting, value in numbers.items():
             setting.value = value
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from tinygrad_rl.arguments import whole
-from tinygrad_rl.errors import ArgumentError, DivergenceError
+from tinygrad_rl.errors import DivergenceError
 from tinygrad_rl.nn import MLP, Module
-from tinygrad_rl.rl import spaces
+from tinygrad_rl.rl import agent_file, memory, spaces
 from tinygrad_rl.rl.agent import Agent
 from tinygrad_rl.rl.encoder import Encoder
-from tinygrad_rl.rl.environments import actions_of, make_env, recipe_of
+from tinygrad_rl.rl.environments import Recipe, actions_of, make_again, make_env, recipe_of
 from tinygrad_rl.rl.evaluation import play
 from tinygrad_rl.rl.exploration import Exploration
 from tinygrad_rl.rl.interrupts import deferred_interrupt
@@ -22,9 +22,7 @@ from tinygrad_rl.rl.qfunctions import as_q_function
 from tinygrad_rl.rl.replay import ReplayBuffer
 from tinygrad_rl.rl.replay_learner import ReplayLearner
 from tinygrad_rl.rl.settings import DQNSettings
-
-if TYPE_CHECKING:
-    from tinygrad_rl.training.checkpoint_file import FilePath
+from tinygrad_rl.training.checkpoint_file import FilePath
 
 #: Schedules span at least this, so that many short calls of ``learn`` act like one long one.
 SHORTEST_SCHEDULE = 50_000
@@ -59,7 +57,7 @@ class DQN(Agent):
         self,
         layout: spaces.Layout,
         actions: range,
-        recipe: dict[str, Any] | None,
+        recipe: Recipe | None,
         seed: int,
         q: Module | None,
         jit: bool | None,
@@ -69,9 +67,11 @@ class DQN(Agent):
         self.settings, self.env_recipe, self._has_own_network = settings, recipe, q is None
         if q is None:
             sizes = [Encoder(layout).size, *settings.hidden, len(actions)]
+            memory.check_network(sizes)
             q = MLP(sizes, settings.activation, init="uniform", rng=whole("seed", seed, 0))
         super().__init__(as_q_function(q), layout, actions, seed, jit)
         self.learner = ReplayLearner(self.q, settings, jit)
+        self.q.check_separate(self.learner.target)
         self.replay = ReplayBuffer(
             settings.replay_size, n_step=settings.n_step, discount=settings.discount
         )
@@ -84,7 +84,7 @@ class DQN(Agent):
 
     @property
     def env_id(self) -> str | None:
-        """The id of the environment, if that and plain options can make it again."""
+        """The id of the environment, unless it has none or has been wrapped."""
         return self.env_recipe and self.env_recipe["id"]  # type: ignore[return-value]
 
     @property
@@ -103,7 +103,9 @@ class DQN(Agent):
         ``callback(agent)`` runs after each round of updates, and stops training by returning True.
         A later call goes on from the latest weights, where this one stopped.
         """
-        self.planned_steps = self.steps + whole("steps", steps, 0)
+        steps = whole("steps", steps, 0)
+        memory.check_learning(self, steps)
+        self.planned_steps = self.steps + steps
         self.env = self.environment()
         self.selection.show_latest(self.q)
         try:
@@ -111,11 +113,19 @@ class DQN(Agent):
                 self._rejoin()
                 while self.steps < self.planned_steps and not interrupted.is_set():
                     self._one_round()
-                    if callback is not None and callback(self) in (True,):
+                    if callback is not None and self._call_back(callback):
                         break
         finally:
             self.selection.show_best(self.q)
         return self
+
+    def _call_back(self, callback: Callable[[Self], object]) -> bool:
+        """Return whether to stop. A callback that evaluates the agent uses its environment."""
+        rng = self.env.unwrapped.np_random
+        stop = callback(self) in (True,)
+        if not stop and self.env.unwrapped.np_random is not rng:  # a seeded reset replaces it
+            self._rejoin()
+        return stop
 
     def _one_round(self) -> None:
         """Act for ``train_every`` steps, then update, and evaluate if that is due."""
@@ -188,7 +198,7 @@ class DQN(Agent):
         return began // interval < self.steps // interval
 
     def _evaluate(self, is_last: bool) -> None:
-        """On a tie, the last weights win: their policy is as good, and their values are riper."""
+        """On a tie, the last weights win: their policy is as good, and they have learned longer."""
         games = play(self.act, self.env, np.random.default_rng([self.seed, 3, self.steps]), None)
         episodes = self.settings.evaluation_episodes
         self.selection.consider(self.q, self.steps, games, episodes, wins_ties=is_last)
@@ -204,21 +214,18 @@ class DQN(Agent):
     def environment(self) -> Any:
         """Return the environment. A loaded agent that was given none makes its own."""
         if self.env is None:
-            if self.env_recipe is None:
-                raise ArgumentError(
-                    "This agent learned in an environment that its id alone cannot make again. "
-                    "Give one: DQN.load(path, env), or --env on the command line."
-                )
-            made = make_env(self.env_recipe["id"], **self.env_recipe["options"])
+            made = self.make_environment()
             self.check_fits(made)
             self.env = made
         return self.env
 
+    def make_environment(self, name: str | None = None, /, **options: Any) -> Any:
+        """Make the training environment anew, with ``options`` over its own, or the one named."""
+        return make_again(self.env_recipe, name, options)
+
     def save(self, path: FilePath) -> None:
         """Write all that is needed to act, and to go on learning as if nothing had happened."""
-        from tinygrad_rl.rl import checkpoints
-
-        checkpoints.save(self, path)
+        agent_file.save(self, path)
 
     @classmethod
     def load(
@@ -228,9 +235,6 @@ class DQN(Agent):
 
         An agent that was given its own ``q`` needs one of the same structure here.
         """
-        from tinygrad_rl.rl import checkpoints
-
         agent = cls.__new__(cls)
-        agent.env = None if env is None else make_env(env)
-        checkpoints.restore(agent, path, q, jit)
+        agent_file.restore(agent, path, env, q, jit)
         return agent

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tinygrad_rl.core import Tensor
+from tinygrad_rl.core import Tensor, no_grad
+from tinygrad_rl.core.contents import remember
 from tinygrad_rl.errors import ArgumentError, LimitError, ShapeError
 from tinygrad_rl.nn.module import Buffer, Module
 from tinygrad_rl.operation import Value
@@ -202,6 +203,31 @@ class EncodedQ(QFunction):
         if isinstance(self.form, QTable):
             return self.encoder.index(packed)
         return self.encoder.features(packed)
+
+    def check_separate(self, target: QFunction) -> None:
+        """Refuse a copy of ``form`` whose values follow the weights of ``form``.
+
+        A copy cannot redirect a global or a class's attribute, so this moves the weights and looks.
+        """
+        rng, inputs = np.random.default_rng(0), self.inputs(self.encoder.blank())
+        if inputs.dtype.kind == "f" and not self.encoder.n_states:
+            inputs = inputs + rng.uniform(0, 0.4, inputs.shape).astype(inputs.dtype)
+        restore, outputs = remember([self.form, target]), []
+        for moved in ([], [], self.form.parameters()):
+            try:
+                for p in moved:
+                    p.assign((p.data + rng.uniform(0.5, 1, p.shape)).astype(p.dtype))
+                with no_grad(), np.errstate(all="ignore"):
+                    outputs.append(target.values(inputs).data)
+            finally:
+                restore()
+        repeats, ignores = (np.array_equal(outputs[0], x, equal_nan=True) for x in outputs[1:])
+        if repeats and not ignores:
+            raise ArgumentError(
+                "A copy of this network still uses the original's weights, so it cannot be the "
+                "target network. Its code reaches them through a global, a class's attribute or "
+                "an outer variable. Reach them through self, as in self.layer(x)."
+            )
 
     def values(self, state: Any) -> Tensor:
         return self.form.values(self.inputs(self.encoder.pack_any(state)))

@@ -1,9 +1,18 @@
 """Making and checking Gymnasium environments."""
 
+import copy
+import importlib
 import json
+import re
+import warnings
 from typing import Any
 
 from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.training.plain_data import is_plain
+
+#: ``id`` and ``options`` for ``gymnasium.make``, the ``module`` that registers the id, if known,
+#: and the names of the options that are ``missing``, since they are not plain data.
+Recipe = dict[str, Any]
 
 
 def make_env(env: Any, **options: Any) -> Any:
@@ -21,10 +30,13 @@ def make_env(env: Any, **options: Any) -> Any:
             f"Expected a gymnasium.Env or an id such as 'CartPole-v1', and got {env!r:.60}."
         )
     try:
-        return gymnasium.make(env, **options)
+        made = gymnasium.make(env, **options)
     except (gymnasium.error.Error, ImportError, KeyError, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())
         raise ArgumentError(f"Cannot make the environment {env!r}. {reason}") from None
+    if ":" in env:  # Gymnasium forgets which module it imported
+        vars(made.unwrapped)["_registered_by"] = env.partition(":")[0]
+    return made
 
 
 def actions_of(env: Any) -> range:
@@ -41,14 +53,84 @@ def actions_of(env: Any) -> range:
     )
 
 
-def recipe_of(env: Any) -> dict[str, Any] | None:
-    """Return the arguments that make this environment again, or None if plain data cannot."""
+def _registered_options(name: str) -> dict[str, Any]:
+    import gymnasium
+
+    spec = gymnasium.registry.get(name)
+    return {} if spec is None else {k: v for k, v in spec.kwargs.items() if k != "render_mode"}
+
+
+def recipe_of(env: Any) -> Recipe | None:
+    """Return what makes this environment again, or None if it has no id or has been wrapped."""
     spec = env.spec
     if spec is None or spec.additional_wrappers:
         return None
-    options = {key: value for key, value in spec.kwargs.items() if key != "render_mode"}
+    options, missing, registered = {}, [], _registered_options(spec.id)
+    for name, value in spec.kwargs.items():
+        if is_plain(value):
+            options[name] = copy.deepcopy(value)
+        elif value is not registered.get(name):  # a function that came with the id will again
+            missing.append(name)
+    options.pop("render_mode", None)
     options["max_episode_steps"] = spec.max_episode_steps or -1  # to gymnasium.make, −1 is no limit
+    module = getattr(env.unwrapped, "_registered_by", None)
+    return {"id": spec.id, "options": options, "module": module, "missing": missing}
+
+
+def make_again(recipe: Recipe | None, name: str | None, options: dict[str, Any]) -> Any:
+    """Make the environment of a recipe, with some options changed, or the other one named.
+
+    Only ``name`` can import a module. A recipe comes from a file, and opening one runs no code.
+    """
+    import gymnasium
+
+    if name is not None and (recipe is None or name.rpartition(":")[2] != recipe["id"]):
+        return make_env(name, **options)
+    if recipe is None:
+        raise ArgumentError(
+            "This agent learned in an environment that its id alone cannot make again. "
+            "Give one: DQN.load(path, env), or --env on the command line."
+        )
+    if name is None and recipe["id"] not in gymnasium.registry:
+        full = f"{recipe['module'] or 'MODULE'}:{recipe['id']}"
+        raise ArgumentError(
+            f"This agent learned in {recipe['id']}, which is not registered. Name the module that "
+            f"registers it: --env {full}, or DQN.load(path, {full!r})."
+        )
+    name = name or recipe["id"]
+    if ":" in name:
+        _import_for(name)
+    saved, missing = _exact_options(recipe)
+    if lacking := [option for option in missing if option not in options]:
+        raise ArgumentError(
+            f"The checkpoint cannot say what {', '.join(lacking)} was in {recipe['id']}. Pass "
+            f"--env-option {lacking[0]}=VALUE, or DQN.load(path, gymnasium.make({name!r}, "
+            f"{lacking[0]}=...))."
+        )
+    return make_env(name, **copy.deepcopy(saved) | options)
+
+
+def _import_for(name: str) -> None:
     try:
-        return {"id": spec.id, "options": json.loads(json.dumps(options))}
-    except TypeError:
-        return None
+        importlib.import_module(name.partition(":")[0])
+    except ImportError as error:
+        raise ArgumentError(f"Cannot make the environment {name!r}. {error}") from None
+
+
+def _exact_options(recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
+    """Return the options that are known, and the names of those that are not."""
+    options, missing = dict(recipe["options"]), list(recipe["missing"])
+    registered = _registered_options(recipe["id"])
+    for name, value in recipe["options"].items() if recipe.get("through_json") else ():
+        # Layout 1 made lists of tuples, and text of keys.
+        text = json.dumps(value)
+        if name in registered and json.dumps(registered[name], default=repr) == text:
+            options[name] = registered[name]
+        elif re.search(r'[{ ]"(-?[\d.]+|true|false|null)": ', text):
+            missing.append(name)
+        elif re.search(r'\[[^"]', text):
+            warnings.warn(f"The option {name}={text} may have had tuples for lists.", stacklevel=2)
+    for name, value in registered.items():  # one that was registered since would change the task
+        if name not in options and is_plain(value):
+            missing.append(name)
+    return options, list(dict.fromkeys(missing))

@@ -1,20 +1,24 @@
 """``save`` and ``load`` for models, optimizers, schedules and random generators."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl import nn
 from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.contents import remember
 from tinygrad_rl.errors import ArgumentError, CheckpointError, DTypeError
-from tinygrad_rl.nn.activations import ACTIVATIONS
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.optim.lr_scheduler import LRScheduler
+from tinygrad_rl.training import layout_1
 from tinygrad_rl.training.checkpoint_file import FilePath, read_checkpoint, write_checkpoint
-from tinygrad_rl.training.snapshots import generators_of
+from tinygrad_rl.training.description import describe
+from tinygrad_rl.training.restoring import Restorer
 
-KIND = "state"
+KIND, VERSION = "state", 2
 _LARGE = 10_000
 
 # In the order of loading: a schedule sets its optimizer's lr, so it comes after it.
@@ -36,10 +40,10 @@ def save(what: Any, path: FilePath) -> None:
     named = _by_name(what, "save")
     state = {
         "entries": {name: _state_of(item) for name, item in named.items()},
-        "objects": {name: _description(item) for name, item in named.items() if _role(item)},
+        "objects": descriptions(named),
         "single": _role(what) is not None,
     }
-    write_checkpoint(path, state, kind=KIND)
+    write_checkpoint(path, state, kind=KIND, version=VERSION)
 
 
 def load(path: FilePath, into: Any = None) -> Any:
@@ -48,12 +52,12 @@ def load(path: FilePath, into: Any = None) -> Any:
     Return ``into``; for a dict, with the file's other entries added. With no ``into``, return the
     saved ``state_dict``, or a dict of them.
     """
-    state = read_checkpoint(path, kind=KIND).state
+    state = read_checkpoint(path, kind=KIND, version=VERSION).state
     entries, objects = state["entries"], state["objects"]
     if into is None:
         return next(iter(entries.values())) if state["single"] else entries
 
-    targets = []
+    targets = {}
     for name, target in _by_name(into, "load into").items():
         role = _role(target)
         if role is None:
@@ -61,19 +65,62 @@ def load(path: FilePath, into: Any = None) -> Any:
         if not isinstance(into, Mapping):  # with no names given, an object finds its entry by role
             alike = [key for key, saved in objects.items() if saved["role"] == role]
             name = alike[0] if len(alike) == 1 else name
-        if name in entries:
-            _check_description(path, objects.get(name), _description(target))
-            targets.append((role, target, entries[name]))
-            targets += _held_generators(target, objects.get(name, {}).get("generators", {}))
-        elif into is target and not objects:  # the file came from save(net.state_dict(), path)
-            targets.append((role, target, entries))
-        else:
+        if name not in entries and into is target and not objects:
+            entries = {name: entries}  # the file came from save(net.state_dict(), path)
+        if name not in entries:
             raise CheckpointError(
                 f"{path} has no entry {name!r}. It holds {list(entries)}: choose by name, as in "
                 "into={name: net}."
             )
-    _set_all(path, sorted(targets, key=lambda target: list(_ROLES).index(target[0])))
+        targets[name] = target
+    set_all(path, targets, entries, objects)
     return entries | dict(into) if isinstance(into, Mapping) else into
+
+
+def descriptions(named: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return, for each object, what its ``state_dict`` does not tell, yet decides what it means."""
+    found: dict[Any, Any] = {}
+    for name, item in named.items():
+        if role := _role(item):
+            found[name] = {"role": role, "class": type(item).__name__}
+        if role == "model":
+            found[name]["structure"] = describe(item)
+        elif role == "optimizer":
+            found[name]["parameters"] = _places(item, named)
+    return found
+
+
+def set_all(
+    path: FilePath,
+    targets: Mapping[Any, Any],
+    entries: Mapping[Any, Any],
+    objects: Mapping[Any, Any],
+) -> None:
+    """Give each target the entry of its name. If one does not fit, all stay as they were."""
+    roles = list(_ROLES)
+    names = sorted(targets, key=lambda name: roles.index(_role(targets[name]) or ""))
+    undo, doubts = [_remembered(targets[name]) for name in names], []
+    try:
+        for name in names:
+            target, state, saved = targets[name], entries[name], objects.get(name, {})
+            _check_class(target, saved)
+            if isinstance(target, nn.Module):
+                doubts += _set_model(target, state, saved)
+            elif isinstance(target, Optimizer):
+                now = _places(target, targets)
+                was = saved.get("parameters") or layout_1.places(now, targets, entries)
+                _set_optimizer(target, state, was, now)
+            else:
+                _set_state(target, state)
+        if doubts:
+            doubt = "; ".join(dict.fromkeys(doubts))
+            warnings.warn(f"{path} may give other outputs than when saved: {doubt}.", stacklevel=3)
+    except BaseException as error:
+        for restore in reversed(undo):
+            restore()
+        if isinstance(error, (ArgumentError, DTypeError)):
+            raise CheckpointError(f"{path} does not fit, so nothing was loaded. {error}") from None
+        raise
 
 
 def _role(item: Any) -> str | None:
@@ -97,15 +144,6 @@ def _by_name(what: Any, action: str) -> Mapping[Any, Any]:
     return named
 
 
-def _held_generators(model: Any, saved: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-    """Pair a model's generators with their saved states. The weights fit without them, too."""
-    return [
-        ("generator", rng, saved[place])
-        for place, rng in generators_of(model).items()
-        if place in saved and saved[place]["bit_generator"] == type(rng.bit_generator).__name__
-    ]
-
-
 def _state_of(item: Any) -> Any:
     if isinstance(item, np.random.Generator):
         return item.bit_generator.state
@@ -124,71 +162,71 @@ def _set_state(item: Any, state: Any) -> None:
         (item.assign if isinstance(item, Parameter) else item.load_state_dict)(state)
 
 
-def _adopted(state: Any) -> Any:
-    """Wrap large arrays that no one else holds as Tensors, which a model takes with no copy."""
-
-    def adopt(value: Any) -> Any:
-        if getattr(value, "size", 0) < _LARGE:
-            return value
-        tensor = Tensor(0.0)
-        tensor._array = value
-        return tensor
-
-    return {key: adopt(value) for key, value in state.items()} if isinstance(state, dict) else state
-
-
-def _set_all(path: FilePath, targets: list[tuple[str, Any, Any]]) -> None:
-    """Give each object its state. Each is set whole or not at all, so only earlier ones go back."""
-    done = []
-    try:
-        for position, (role, target, state) in enumerate(targets, 1):
-            before = _state_of(target) if position < len(targets) else None
-            _set_state(target, _adopted(state) if role == "model" else state)
-            done.append((target, before))
-    except BaseException as error:
-        for target, before in reversed(done):
-            _set_state(target, before)
-        if isinstance(error, (ArgumentError, DTypeError)):
-            raise CheckpointError(f"{path} does not fit, so nothing was loaded. {error}") from None
-        raise
-
-
-def _description(item: Any) -> dict[str, Any]:
-    """Return what the shapes of a state do not tell, yet decides what it means."""
-    description: dict[str, Any] = {"role": _role(item), "class": type(item).__name__}
+def _remembered(item: Any) -> Callable[[], None]:
     if isinstance(item, nn.Module):
-        description["activations"] = _activations(item)
-        description["generators"] = {k: _state_of(rng) for k, rng in generators_of(item).items()}
-    return description
+        return remember(item)
+    if isinstance(item, LRScheduler):  # setting it also sets the step size
+        state, lr = item.state_dict(), item.optimizer.lr
+
+        def restore() -> None:
+            item.load_state_dict(state)
+            item.optimizer.lr = lr
+
+        return restore
+    return partial(_set_state, item, _state_of(item))
 
 
-def _activations(model: nn.Module) -> dict[str, str]:
-    """Return the name of each built-in activation, by its path."""
-    found = {}
-    for path, module in model.named_modules():
-        if type(module).__module__ == nn.ReLU.__module__:
-            found[path] = type(module).__name__
-        elif isinstance(module, nn.MLP):
-            for attribute in ("activation", "output_activation"):
-                for name, function in ACTIVATIONS.items():
-                    if getattr(module, attribute) is function:
-                        found[f"{path}.{attribute}".lstrip(".")] = name
-    return {path: name.lower().replace("_", "") for path, name in found.items()}
+def _check_class(target: Any, saved: Mapping[str, Any]) -> None:
+    role, kind = _role(target), type(target).__name__
+    by_name = role in ("optimizer", "schedule")  # a model's structure says more than its name
+    if saved and (saved["role"] != role or (by_name and saved["class"] != kind)):
+        raise ArgumentError(f"It holds the {saved['role']} {saved['class']}, not a {role} {kind}.")
 
 
-def _check_description(path: FilePath, saved: dict[str, Any] | None, own: dict[str, Any]) -> None:
-    if saved is None:
-        return
-    renamed = own["role"] in ("model", "parameter")  # their classes may be renamed or wrapped
-    if saved["role"] != own["role"] or not (renamed or saved["class"] == own["class"]):
-        raise CheckpointError(
-            f"{path} holds the {saved['role']} {saved['class']}, which does not fit the "
-            f"{own['role']} {own['class']}. Nothing was loaded."
-        )
-    for place, name in own.get("activations", {}).items():
-        if (was := saved["activations"].get(place, name)) != name:
-            raise CheckpointError(
-                f"{path} holds a model with {was} at {place!r}, where this one has {name}. Nothing "
-                "was loaded. To take the weights all the same, pass what tg.load(path) returns to "
-                "load_state_dict."
-            )
+def _uncopied(value: Any) -> Any:
+    """Wrap a large array that nothing writes to as a Tensor, which a model takes with no copy."""
+    if getattr(value, "size", 0) < _LARGE:
+        return value
+    holder = Parameter(0.0, requires_grad=False)
+    holder.adopt(value)
+    return holder
+
+
+def _set_model(model: nn.Module, state: Any, saved: Mapping[str, Any]) -> list[str]:
+    """Set the weights and all else. Return the differences that may be harmless."""
+    if isinstance(state, dict):
+        state = {key: _uncopied(value) for key, value in state.items()}
+    model.load_state_dict(state)
+    try:
+        if "structure" not in saved:
+            return layout_1.restore_model(model, saved)
+        restorer = Restorer()
+        restorer.restore(model, describe(model), saved["structure"], "")
+        return restorer.doubts
+    except ArgumentError as error:
+        raise ArgumentError(
+            f"{error} To take the weights of a tg.save all the same, pass what tg.load(path) "
+            "returns to load_state_dict."
+        ) from None
+
+
+def _places(optimizer: Optimizer, named: Mapping[Any, Any]) -> list[Any]:
+    """Return where each Parameter is among the objects, as (name, path), or None."""
+    places: dict[Parameter, Any] = {}
+    for name in sorted(named, key=str):
+        item = named[name]
+        if isinstance(item, (nn.Module, Parameter)):
+            held = item._stored() if isinstance(item, nn.Module) else {"": item}
+            places |= {p: (name, path) for path, p in held.items()}
+    return [places.get(p) for p in optimizer.params]
+
+
+def _set_optimizer(optimizer: Optimizer, state: Any, was: list[Any], now: list[Any]) -> None:
+    """Places in the file's own models tell apart even two networks that have the same paths."""
+    if None not in was + now and isinstance(state, dict):
+        if set(was) == set(now):
+            state = optimizer.renumbered(state, [was.index(place) for place in now])
+        elif optimizer.memory and {name for name, _ in was} == {name for name, _ in now}:
+            odd = sorted({path for _, path in set(was) ^ set(now)})
+            raise ArgumentError(f"Its optimizer and this one differ in the Parameters {odd}.")
+    optimizer.load_state_dict(state)

@@ -28,7 +28,7 @@ def encode(state: Any) -> tuple[str, Arrays]:
     arrays: Arrays = {}
 
     def visit(value: Any, path: str) -> Any:
-        if isinstance(value, (np.ndarray, np.generic)) and _is_storable(value):
+        if isinstance(value, (np.ndarray, np.generic)) and is_storable(value):
             name = path[1:].encode(errors="replace").decode()
             while name in arrays or name in _RESERVED_NAMES:
                 name += "'"
@@ -55,7 +55,8 @@ def encode(state: Any) -> tuple[str, Arrays]:
     return json.dumps(visit(state, ""), separators=(",", ":")), arrays
 
 
-def _is_storable(value: NDArray[Any] | np.generic) -> bool:
+def is_storable(value: NDArray[Any] | np.generic) -> bool:
+    """Tell whether safetensors holds this array as it is."""
     return value.dtype.kind in "fiub" and value.itemsize <= 8 and not hasattr(value, "mask")
 
 

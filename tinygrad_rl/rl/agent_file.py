@@ -1,32 +1,44 @@
-"""What a DQN checkpoint holds. Later releases must go on reading this layout."""
-
-from __future__ import annotations
+"""What a DQN checkpoint holds. Later releases must go on reading its layouts."""
 
 import dataclasses
 import math
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.core.contents import remember
 from tinygrad_rl.errors import ArgumentError, CheckpointError, TinygradError
 from tinygrad_rl.nn import Module
 from tinygrad_rl.rl.agent import Episode, OpenEpisode
+from tinygrad_rl.rl.environments import make_env, recipe_of
 from tinygrad_rl.rl.exploration import Exploration
+from tinygrad_rl.rl.locks import one_writer, seeds_in
 from tinygrad_rl.rl.model_selection import Score, Selection
 from tinygrad_rl.rl.settings import DQNSettings
 from tinygrad_rl.training.checkpoint_file import FilePath, read_checkpoint, write_checkpoint
+from tinygrad_rl.training.plain_data import pack, unpack
+from tinygrad_rl.training.saving import descriptions, set_all
 
-if TYPE_CHECKING:
-    from tinygrad_rl.rl.dqn import DQN
-
-KIND, VERSION = "dqn", 1
+KIND, VERSION = "dqn", 2
 #: The checkpoint in the folder of a run.
 FILE_NAME = "agent.safetensors"
+_MALFORMED = (KeyError, TypeError, ValueError)
 _PROGRESS = ("steps", "planned_steps", "updates", "epsilon", "loss")
 
 
-def save(agent: DQN, path: FilePath) -> None:
+def _objects(agent: Any) -> dict[str, Any]:
+    return {"q": agent.q, "target": agent.learner.target, "optimizer": agent.learner.optimizer}
+
+
+def _from_layout_1(state: dict[str, Any]) -> dict[str, Any]:
+    recipe = state["environment"]
+    recipe = recipe and recipe | {"module": None, "missing": [], "through_json": True}
+    return state | {"environment": pack(recipe), "objects": {}}
+
+
+def save(agent: Any, path: FilePath) -> None:
     """Write an agent, also from a callback in the middle of ``learn``."""
     selection, episode = agent.selection, agent._episode
     weights, latest = agent.q.state_dict(), selection.latest_weights
@@ -35,7 +47,7 @@ def save(agent: DQN, path: FilePath) -> None:
     state = {
         "settings": dataclasses.asdict(agent.settings),
         "seed": agent.seed,
-        "environment": agent.env_recipe,
+        "environment": pack(agent.env_recipe),
         "observations": agent.encoder.layout,
         "actions": (agent.actions.start, agent.actions.stop),
         "own_network": agent._has_own_network,
@@ -46,6 +58,7 @@ def save(agent: DQN, path: FilePath) -> None:
         "record": selection.record,
         "target": agent.learner.target.state_dict(),
         "optimizer": agent.learner.optimizer.state_dict(),
+        "objects": descriptions(_objects(agent)),
         "replay": agent.replay.state_dict(),
         "exploration": dataclasses.asdict(agent.exploration),
         "rng": agent.rng.bit_generator.state,
@@ -54,38 +67,47 @@ def save(agent: DQN, path: FilePath) -> None:
         "episodes": np.array(agent.episodes, np.float64),
         "scores": np.array(selection.scores, np.float64),
     }
-    write_checkpoint(_file(path), state, kind=KIND, version=VERSION)
+    file = Path(_file(path))
+    with one_writer(file.parent, create=False) if file.name == FILE_NAME else nullcontext():
+        write_checkpoint(file, state, kind=KIND, version=VERSION)
 
 
-def restore(agent: DQN, path: FilePath, q: Module | None, jit: bool | None) -> None:
-    """Fill in an agent that has only its environment, or None for that."""
+def restore(agent: Any, path: FilePath, env: Any, q: Module | None, jit: bool | None) -> None:
+    """Fill in an empty agent. A refusal leaves ``q`` as it was."""
     folder = Path(path).expanduser()
     if folder.is_dir() and not (folder / FILE_NAME).exists():
-        seeds = seed_folders(folder)
+        seeds = list(seeds_in(folder).values())
         advice = f"It is a sweep, so name one seed, as in {seeds[0]}." if seeds else "Name a run."
         raise CheckpointError(f"The folder {path} has no {FILE_NAME}. {advice}")
-    state = read_checkpoint(_file(path), kind=KIND, version=VERSION).state
+    file = read_checkpoint(_file(path), kind=KIND, version=VERSION)
+    undo = remember(q)
     try:
-        _restore(agent, state, q, jit)
-    except (KeyError, TypeError, ValueError) as error:
-        if isinstance(error, TinygradError):
+        state = _from_layout_1(file.state) if file.version == 1 else file.state
+        _restore(agent, state, env, q, jit)
+        set_all(path, _objects(agent), state, state["objects"])
+    except BaseException as error:
+        undo()
+        if isinstance(error, TinygradError) or not isinstance(error, _MALFORMED):
             raise
         raise CheckpointError(f"{path} does not hold a whole agent ({error!r}).") from None
 
 
-def _restore(agent: DQN, state: dict[str, Any], q: Module | None, jit: bool | None) -> None:
+def _restore(
+    agent: Any, state: dict[str, Any], env: Any, q: Module | None, jit: bool | None
+) -> None:
     if q is None and not state["own_network"]:
         raise ArgumentError(
             "This agent was given a Q-function, and a checkpoint holds no code to build one. Pass "
             "one of the same structure: DQN.load(path, env, q=...)."
         )
-    space = state["observations"], range(*state["actions"]), state["environment"]
+    space = state["observations"], range(*state["actions"]), unpack(state["environment"])
     agent._build(*space, state["seed"], q, jit, DQNSettings.of(**state["settings"]))
-    if agent.env is not None:
+    agent.env = None
+    if env is not None:
+        agent.env = agent.make_environment(env) if isinstance(env, str) else make_env(env)
         agent.check_fits(agent.env)
+        agent.env_recipe = recipe_of(agent.env)
 
-    agent.learner.target.load_state_dict(state["target"])
-    agent.learner.optimizer.load_state_dict(state["optimizer"])
     agent.replay.load_state_dict(state["replay"])
     agent.exploration = Exploration(**state["exploration"])
     agent.rng.bit_generator.state = state["rng"]
@@ -104,12 +126,6 @@ def _restore(agent: DQN, state: dict[str, Any], q: Module | None, jit: bool | No
         state["latest"],
         state["record"],
     )
-    agent.q.load_state_dict(state["q"])  # last, so that a refusal leaves the user's q alone
-
-
-def seed_folders(folder: Path) -> list[Path]:
-    """Return the runs of the sweep in a folder."""
-    return sorted(path.parent for path in folder.glob(f"seed-*/{FILE_NAME}"))
 
 
 def _file(path: FilePath) -> FilePath:

@@ -1,0 +1,77 @@
+"""How a checkpoint, which holds no code, recognises a class or a function again."""
+
+import dis
+import functools
+import sys
+import zlib
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from tinygrad_rl import nn
+from tinygrad_rl.core.contents import is_users, names_in
+
+
+class Identity(NamedTuple):
+    """A name with no module in it, and for the user's code a digest, after its Python's version."""
+
+    name: str
+    digest: str | None = None
+
+    def same_code(self, other: "Identity") -> bool | None:
+        """Tell whether the two compute alike, or None where the digests cannot say."""
+        if self.digest and other.digest and self.digest.split()[0] == other.digest.split()[0]:
+            return self.digest == other.digest
+        return None
+
+
+def identity_of(value: Any) -> Identity:
+    """Identify a function by its code, and an object by the code that a call of it runs."""
+    if isinstance(value, FunctionType) and is_users(value):
+        name, used = value.__name__, ", ".join(sorted(set(names_in(value.__code__))))
+        if name == "<lambda>":
+            name = f"a lambda that uses {used}" if used else "a lambda"
+        return Identity(name, _digest((value.__code__,)))
+    kind = type(value)
+    if not is_users(kind):
+        name = kind.__name__ if isinstance(value, nn.Module) else getattr(value, "__name__", None)
+        return Identity(name if isinstance(name, str) else kind.__name__)
+    if codes := _called_methods(kind):
+        return Identity(kind.__name__, _digest(codes))
+    return Identity(next(base for base in kind.__mro__ if not is_users(base)).__name__)
+
+
+def _called_methods(kind: type) -> tuple[CodeType, ...]:
+    """Return the user's methods that ``__call__`` mentions, directly or through others."""
+    names, codes = ["__call__"], []
+    for name in names:
+        for base in kind.__mro__:
+            if isinstance(method := vars(base).get(name), FunctionType):
+                names += [n for n in dict.fromkeys(names_in(method.__code__)) if n not in names]
+                codes += [method.__code__] * is_users(method)
+    return tuple(codes)
+
+
+@functools.lru_cache(256)
+def _digest(codes: tuple[CodeType, ...]) -> str:
+    text = repr([list(_operations(code)) for code in codes])
+    return f"{sys.implementation.cache_tag} {zlib.crc32(text.encode()):08x}"
+
+
+def _operations(code: CodeType) -> Iterator[Any]:
+    """Yield what code does, without what depends on its file, its docstring or its local names."""
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType):
+            yield list(_operations(step.argval))
+        elif step.opname == "KW_NAMES":
+            yield code.co_consts[step.arg or 0]
+        elif isinstance(step.argval, frozenset):
+            yield sorted(map(repr, step.argval))
+        elif step.opcode in dis.hasconst or step.opcode in dis.hasname:
+            yield step.argval
+        elif step.opcode in dis.hasfree:
+            yield step.argval if step.opname.startswith("LOAD") else None
+        elif step.opcode in dis.hasjrel:
+            yield step.opname
+        elif step.opname not in ("PUSH_NULL", "NOP", "EXTENDED_ARG", "COPY_FREE_VARS"):
+            yield step.opname, step.arg
