@@ -297,3 +297,10 @@ def test_a_file_of_layout_1_is_checked_as_far_as_it_goes():
     (net := TwoLayers(0)).features = [noise(0)]
     with pytest.warns(UserWarning, match="does not hold the arrays at 'features'"):
         tg.load(DATA / "version_1_two_layers.safetensors", into=net)
+
+
+def test_a_file_of_layout_2_opens():
+    into = {"net": assorted(1), "held": Holder(None, abs)}
+    tg.load(DATA / "version_2.safetensors", into=into)
+    assert into["net"](X).tolist() == assorted(0)(X).tolist()
+    np.testing.assert_equal(into["held"].held, {"gain": ([2, 3],)})

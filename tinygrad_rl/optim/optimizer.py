@@ -61,6 +61,10 @@ class Optimizer:
     settings: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, params: Iterable[Parameter], lr: float) -> None:
+        if isinstance(params, (set, frozenset)):
+            raise ArgumentError(
+                "A set has no order, so saved memory could go to the wrong Parameter. Pass a list."
+            )
         self.params = parameter_list(params)
         if not self.params:
             raise ArgumentError("An optimizer needs Parameters, and got none.")
@@ -149,17 +153,17 @@ class Optimizer:
                 "backward() called, and is it the optimizer of the network in the loss?",
                 stacklevel=2,
             )
-        changes: Changes
+        changes: Changes  # by way of data and adopt, a small step would take up to a third longer
         if not self.memory and not self.counts_steps and hasattr(self.rule, "elementwise"):
-            changes = [(p, in_dtype(self.rule(p.data, p._grad)[0], p)) for p in learning]
-        elif isinstance(self._lr.value, Operand) or isinstance(self.params[0].data, Operand):
+            changes = [(p, in_dtype(self.rule(p._array, p._grad)[0], p)) for p in learning]
+        elif isinstance(self._lr.value, Operand) or isinstance(self.params[0]._array, Operand):
             # Under jit the flush is fused into the rule's loop, so every step can afford it.
             changes = self._one_by_one(self._rule_then_flush, learning)
         else:
             changes = self._eager_changes(learning)
 
         for slot, value in changes:
-            slot.adopt(value)
+            slot._array = value
         if self.counts_steps:
             for parameter in learning:
                 self._steps[parameter].value += 1
@@ -167,7 +171,7 @@ class Optimizer:
     def _one_by_one(self, rule: Rule, parameters: list[Parameter]) -> list[tuple[Parameter, Value]]:
         changes: list[tuple[Parameter, Value]] = []
         for p in parameters:
-            values = rule(p.data, p._grad, *self._recall(p))
+            values = rule(p._array, p._grad, *self._recall(p))
             changes += zip((p, *self.state[p]), [in_dtype(v, p) for v in values], strict=True)
         return changes
 

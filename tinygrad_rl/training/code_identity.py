@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from tinygrad_rl import nn
 from tinygrad_rl.core.contents import is_users, names_in
 
 
@@ -34,8 +33,7 @@ def identity_of(value: Any) -> Identity:
         return Identity(name, _digest((value.__code__,)))
     kind = type(value)
     if not is_users(kind):
-        name = kind.__name__ if isinstance(value, nn.Module) else getattr(value, "__name__", None)
-        return Identity(name if isinstance(name, str) else kind.__name__)
+        return Identity(str(getattr(value, "__name__", kind.__name__)))
     if codes := _called_methods(kind):
         return Identity(kind.__name__, _digest(codes))
     return Identity(next(base for base in kind.__mro__ if not is_users(base)).__name__)

@@ -211,8 +211,10 @@ def _summary(node: Node | None) -> str:
             return f"the same object as at {path!r}"
         case {"name": name}:
             return str(name)
-        case {"parameter": _} | {"generator": _}:
-            return f"a {next(iter(node))} of its own"
+        case {"parameter": _}:
+            return "a Parameter of its own"
+        case {"generator": _}:
+            return "a generator"
     return "nothing" if node is None else "another kind of object"
 
 

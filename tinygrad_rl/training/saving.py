@@ -165,14 +165,6 @@ def _set_state(item: Any, state: Any) -> None:
 def _remembered(item: Any) -> Callable[[], None]:
     if isinstance(item, nn.Module):
         return remember(item)
-    if isinstance(item, LRScheduler):  # setting it also sets the step size
-        state, lr = item.state_dict(), item.optimizer.lr
-
-        def restore() -> None:
-            item.load_state_dict(state)
-            item.optimizer.lr = lr
-
-        return restore
     return partial(_set_state, item, _state_of(item))
 
 
