@@ -364,7 +364,7 @@ def test_weights_that_the_function_does_not_use_are_pointed_out():
 
 
 def test_misuse_is_refused_with_the_way_out():
-    w, rng = tg.Parameter(1.0), np.random.default_rng(0)
+    w = tg.Parameter(1.0)
     loss = w * w
     for call, advice in [
         (lambda: tg.check_grad(loss, wrt=[w]), "needs a function"),
@@ -372,7 +372,7 @@ def test_misuse_is_refused_with_the_way_out():
         (lambda: tg.check_grad(lambda: w * w), "nothing to differentiate by"),
         (lambda: tg.check_grad(lambda: w * w, wrt=[loss]), "computed Tensor"),
         (lambda: tg.check_grad(lambda x: None, 1.0), "returned None"),
-        (lambda: tg.check_grad(lambda x: x * rng.normal(), 1.0), "two results"),
+        (lambda: tg.check_grad(lambda x: x * np.random.default_rng().normal(), 1.0), "two results"),
         (lambda: tg.check_grad(np.sin, 1.0, order=3), "1 or 2"),
         (lambda: tg.check_grad(np.sin, 1.0, rtol=0), "between 0 and 1"),
     ]:

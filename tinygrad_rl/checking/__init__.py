@@ -1,7 +1,9 @@
 """Gradients against finite differences.
 
-``check.py`` is the way in. It runs the function through ``subject.py``, compares slopes in
-``comparison.py`` with the estimates of ``differences.py``, and asks ``causes.py`` about a mismatch.
+The judge is plain NumPy: ``differences.py`` judges one slope, and ``comparison.py`` every element
+of a ``FlatFunction``. ``graph_function.py`` makes one from Tensors. For a mismatch,
+``rule_checks.py`` looks for a wrong rule and ``causes.py`` for a kink or a cut. ``check.py`` joins
+them into ``check_grad``.
 """
 
 from tinygrad_rl.checking.check import check_grad

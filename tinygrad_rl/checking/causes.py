@@ -5,15 +5,16 @@ The function is recorded at five points along the element, and the graphs are re
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.checking.comparison import Comparison, Mismatch
+from tinygrad_rl.checking.comparison import Comparison, Mismatch, Probe
 from tinygrad_rl.checking.differences import ILL_CONDITIONED, offsets, slopes_from
-from tinygrad_rl.checking.graph_function import Run, has_rule, with_constants_held
+from tinygrad_rl.checking.graph_function import CallSite, GraphFunction, Recording, passes_gradient
 from tinygrad_rl.core import Tensor, backpropagate
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.operation import Value
@@ -29,8 +30,8 @@ class Cause(NamedTuple):
     kind: str | None
     text: str
     node: Tensor | None = None
-    #: The user's file and line that made the node.
-    line: str | None = None
+    #: Where the user's code made the node.
+    site: CallSite | None = None
 
     @property
     def may_be_a_rule(self) -> bool:
@@ -56,16 +57,16 @@ def _numbers_in(setting: Any) -> Iterator[Value]:
         yield setting
 
 
-def _readings(run: Run) -> list[_Reading]:
+def _readings(run: Recording) -> list[_Reading]:
     found = []
     for node in nodes_of(run.root):
         if node.op is not None:
-            for k, value in enumerate(node._saved):
-                if not has_rule(node, k):
+            for k, value in enumerate(node.saved):
+                if not passes_gradient(node, k):
                     found.append(_Reading(node, value, True, k))
             found += [_Reading(node, x, True) for x in _numbers_in(list(node.params.values()))]
-            found.append(_Reading(node, node._array))
-    return found or [_Reading(run.root, run.root._array, not run.root.requires_grad)]
+            found.append(_Reading(node, node.data))
+    return found or [_Reading(run.root, run.root.data, not run.root.requires_grad)]
 
 
 def _outline(readings: list[_Reading]) -> list[Any]:
@@ -80,17 +81,17 @@ def _name(node: Tensor) -> str:
     return node.op.name if node.op else "the result"
 
 
-def cause_of(comparison: Comparison, mismatch: Mismatch) -> Cause | None:
-    """Return what explains a mismatch, or None if nothing but a wrong rule could."""
-    line = comparison.line(np.array([mismatch.position]))
-    places = offsets(mismatch.estimate.step, line.size)
-    runs = [comparison.run_at(line, t, with_lines=not t) for t in (0, *places)]
+def read_along(
+    comparison: Comparison[GraphFunction], probe: Probe, step: float
+) -> Cause | tuple[Recording, list[tuple[_Reading, Value]]]:
+    """Return a kink within a step, or else the graph and the slope of each value that moves."""
+    places, record = offsets(step, probe.size), comparison.function.record
+    runs = [
+        comparison.along(probe, t, functools.partial(record, with_sites=not t))
+        for t in (0, *places)
+    ]
     graphs = [_readings(run) for run in runs if run is not None]
-    if (
-        runs[0] is None
-        or len(graphs) < 5
-        or any(_outline(g) != _outline(graphs[0]) for g in graphs)
-    ):
+    if len(graphs) < 5 or any(_outline(g) != _outline(graphs[0]) for g in graphs):
         return Cause(None, _BRANCH)
 
     moving: list[tuple[_Reading, Value]] = []
@@ -111,26 +112,35 @@ def cause_of(comparison: Comparison, mismatch: Mismatch) -> Cause | None:
         if np.any(rough & (roughness * places[0] > 1e-13 * largest)) or (
             op and not reading.is_constant and isinstance(op.vjp, tuple) and flat in op.vjp
         ):
-            return Cause(None, f"a kink inside, at {_name(reading.node)}")
+            return Cause(None, f"a kink inside, at {_name(reading.node)}", reading.node)
         moving.append((reading, found.slope))
+    return runs[0], moving
 
-    root, lines = runs[0].root, runs[0].lines
+
+def cause_of(comparison: Comparison[GraphFunction], mismatch: Mismatch) -> Cause | None:
+    """Return what explains a mismatch, or None if nothing but a wrong rule could."""
+    probe = comparison.probe(np.array([mismatch.position]))
+    found = read_along(comparison, probe, mismatch.estimate.step)
+    if isinstance(found, Cause):
+        return found
+    (root, _, sites), moving = found
     grads = backpropagate(root, mismatch.claim.seed[()], within=_float_nodes(root))
     gap = abs(mismatch.actual - mismatch.expected)
     if not math.isfinite(gap):
-        return _source_of_inf(root, grads, lines)
+        return _source_of_inf(root, grads, sites)
 
     def flow(node: Any, slope: Value) -> Value:
         return _finite(grads.get(node, 0) * slope) if isinstance(node, Tensor) else 0
 
     paths = [np.sum(np.abs(flow(r.node, slope))) for r, slope in moving if not r.is_constant]
-    recorded = sum(np.sum(flow(root, slope)) for r, slope in moving[-1:] if r.value is root._array)
+    results = [slope for r, slope in moving[-1:] if r.node is root and r.position is None]
+    recorded = sum(np.sum(flow(root, slope)) for slope in results)
     # Large terms cancel in the gradient, or a rule rounds otherwise on Tensors than on arrays.
     if min(gap, abs(recorded - mismatch.actual)) <= comparison.rtol * max(paths, default=0):
         return Cause(None, ILL_CONDITIONED)
 
-    held = Comparison(with_constants_held(comparison.subject), comparison.rng, comparison.rtol)
-    if held.judge(line, mismatch.claim).outcome == "wrong":
+    held = Comparison(comparison.function.with_cuts_held(), comparison.rng, comparison.rtol)
+    if held.judge(probe, mismatch.claim).outcome == "wrong":
         return None
 
     def weight(entry: tuple[_Reading, Value]) -> float:
@@ -140,9 +150,7 @@ def cause_of(comparison: Comparison, mismatch: Mismatch) -> Cause | None:
 
     cuts = [entry for entry in moving if entry[0].is_constant]
     cause = _cut(max(cuts, key=weight)[0] if cuts else None)
-    return cause._replace(
-        line=lines.get(cause.node) if cause.node is not None and cause.node.op else None
-    )
+    return cause._replace(site=sites.get(cause.node) if cause.node is not None else None)
 
 
 def _float_nodes(root: Tensor) -> set[Tensor]:
@@ -173,7 +181,9 @@ def _cut(reading: _Reading | None) -> Cause:
     return Cause("cut", f"{text} {_HOLD}", node)
 
 
-def _source_of_inf(root: Tensor, grads: dict[Tensor, Value], lines: dict[Tensor, str]) -> Cause:
+def _source_of_inf(
+    root: Tensor, grads: dict[Tensor, Value], sites: dict[Tensor, CallSite]
+) -> Cause:
     """Name the first operation on the way back that turns a finite gradient into inf or NaN."""
 
     def broken(node: Tensor) -> Value:
@@ -187,4 +197,4 @@ def _source_of_inf(root: Tensor, grads: dict[Tensor, Value], lines: dict[Tensor,
     if node.op is not None and node.op.kind == "custom":
         advice += ", or declare it elementwise=True if np.where discards those elements"
     text = f"The slope of {_name(node)} is inf or NaN here, although the whole has a finite one."
-    return Cause("not finite", f"{text} {advice}.", node, lines.get(node))
+    return Cause("not finite", f"{text} {advice}.", node, sites.get(node))

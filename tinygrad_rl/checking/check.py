@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.checking.causes import Cause, cause_of
+from tinygrad_rl.checking.causes import Cause
 from tinygrad_rl.checking.comparison import Comparison, Mismatch
-from tinygrad_rl.checking.graph_function import (
-    Subject,
-    element_name,
-    gradient_of,
-    with_constants_held,
-)
+from tinygrad_rl.checking.differences import RTOL
+from tinygrad_rl.checking.flat_function import element_name
+from tinygrad_rl.checking.graph_function import GradientFunction, GraphFunction
 from tinygrad_rl.checking.report import Fault, Report, Skip, at_order
-from tinygrad_rl.checking.rule_checks import RTOL, rule_without_derivative, wrong_rules
-from tinygrad_rl.checking.variables import subject_of
+from tinygrad_rl.checking.rule_checks import blame, rule_tests, rule_without_derivative
+from tinygrad_rl.checking.variables import function_of
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import dependents_of
+from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.errors import ArgumentError, UnsupportedError
 
-_UNEXPLAINED = Cause("unexplained", "The gradient is wrong, but no single rule could be blamed.")
 _ON_TENSORS = (
     "cannot be differentiated again. Write it with NumPy functions of g, out and the inputs, "
     "which are Tensors at second order: no .data, .item() or np.asarray."
@@ -57,37 +55,36 @@ def check_grad(
         )
     if not 0 < rtol < 1:
         raise ArgumentError(f"rtol must lie between 0 and 1, and got {rtol!r}.")
-    report = Report(order)
-    with np.errstate(all="ignore"):
-        _check(subject_of(f, arrays, wrt), report, hold_detached, rtol, np.random.default_rng(seed))
+    report, started = Report(order), Tensor(0.0).order
+    with np.errstate(all="ignore"), Isolation(f, wrt, arrays) as isolation:
+        function = function_of(f, arrays, wrt, isolation)
+        _refuse_stale_graph(function, started)
+        held = function.with_cuts_held() if hold_detached else function
+        first = Comparison(held, np.random.default_rng(seed), rtol)
+        if not first.is_repeatable():
+            raise ArgumentError(
+                "The function gave two results for the same input, so it has no finite "
+                "differences. Draw its random numbers from a generator that is made outside it "
+                "or has a seed, and read files, clocks and environments outside it."
+            )
+        _tally(first, report, 1, lambda: None)
+        unused = [
+            function.variables[k].label for k, x in function.weights.items() if x in function.unused
+        ]
+        if report.passed and len(unused) == len(function.variables):
+            report.failure = "Nothing was checked: the function uses none of the tensors in wrt."
+        elif report.passed and unused:
+            report.notes.append(f"The function does not use {', '.join(unused)}.")
+        if report.passed and order == 2:
+            _second_order(first, report)
     return report.or_raise()
 
 
-def _check(
-    subject: Subject, report: Report, hold: bool, rtol: float, rng: np.random.Generator
-) -> None:
-    started = Tensor(0.0).order
-    first = Comparison(with_constants_held(subject) if hold else subject, rng, rtol)
-    _refuse_stale_graph(subject, started)
-    if not first.is_repeatable():
-        raise ArgumentError(
-            "The function gave two results for the same input, so it has no finite differences. "
-            "Draw random numbers and change state outside it, or seed a new generator inside it."
-        )
-    unused = [
-        x.label for x in subject.variables if x.leaf is not None and x.leaf not in subject.used
-    ]
-    _tally(first, report, 1, lambda: None)
-    if report.passed and len(unused) == len(subject.variables):
-        report.failure = "Nothing was checked: the function uses none of the tensors in wrt."
-    elif report.passed and unused:
-        report.notes.append(f"The function does not use {', '.join(unused)}.")
-    if not report.passed or report.order == 1:
-        return
-
-    culprit = functools.cache(lambda: rule_without_derivative(first.base.root, rtol))
+def _second_order(first: Comparison[GraphFunction], report: Report) -> None:
+    culprit = functools.cache(lambda: rule_without_derivative(first.function, first.rtol))
     try:
-        second = Comparison(gradient_of(first.subject, first.claim.seed, first.live), rng, rtol)
+        gradient = GradientFunction(first.function, first.claim.seed, first.live)
+        second = Comparison[GraphFunction](gradient, first.rng, first.rtol)
     except UnsupportedError as error:
         if (node := culprit()) is None:
             raise
@@ -97,16 +94,14 @@ def _check(
         _tally(second, report, 2, culprit)
 
 
-def _refuse_stale_graph(subject: Subject, started: int) -> None:
+def _refuse_stale_graph(function: GraphFunction, started: int) -> None:
     """A part of the graph that was computed before the check cannot follow the perturbations."""
-    weights = [x.leaf for x in subject.variables if x.leaf is not None]
-    if weights:
-        for node in dependents_of(subject.run(subject.point).root, weights):
-            if node.op is not None and node.order < started:
-                raise ArgumentError(
-                    f"The function uses a Tensor (from {node.op.name}) that was computed from wrt "
-                    "before the check. Do the whole forward pass inside the function."
-                )
+    for node in dependents_of(function.base.root, function.weights.values()):
+        if node.op is not None and node.order < started:
+            raise ArgumentError(
+                f"The function uses a Tensor (from {node.op.name}) that was computed from wrt "
+                "before the check. Do the whole forward pass inside the function."
+            )
 
 
 def _on_tensors(node: Tensor) -> Cause:
@@ -115,34 +110,23 @@ def _on_tensors(node: Tensor) -> Cause:
 
 
 def _tally(
-    comparison: Comparison, report: Report, order: int, culprit: Callable[[], Tensor | None]
+    comparison: Comparison[GraphFunction],
+    report: Report,
+    order: int,
+    culprit: Callable[[], Tensor | None],
 ) -> None:
     """Add the outcomes of one order to the report, up to the first fault.
 
     ``culprit`` finds a node whose rule goes wrong on Tensors.
     """
-    subject = comparison.subject
-    test_rules = functools.cache(
-        functools.partial(wrong_rules, comparison.base.root, rtol=comparison.rtol)
-    )
-
-    def blame(mismatch: Mismatch) -> Fault | Cause:
-        """Try the explanations from the cheapest to the dearest."""
-        if faults := test_rules() or test_rules(builtins=True):
-            return faults[0]
-        cause = cause_of(comparison, mismatch)
-        if cause is None:
-            faults = test_rules(builtins=True, sample=None)
-            return faults[0] if faults else _UNEXPLAINED
-        if cause.may_be_a_rule and (node := culprit()) is not None:
-            return _on_tensors(node)
-        return cause
-
-    counted = subject.starts[-order]  # the cotangent of order 2 is not one of the user's elements
+    function, test_rules = comparison.function, rule_tests(comparison)
+    counted = function.starts[-order]  # the cotangent of order 2 is not one of the user's elements
     checked = 0
-    for positions, reason, mismatch in comparison.outcomes():
+    for positions, reason, mismatch in comparison.judgements():
         if mismatch is not None:
-            cause = blame(mismatch)
+            cause = blame(comparison, mismatch, test_rules)
+            if isinstance(cause, Cause) and cause.may_be_a_rule and (node := culprit()) is not None:
+                cause = _on_tensors(node)
             if isinstance(cause, Fault) or cause.kind is not None:
                 _fail(report, comparison, mismatch, order, cause)
                 return
@@ -151,8 +135,8 @@ def _tally(
         if not reason:
             checked += len(positions)
         elif len(positions):
-            k, element = subject.locate(int(positions.min()))
-            label = subject.variables[k].label
+            k, element = function.locate(int(positions.min()))
+            label = function.variables[k].label
             report.add_skip(Skip(label, element, len(positions), reason, order))
 
     report.checked += checked
@@ -166,19 +150,23 @@ def _tally(
 
 
 def _fail(
-    report: Report, comparison: Comparison, mismatch: Mismatch, order: int, cause: Fault | Cause
+    report: Report,
+    comparison: Comparison[GraphFunction],
+    mismatch: Mismatch,
+    order: int,
+    cause: Fault | Cause,
 ) -> None:
-    subject, output = comparison.subject, mismatch.output
-    element = subject.locate(mismatch.position)[1]
+    function, output = comparison.function, mismatch.output
+    element = function.locate(mismatch.position)[1]
     expected, actual = mismatch.expected, mismatch.actual
     if output is None:
         slope = f"∂(Σ g·{'f' if order == 1 else '∇f'})/∂{element}, for a random g,"
     elif order == 1:
         slope = f"∂{element_name('f', comparison.value.shape, output)}/∂{element}"
     else:
-        slope = f"∂²(Σ g·f)/∂{subject.locate(output)[1]}∂{element}, for a random g,"
+        slope = f"∂²(Σ g·f)/∂{function.locate(output)[1]}∂{element}, for a random g,"
     report.failure = (
-        f"At {element} = {subject.point[mismatch.position]:.6g}, {slope} should be {expected:.7g} "
+        f"At {element} = {function.point[mismatch.position]:.6g}, {slope} should be {expected:.7g} "
         f"(finite differences) and is {actual:.7g} (backpropagation)."
     )
     if isinstance(cause, Fault):
@@ -186,5 +174,6 @@ def _fail(
         return
     assert cause.kind is not None
     report.fault = Fault(cause.kind, cause.text, element, expected, actual, cause.node)
-    if cause.line is not None:
-        report.notes.append(f"That {report.fault.operation} is in {cause.line}.")
+    if cause.site is not None:
+        file, line = os.path.basename(cause.site[0]), cause.site[1]
+        report.notes.append(f"That {report.fault.operation} is in {file}, line {line}.")

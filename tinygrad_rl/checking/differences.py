@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 
 from tinygrad_rl.operation import Value
 
+#: The relative gap that is allowed on top of the measured error.
+RTOL = 1e-6
 #: The rounding error that is allowed for in a number near 1.
 ROUNDING = 4 * 2.0**-52
 #: The inner step over the outer one. Far from any simple fraction, so that a staircase or a wave
@@ -90,6 +92,11 @@ class Estimate:
     def error(self) -> float:
         return self.scatter + self.rounding
 
+    @property
+    def rounded(self) -> float:
+        """The slope, or 0 if the error bar includes that."""
+        return self.slope if abs(self.slope) > self.error else 0.0
+
     def covers(self, slope: float, rtol: float, margin: float = 1) -> bool:
         """Tell whether a slope lies within so many error bars."""
         return abs(slope - self.slope) <= margin * self.error + rtol * abs(self.slope)
@@ -125,6 +132,8 @@ class Verdict(NamedTuple):
     outcome: Literal["right", "wrong", "unknown"]
     estimate: Estimate | None = None
     reason: str = ""
+    #: Where the outcome is unknown: the slope that has the least error.
+    guess: float = math.nan
 
 
 def judge(claim: float, estimates: Iterable[Estimate], rtol: float) -> Verdict:
@@ -145,15 +154,15 @@ def judge(claim: float, estimates: Iterable[Estimate], rtol: float) -> Verdict:
         if (level or found.resolves(10 * _PRECISE)) and not found.covers(claim, rtol, margin=10):
             against.append(found)
 
+    best = min(seen, key=lambda e: e.error, default=None)
     if against:
         if _stands(against[0], claim, seen, rtol) and not _cancels(against[0], claim, seen, rtol):
             return Verdict("wrong", against[0])
-    elif seen:
-        best = min(seen, key=lambda e: e.error)
+    elif best is not None:
         unmoved = not undefined and not any(e.steepness for e in seen)
         if (best.is_negligible and best.covers(claim, rtol)) or (unmoved and claim == 0):
             return Verdict("right", best)
-    return Verdict("unknown", reason=_obstacle(seen, undefined))
+    return Verdict("unknown", None, _obstacle(seen, undefined), best.slope if best else math.nan)
 
 
 def _backs(found: Estimate, claim: float, rivals: Sequence[Estimate], rtol: float) -> bool:
@@ -182,8 +191,8 @@ def _cancels(refutation: Estimate, claim: float, seen: Sequence[Estimate], rtol:
         return gap < rtol * max(e.steepness for e in seen)
     # In a value far out on a tail, as in x · (1 + erf(x)).
     coarser = [e for e in seen if refutation.step < e.step < size]
-    wild = any(e.covers(claim, rtol) and not e.resolves(0.3) for e in coarser)
-    return wild and gap < 1000 * ROUNDING
+    noisy = any(e.covers(claim, rtol) and not e.resolves(0.3) for e in coarser)
+    return noisy and gap < 1000 * ROUNDING
 
 
 def _obstacle(seen: Sequence[Estimate], undefined: bool) -> str:

@@ -1,137 +1,183 @@
-"""Runs the function under test again and again: in float64, repeatably, and leaving no trace."""
+"""Functions of Tensors, run again and again: in float64, and from the same state each time."""
 
 from __future__ import annotations
 
-import copy
 import itertools
-import os
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tinygrad_rl.checking.flat_function import Array, FlatFunction, Variable, joined, length
+from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Parameter, Tensor, apply, backpropagate, enable_grad, intercept
 from tinygrad_rl.core.graph import dependents_of, nodes_of
+from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.core.names import TD_TARGET
 from tinygrad_rl.operation import Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import cast, stop_gradient
 
-Array: TypeAlias = NDArray[np.float64]
 Function: TypeAlias = Callable[[Sequence[Tensor]], Tensor]
+#: A file and a line in it.
+CallSite: TypeAlias = tuple[str, int]
 
 _FLOAT64 = np.dtype(np.float64)
-_LIBRARIES = ("tinygrad_rl", "numpy")
+#: For each type of float: the relative rounding error allowed for, and the least normal number.
+_PRECISION = {c: (4 * float(np.finfo(c).eps), float(np.finfo(c).tiny)) for c in "efd"}
+#: What running one node costs, in elements.
+_NODE_COST = 1000
 
 
-def element_name(label: str, shape: tuple[int, ...], position: int) -> str:
-    """Return an element of a flattened array as a user would index it: x[1, 2]."""
-    index = ", ".join(map(str, np.unravel_index(position, shape))) if shape else ""
-    return f"{label}[{index}]" if index else label
-
-
-@dataclass(frozen=True)
-class Variable:
-    """An array to differentiate by."""
-
-    label: str
-    value: Value
-    #: The leaf that the function finds by itself, such as a weight. None for an argument.
-    leaf: Tensor | None = None
-
-
-class Run(NamedTuple):
-    """One call of the function: its result, and the node of each variable."""
+class Recording(NamedTuple):
+    """One call of a function: its result, and the node of each variable."""
 
     root: Tensor
     leaves: Sequence[Tensor]
-    #: If asked for: the user's file and line that made each node.
-    lines: dict[Tensor, str]
+    #: If asked for: where the user's code made each node.
+    sites: dict[Tensor, CallSite]
 
 
-class Subject:
-    """A function of several arrays, seen as a function of one flat float64 vector."""
+class GraphFunction(FlatFunction):
+    """A function whose gradient comes from backpropagation. ``base`` is its graph at the point."""
 
     def __init__(
-        self, function: Function, variables: Sequence[Variable], quick: Function | None = None
+        self,
+        function: Function,
+        variables: Sequence[Variable],
+        isolation: Isolation,
+        weights: Mapping[int, Tensor] | None = None,
     ) -> None:
-        """``quick`` gives the same values as ``function``, and need not record a graph."""
-        self.function, self.quick, self.variables = function, quick or function, variables
-        self.point: Array = flatten([x.value for x in variables])
-        self.starts = [0, *itertools.accumulate(x.value.size for x in variables)]
-        #: Holds each leaf of ``variables`` once an operation has read it.
-        self.used: set[Tensor] = set()
-        self._held: list[Tensor] = []
-        self._generators: dict[int, tuple[Any, Any]] = {}
+        """``weights`` gives, by number, the variables that the function finds by itself."""
+        super().__init__(variables)
+        self.function, self.isolation, self.weights = function, isolation, weights or {}
+        #: The weights that no operation has read.
+        self.unused = set(self.weights.values())
+        self._held: dict[int, Tensor] = {}
+        self.base = self.record(self.point)
+        self.value = np.asarray(self.base.root.data, np.float64)
 
-    def locate(self, position: int) -> tuple[int, str]:
-        """Return the variable that a position of the vector lies in, and that element's name."""
-        k = int(np.searchsorted(self.starts, position, side="right")) - 1
-        variable = self.variables[k]
-        return k, element_name(variable.label, variable.value.shape, position - self.starts[k])
-
-    def run(self, point: Array, *, quick: bool = False, with_lines: bool = False) -> Run:
-        """Call the function at a point. Afterwards, every leaf that it read is as it was."""
-        before = {
-            x.leaf: (x.leaf._array, x.leaf._grad) for x in self.variables if x.leaf is not None
-        }
-        weights = set(before)
-        turns = itertools.count()
-        lines: dict[Tensor, str] = {}
+    def record(self, point: Array, *, with_sites: bool = False) -> Recording:
+        """Call the function at a point. Random draws and TD targets stay as on the first call."""
+        turns, weights = itertools.count(), set(self.weights.values())
+        sites: dict[Tensor, CallSite] = {}
 
         def handle(op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
-            for x in operands:
-                if isinstance(x, Tensor) and x.op is None:
-                    if x in weights:
-                        self.used.add(x)
-                    elif x not in before and (x.requires_grad or isinstance(x, Parameter)):
-                        before[x] = (x._array, x._grad)
+            self.unused.difference_update(x for x in operands if isinstance(x, Tensor))
+            self.isolation.notice(op, operands, params)
             if op.kind == "random" or (op is stop_gradient and params["reason"] == TD_TARGET):
-                return self._hold(next(turns), op, operands, params)
+                return self._held.setdefault(next(turns), apply(op, operands, params))
             if op is cast and params["dtype"].kind == "f":
                 return apply(cast, operands, {"dtype": _FLOAT64})
             node = apply(op, tuple(map(_widened, operands)), params)
-            if with_lines:
-                lines[node] = _users_line()
+            if with_sites:
+                sites[node] = call_site()
             return node
 
+        self.isolation.reset()
+        leaves = [self._leaf(k, value) for k, value in enumerate(self.split(point))]
+        with enable_grad(), intercept(handle):
+            root = self.function(leaves)
+            # The next call changes a weight, so the result cannot be that very node.
+            return Recording(Tensor(root) if root in weights else root, leaves, sites)
+
+    def _leaf(self, k: int, value: Value) -> Tensor:
+        if k not in self.weights:
+            return Tensor(value, requires_grad=True)
+        Parameter.adopt(self.weights[k], value)  # type: ignore[arg-type]  # any leaf will do
+        self.weights[k].grad = None
+        return self.weights[k]
+
+    def forward(self, point: Array) -> Value:
+        return self.record(point).root.data
+
+    def backward(self, seed: Array) -> tuple[Array, float]:
+        root, leaves, _ = self.base
+        grads = backpropagate(root, seed[()])
+        self.cost = sum(node.size + _NODE_COST for node in grads)
+        noise = 0.0
+        for node, grad in grads.items():  # rounding a node moves the result by gradient × error
+            if node.op is not None or node is root:
+                eps, tiny = _PRECISION.get(node.dtype.char, _PRECISION["d"])
+                noise += eps * length(grad * (abs(node.data * 1.0) + tiny))
+        return joined([grads[x] if x in grads else np.zeros(x.shape) for x in leaves]), noise
+
+    def with_cuts_held(self) -> GraphFunction:
+        """Return the function that backpropagation sees: the graph, with every cut fixed."""
+        root, leaves, _ = self.base
+        variables = dict(zip(leaves, self.variables, strict=True))
+        return ReplayedFunction(nodes_of(root), variables, self.isolation, hold_cuts=True)
+
+
+class ReplayedFunction(GraphFunction):
+    """The newest of some recorded nodes, as a function of others among them."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Tensor],
+        variables: Mapping[Tensor, Variable],
+        isolation: Isolation,
+        **how: Value,
+    ) -> None:
+        """``how`` goes to ``replay``."""
+
+        def function(values: Sequence[Value]) -> Value:
+            changed = dict(zip(variables, values, strict=True))
+            return replay(nodes, changed, **how).get(nodes[-1], unchanged)
+
+        unchanged = Tensor(nodes[-1].data)
+        super().__init__(function, list(variables.values()), isolation)
+
+    def record(self, point: Array, *, with_sites: bool = False) -> Recording:
+        self.isolation.reset()
+        leaves = [Tensor(value, requires_grad=True) for value in self.split(point)]
+        with enable_grad():
+            return Recording(self.function(leaves), leaves, {})
+
+    def forward(self, point: Array) -> Value:
+        self.isolation.reset()
+        return np.asarray(self.function(self.split(point)))  # on arrays, which is quicker
+
+
+class GradientFunction(GraphFunction):
+    """The gradient of Σ cotangent·f, as a function of the variables of f and of the cotangent."""
+
+    def __init__(self, f: GraphFunction, cotangent: Array, live: Value) -> None:
+        """``live`` marks the results of f that count."""
+
+        def gradient(leaves: Sequence[Tensor]) -> Tensor:
+            *variables, weights = leaves
+            root = f.function(variables)
+            if not live.all():
+                root = np.where(live, root, 0)  # type: ignore[assignment]
+            grads = backpropagate(
+                root,
+                weights if self._differentiable else weights.data,
+                within=dependents_of(root, variables),
+                differentiable=self._differentiable,
+            )
+            parts = [np.ravel(grads.get(x, np.zeros(x.shape))) for x in variables]
+            return Tensor(np.concatenate(parts))
+
+        self._differentiable = True
+        variables = [*f.variables, Variable("the cotangent", cotangent)]
+        super().__init__(gradient, variables, f.isolation, f.weights)
+
+    def forward(self, point: Array) -> Value:
+        """Run the rules on arrays, as a first derivative does."""
+        self._differentiable = False
         try:
-            leaves = [self._leaf(k, point) for k in range(len(self.variables))]
-            with enable_grad(), intercept(handle):
-                root = (self.quick if quick else self.function)(leaves)
-                # A weight gets its old value back below, so the result cannot be that very node.
-                return Run(Tensor(root) if root in weights else root, leaves, lines)
+            return super().forward(point)
         finally:
-            for leaf, (data, grad) in before.items():
-                leaf._array, leaf._grad = data, grad
-
-    def _leaf(self, k: int, point: Array) -> Tensor:
-        variable = self.variables[k]
-        value = point[self.starts[k] : self.starts[k + 1]].reshape(variable.value.shape)[()]
-        leaf = Tensor(0.0, requires_grad=True) if variable.leaf is None else variable.leaf
-        leaf._array, leaf._grad = value, None
-        return leaf
-
-    def _hold(
-        self, turn: int, op: Primitive, operands: tuple[Value, ...], params: Params
-    ) -> Tensor:
-        """Return what a random draw or a TD target was on the first run."""
-        if turn == len(self._held):
-            if (rng := params.get("rng")) is not None:  # draw from a copy, not from the user's
-                pair = self._generators.setdefault(id(rng), (rng, copy.deepcopy(rng)))
-                params = {**params, "rng": pair[1]}
-            self._held.append(apply(op, operands, params))
-        return self._held[turn]
+            self._differentiable = True
 
 
-def _users_line() -> str:
+def call_site() -> CallSite:
     """Return the innermost place on the call stack that is the user's own code."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    frame, libraries = sys._getframe(), ("tinygrad_rl", "numpy")
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in libraries:
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}"
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _widened(operand: Value) -> Value:
@@ -141,54 +187,8 @@ def _widened(operand: Value) -> Value:
     return cast(operand, dtype=_FLOAT64)
 
 
-def flatten(values: Sequence[Value]) -> Array:
-    """Return the elements of several arrays as one float64 vector."""
-    return np.concatenate([np.ravel(value) for value in values], dtype=np.float64)
-
-
-def has_rule(node: Tensor, position: int) -> bool:
+def passes_gradient(node: Tensor, position: int) -> bool:
     """Tell whether a gradient flows from a node to one of its inputs."""
     source = node.inputs[position]
     tracked = isinstance(source, Tensor) and source.requires_grad
     return tracked and node.op is not None and node.op.has_rule(position)
-
-
-def with_constants_held(subject: Subject) -> Subject:
-    """Return the function that backpropagation sees: the recorded graph, with every cut fixed."""
-    root, recorded, _ = subject.run(subject.point)
-    moving = dependents_of(root, recorded)
-    nodes = [node for node in nodes_of(root) if node in moving and node.op is not None]
-
-    def replay(leaves: Sequence[Tensor]) -> Tensor:
-        new = dict(zip(recorded, leaves, strict=True))
-        for node in nodes:
-            assert node.op is not None
-            operands = [
-                new[x] if has_rule(node, k) and x in new else node._saved[k]
-                for k, x in enumerate(node.inputs)
-            ]
-            new[node] = apply(node.op, tuple(operands), node.params)
-        return new.get(root, root)
-
-    return Subject(replay, [Variable(x.label, x.value) for x in subject.variables])
-
-
-def gradient_of(subject: Subject, cotangent: Array, live: NDArray[np.bool_]) -> Subject:
-    """Return the gradient of Σ cotangent·f, as a function of the variables and the cotangent.
-
-    ``live`` marks the results that count.
-    """
-
-    def gradient(leaves: Sequence[Tensor], differentiable: bool = True) -> Tensor:
-        *variables, weights = leaves
-        root = subject.function(variables)
-        seed = weights if differentiable else weights._array
-        if not live.all():
-            root = np.where(live, root, 0)  # type: ignore[assignment]
-        within = dependents_of(root, variables)
-        grads = backpropagate(root, seed, within=within, differentiable=differentiable)
-        parts = [np.ravel(grads.get(x, np.zeros(x.shape))) for x in variables]
-        return Tensor(np.concatenate(parts))
-
-    variables = [*subject.variables, Variable("the cotangent", cotangent)]
-    return Subject(gradient, variables, quick=lambda leaves: gradient(leaves, False))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.elementwise import cast
@@ -31,9 +33,13 @@ def replay(
         for k, x in enumerate(node.inputs):
             if isinstance(x, Tensor) and x in values and (not hold_cuts or op.has_rule(k)):
                 inputs = inputs or list(node.saved)
-                assigned = x in recorded and inputs[k] is not recorded[x]
+                assigned = x in recorded and _differ(inputs[k], recorded[x])
                 inputs[k] = values[x] + (inputs[k] - recorded[x]) if assigned else values[x]
         if inputs is not None:
             skipped = in_float64 and op is cast and node.dtype.kind == "f"
             values[node] = inputs[0] if skipped else op(*inputs, **node.params)
     return values
+
+
+def _differ(a: Value, b: Value) -> bool:
+    return a is not b and not np.array_equal(a, b, equal_nan=True)

@@ -1,28 +1,26 @@
 """Tests the rule of a recorded node by itself, at the values that the node saw."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tinygrad_rl.checking.causes import cause_of
+from tinygrad_rl.checking.causes import Cause, cause_of
 from tinygrad_rl.checking.comparison import Comparison, Mismatch, random_weights
-from tinygrad_rl.checking.graph_function import (
-    Subject,
-    Variable,
-    element_name,
-    gradient_of,
-    has_rule,
-)
+from tinygrad_rl.checking.differences import RTOL
+from tinygrad_rl.checking.flat_function import Variable, element_name
+from tinygrad_rl.checking.graph_function import GradientFunction, GraphFunction, passes_gradient
 from tinygrad_rl.checking.report import Fault
 from tinygrad_rl.core import Tensor, apply, backpropagate
 from tinygrad_rl.core.graph import nodes_of
+from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.operation import PRIMITIVES, Primitive, Value
 from tinygrad_rl.ops.elementwise import flat
 
-RTOL = 1e-6
 #: How many uses of one primitive are tested, where a graph has more.
 SAMPLE = 32
+_UNEXPLAINED = Cause("unexplained", "The gradient is wrong, but no single rule could be blamed.")
 
 
 @np.errstate(all="ignore")
@@ -41,20 +39,42 @@ def wrong_rules(
     """
     faults: dict[Primitive | None, Fault] = {}
     for node, live in _uses(root, builtins, sample):
-        if node.op not in faults and (
-            fault := _wrong_rule(node, live, rtol, thorough=sample is None)
-        ):
-            faults[node.op] = fault
+        if node.op not in faults:
+            with Isolation(node.op, node.params) as isolation:
+                comparison = _compare(node, live, rtol, isolation)
+                if fault := _wrong_rule(node, comparison, thorough=sample is None):
+                    faults[node.op] = fault
     return list(faults.values())
 
 
-def rule_without_derivative(root: Tensor, rtol: float) -> Tensor | None:
+def rule_tests(comparison: Comparison[GraphFunction]) -> Callable[..., list[Fault]]:
+    """Return ``wrong_rules`` for one graph, with its answers remembered."""
+    root = comparison.function.base.root
+    return functools.cache(functools.partial(wrong_rules, root, rtol=comparison.rtol))
+
+
+def blame(
+    comparison: Comparison[GraphFunction],
+    mismatch: Mismatch,
+    test_rules: Callable[..., list[Fault]],
+) -> Fault | Cause:
+    """Return the wrong rule or other cause of a mismatch. The cheapest are tried first."""
+    if faults := test_rules() or test_rules(builtins=True):
+        return faults[0]
+    if (cause := cause_of(comparison, mismatch)) is not None:
+        return cause
+    return next(iter(test_rules(builtins=True, sample=None)), _UNEXPLAINED)
+
+
+def rule_without_derivative(function: GraphFunction, rtol: float) -> Tensor | None:
     """Return a node whose rule gives right values, but cannot itself be differentiated."""
-    for node, live in _uses(root, True, SAMPLE):
-        first = _compare(node, live, rtol)
+    for node, live in _uses(function.base.root, True, SAMPLE):
+        first = _compare(node, live, rtol, function.isolation)
         try:
-            subject = gradient_of(first.subject, first.claim.seed, first.live)
-            mismatch = _first_mismatch(second := Comparison(subject, first.rng, rtol))
+            gradient = GradientFunction(first.function, first.claim.seed, first.live)
+            mismatch = _first_mismatch(
+                second := Comparison[GraphFunction](gradient, first.rng, rtol)
+            )
         except UnsupportedError:
             return node
         if mismatch and (cause := cause_of(second, mismatch)) and cause.may_be_a_rule:
@@ -80,7 +100,7 @@ def _uses(root: Tensor, builtins: bool, sample: int | None) -> Iterator[tuple[Te
         if isinstance(op.vjp, tuple) and all(rule is flat for rule in op.vjp):
             continue  # steps that are finer than rounding would look like a slope
         if sample is not None and len(uses) > sample:
-            uses.sort(key=lambda node: float(np.sum(node._saved[0], dtype=np.float64)))
+            uses.sort(key=lambda node: float(np.sum(node.saved[0], dtype=np.float64)))
             uses = [uses[k] for k in np.linspace(0, len(uses) - 1, sample, dtype=int)]
         for node in uses:
             if node.dtype.kind == "f" and _positions(node):
@@ -88,28 +108,32 @@ def _uses(root: Tensor, builtins: bool, sample: int | None) -> Iterator[tuple[Te
 
 
 def _positions(node: Tensor) -> list[int]:
-    return [k for k in range(len(node.inputs)) if has_rule(node, k)]
+    return [k for k in range(len(node.inputs)) if passes_gradient(node, k)]
 
 
-def _compare(node: Tensor, live: Value, rtol: float) -> Comparison:
+def _compare(
+    node: Tensor, live: Value, rtol: float, isolation: Isolation
+) -> Comparison[GraphFunction]:
     """Set up one node as a function of its own tracked inputs."""
     op, positions = node.op, _positions(node)
     assert op is not None
 
     def alone(leaves: Sequence[Tensor]) -> Tensor:
         given = dict(zip(positions, leaves, strict=True))
-        return apply(op, tuple([given.get(k, x) for k, x in enumerate(node._saved)]), node.params)
+        return apply(op, tuple([given.get(k, x) for k, x in enumerate(node.saved)]), node.params)
 
     variables = [
-        Variable("x" if len(node.inputs) == 1 else f"x{k}", np.asarray(node._saved[k]))
+        Variable("x" if len(node.inputs) == 1 else f"x{k}", np.asarray(node.saved[k]))
         for k in positions
     ]
-    return Comparison(Subject(alone, variables), np.random.default_rng(0), rtol, live)
+    return Comparison(
+        GraphFunction(alone, variables, isolation), np.random.default_rng(0), rtol, live=live
+    )
 
 
-def _first_mismatch(comparison: Comparison) -> Mismatch | None:
-    outcomes = comparison.outcomes(one_by_one=comparison.subject.point.size <= 16)
-    return next((outcome.mismatch for outcome in outcomes if outcome.mismatch), None)
+def _first_mismatch(comparison: Comparison[GraphFunction]) -> Mismatch | None:
+    judgements = comparison.judgements(one_by_one=comparison.function.point.size <= 16)
+    return next((x.mismatch for x in judgements if x.mismatch), None)
 
 
 def _ignores_g(root: Tensor) -> bool:
@@ -117,22 +141,23 @@ def _ignores_g(root: Tensor) -> bool:
     return any(np.any(np.abs(grad) > 0) for grad in grads.values())
 
 
-def _wrong_rule(node: Tensor, live: Value, rtol: float, *, thorough: bool) -> Fault | None:
-    comparison = _compare(node, live, rtol)
+def _wrong_rule(
+    node: Tensor, comparison: Comparison[GraphFunction], *, thorough: bool
+) -> Fault | None:
     if not thorough:  # spend little on an array that is full of kinks
         comparison.budget = max(comparison.budget // 16, 2)
     mismatch = _first_mismatch(comparison)
     if mismatch is None or not comparison.is_repeatable():
         return None
     assert node.op is not None
-    k, element = comparison.subject.locate(mismatch.position)
-    value = comparison.subject.point[mismatch.position]
+    k, element = comparison.function.locate(mismatch.position)
+    value = comparison.function.point[mismatch.position]
     expected, actual = mismatch.expected, mismatch.actual
     if mismatch.output is None:
         slope, hint = f"∂(Σ g·out)/∂{element}", ", so see how it uses g"
     else:
         slope, hint = f"∂{element_name('out', node.shape, mismatch.output)}/∂{element}", ""
-    if _ignores_g(comparison.base.root):
+    if _ignores_g(comparison.function.base.root):
         hint = ". It gives a gradient even where g is 0: multiply all of it by g"
     which = f" for input {_positions(node)[k]}" if len(node.inputs) > 1 else ""
     message = (

@@ -7,13 +7,18 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl import trees
-from tinygrad_rl.checking.graph_function import Subject, Variable
+from tinygrad_rl.checking.flat_function import Variable
+from tinygrad_rl.checking.graph_function import GraphFunction
 from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.core.functional import is_array_like
+from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.ops.operands import real_array
 
 
-def subject_of(f: Callable[..., Any], arrays: Sequence[Any], wrt: Any) -> Subject:
+def function_of(
+    f: Callable[..., Any], arrays: Sequence[Any], wrt: Any, isolation: Isolation
+) -> GraphFunction:
     """Return f as a function of its arrays and of the tracked leaves in ``wrt``."""
     if isinstance(f, Tensor) or not callable(f):
         raise ArgumentError(
@@ -25,7 +30,9 @@ def subject_of(f: Callable[..., Any], arrays: Sequence[Any], wrt: Any) -> Subjec
         for name, array in zip(_argument_names(f, len(arrays)), arrays, strict=True)
         for label, x in _labelled(name, array)
     ]
-    variables = arguments + _weights(wrt)
+    labels = _weights(wrt)
+    isolation.add(list(labels))
+    variables = arguments + [Variable(label, leaf.data) for leaf, label in labels.items()]
     if not variables:
         raise ArgumentError(
             "check_grad has nothing to differentiate by. Give arrays for f, or wrt= with at least "
@@ -40,7 +47,7 @@ def subject_of(f: Callable[..., Any], arrays: Sequence[Any], wrt: Any) -> Subjec
             raise ArgumentError(f"The function returned {result!r}. Return a number or an array.")
         return parts[0] if len(parts) == 1 else as_tensor(np.concatenate(parts, axis=None))
 
-    return Subject(function, variables)
+    return GraphFunction(function, variables, isolation, dict(enumerate(labels, len(arguments))))
 
 
 def _argument_names(f: Callable[..., Any], count: int) -> list[str]:
@@ -68,14 +75,8 @@ def _labelled(label: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _labelled(f"{label}.{fields[key] if fields else key}", item)
 
 
-def is_array_like(value: Any) -> bool:
-    """Tell a plain list of numbers, which is one array, from a container of arrays."""
-    return type(value) in (list, tuple) and all(
-        is_array_like(x) or (trees.children(x) is None and not getattr(x, "ndim", 0)) for x in value
-    )
-
-
-def _weights(wrt: Any) -> list[Variable]:
+def _weights(wrt: Any) -> dict[Tensor, str]:
+    """Return the label of each tracked leaf."""
     if hasattr(wrt, "parameters"):
         wrt = wrt.parameters()
     given = wrt if isinstance(wrt, Iterable) and not isinstance(wrt, Tensor) else [wrt]
@@ -93,4 +94,4 @@ def _weights(wrt: Any) -> list[Variable]:
             label = str(key or leaf.name or f"wrt[{k}]")
             labels[leaf] = f"wrt[{k}]" if label in taken else label
             taken.add(label)
-    return [Variable(label, leaf.data, leaf) for leaf, label in labels.items()]
+    return labels

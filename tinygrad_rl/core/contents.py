@@ -52,12 +52,13 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(str(Path(folder, "_"))[:-1] for folder in folders)
 
 
-def is_users(code: type | FunctionType) -> bool:
-    """Tell whether a class or a function is the user's, and not this package's or a library's."""
+def is_users(code: type | FunctionType | ModuleType) -> bool:
+    """Tell whether a class, function or module is the user's, and not this package's or a library's."""
     if isinstance(code, FunctionType):
         return not code.__code__.co_filename.startswith(_library_folders())
-    file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
-    return not (code.__module__ in sys.builtin_module_names or file.startswith(_library_folders()))
+    name = code.__name__ if isinstance(code, ModuleType) else code.__module__
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return not (name in sys.builtin_module_names or file.startswith(_library_folders()))
 
 
 def is_record(value: Any) -> bool:

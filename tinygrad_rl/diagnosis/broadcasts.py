@@ -26,7 +26,7 @@ def _is_meant(column: Tensor, vector: Tensor) -> bool:
 
 def _is_outer_sum(table: Tensor) -> bool:
     """Tell whether a square is a column plus a row, as r + γ·V(s') is when the two broadcast."""
-    values = table._array * 1.0
+    values = table.data * 1.0
     interaction = values - values[:, :1] - values[:1] + values[0, 0]
     return bool(np.ptp(values) and np.all(abs(interaction) <= 1e-5 * abs(values).max()))
 

@@ -1,17 +1,17 @@
 """``tg.diagnose``: get a graph and its gradients, and let each kind of finding look at them."""
 
 import dataclasses
-import inspect
-import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.checking import wrong_rules
+from tinygrad_rl.checking.graph_function import CallSite, call_site
 from tinygrad_rl.core import Tensor, apply, as_tensor, backpropagate, enable_grad, intercept
 from tinygrad_rl.core.graph import nodes_of
+from tinygrad_rl.core.isolation import Isolation
+from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.diagnosis.broadcasts import accidental_broadcasts
 from tinygrad_rl.diagnosis.findings import Finding, Findings, Kind
 from tinygrad_rl.diagnosis.flow import uneven_flow
@@ -24,36 +24,25 @@ from tinygrad_rl.operation import Params, Primitive, Value
 #: A fault in a loop repeats. Only this many findings of one kind are reported.
 MOST_OF_A_KIND = 10
 
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
-
-Place = tuple[str, int]
-
-
-def _users_line() -> Place | None:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
-
 
 class _Recorder:
     """Notes where each operation is called, and keeps those that record no graph of their own."""
 
-    def __init__(self) -> None:
-        self.places: dict[Tensor, Place | None] = {}
+    def __init__(self, isolation: Isolation) -> None:
+        self.isolation = isolation
+        self.places: dict[Tensor, CallSite] = {}
         #: For each untracked result, a node that shows how it was computed.
         self.histories: dict[Tensor, Tensor] = {}
 
     def __call__(self, op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
+        self.isolation.notice(op, operands, params)
         result = apply(op, operands, params)
-        self.places[result] = _users_line()
+        self.places[result] = call_site()
         if result.op is None and op.kind != "random":
-            history = self.histories[result] = Tensor(result._array, name=result.name)
-            history.op, history.params, history.order = op, params, result.order
-            history.inputs = tuple(
-                x if isinstance(x, (int, float)) else as_tensor(x) for x in operands
-            )
-            history._saved = [x._array if isinstance(x, Tensor) else x for x in history.inputs]
+            inputs = tuple(x if isinstance(x, (int, float)) else as_tensor(x) for x in operands)
+            saved = [x.data if isinstance(x, Tensor) else x for x in inputs]
+            history = self.histories[result] = new_node(result.data, op, inputs, saved, params)
+            history.name = result.name
         return result
 
 
@@ -82,19 +71,27 @@ def diagnose(loss: Tensor | Callable[..., Tensor], /, *args: Any, **kwargs: Any)
     >>> [finding.kind for finding in diagnose(lambda: np.sqrt(x).sum())]
     ['non_finite']
     """
-    recorder = _Recorder()
+    if isinstance(loss, Tensor) and not (args or kwargs):
+        return _findings(loss, {}, {})
     root: Any = loss
     if callable(loss):
-        with enable_grad(), intercept(recorder):
-            root = loss(*args, **kwargs)
-    if not isinstance(root, Tensor) or ((args or kwargs) and not callable(loss)):
-        raise ArgumentError(
-            "diagnose needs a loss Tensor, or a function that returns one and its arguments, and "
-            f"got {type(root).__name__}. Pass the loss itself, not its .item() or .data."
-        )
+        with Isolation(loss, args, kwargs) as isolation:
+            with enable_grad(), intercept(recorder := _Recorder(isolation)):
+                root = loss(*args, **kwargs)
+            if isinstance(root, Tensor):
+                return _findings(root, recorder.histories, recorder.places)
+    raise ArgumentError(
+        "diagnose needs a loss Tensor, or a function that returns one and its arguments, and "
+        f"got {type(root).__name__}. Pass the loss itself, not its .item() or .data."
+    )
+
+
+def _findings(
+    root: Tensor, histories: dict[Tensor, Tensor], places: dict[Tensor, CallSite]
+) -> Findings:
     kept: dict[Kind, list[Finding]] = {}
-    for finding in _examine(root, recorder.histories):
-        file, line = recorder.places.get(finding.node) or (None, None)
+    for finding in _examine(root, histories):
+        file, line = places.get(finding.node) or (None, None)
         finding = dataclasses.replace(finding, file=file, line=line)
         of_kind = kept.setdefault(finding.kind, [])
         if len(of_kind) < MOST_OF_A_KIND and str(finding) not in map(str, of_kind):

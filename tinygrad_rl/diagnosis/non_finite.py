@@ -1,4 +1,4 @@
-"""The first inf or NaN that spoils the loss or a gradient. One that is masked out does no harm."""
+"""The first inf or NaN that reaches the loss or a gradient. One that is masked out does no harm."""
 
 import heapq
 import itertools
@@ -46,27 +46,27 @@ def _first(flags: Value) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(np.argmax(flags), np.shape(flags))))
 
 
-def _culprits(node: Tensor, spoiled: Value, position: int) -> Value:
-    """Mark the non-finite elements of one input that went into the spoiled elements of a node."""
-    op, value = node.op, node._saved[position]
+def _culprits(node: Tensor, affected: Value, position: int) -> Value:
+    """Mark the non-finite elements of one input that went into the affected elements of a node."""
+    op, value = node.op, node.saved[position]
     assert op is not None
     bad = _bad(value)
-    if op.name in _MASKING or (op.name == "log_softmax" and np.isnan(node._array).any()):
+    if op.name in _MASKING or (op.name == "log_softmax" and np.isnan(node.data).any()):
         bad = bad & ((value != -np.inf) | np.all(value == -np.inf))
     if not bad.any():
         return bad
     if op.chosen is not None:
-        spoiled = spoiled & op.chosen(position, *node._saved)
+        affected = affected & op.chosen(position, *node.saved)
     if op.kind == "move":
-        spoiled = pull_back(node, spoiled.astype(float), position)
+        affected = pull_back(node, affected.astype(float), position)
     elif op.kind != "elementwise":
         return bad
-    return bad & (unbroadcast(spoiled, value.shape) != 0)
+    return bad & (unbroadcast(affected, value.shape) != 0)
 
 
 def _origins(root: Tensor, histories: Mapping[Tensor, Tensor]) -> list[_Origin]:
     """Follow the root's non-finite elements back to where they began. The oldest comes first."""
-    values, spoiled, queue = {root: root._array}, {root: _bad(root._array)}, [(-root.order, root)]
+    values, affected, queue = {root: root.data}, {root: _bad(root.data)}, [(-root.order, root)]
     origins = []
     while queue:
         node = heapq.heappop(queue)[1]
@@ -74,16 +74,16 @@ def _origins(root: Tensor, histories: Mapping[Tensor, Tensor]) -> list[_Origin]:
         for position, source in enumerate(step.inputs):
             if not isinstance(source, Tensor):
                 continue
-            culprits = _culprits(step, spoiled[node], position)
+            culprits = _culprits(step, affected[node], position)
             if not culprits.any():
                 continue
             inherited = True
-            if source not in spoiled:
-                values[source] = step._saved[position]
+            if source not in affected:
+                values[source] = step.saved[position]
                 heapq.heappush(queue, (-source.order, source))
-            spoiled[source] = spoiled.get(source, False) | culprits
+            affected[source] = affected.get(source, False) | culprits
         if not inherited:
-            index = _first(spoiled[node])
+            index = _first(affected[node])
             origins.append(_Origin(node, step, index, values[node][index]))
     return origins[::-1]
 
@@ -91,10 +91,10 @@ def _origins(root: Tensor, histories: Mapping[Tensor, Tensor]) -> list[_Origin]:
 def _inputs_text(node: Tensor, index: tuple[int, ...]) -> str:
     """Describe what an operation was given for one element of its result."""
     assert node.op is not None
-    if node.op.kind == "elementwise" or all(np.shape(x) == node.shape for x in node._saved):
-        shown = [f"{np.broadcast_to(x, node.shape)[index]:.4g}" for x in node._saved]
+    if node.op.kind == "elementwise" or all(np.shape(x) == node.shape for x in node.saved):
+        shown = [f"{np.broadcast_to(x, node.shape)[index]:.4g}" for x in node.saved]
         return f"the input{'s' * (len(shown) > 1)} {' and '.join(shown)}"
-    return f"inputs as large as {max(np.max(np.abs(x), initial=0) for x in node._saved):.4g}"
+    return f"inputs as large as {max(np.max(np.abs(x), initial=0) for x in node.saved):.4g}"
 
 
 def _forward(origin: _Origin) -> Finding:
@@ -114,12 +114,12 @@ def _forward(origin: _Origin) -> Finding:
 
 
 def _backward(nodes: Sequence[Tensor], grads: Mapping[Tensor, Value]) -> Finding:
-    spoiled = {node for node, grad in grads.items() if _bad(grad).any()}
+    affected = {node for node, grad in grads.items() if _bad(grad).any()}
     for node in reversed(nodes):
         if node.op is None or node not in grads:
             continue
         for position, source in enumerate(node.inputs):
-            if not (isinstance(source, Tensor) and source in spoiled):
+            if not (isinstance(source, Tensor) and source in affected):
                 continue
             part = pull_back(node, grads[node], position)
             bad = False if part is None else _bad(part) & _bad(grads[source])
@@ -131,7 +131,7 @@ def _backward(nodes: Sequence[Tensor], grads: Mapping[Tensor, Value]) -> Finding
                 )
                 mend = _MENDS.get(node.op.name, _GENERAL_MEND)
                 return Finding("non_finite", f"{cause} {mend}", node)
-    node = max(spoiled, key=lambda node: node.order)
+    node = max(affected, key=lambda node: node.order)
     cause = f"In the backward pass, the gradients of {label(node)} add up to more than {node.dtype}"
     return Finding("non_finite", f"{cause} holds. Scale the loss down.", node)
 
@@ -143,9 +143,9 @@ def first_non_finite(
     histories: Mapping[Tensor, Tensor],
 ) -> Iterator[Finding]:
     """Report the cause of a loss that is not finite, or else of a gradient that is not."""
-    if _bad(root._array).any():
+    if _bad(root.data).any():
         first, *later = _origins(root, histories)
-        if first.node.op is None and first.node.requires_grad:  # bad data may have spoiled it
+        if first.node.op is None and first.node.requires_grad:  # bad data may have caused it
             data = (x for x in later if x.step.op is None and not x.node.requires_grad)
             yield from itertools.islice((_forward(x) for x in data if not x.node.stopped), 1)
         yield _forward(first)

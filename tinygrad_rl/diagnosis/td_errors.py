@@ -54,13 +54,13 @@ def _parts(term: _Term) -> list[_Term] | None:
         ((k, source),) = tracked
         if source.op is None:  # a weight times an input is an evaluation, not a discount
             return None
-        factors = np.ravel(node._saved[1 - k])
+        factors = np.ravel(node.saved[1 - k])
         largest = float(factors[np.argmax(abs(factors * 1.0))]) if factors.size else 0.0
         return [replace(term, node=source, scale=term.scale * largest)]
     if name == "divide" and [k for k, _ in tracked] == [0]:
         source = tracked[0][1]
         is_mean = _name(source) == "sum"
-        divisor = 1.0 if is_mean else float(np.min(np.abs(node._saved[1]), initial=np.inf))
+        divisor = 1.0 if is_mean else float(np.min(np.abs(node.saved[1]), initial=np.inf))
         return [replace(term, node=source, scale=term.scale / divisor)] if divisor else None
     if name in ("max", "maximum", "logsumexp"):
         return [replace(term, node=x, greedy=True) for _, x in tracked]
@@ -114,7 +114,7 @@ class _Networks:
         if a.node is b.node:
             return _are_two_states(a, b)
         x, y = self.first_input[a.node], self.first_input[b.node]
-        if x is not None and y is not None and np.array_equal(x._array, y._array):
+        if x is not None and y is not None and np.array_equal(x.data, y.data):
             return False
         if self.newest_weight[a.node] == self.newest_weight[b.node]:
             return _name(a.node) == _name(b.node)

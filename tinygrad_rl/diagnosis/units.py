@@ -37,7 +37,7 @@ def _is_weighted(z: Tensor, depth: int = 3) -> bool:
 def _unit_axis(z: Tensor) -> int:
     """Return the axis along which the bias runs; without one, the last, or an image's channels."""
     if z.op is not None and z.op.name == "add":
-        bias = min(z._saved, key=np.size)
+        bias = min(z.saved, key=np.size)
         if len(axes := [k - np.ndim(bias) for k, n in enumerate(np.shape(bias)) if n > 1]) == 1:
             return axes[0]
     return -3 if z.ndim >= 3 and z.op is not None and z.op.name == "reshape" else -1
@@ -51,7 +51,7 @@ def _by_unit(value: Value, axis: int) -> Value:
 
 def _is_relu(node: Tensor) -> bool:
     assert node.op is not None
-    at_zero = any(np.ndim(x) == 0 and x == 0 for x in node._saved)
+    at_zero = any(np.ndim(x) == 0 and x == 0 for x in node.saved)
     return node.op.name == "relu" or (node.op.name == "maximum" and at_zero)
 
 
@@ -87,7 +87,7 @@ def idle_units(nodes: Sequence[Tensor], grads: Mapping[Tensor, Value]) -> Iterat
         if (source := weighted_sum_behind(node)) is None:
             continue
         axis = _unit_axis(source)
-        z = _by_unit(source._array, axis)
+        z = _by_unit(source.data, axis)
         if node.op.name in _FLAT_FROM:
             flat = abs(z) > _FLAT_FROM[node.op.name]
             if node not in hidden:  # an output that is flat because it is right has done its job

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
 from tinygrad_rl.checking import Report, check_grad
-from tinygrad_rl.checking.rule_checks import RTOL
+from tinygrad_rl.checking.differences import RTOL
 from tinygrad_rl.errors import ArgumentError, GradientError
 from tinygrad_rl.ops.shapes import Shape
 from tinygrad_rl.testing.values import DOMAIN, Domain, arrays, broadcastable_shapes, is_bounds
