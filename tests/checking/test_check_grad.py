@@ -241,7 +241,7 @@ def test_steps_finer_than_rounding_raise_no_alarm():
 
 
 def test_a_nan_where_the_function_has_a_slope_fails_and_names_its_source():
-    fault = failure(lambda x: np.sqrt(tg.relu(x)), [-1.0, 1.0]).fault
+    fault = failure(lambda x: np.sqrt(x * 0), [-1.0, 1.0]).fault
     assert (fault.kind, fault.operation, fault.expected) == ("not finite", "sqrt", 0)
 
 

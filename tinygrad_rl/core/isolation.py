@@ -178,7 +178,7 @@ class Isolation:
             # What a function appends to a list of its own is a log, which lasts until the end.
             logged = now[len(old) :] if id(container) in self._logs else []
             container.clear()
-            fill = container.update if isinstance(container, (dict, set)) else container.extend
+            fill: Any = container.update if isinstance(container, (dict, set)) else container.extend
             fill(before if isinstance(container, dict) else old + logged)
             return True
 
