@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,7 @@ from tinygrad_rl.operation import Params, Primitive, Value
 _MOST_COPIED = 2**26
 #: Between calls, this many of the nearest pieces of state are always looked at, if they are no
 #: larger than that. Of the others, only those that the first call changed are.
-_NEAREST, _SMALL = 1000, 4096
+_NEAREST, _SMALL = 1000, 2048
 _MISSING = object()
 
 
@@ -34,6 +35,7 @@ class Isolation:
 
     That is weights, gradients, arrays, generators, containers, attributes, and the variables that
     functions name. It follows the user's objects and this package's, but not other libraries'.
+    What a function appends to a list in one of its variables is a log, and is kept.
 
     >>> rng, w = np.random.default_rng(0), Parameter(1.0)
     >>> def step():
@@ -87,7 +89,6 @@ class Isolation:
 
     def restore(self) -> None:
         """Put all the state back. It can be done many times."""
-        self._logs.clear()
         for undo in reversed(self._all):
             undo.run()
 
@@ -175,7 +176,6 @@ class Isolation:
         def run() -> bool:
             if len(now := items()) == len(old) and all(map(operator.is_, now, old)):
                 return False
-            # What a function appends to a list of its own is a log, which lasts until the end.
             logged = now[len(old) :] if id(container) in self._logs else []
             container.clear()
             fill: Any = container.update if isinstance(container, (dict, set)) else container.extend
@@ -252,11 +252,13 @@ def _weight(leaf: Any) -> _Undo:
 
 def _generator(rng: Any) -> _Undo:
     def run() -> bool:
-        contents.set_random_state(rng, old)
-        return True
+        if changed := pickle.dumps(contents.random_state(rng)) != fingerprint:
+            contents.set_random_state(rng, old)
+        return changed
 
     old = contents.random_state(rng)
-    return _Undo(run)
+    fingerprint = pickle.dumps(old)  # a state may hold arrays, which == cannot compare
+    return _Undo(run, len(fingerprint))
 
 
 def _elements(array: Any) -> _Undo:
