@@ -55,7 +55,7 @@ class Restless(nn.Module):
         self.optimizer.minimize(np.sum(inner**2))
         self.layer.bias.grad *= 2
         counts = CALLS + Restless.instances_called + self.steps + self.tally.count + self.large[-1]
-        noise = self.rng.normal() + np.random.random() + random.random()
+        noise = self.rng.normal() + np.random.random() + random.random()  # noqa: NPY002
         shift = self.mean + self.edited + self.rebound + inner.data + sum(self.window) + noise
         scale = self.frozen * (counts + sum(self.table["seen"]))
         return np.sum(self.dropout(np.tanh(self.layer(x))) * scale * shift)
@@ -74,7 +74,7 @@ def state_of(net):
             net.state_dict(),
             [p.grad for p in net.parameters()],
             [inner.data, inner.grad, net.optimizer.state_dict()],
-            [net.dropout.rng.bit_generator.state, np.random.get_state()[1:3], random.getstate()],
+            [net.dropout.rng.bit_generator.state, np.random.get_state()[1:3], random.getstate()],  # noqa: NPY002
             [CALLS, Restless.instances_called, net.tally.count, hasattr(net.tally, "unset")],
         ]
     )

@@ -85,7 +85,6 @@ class GraphFunction(FlatFunction):
         if k not in self.weights:
             return Tensor(value, requires_grad=True)
         Parameter.adopt(self.weights[k], value)  # type: ignore[arg-type]  # any leaf will do
-        self.weights[k].grad = None
         return self.weights[k]
 
     def forward(self, point: Array) -> Value:

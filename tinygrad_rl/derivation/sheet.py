@@ -12,6 +12,7 @@ import numpy as np
 
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.derivation.derivation import require_graph
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.forward import forward_pass, is_small, values_of
@@ -101,7 +102,8 @@ class Sheet(Worked):
         # The optimizer may step before the sheet is read, so take all that is needed now.
         self._old = {p: p._array for p in optimizer.params}
         moved = [p for p in optimizer.params if p.requires_grad and p in graph.gradients]
-        self._after = {p: optimizer.preview(p, graph.gradients[p]) for p in moved}
+        with Isolation(optimizer):
+            self._after = {p: optimizer.preview(p, graph.gradients[p]) for p in moved}
         #: The value of each of the optimizer's Parameters after the step.
         self.new = {
             p: np.array(self._after[p][0] if p in self._after else old, p.dtype)
@@ -159,7 +161,7 @@ class Sheet(Worked):
 
     @cached_property
     def _rerun(self) -> dict[Tensor, Any]:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), Isolation({node.op for node in self.graph.nodes}):
             return replay(self.graph.nodes, {p: self.new[p] for p in self._after})
 
     @property

@@ -34,7 +34,8 @@ def rerun(graph: ElementGraph, variable: Element, step: float) -> dict[Tensor, A
     node, value = variable.quantity.node, variable.quantity.value
     moved = np.array(value, np.float64)
     moved[variable.index] += step
-    return replay(graph.nodes, {node: moved[()]}, recorded={node: value}, in_float64=True)
+    with Isolation({node.op for node in graph.nodes}):
+        return replay(graph.nodes, {node: moved[()]}, recorded={node: value}, in_float64=True)
 
 
 def agree(a: float, b: float, tolerance: float) -> bool:
