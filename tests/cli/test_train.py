@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -207,6 +208,8 @@ def test_a_live_run_is_left_alone_and_a_killed_one_resumes(tmp_path, capsys):
     with live_run(tmp_path / "run" / "log.csv", "--checkpoint-every", "16"):
         assert train("--out", "run", "--overwrite") == resume() == 2
         assert capsys.readouterr().err.count("A live run is writing") == 2
+        with pytest.raises(ValueError, match="A live run is writing"):
+            rl.DQN("CartPole-v1", seed=9).save("run")
     total = rl.DQN.load("run").steps + 50
     assert total > 50 and train("--steps", total, "--out", "run", "--resume") == 0
     assert_equals_the_library("run", 0, total)
@@ -239,6 +242,14 @@ def test_a_sweep_with_no_plan_resumes_from_its_checkpoints_and_gains_a_seed(tmp_
     rl.DQN("CartPole-v1", 0, **QUICK).learn(96).save("run/seed-0")
     assert resume("--seeds", 2, "--steps", 200, "--workers", 1, "--episodes", 1) == 0
     assert_equals_the_library("run/seed-1", 1, 200)
+
+
+def test_an_agent_saved_from_python_resumes_with_options_that_cannot_be_typed(tmp_path):
+    (tmp_path / "run").mkdir()
+    env = gymnasium.make("CartPole-v1", sutton_barto_reward=np.ones(1), max_episode_steps=3)
+    rl.DQN(env, **QUICK).learn(3).save("run")
+    assert resume("--steps", 6, env="CartPole") == resume("--steps", 9) == 0
+    assert [row["return"] for row in logged("run")] == ["0.0"] * 3  # and not 1 for each step
 
 
 def test_overwriting_a_sweep_leaves_none_of_its_seeds_and_all_of_the_users_files(tmp_path):
@@ -284,6 +295,12 @@ def forget_my_envs(tmp_path, monkeypatch):
     forget()
 
 
+def test_a_sweeps_workers_find_a_module_in_the_current_folder(forget_my_envs, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    assert train("--steps", 5, "--seeds", 1, "--out", "run", env="my_envs:Walk-v0") == 0
+    assert len(logged("run/seed-0")) == 5
+
+
 def test_eval_names_the_module_to_pass_and_then_keeps_the_options(forget_my_envs, capsys):
     words = "--steps", 20, "--out", "run", "--env-option", "prizes={(0, 1): 2.5}"
     assert train(*words, env="my_envs:Walk-v0") == 0
@@ -305,7 +322,7 @@ def test_a_run_that_cannot_start_gives_one_line_and_keeps_the_old(
     for words, message in [
         ("CartPole-v1 --set batch_size=1000000000", "batch of 1,000,000,000"),
         ("CartPole-v1 --steps 1e13 --set replay_size=1000000000000", "Lower replay_size"),
-        ("CartPole-v1 --set hidden=1,1000000000000", "tinygrad-rl: "),
+        ("CartPole-v1 --set hidden=1,1000000000000", "Lower hidden"),
         ("CartPole-v1 --set lr=1e30", "diverged"),
         ("my_envs:Walk-v0 --env-option breaks=true", "the motor is stuck (my_envs.py, line 12)"),
     ]:
@@ -320,6 +337,7 @@ def test_a_run_that_cannot_start_gives_one_line_and_keeps_the_old(
         (lambda text: text[:40], "Cannot read the plan"),
         (lambda text: text.replace('"steps"', '"step"'), "lacks steps"),
         (lambda text: text.replace('"lr": 0.02', '"lr": 0.5'), "has lr 0.02"),
+        (lambda text: text.replace("{}", '{"max_episode_steps": 9}'), "max_episode_steps 500"),
         (lambda text: json.dumps(json.loads(text) | {"seeds": "3"}), "seed must be"),
     ],
 )

@@ -94,3 +94,10 @@ def test_a_sample_that_cannot_fit_is_refused():
     replay.add([0.0], 0, 0.0, [0.0], False)
     with pytest.raises(tg.LimitError, match="1,000,000,000,000 transitions"):
         replay.sample((10**6, 10**6), 0)
+
+
+def test_an_agent_counts_its_replay_at_the_length_that_learning_will_give_it():
+    agent = rl.DQN("CartPole-v1", replay_size=10**13, jit=False).learn(10)
+    with pytest.raises(tg.LimitError, match="1,000,000,000,010 transitions, at 75 bytes each"):
+        agent.learn(10**12)
+    assert agent.learn(10).steps == 20

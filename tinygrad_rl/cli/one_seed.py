@@ -1,16 +1,15 @@
 """Training one seed in its folder."""
 
 import contextlib
-import dataclasses
 import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from tinygrad_rl.cli.plans import TrainingPlan, environment, refuse_changes
+from tinygrad_rl.cli.plans import TrainingPlan, check_agent, environment_of
 from tinygrad_rl.cli.run_folder import CURVE, RunSummary, RunWriter, draw_curve
 from tinygrad_rl.errors import ArgumentError, TinygradError
-from tinygrad_rl.rl import DQN, evaluate, memory
+from tinygrad_rl.rl import DQN, evaluate, make_env, memory
 from tinygrad_rl.rl.agent_file import FILE_NAME
 from tinygrad_rl.rl.locks import one_writer
 from tinygrad_rl.training.progress import progress_bar
@@ -59,19 +58,13 @@ def train(
 def prepare(plan: TrainingPlan, folder: Path) -> DQN:
     """Make the agent, or load the folder's and check it against the plan. Nothing is written."""
     with starting():
-        env = environment(plan.env, plan.env_options)
-        if not (folder / FILE_NAME).exists():
-            agent = DQN(env, plan.seed, **plan.settings)
+        if (folder / FILE_NAME).exists():
+            agent = DQN.load(folder)
+            agent.env = environment_of(agent, plan.env, plan.env_options)
+            agent.check_fits(agent.env)
+            check_agent(plan, agent, folder)
         else:
-            agent = DQN.load(folder, env)
-    before = {"seed": agent.seed, "environment": agent.env_id or env.spec.id}
-    now = {"seed": plan.seed, "environment": env.spec.id}
-    refuse_changes(folder, before | dataclasses.asdict(agent.settings), {**now, **plan.settings})
-    if plan.steps < agent.steps:
-        raise ArgumentError(
-            f"The run in {folder} has already taken {agent.steps:,} steps. --steps counts the "
-            "whole run, so give a larger number."
-        )
+            agent = DQN(make_env(plan.env, **plan.env_options), plan.seed, **plan.settings)
     memory.check_learning(agent, plan.steps - agent.steps)
     agent.planned_steps = plan.steps
     return agent
@@ -85,7 +78,7 @@ def try_out(plan: TrainingPlan, at_once: int = 1) -> None:
     settings = {name: min(plan.settings[name], most) for name, most in _TRIAL.items()}
     settings["warmup"] = min(settings["warmup"], plan.steps)
     quiet = warnings.catch_warnings(action="ignore")
-    with starting(), quiet, environment(plan.env, plan.env_options) as env:
+    with starting(), quiet, make_env(plan.env, **plan.env_options) as env:
         agent = DQN(env, plan.seed, jit=False, **{**plan.settings, **settings})
         size = memory.check_learning(agent, plan.steps)
         memory.require(at_once * size, f"{at_once} seeds at a time", "Lower --workers.")

@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +14,7 @@ from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.rl import DQN, DQNSettings, make_env
 from tinygrad_rl.rl.agent_file import FILE_NAME
 from tinygrad_rl.rl.dqn import SHORTEST_SCHEDULE
+from tinygrad_rl.rl.environments import recipe_of
 from tinygrad_rl.rl.locks import seeds_in
 
 
@@ -67,11 +66,11 @@ class TrainingPlan:
             raise ArgumentError(f"Cannot read the plan {path}. {error}") from None
 
 
-def environment(name: str, options: Mapping[str, Any]) -> Any:
-    """Make an environment. Its module may be in the current folder, as under ``python -m``."""
-    if ":" in name and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    return make_env(name, **options)
+def environment_of(agent: DQN, name: str | None, options: Mapping[str, Any]) -> Any:
+    """Make a loaded agent's environment, or the one named. Its own id may lack the version."""
+    if name and agent.env_id and same_id(name, agent.env_id):
+        name = name[: name.rfind(":") + 1] + agent.env_id
+    return agent.make_environment(name, **options)
 
 
 def same_id(first: str, second: str) -> bool:
@@ -86,9 +85,26 @@ def refuse_changes(folder: Path, before: Mapping[str, Any], now: Mapping[str, An
         if before.get(name) != value and repr(before.get(name)) != repr(value):  # NaN is itself
             had = f"{name} {before[name]}" if name in before else f"no {name}"
             raise ArgumentError(
-                f"The run in {folder} has {had}, and cannot go on with {value}. Leave that option "
-                "out, or begin another run."
+                f"The run in {folder} has {had}, and cannot go on with {value}. Go on as it "
+                "was, or begin another run."
             )
+
+
+def check_agent(plan: TrainingPlan, agent: DQN, folder: Path) -> None:
+    """Refuse a checkpoint that its plan contradicts, as when one seed has been replaced."""
+    before = {"seed": agent.seed, "environment": agent.env_id or agent.env.spec.id}
+    now = {"seed": plan.seed, "environment": agent.env.spec.id}
+    refuse_changes(folder, before | dataclasses.asdict(agent.settings), {**now, **plan.settings})
+    saved = agent.env_recipe["options"] if agent.env_recipe else {}
+    options = {key: value for key, value in plan.env_options.items() if key in saved}
+    refuse_changes(
+        folder, saved, {k: v for k, v in options.items() if not _same_as_json(v, saved[k])}
+    )
+    if plan.steps < agent.steps:
+        raise ArgumentError(
+            f"The run in {folder} has already taken {agent.steps:,} steps. --steps counts the "
+            "whole run, so give a larger number."
+        )
 
 
 def resumed(folder: Path, given: Mapping[str, Any]) -> TrainingPlan:
@@ -119,7 +135,7 @@ def resumed(folder: Path, given: Mapping[str, Any]) -> TrainingPlan:
         # A module is imported only if the user names it: a file's word is no reason to run code.
         raise ArgumentError(f"The run in {folder} has environment {plan.env}. Give that name.")
     if typed := {k: v for k, v in given["env_options"].items() if k != "render_mode"}:
-        with environment(new.env, plan.env_options) as env:
+        with make_env(new.env, **plan.env_options) as env:
             defaults = {**env.spec.kwargs, "max_episode_steps": env.spec.max_episode_steps}
         refuse_changes(folder, {**defaults, **plan.env_options}, typed)
     return new
@@ -132,15 +148,27 @@ def _from_checkpoints(folder: Path, given: Mapping[str, Any]) -> TrainingPlan:
     if not saved:
         raise ArgumentError(f"There is nothing to resume: {folder} has no {PLAN} or {FILE_NAME}.")
     agent = DQN.load(saved[0])
-    recipe = agent.env_recipe or {"id": given["env"], "options": given["env_options"]}
+    name = agent.env_id or given["env"]
+    known = agent.env_recipe["options"] if agent.env_recipe else given["env_options"]
+    missing = agent.env_recipe["missing"] if agent.env_recipe else ()
     # Version 0.1.0 kept options as JSON. Where the user types one again, that is its true form.
-    options = recipe["options"] | {
-        name: value
-        for name, value in given["env_options"].items()
-        if _same_as_json(value, recipe["options"].get(name))
+    options = {
+        key: value
+        for key, value in given["env_options"].items()
+        if key in missing or _same_as_json(value, known.get(key))
     }
+    if same_id(name, given["env"]):
+        with environment_of(agent, given["env"], options) as env:
+            made = (recipe_of(env) or {"options": {}})["options"]
+        options |= {key: value for key, value in made.items() if _is_literal(value)}
+        if seeds and (lost := made.keys() - options.keys()):
+            raise ArgumentError(f"A plan cannot hold {', '.join(lost)}. Resume each seed alone.")
     steps, settings = agent.planned_steps or SHORTEST_SCHEDULE, dataclasses.asdict(agent.settings)
-    return TrainingPlan(recipe["id"], steps, agent.seed, list(seeds), settings, options)
+    return TrainingPlan(name, steps, agent.seed, list(seeds), settings, options)
+
+
+def _is_literal(value: Any) -> bool:
+    return repr(literal(repr(value))) == repr(value)
 
 
 def _same_as_json(value: Any, saved: Any) -> bool:

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tinygrad_rl.cli.typed import ASSIGNMENTS, count, seed, seeds
+from tinygrad_rl.cli.typed import ASSIGNMENTS, count, environment_id, seed, seeds
 from tinygrad_rl.errors import ArgumentError
 
 
@@ -16,7 +16,7 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
     summary = "train a DQN agent on a Gymnasium environment"
     parser = commands.add_parser("train", help=summary, description=summary)
     add = parser.add_argument
-    add("env", metavar="ENV", help="an id such as CartPole-v1, or module:id for your own")
+    add("env", type=environment_id, metavar="ENV", help="as in CartPole-v1, or module:id")
     add("--steps", type=count, metavar="N", help="steps of the whole run (default: 50000)")
     add("--seed", type=seed, metavar="S", help="(default: 0)")
     add("--out", type=Path, metavar="DIR", help="the run's folder (default: runs/ENV-seed-S)")

@@ -4,7 +4,9 @@ import argparse
 import ast
 import contextlib
 import math
+import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,6 +80,13 @@ def count(text: str) -> int:
 def seed(text: str) -> int:
     """Read a number from 0."""
     return _whole(text, 0)
+
+
+def environment_id(text: str) -> str:
+    """Read an id or module:id. The module may be in the current folder, as under ``python -m``."""
+    if ":" in text and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return text
 
 
 def seeds(words: Sequence[str], first: int | None) -> list[int]:
