@@ -7,6 +7,7 @@ import functools
 import logging
 import random
 import types
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,11 @@ class Scaler:
         self.spread = noise(seed)
 
 
+class Slotted:
+    __slots__ = ("spread",)
+    __init__ = Scaler.__init__
+
+
 def linear(seed=0):
     return nn.Linear(2, 2, rng=seed)
 
@@ -53,6 +59,9 @@ RESTORED = {
     "named tuple": lambda k: Holder(Pair(0, noise(k)), lambda held: held.second),
     "namespace": lambda k: Holder(types.SimpleNamespace(a=k + 1), lambda held: held.a),
     "object": lambda k: Holder(Scaler(k), lambda held: held.spread),
+    "slots": lambda k: Holder(Slotted(k), lambda held: held.spread),
+    "bytes": lambda k: Holder(b"ab" * (k + 1), len),
+    "objects as keys": lambda k: Holder({Config(1): k + 1, Config(2): 5}, lambda h: h[Config(1)]),
     "hidden layer": lambda k: Holder(Config(linear(k)), lambda held: held.gain.weight[0]),
     "not fitted": lambda k: Holder(None if k else noise(0), lambda h: 1 if h is None else h),
     "log": lambda k: Holder([1.0] * (3 - k), len),
@@ -126,6 +135,10 @@ REFUSED = {
     "captured number": (after(scaled(2)), after(scaled(3))),
     "captured array": (after(scaled(noise(0))), after(scaled(noise(1)))),
     "partial": tuple(after(functools.partial(nn.functional.elu, alpha=a)) for a in (1.0, 2.0)),
+    "method of an array": tuple(
+        lambda seed, k=k: Holder(noise(k).dot, lambda dot: dot([1, 2])) for k in (0, 1)
+    ),
+    "fraction": tuple(lambda seed, k=k: Holder(Fraction(k, 3), float) for k in (1, 2)),
     "perceptron": (lambda seed: nn.Perceptron(2, 2), linear),
     "ties": (two(0), two(1)),
     "order of steps": (ordered("a", "b"), ordered("b", "a")),
@@ -183,6 +196,36 @@ def test_an_edited_class_loads_with_a_warning(path):
     tg.save(defined("models")(0), path)
     with pytest.warns(UserWarning, match="the code of Net has changed"):
         tg.load(path, into=defined("models", gain=2)(1))
+
+
+def test_what_forward_reads_from_outside_is_compared(path):
+    def make(features, gain):
+        class Net(nn.Module):
+            scale = gain
+
+            def forward(self, x):
+                return x @ features * self.scale
+
+        return Net()
+
+    tg.save(make(noise(0), 1), path)
+    tg.load(path, into=make(noise(0), 1))
+    with pytest.raises(tg.CheckpointError, match="array features, which Net reads"):
+        tg.load(path, into=make(noise(1), 1))
+    with pytest.warns(UserWarning, match="scale, which Net reads"):
+        tg.load(path, into=make(noise(0), 2))
+
+
+def test_a_compiled_forward_is_the_same_model(path):
+    saved = TwoLayers(0)
+    saved.forward = tg.jit(saved.forward)
+    tg.save(saved, path)
+    assert tg.load(path, into=TwoLayers(1))(X).tolist() == TwoLayers(0)(X).tolist()
+
+
+def test_weights_that_only_a_set_holds_are_not_lost_in_silence(path):
+    with pytest.raises(tg.ArgumentError, match="Use a list"):
+        tg.save(Holder({linear()}), path)
 
 
 def test_an_activation_may_be_a_name_a_function_or_a_module_used_twice(path):

@@ -10,12 +10,19 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, Self
 
 import numpy as np
 
-from tinygrad_rl import trees
 from tinygrad_rl.core.parameter import Parameter
 from tinygrad_rl.core.tensor import Tensor
 
@@ -113,7 +120,11 @@ def parts(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, FunctionType) and is_users(value):
         return _globals_of(value) | captured(value)
     if isinstance(value, Composite) or is_record(value) or is_users(type(value)):
-        return vars(value) if hasattr(value, "__dict__") else trees.children(value)
+        state = object.__getstate__(value)  # a pair, if there are slots
+        attributes = getattr(value, "__dict__", {})
+        return attributes | state[1] if type(state) is tuple else attributes
+    if isinstance(value, BuiltinMethodType) and isinstance(value.__self__, np.ndarray):
+        return {"__self__": value.__self__}
     wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
     return None if wrapped is None else {"__wrapped__": wrapped}
 

@@ -17,6 +17,7 @@ from tinygrad_rl.core.names import LayerName, Scope
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
 
 _CONTAINERS: Any = (list, tuple, deque, dict)
+_MAY_HOLD_MEMBERS: Any = (Parameter, Composite, *_CONTAINERS)
 
 
 class Buffer(Parameter):
@@ -32,7 +33,7 @@ def _members(value: Any, path: str) -> Iterator[tuple[str, Parameter | Module]]:
     elif isinstance(value, _CONTAINERS):
         is_dict = isinstance(value, dict)
         kinds = set(map(type, value.values() if is_dict else value))  # a quick look at a long log
-        if any(issubclass(kind, (Parameter, Module, *_CONTAINERS)) for kind in kinds):
+        if any(issubclass(kind, _MAY_HOLD_MEMBERS) for kind in kinds):
             for key, item in value.items() if is_dict else enumerate(value):
                 yield from _members(item, f"{path}.{key}")
 
@@ -115,7 +116,8 @@ class Module(Composite, metaclass=_NamesAfterInit):
 
     def _direct_members(self) -> Iterator[tuple[str, Parameter | Module]]:
         for name, value in vars(self).items():
-            yield from _members(value, name)
+            if isinstance(value, _MAY_HOLD_MEMBERS):
+                yield from _members(value, name)
 
     def _walk(self, *, deep: bool = True) -> list[tuple[str, Parameter | Module]]:
         """Return each member once, by the first path that leads to it."""
@@ -271,7 +273,15 @@ class Module(Composite, metaclass=_NamesAfterInit):
                 f"The state does not fit this {type(self).__name__}. Missing: {missing}. "
                 f"Unexpected: {unexpected}."
             )
-        self._refuse_pytorch_layout(state)
+        for path, parameter in stored.items():
+            if _looks_transposed(state.get(path), parameter.shape):
+                layer = dict(self.named_modules()).get(path.rpartition(".")[0])
+                if hasattr(layer, "in_features") and parameter is getattr(layer, "weight", None):
+                    raise ShapeError(
+                        f"The entry {path!r} needs shape {parameter.shape}, as (inputs, outputs), "
+                        "and seems to be PyTorch's (outputs, inputs). Transpose the weight of each "
+                        "Linear, and pass it as a NumPy array: weight.numpy().T."
+                    )
         values = {
             parameter: parameter._like_me(state[path], f"The entry {path!r}")
             for path, parameter in stored.items()
@@ -279,22 +289,6 @@ class Module(Composite, metaclass=_NamesAfterInit):
         }
         for parameter, value in values.items():
             parameter.adopt(value)
-
-    def _refuse_pytorch_layout(self, state: Mapping[str, Any]) -> None:
-        """A square weight would fit either way round, and give another function."""
-        for path, layer in self.named_modules():
-            given: Any = state.get(key := f"{path}.weight".lstrip("."))
-            if hasattr(layer, "in_features") and hasattr(given, "shape"):
-                shape = layer.weight.shape  # type: ignore[attr-defined]
-                untouched = hasattr(given, "is_contiguous") and given.is_contiguous()
-                if given.shape == shape[::-1] and (
-                    shape != shape[::-1] or (untouched and shape != (1, 1))
-                ):
-                    raise ShapeError(
-                        f"The entry {key!r} needs shape {shape}, as (inputs, outputs), and seems "
-                        "to be PyTorch's (outputs, inputs). Transpose the weight of each Linear, "
-                        "and pass it as a NumPy array: weight.numpy().T."
-                    )
 
     # Printing
 
@@ -312,6 +306,13 @@ class Module(Composite, metaclass=_NamesAfterInit):
         if lines:
             inside = "\n" + textwrap.indent("\n".join(filter(None, [inside, *lines])), "  ") + "\n"
         return f"{type(self).__name__}({inside})"
+
+
+def _looks_transposed(given: Any, shape: tuple[int, ...]) -> bool:
+    """A square matrix fits either way round, but PyTorch's is contiguous until it is transposed."""
+    if len(shape) != 2 or shape == (1, 1) or getattr(given, "shape", None) != shape[::-1]:
+        return False
+    return shape[0] != shape[1] or (hasattr(given, "is_contiguous") and given.is_contiguous())
 
 
 def _summary(member: Any) -> str:

@@ -8,7 +8,13 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from tinygrad_rl.core.contents import is_users, names_in
+import numpy as np
+
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.contents import is_users, names_in, parts
+from tinygrad_rl.nn import Module
+from tinygrad_rl.training.plain_data import is_plain, pack
+from tinygrad_rl.training.tagged_json import encode
 
 
 class Identity(NamedTuple):
@@ -34,20 +40,40 @@ def identity_of(value: Any) -> Identity:
     kind = type(value)
     if not is_users(kind):
         return Identity(str(getattr(value, "__name__", kind.__name__)))
-    if codes := _called_methods(kind):
-        return Identity(kind.__name__, _digest(codes))
+    if methods := _called_methods(kind):
+        return Identity(kind.__name__, _digest(tuple(method.__code__ for method in methods)))
     return Identity(next(base for base in kind.__mro__ if not is_users(base)).__name__)
 
 
-def _called_methods(kind: type) -> tuple[CodeType, ...]:
+def _called_methods(kind: type) -> list[FunctionType]:
     """Return the user's methods that ``__call__`` mentions, directly or through others."""
-    names, codes = ["__call__"], []
+    names, methods = ["__call__"], []
     for name in names:
         for base in kind.__mro__:
             if isinstance(method := vars(base).get(name), FunctionType):
                 names += [n for n in dict.fromkeys(names_in(method.__code__)) if n not in names]
-                codes += [method.__code__] * is_users(method)
-    return tuple(codes)
+                methods += [method] * is_users(method)
+    return methods
+
+
+def outside_data(kind: type) -> dict[str, tuple[bool, int]]:
+    """Return the data that a call reads from globals, outer variables and its class.
+
+    Each has a CRC-32, after whether it is an array: anything else may be a counter or a log.
+    """
+    read: dict[str, Any] = {}
+    for method in _called_methods(kind):
+        read |= {n: getattr(kind, n) for n in names_in(method.__code__) if hasattr(kind, n)}
+        read |= parts(method) or {}
+    found = {}
+    for name, value in read.items():
+        if is_plain(data := value.state_dict() if isinstance(value, Module) else value):
+            text, arrays = encode(pack(data))
+            crc = zlib.crc32(text.encode())
+            for array in arrays.values():
+                crc = zlib.crc32(array.reshape(-1).data, crc)
+            found[name] = isinstance(value, (np.ndarray, Tensor)), crc
+    return found
 
 
 @functools.lru_cache(256)

@@ -33,9 +33,11 @@ def pack(value: Any) -> Any:
     if kind is dict:
         return "dict", [[pack(key), pack(item)] for key, item in value.items()]
     if kind in _COLLECTIONS.values():
-        return kind.__name__, [pack(item) for item in value]
+        return kind.__name__, pack(list(value) if kind is tuple else sorted(value, key=repr))
     if kind is deque:
         return "deque", [pack(item) for item in value], value.maxlen
+    if kind is bytes:
+        return "hex", value.hex()
     if kind is complex:
         return "complex", value.real, value.imag
     if kind is range or kind is slice:
@@ -71,6 +73,8 @@ def unpack(packed: Any) -> Any:
             return _COLLECTIONS[kind](unpack(items))
         case tuple(("deque", items, limit)):
             return deque(unpack(items), limit)
+        case tuple(("hex", digits)):
+            return bytes.fromhex(digits)
         case tuple(("complex", real, imaginary)):
             return complex(real, imaginary)
         case tuple(("range" | "slice" as kind, limits)):

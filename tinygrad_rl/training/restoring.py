@@ -18,8 +18,8 @@ from tinygrad_rl.training.description import (
     describe,
     is_built_in,
     joined,
+    keys_of,
     members_of,
-    storable_key,
 )
 from tinygrad_rl.training.plain_data import same, unpack
 
@@ -93,6 +93,12 @@ class Restorer:
             if ours.name.startswith("a lambda"):
                 raise ArgumentError(f"It has another lambda at {path!r} than this model.")
             self.doubts.append(f"the code of {ours.name} has changed")
+        for name, (is_array, crc) in saved.get("reads", {}).items():
+            if own.get("reads", {}).get(name, (is_array, crc))[1] != crc:
+                change = f"{name}, which {ours.name} reads from outside itself, has changed"
+                if is_array:
+                    raise ArgumentError(f"The array {change}. An attribute would have been saved.")
+                self.doubts.append(change)
 
     def _with_parts(self, value: Any, own: Node, saved: Node, path: str, fixed: bool) -> Any:
         mine, theirs = own.get("parts", {}), saved.get("parts", {})
@@ -107,11 +113,11 @@ class Restorer:
         if not (mine or theirs):
             return value
         members = {"items": value.tolist()} if isinstance(value, np.ndarray) else members_of(value)
-        keys = {storable_key(key): key for key in members}
+        keys = keys_of(value, members)
         is_module, is_container = isinstance(value, nn.Module), isinstance(value, CONTAINERS)
         # A container or a configuration may be another model's too, so it is replaced, not edited.
         copied = is_container or (contents.is_record(value) and not is_module)
-        editable = contents.is_users(type(value)) and hasattr(value, "__dict__")
+        editable = contents.is_users(type(value)) and not isinstance(value, tuple)
         fixed = not is_module and (fixed or not (copied or editable))
 
         result = {}
