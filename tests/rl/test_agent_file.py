@@ -118,3 +118,9 @@ def test_a_network_that_reaches_its_weights_from_outside_is_refused():
 def test_a_callback_that_evaluates_the_agent_does_not_disturb_its_episode():
     watched = quick().learn(200, lambda agent: rl.evaluate(agent, episodes=1))
     np.testing.assert_equal(everything(watched), everything(quick().learn(200)))
+
+
+def test_a_checkpoint_of_layout_2_resumes_in_its_environment(path):
+    register()
+    agent = rl.DQN.load(Path(__file__).with_name("dqn_version_2.safetensors"), jit=False).learn(20)
+    assert (agent.steps, agent.env.unwrapped.options) == (100, {"goal": (2, 2)})

@@ -16,7 +16,7 @@ from tinygrad_rl.optim.lr_scheduler import LRScheduler
 from tinygrad_rl.training import layout_1
 from tinygrad_rl.training.checkpoint_file import FilePath, read_checkpoint, write_checkpoint
 from tinygrad_rl.training.description import describe
-from tinygrad_rl.training.restoring import Restorer
+from tinygrad_rl.training.restorer import Restorer
 
 KIND, VERSION = "state", 2
 _LARGE = 10_000
