@@ -149,13 +149,12 @@ def _from_checkpoints(folder: Path, given: Mapping[str, Any]) -> TrainingPlan:
         raise ArgumentError(f"There is nothing to resume: {folder} has no {PLAN} or {FILE_NAME}.")
     agent = DQN.load(saved[0])
     name = agent.env_id or given["env"]
-    known = agent.env_recipe["options"] if agent.env_recipe else given["env_options"]
-    missing = agent.env_recipe["missing"] if agent.env_recipe else ()
+    recipe = agent.env_recipe or {"options": {}, "missing": given["env_options"]}
     # Version 0.1.0 kept options as JSON. Where the user types one again, that is its true form.
     options = {
         key: value
         for key, value in given["env_options"].items()
-        if key in missing or _same_as_json(value, known.get(key))
+        if key in recipe["missing"] or _same_as_json(value, recipe["options"].get(key))
     }
     if same_id(name, given["env"]):
         with environment_of(agent, given["env"], options) as env:
@@ -172,4 +171,8 @@ def _is_literal(value: Any) -> bool:
 
 
 def _same_as_json(value: Any, saved: Any) -> bool:
-    return json.dumps(value, default=repr, skipkeys=True) == json.dumps(saved, default=repr)
+    """Tell whether a saved value is what JSON made of this one."""
+    try:
+        return json.dumps(value) == json.dumps(saved)
+    except TypeError:  # then it never went through JSON
+        return False
