@@ -14,11 +14,11 @@ import tinygrad_rl as tg
 from tests.derivation.reading import FUNCTIONS, entries, evaluate, name
 from tests.primitive_cases import CASES
 from tinygrad_rl import nn
-from tinygrad_rl.derivation import TEXT, Derivation, ElementGraph
+from tinygrad_rl.derivation import Derivation, ElementGraph
 from tinygrad_rl.operation import PRIMITIVES
 from tinygrad_rl.typesetting.document import Equations
-from tinygrad_rl.typesetting.formula import Infix, Over, Sum, Symbol, replaced, symbols_in
-from tinygrad_rl.typesetting.style import Style
+from tinygrad_rl.typesetting.formula import Infix, Over, Sum, Symbol, replaced
+from tinygrad_rl.typesetting.style import TEXT, Style
 
 EXACT = Style(digits=17)
 SYMBOLS = {"sigmoid": "σ", "tanh": "tanh", "relu": "relu", "leaky_relu": "leaky_relu"}
@@ -92,6 +92,11 @@ def _with_letters(formula, letters):
     return replaced(formula, put)
 
 
+def _first_formula(d):
+    """Return what is printed under the ∂ by ∂ of the result."""
+    return d.blocks()[0].lines[1].right[0]
+
+
 def _value_of(formula, letters, values):
     """Evaluate a formula with letters. A Σ runs over all positions that exist."""
     if isinstance(formula, Over):
@@ -104,7 +109,7 @@ def _value_of(formula, letters, values):
                 continue
         return total
     if isinstance(formula, Infix):
-        return math.prod(_value_of(factor, letters, values) for factor in formula.factors)
+        return math.prod(_value_of(factor, letters, values) for factor in formula.operands)
     if isinstance(formula, Sum):
         return sum(_value_of(term, letters, values) for term in formula.terms)
     return evaluate(EXACT(_with_letters(formula, letters)), values)
@@ -114,10 +119,10 @@ def _value_of(formula, letters, values):
 @given(networks().filter(lambda case: tg.explain(case.output, case.variable).count > 1))
 def test_each_line_of_the_recursion_holds_for_every_value_of_its_letters(case):
     d = tg.explain(case.output, case.variable)
-    assert _value_of(d.headline, {}, case.values) == pytest.approx(d.value, abs=1e-12)
+    assert _value_of(_first_formula(d), {}, case.values) == pytest.approx(d.value, abs=1e-12)
     lines = [line for b in d.blocks() if isinstance(b, Equations) for line in b.lines]
     for line in (line for line in lines if isinstance(line.left, Symbol)):
-        left = next(symbols_in(line.left))
+        left = line.left
         free = [label for label in (*left.subscript, left.example) if isinstance(label, str)]
         checked = 0
         for positions in itertools.product(range(1, 12), repeat=len(free)):
@@ -153,8 +158,8 @@ def test_paths_and_remainder_match_an_enumeration_of_a_hand_wired_graph(seed, si
             node = node.named(f"n{k}")
         here = defaultdict(float)
         for i, slope in zip(inputs, slopes(*(nodes[i].item() for i in inputs)), strict=True):
-            for quantities, product in ways[i].items():
-                here[(*quantities, k) if node.name else quantities] += product * slope
+            for passed, product in ways[i].items():
+                here[(*passed, k) if node.name else passed] += product * slope
         nodes.append(node)
         ways.append(here)
 
@@ -167,8 +172,8 @@ def test_paths_and_remainder_match_an_enumeration_of_a_hand_wired_graph(seed, si
     assert [abs(path.value) for path in d.paths] == pytest.approx(largest, abs=1e-12)
     values = {node.name: node.item() for node in nodes}
     for path in d.paths:
-        quantities = tuple(int(element.name[1:]) for element in path.elements[-2::-1])
-        assert path.value == pytest.approx(expected.pop(quantities), abs=1e-12)
+        passed = tuple(int(element.name[1:]) for element in path.elements[-2::-1])
+        assert path.value == pytest.approx(expected.pop(passed), abs=1e-12)
         for factor in (factor for factor in path.factors if "∂" not in factor.symbol):
             assert evaluate(EXACT(factor.formula), values) == pytest.approx(factor.value, abs=1e-12)
     assert d.remainder == pytest.approx(sum(expected.values()), abs=1e-12)
@@ -203,7 +208,7 @@ def test_a_search_past_its_budget_says_so_and_keeps_the_value_and_the_total():
     assert not cut.complete and "The largest that we found" in cut.text()
     assert cut.value == pytest.approx(whole.value, rel=1e-12)
     assert sum(path.value for path in cut.paths) + cut.remainder == pytest.approx(whole.value)
-    assert cut.headline == whole.headline
+    assert cut.text().splitlines()[:2] == whole.text().splitlines()[:2]
 
 
 def test_slopes_kept_from_one_example_do_not_pass_for_a_formula_of_all():

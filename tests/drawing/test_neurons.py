@@ -65,7 +65,7 @@ def test_the_paths_in_the_title_add_up_to_the_gradient(seen):
     assert "61 other paths" in picture.says("title")
     assert len(parts) == 4
     assert [sum(parts), total] == pytest.approx([net.layers[0].weight.grad[1, 39]] * 2, rel=5e-3)
-    assert picture.find("y₁,₄₀ =") and picture.find("∂z₃₂/∂w₁,₂,₄₀ =")
+    assert "y₁,₄₀ =" in picture.text and "∂z₃₂/∂w₁,₂,₄₀ =" in picture.text
 
 
 def test_a_wide_layer_keeps_the_neurons_that_matter(seen):

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -65,14 +67,16 @@ def test_a_network_folds_by_layer_and_keeps_the_highlighted_weight(seen):
     assert "shape (5, 6)" in picture.says(picture.find("/∂w₃ "))
 
 
-def test_in_a_wrapped_picture_each_arrow_still_joins_its_cards(seen):
+def test_in_a_wrapped_picture_each_arrow_still_joins_its_boxes(seen):
     net = nn.Sequential(nn.Linear(2, 3, rng=0), nn.LayerNorm(3), nn.Tanh(), nn.Linear(3, 1, rng=0))
     drawing = tg.draw(net([1, 2])[0])
     picture = seen(drawing)
     boxes = picture.boxes()
     assert picture.width < 1600 and "nop2" in drawing.source
-    for arrow in drawing._view.picture.arrows:
-        start, *_, end = picture.points(arrow.id)
-        for point, card in ((start, arrow.tail), (end, arrow.head)):
-            low, high = boxes[card.id]
+    arrows = re.findall(r"(n\d+) -> (n\d+) .*?\bid=(e\d+)", drawing.source)
+    assert len(arrows) >= len(boxes) - 1
+    for tail, head, arrow in arrows:
+        start, *_, end = picture.points(arrow)
+        for point, box in ((start, tail), (end, head)):
+            low, high = boxes[box]
             assert (low - 14 <= point).all() and (point <= high + 14).all()

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from tinygrad_rl.cli import evaluate, explain, train
 from tinygrad_rl.errors import ArgumentError, TinygradError
-from tinygrad_rl.typesetting.document import for_console
+from tinygrad_rl.typesetting.text import for_console
 
 #: The modules of this package that each add one subcommand, by ``register(commands)``.
 COMMANDS = (explain, train, evaluate)

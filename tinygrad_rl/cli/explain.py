@@ -11,7 +11,8 @@ import numpy as np
 
 import tinygrad_rl as tg
 from tinygrad_rl.cli import typed
-from tinygrad_rl.derivation import NOTATIONS, Derivation, ElementGraph
+from tinygrad_rl.derivation import Derivation, ElementGraph
+from tinygrad_rl.derivation.quantities import NOTATIONS
 from tinygrad_rl.errors import ArgumentError
 
 if TYPE_CHECKING:

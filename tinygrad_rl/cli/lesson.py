@@ -8,16 +8,9 @@ from tinygrad_rl.derivation import Derivation, Sheet
 from tinygrad_rl.derivation.forward import forward_pass
 from tinygrad_rl.derivation.sheet import CARRIED
 from tinygrad_rl.diagnosis import Findings
-from tinygrad_rl.typesetting.document import Block, Equation, Equations, Prose, Worked
-from tinygrad_rl.typesetting.formula import (
-    Formula,
-    Number,
-    Product,
-    Sum,
-    Symbol,
-    with_numbers,
-)
-from tinygrad_rl.typesetting.line_breaking import Phrase
+from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose
+from tinygrad_rl.typesetting.formula import Formula, Number, Product, Sum, Symbol, with_numbers
+from tinygrad_rl.typesetting.worked import Worked
 
 
 @dataclass(repr=False)

@@ -1,32 +1,13 @@
-"""The graph seen element by element, and its chain rules as text, LaTeX and HTML."""
+"""Derivatives worked out from a recorded graph, as formulas that ``typesetting`` then sets.
+
+``quantities`` names the tensors, ``jacobians`` has each operation's slopes, and ``elements`` joins
+the two. ``factors`` gives one step as a formula. ``chain_rule`` multiplies and adds such steps:
+along ``paths``, in the δ-``recursion``, and for ``whole_tensors``. ``derivation`` and ``sheet``
+make documents of them.
+"""
 
 from tinygrad_rl.derivation.derivation import Derivation, explain
-from tinygrad_rl.derivation.elements import Dense, ElementGraph
-from tinygrad_rl.derivation.factors import definition, slope_formula
-from tinygrad_rl.derivation.paths import Factor, Path
-from tinygrad_rl.derivation.quantities import NOTATIONS, Element, Quantity
-from tinygrad_rl.derivation.sheet import Sheet, Update, explain_step
-from tinygrad_rl.typesetting.formula import Formula, Partial, Symbol, with_numbers
-from tinygrad_rl.typesetting.style import TEXT
+from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.sheet import Sheet, explain_step
 
-__all__ = [
-    "NOTATIONS",
-    "TEXT",
-    "Dense",
-    "Derivation",
-    "Element",
-    "ElementGraph",
-    "Factor",
-    "Formula",
-    "Partial",
-    "Path",
-    "Quantity",
-    "Sheet",
-    "Symbol",
-    "Update",
-    "definition",
-    "explain",
-    "explain_step",
-    "slope_formula",
-    "with_numbers",
-]
+__all__ = ["Derivation", "ElementGraph", "Sheet", "explain", "explain_step"]

@@ -13,24 +13,15 @@ from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor, as_tensor, seed_for
 from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
 from tinygrad_rl.derivation.factors import definition
-from tinygrad_rl.derivation.paths import MOST_SLOPES, Factor, Path, PathSums
+from tinygrad_rl.derivation.paths import MOST_SLOPES, Path, path_sums
 from tinygrad_rl.derivation.quantities import Quantity
-from tinygrad_rl.derivation.recursion import PICKED, Deltas, Expression, Recursion
+from tinygrad_rl.derivation.recursion import PICKED, Recursion
 from tinygrad_rl.derivation.verification import Check, agree, finite_differences
 from tinygrad_rl.derivation.zeros import why_zero
 from tinygrad_rl.errors import LimitError, NoGraphError
-from tinygrad_rl.typesetting.document import (
-    Block,
-    Equation,
-    Equations,
-    Prose,
-    Worked,
-    abridged,
-    height_of,
-)
+from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose, abridged
 from tinygrad_rl.typesetting.formula import (
     Formula,
-    Infix,
     Number,
     Partial,
     Symbol,
@@ -38,8 +29,9 @@ from tinygrad_rl.typesetting.formula import (
     split,
     symbols_in,
 )
-from tinygrad_rl.typesetting.line_breaking import Phrase
 from tinygrad_rl.typesetting.style import TEXT
+from tinygrad_rl.typesetting.text import height_of
+from tinygrad_rl.typesetting.worked import Worked
 
 MOST_PATHS = 10_000
 _MOST_LINES, _MOST_FACTORS, _USUAL_PATHS = 25, 9, 5
@@ -78,10 +70,11 @@ def require_graph(root: Tensor) -> None:
         )
 
 
-def _has_unrecorded_use(graph: ElementGraph, constant: Tensor) -> bool:
-    """Tell whether another constant of the graph may have been computed from this one."""
+def _is_recorded(graph: ElementGraph, constant: Tensor) -> bool:
+    """Tell whether a constant is in the graph, and no other there may be computed from it."""
     since = getattr(constant, "unrecorded_since", math.inf)
-    return any(x.order >= since and not x.requires_grad and not x.stopped for x in graph.nodes)
+    later = (x.order >= since and not x.requires_grad and not x.stopped for x in graph.nodes)
+    return constant in graph.quantities and not any(later)
 
 
 class Derivation(Worked):
@@ -104,26 +97,24 @@ class Derivation(Worked):
         require_graph(graph.root)
         self.variable = graph.find(variable)
         node = self.variable.quantity.node
-        if not node.requires_grad and (
-            node not in graph.quantities or _has_unrecorded_use(graph, node)
-        ):
+        if not node.requires_grad and not _is_recorded(graph, node):
             raise NoGraphError(
                 f"The graph holds no full record of {self.variable.quantity.name}. Make it with "
                 "requires_grad=True before the forward pass."
             )
         self._check = check
         self._recursion_lines: dict[Quantity, Equation] = {}
-        self._routes = routes = PathSums(graph, self.variable, budget)
-        if min(paths, routes.count) > MOST_PATHS:
+        self._sums = sums = path_sums(graph, self.variable, budget)
+        if min(paths, sums.count) > MOST_PATHS:
             raise LimitError(f"At most {MOST_PATHS:,} paths can be listed, and got paths={paths}.")
-        self.output = routes.output
+        self.output = sums.output
         #: The sum over all paths of the product of their factors.
-        self.value = routes.total
+        self.value = sums.total
         #: The largest paths, by size.
-        self.paths: list[Path] = list(routes.largest(paths))
+        self.paths: list[Path] = list(sums.largest(paths))
         #: The number of all paths. It is a lower bound if the search was not ``complete``.
-        self.count = int(routes.count) if routes.count < 2**53 else routes.count
-        self.complete = routes.complete
+        self.count = int(sums.count) if sums.count < 2**53 else sums.count
+        self.complete = sums.complete
         all_listed = self.complete and self.count == len(self.paths)
         #: The sum of the paths that are not listed.
         self.remainder = 0.0 if all_listed else self.value - sum(p.value for p in self.paths)
@@ -131,24 +122,24 @@ class Derivation(Worked):
     @cached_property
     def backprop(self) -> Check:
         """The same derivative by the engine's backward pass."""
-        graph, routes = self.graph, self._routes
+        graph, sums = self.graph, self._sums
         value = graph.gradient(self.variable)
         if math.isnan(value) and math.isnan(self.value):
             return Check(value, None)
-        reached = [node for node in routes.cone if node in graph.gradients]
+        reached = [node for node in sums.cone if node in graph.gradients]
         types = {node.dtype for node in reached if node.dtype.kind == "f"}
         rounding = 64 * max((float(np.finfo(dtype).eps) for dtype in types), default=0)
-        if agree(value, self.value, rounding * routes.size):
+        if agree(value, self.value, rounding * sums.size):
             return Check(value, True)
         # Terms may also cancel inside one factor, or add up their rounding along a long chain.
         largest = max(float(np.max(np.abs(graph.gradients[node]))) for node in reached)
-        tolerance = rounding * (largest + routes.size * len(reached))
+        tolerance = rounding * (largest + sums.size * len(reached))
         return Check(value, agree(value, self.value, tolerance))
 
     @cached_property
     def finite_differences(self) -> Check:
         """The same derivative by moving the variable a little, which uses no derivative rule."""
-        return finite_differences(self.graph, self.variable, self.value, self._routes.size)
+        return finite_differences(self.graph, self.variable, self.value, self._sums.size)
 
     @property
     def reason(self) -> str | None:
@@ -156,7 +147,7 @@ class Derivation(Worked):
         return "".join(map(TEXT, self._reason())) or None
 
     def _reason(self) -> Phrase:
-        return why_zero(self._routes, next(iter(self.paths), None)) if self.value == 0 else ()
+        return why_zero(self._sums, next(iter(self.paths), None)) if self.value == 0 else ()
 
     @property
     def partial(self) -> Partial:
@@ -164,31 +155,18 @@ class Derivation(Worked):
         return Partial(self.output.symbol, self.variable.symbol)
 
     @cached_property
-    def headline(self) -> Formula:
-        """The result in one formula: the factors of a lone path, or δ times the first factor."""
-        if self.count > 1:
-            return self._first_step.formula
-        return _chain(self.paths[0].factors, "formula") if self.paths else Number(0)
-
-    @cached_property
     def _recursion(self) -> Recursion:
-        return Recursion(self._routes, Deltas(self.graph))
-
-    @cached_property
-    def _first_step(self) -> Expression:
-        return self._recursion.expression(
-            self.variable.quantity, [k + 1 for k in self.variable.index]
-        )
+        return Recursion(self._sums)
 
     def blocks(self) -> Sequence[Block]:
         notes = [Prose(reason)] if (reason := self._reason()) else []
         if not self.paths:
             return [self._result([]), *notes]
         if self.count == 1:
-            factors = self.paths[0].factors
-            steps = [_chain(factors, part) for part in ("partial", "formula", "value")]
-            return [self._result(steps), *self._legend(self.paths[0]), *notes]
-        result = self._result([step for step in self._first_step if step is not None])
+            path = self.paths[0]
+            return [self._result(path.working(_MOST_FACTORS)), *self._legend(path), *notes]
+        labels = [k + 1 for k in self.variable.index]
+        result = self._result(self._recursion.expression(self.variable.quantity, labels))
         allowed = _MOST_LINES + 2 * max(len(self.paths) - _USUAL_PATHS, 0)
         allowed -= height_of([result, *notes])
         for_paths = allowed - height_of(self._recursion_blocks(_RECURSION_LINES))
@@ -200,13 +178,13 @@ class Derivation(Worked):
         room = allowed - height_of(listing)
         return [result, *notes, *self._recursion_blocks(room), *listing]
 
-    def _result(self, steps: Sequence[Formula]) -> Equations:
+    def _result(self, steps: Sequence[Formula | None]) -> Equations:
         checks = _verdict("backprop", self.backprop)
         if self._check:
             checks = [*checks, "   ", *_verdict("finite differences", self.finite_differences)]
-        distinct = {str(step): step for step in steps}
+        distinct = {TEXT(step): step for step in steps if step}
         for same in (self.partial, Number(self.value)):
-            distinct.pop(str(same), None)
+            distinct.pop(TEXT(same), None)
         lines = [Equation(None, [step]) for step in distinct.values()]
         lines.append(Equation(None, [Number(self.value)], checks))
         return Equations([lines[0]._replace(left=self.partial), *lines[1:]], indent=0)
@@ -218,8 +196,7 @@ class Derivation(Worked):
             element = factor.upper
             if element.quantity.invented or factor is path.factors[0]:
                 formula = definition(self.graph, factor.joined[0])
-                steps = [formula] if formula else []
-                lines.append(Equation(element.symbol, [*steps, Number(element.value)]))
+                lines.append(Equation(element.symbol, [formula, Number(element.value)]))
         made_up = any(factor.upper.quantity.invented for factor in path.factors[1:])
         return [Prose(["where"]), Equations(lines[::-1])] if made_up and lines else []
 
@@ -244,33 +221,33 @@ class Derivation(Worked):
         return [self._recursion_lines[quantity]]
 
     def _gradient_of(self, quantity: Quantity) -> Equation:
+        """Return a line of the recursion, with a note where it would not explain itself."""
         recursion = self._recursion
-        labels, sign = recursion.labels(quantity), recursion.deltas.sign_of(quantity)
-        _, formula, numbers = recursion.expression(quantity, labels, sign)
-        right = [formula]
-        note: Phrase = ()
-        if all(isinstance(label, int) for label in labels):
-            element = quantity.at(self._routes.elements_of(quantity)[0])
-            if numbers and len(f"{formula}{numbers}") <= _LONGEST_WORKED:
-                right.append(numbers)
-            right.append(Number(sign * self.graph.gradient(element)))
+        line = recursion.equation(quantity)
+        formula, *worked = line.right
+        if worked:
+            element = quantity.at(self._sums.elements_of(quantity)[0])
+            if sum(len(TEXT(step)) for step in line.right[:2] if step) > _LONGEST_WORKED:
+                line = line._replace(right=[formula, worked[-1]])
             if quantity.invented and (meaning := definition(self.graph, element)):
-                note = ["where ", element.symbol, " = ", meaning]
-        elif self.complete and _is_bare(formula, quantity.labelled(labels)):
+                line = line._replace(note=["where ", element.symbol, " = ", meaning])
+        elif self.complete and _is_bare(formula, quantity.labelled(recursion.labels(quantity))):
             # No one formula holds for all elements, so show that of the largest path.
             for element in (e for e in self.paths[0].elements if e.quantity is quantity):
-                one = [k + 1 for k in element.index]
-                example = recursion.expression(quantity, one, sign).formula
-                if not _is_bare(example, element.symbol):
-                    note = ["such as ", recursion.deltas.of(quantity, one), " = ", example]
-        return Equation(recursion.deltas.of(quantity, labels), right, note)
+                one, deltas = [k + 1 for k in element.index], recursion.deltas
+                example = recursion.expression(quantity, one, deltas.sign_of(quantity)).formula
+                if example and not _is_bare(example, element.symbol):
+                    line = line._replace(
+                        note=["such as ", deltas.of(quantity, one), " = ", example]
+                    )
+        return line
 
     def _listing(self, most_factors: int) -> list[Block]:
         shown, count = len(self.paths), _counted(self.count)
         lines = []
-        all_zero = self._routes.size == 0 and shown < self.count
+        all_zero = self._sums.size == 0 and shown < self.count
         for path in self.paths[:1] if all_zero else self.paths:
-            formula, numbers = (_chain(path.factors, x, most_factors) for x in ("formula", "value"))
+            _, formula, numbers = path.working(most_factors)
             lines.append(Equation(Number(path.value), [formula]))
             if len(path.factors) > 1 and numbers != formula:
                 lines.append(Equation(None, [numbers]))
@@ -291,36 +268,20 @@ class Derivation(Worked):
         return [Prose([heading], heading=True), Equations(lines)]
 
 
-def _is_bare(formula: Formula, symbol: Symbol) -> bool:
+def _is_bare(formula: Formula | None, symbol: Symbol) -> bool:
     """Tell whether a formula is just a ∂ by a symbol, which explains nothing."""
-    factors = split(formula)[1]
+    factors = split(formula)[1] if formula else ()
     return len(factors) == 1 and isinstance(factors[0], Partial) and factors[0].bottom == symbol
 
 
 def _notes_on(lines: Sequence[Equation], recursion: Recursion) -> list[Block]:
     """Say what the letters of a recursion mean, where that is not plain."""
     notes: list[str | Formula] = []
-    if any(
-        PICKED in (*s.subscript, *s.arguments) for s in symbols_in(tuple(x.left for x in lines))
-    ):
+    if any(PICKED in (*s.subscript, *s.arguments) for s in symbols_in([x.left for x in lines])):
         notes += [Symbol(PICKED), " is the output that example ", Symbol("n"), " uses. "]
     for letter in recursion.constants.values():
         notes += [Symbol(letter), " is a constant with no name. "]
     return [Prose(["  ", *notes])] if notes else []
-
-
-def _chain(factors: Sequence[Factor], part: str, most: int = _MOST_FACTORS) -> Formula:
-    """Return one line of a path. The middle of a long path is one factor, a ∂ along that path."""
-
-    def shown(factor: Factor) -> Formula:
-        return Number(factor.value) if part == "value" else getattr(factor, part)
-
-    if len(factors) <= most:
-        return Infix(tuple(map(shown, factors))) if len(factors) > 1 else shown(factors[0])
-    start, end = min(most // 2, 3), len(factors) - min((most - 1) // 2, 3)
-    product = Number(math.prod(factor.value for factor in factors[start:end]))
-    folded = product if part == "value" else Words(f"({end - start:,} more factors)")
-    return Infix((*map(shown, factors[:start]), folded, *map(shown, factors[end:])))
 
 
 def _counted(count: float) -> str:
@@ -331,8 +292,5 @@ def _counted(count: float) -> str:
 
 def _verdict(source: str, check: Check) -> Phrase:
     mark = {True: " ✓", False: " ✗", None: ""}[check.agrees]
-    return [
-        f"{source} ",
-        Number(check.value),
-        mark + (f" ({check.remark})" if check.remark else ""),
-    ]
+    remark = f" ({check.remark})" if check.remark else ""
+    return [f"{source} ", Number(check.value), mark + remark]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from heapq import heappop, heappush
@@ -57,6 +58,7 @@ class ElementGraph:
         self.nodes = nodes_of(self.root)
         #: The quantity of each tensor that is one, oldest first.
         self.quantities = quantities_of(self.nodes, set(keep), notation, name)
+        self.is_pruned = False
         self._jacobians: dict[Tensor, Jacobian] = {}
         self._regions: dict[Quantity, list[Tensor]] = {}
         #: All that follows a quantity, run again in float64. Derivations by its elements share it.
@@ -76,6 +78,17 @@ class ElementGraph:
         """The gradient of the output at every node that it reaches, from one backward sweep."""
         return backpropagate(self.root, seed_for(self.root), within=set(self.nodes))
 
+    @cached_property
+    def pruned(self) -> ElementGraph:
+        """The same graph with no connection where ``relu``, ``max`` and the like leave one out.
+
+        Such a connection has slope 0, and is worth showing until it meets an inf: backprop gives
+        exactly 0 there, and the product of the slopes is NaN.
+        """
+        graph = copy.copy(self)
+        graph.is_pruned, graph._jacobians = True, {}
+        return graph
+
     def gradient(self, of: Quantity | Element) -> Any:
         """Return ∂output/∂x: a number for an element, and an array for a quantity."""
         if isinstance(of, Element):
@@ -90,10 +103,8 @@ class ElementGraph:
         if isinstance(what, str):
             return self._named(what)
         tensor, index = tensor_and_index(what)
-        quantity = (
-            self.quantities.get(tensor) or quantities_of([tensor], (), "yang-ying", "x")[tensor]
-        )
-        return quantity[index]
+        known = self.quantities.get(tensor)
+        return (known or quantities_of([tensor], (), "yang-ying", "x")[tensor])[index]
 
     def _named(self, name: str) -> Element:
         quantities = list(self.quantities.values())
@@ -107,7 +118,7 @@ class ElementGraph:
     def jacobian(self, node: Tensor) -> Jacobian:
         """Return the local derivatives of one computed node."""
         if node not in self._jacobians:
-            self._jacobians[node] = jacobian_of(node)
+            self._jacobians[node] = jacobian_of(node, self.is_pruned)
         return self._jacobians[node]
 
     def region(self, quantity: Quantity) -> list[Tensor]:
@@ -171,20 +182,21 @@ class ElementGraph:
         return cone
 
     @np.errstate(all="ignore")
-    def entries(self, element: Element) -> dict[Quantity, Rows]:
-        """Return the slopes of one element by all that it reads, also those that are 0."""
-        nodes = [*self.region(element.quantity), *(s.node for s in self.sources(element.quantity))]
-        everything = {node: np.ones(node.shape, bool) for node in nodes}
-        return self.slopes(element.quantity, np.array([element.flat]), everything)[0]
+    def entries(self, element: Element, cone: Cone | None = None) -> dict[Quantity, Rows]:
+        """Return the slopes of one element by all that it reads, or all in a cone, also if 0."""
+        upper = element.quantity
+        if cone is None:
+            nodes = [*self.region(upper), *(source.node for source in self.sources(upper))]
+            cone = {node: np.ones(node.shape, bool) for node in nodes}
+        found = self.slopes(upper, np.array([element.flat]), cone)[0]
+        if not self.is_pruned and any(np.isnan(rows.slope).any() for rows in found.values()):
+            return self.pruned.entries(element, cone)
+        return found
 
-    def row(self, element: Element) -> dict[Quantity, Array]:
-        """Return the slopes of one element by each quantity before it, as a dense array."""
-        return {
-            quantity: np.bincount(rows.column, rows.slope, quantity.value.size).reshape(
-                quantity.shape
-            )
-            for quantity, rows in self.entries(element).items()
-        }
+    def slope(self, upper: Element, lower: Element) -> float:
+        """Return ∂upper/∂lower, with no other quantity between."""
+        cone = self.cone(lower, self.region(upper.quantity))
+        return float(sum(rows.slope.sum() for rows in self.entries(upper, cone).values()))
 
     def slopes(
         self, quantity: Quantity, elements: Array, cone: Cone
@@ -210,9 +222,7 @@ class ElementGraph:
                         heappush(queue, (-source.order, source))
                     parts.setdefault(source, []).append(part)
         parts.pop(quantity.node, None)
-        return {
-            self.quantities[node]: summed(stacked(found)) for node, found in parts.items()
-        }, work
+        return {self.quantities[x]: summed(stacked(found)) for x, found in parts.items()}, work
 
 
 def tensor_and_index(what: Any) -> tuple[Tensor, tuple[int, ...]]:

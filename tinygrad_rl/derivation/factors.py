@@ -19,13 +19,12 @@ from tinygrad_rl.derivation.jacobians import (
 )
 from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.operation import PRIMITIVES, Primitive
-from tinygrad_rl.ops.custom import CustomPrimitive
 from tinygrad_rl.typesetting.formula import (
     ONE,
     ZERO,
     Call,
-    Entry,
     Formula,
+    Joined,
     Number,
     Over,
     Partial,
@@ -35,6 +34,7 @@ from tinygrad_rl.typesetting.formula import (
     raised,
     times,
 )
+from tinygrad_rl.typesetting.style import TEXT
 
 #: Past these sizes a formula no longer helps: characters, terms of a sum, and operations read.
 _LONGEST, _MOST_TERMS, _MOST_STEPS = 64, 4, 60
@@ -51,7 +51,6 @@ _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "negative": negated,
     "square": lambda x: raised(x, Number(2)),
     "reciprocal": lambda x: raised(x, Number(-1)),
-    "root": lambda x: Call("sqrt", (x,)),
     "identity": lambda x: x,
     "cast": lambda x: x,
 }
@@ -65,7 +64,7 @@ _OPERATORS = {
 }
 
 
-class _NoFormulaError(Exception):
+class NoFormulaError(Exception):
     """A value or a slope has no formula that is short enough to read."""
 
 
@@ -90,7 +89,17 @@ def _filled(tree: ast.expr, operand: Callable[[str], Formula]) -> Formula:
             return _ARITHMETIC[_OPERATORS[type(op)]](_filled(inner, operand))
         case ast.Call(func=ast.Name(id=name), args=arguments):
             return Call(name, tuple(_filled(argument, operand) for argument in arguments))
-    raise _NoFormulaError
+    raise NoFormulaError
+
+
+def elementwise_slope(node: Tensor, position: int, operand: Callable[[str], Formula]) -> Formula:
+    """Return the slope by one input. ``operand`` gives the formulas of "x0", "x1" and "out"."""
+    assert node.op is not None
+    if node.op.slopes:
+        return _filled(_parsed(node.op.slopes[position]), operand)
+    if len(node.inputs) == 1:
+        return Call(node.op.symbol, (operand("x0"),), primed=True)
+    raise NoFormulaError
 
 
 def _builtin_name(op: Primitive) -> str | None:
@@ -114,7 +123,7 @@ class Writer:
     def _step(self) -> None:
         self._steps += 1
         if self._steps > _MOST_STEPS:
-            raise _NoFormulaError
+            raise NoFormulaError
 
     def _number(self, array: object, flat: int) -> Formula:
         values = np.asarray(array)
@@ -131,25 +140,25 @@ class Writer:
             steps = self._steps
             try:
                 formula = self.computed(node, flat)
-                if len(str(formula)) <= _LONGEST * 2 // 3:
+                if len(TEXT(formula)) <= _LONGEST * 2 // 3:
                     return formula
-            except _NoFormulaError:
+            except NoFormulaError:
                 self._steps = steps + 1
             self.particular = True
-        elif self.constants is not None and node.size > 1 and np.ptp(node._array * 1.0) > 0:
+        elif self.constants is not None and node.size > 1 and np.ptp(node.data * 1.0) > 0:
             letter = self.constants.setdefault(node, "c" + "′" * len(self.constants))
             index = zip(np.unravel_index(flat, node.shape), node.shape, strict=True)
             return Symbol(letter, tuple(int(k) + 1 for k, length in index if length > 1))
-        return self._number(node._array, flat)
+        return self._number(node.data, flat)
 
     def _input(self, node: Tensor, position: int, flat: int) -> Formula:
-        source, saved = node.inputs[position], node._saved[position]
-        quantity = self.graph.quantities.get(source) if isinstance(source, Tensor) else None
-        changed = (
-            isinstance(source, Parameter)
-            and (quantity.value if quantity else source._array) is not saved
-        )
-        if changed or not isinstance(source, Tensor):
+        source, saved = node.inputs[position], self.graph.jacobian(node).saved[position]
+        if isinstance(source, Parameter):  # its symbol stands for one value, and it may have two
+            quantity = self.graph.quantities.get(source)
+            value = quantity.value if quantity else source.data
+            if value is not saved and not np.array_equal(value, saved, equal_nan=True):
+                return self._number(saved, flat)
+        if not isinstance(source, Tensor):
             return self._number(saved, flat)
         return self.value(source, int(flat))
 
@@ -164,19 +173,19 @@ class Writer:
         if isinstance(jacobian, Elementwise):
             if name == "where":
                 self.particular = True
-                taken = 1 if np.broadcast_to(node._saved[0], node.shape).flat[flat] else 2
+                taken = 1 if np.broadcast_to(jacobian.saved[0], node.shape).flat[flat] else 2
                 return self._input(node, taken, jacobian.columns(taken, flat))
             if self._in_slope and name in ("clip", "maximum", "minimum"):
                 self.particular = True
                 for k in positions:  # write the input that was taken
                     column = jacobian.columns(k, flat)
-                    if np.ravel(node._saved[k])[column] == np.ravel(node._array)[flat]:
+                    if np.ravel(jacobian.saved[k])[column] == np.ravel(node.data)[flat]:
                         return self._input(node, k, column)
             inputs = [self._input(node, k, jacobian.columns(k, flat)) for k in positions]
             if name in _ARITHMETIC:
                 return _ARITHMETIC[name](*inputs)
             return Call(jacobian.op.symbol, tuple(inputs))
-        if isinstance(jacobian, MatrixProduct) and node._saved[0].shape[-1] <= _MOST_TERMS:
+        if isinstance(jacobian, MatrixProduct) and jacobian.saved[0].shape[-1] <= _MOST_TERMS:
             pairs = zip(jacobian.columns(0, flat), jacobian.columns(1, flat), strict=True)
             order = -1 if isinstance(node.inputs[1], Parameter) else 1  # the weight comes first
             terms = [(self._input(node, 0, i), self._input(node, 1, j))[::order] for i, j in pairs]
@@ -194,14 +203,14 @@ class Writer:
                 return Call(jacobian.op.symbol, parts)
         if name in ("softmax", "log_softmax"):
             return self._entry(name, node, flat)
-        raise _NoFormulaError
+        raise NoFormulaError
 
     def _long_product(self, jacobian: MatrixProduct, flat: int) -> Formula:
         """Return an element of a product of two quantities as Σ_i w_1i2·y_0i."""
         factors = []
         for position, source in enumerate(jacobian.node.inputs):
             if not isinstance(source, Tensor) or source not in self.graph.quantities:
-                raise _NoFormulaError
+                raise NoFormulaError
             first = self.graph.quantities[source].at(jacobian.columns(position, flat)[0])
             labels: list[int | str] = [k + 1 for k in first.index]
             labels[-2 if position and source.ndim > 1 else -1] = "i"
@@ -212,18 +221,15 @@ class Writer:
     def _entry(self, function: str, node: Tensor, flat: int) -> Formula:
         """Return softmax(z_2)_1. The vector needs a name, and must run along the last axis."""
         quantity = self.graph.quantities.get(node.inputs[0])
-        if quantity is None or not quantity.written or np.size(axis := node.params["axis"]) != 1:
-            raise _NoFormulaError
-        if (
-            not np.ravel(axis)[0] % len(quantity.shape)
-            == quantity.written[-1]
-            == len(quantity.shape) - 1
-        ):
-            raise _NoFormulaError
+        if quantity is None or np.size(axis := node.params["axis"]) != 1:
+            raise NoFormulaError
+        last = len(quantity.shape) - 1
+        if last not in quantity.written or np.ravel(axis)[0] not in (-1, last):
+            raise NoFormulaError
         element = quantity.at(flat)
         vector = dataclasses.replace(quantity, written=quantity.written[:-1])[element.index].symbol
         call = Call(function, (dataclasses.replace(vector, value=None),))
-        return Entry(call, Symbol("", (element.index[-1] + 1,)))
+        return Joined((call, Symbol("", (element.index[-1] + 1,))))
 
     def slope(self, node: Tensor, flat: int, cone: Cone) -> Formula:
         """Return the slope of an element by the one element from which the cone starts."""
@@ -235,11 +241,8 @@ class Writer:
             rows = jacobian.pull(position, identity_rows(np.array([flat])), cone[source])
             for column, number in zip(rows.column, rows.slope, strict=True):
                 local = self._local(node, flat, position, int(column), float(number))
-                inner = (
-                    ONE
-                    if source in self.graph.quantities
-                    else self.slope(source, int(column), cone)
-                )
+                named = source in self.graph.quantities
+                inner = ONE if named else self.slope(source, int(column), cone)
                 is_step = isinstance(inner, Call) and inner.primed and inner.name in _STEP_FUNCTIONS
                 terms.append(inner if is_step else times(local, inner))
         return plus(*terms)
@@ -253,11 +256,13 @@ class Writer:
             return self._input(node, 1 - position, jacobian.columns(1 - position, flat)[term])
         if op.kind == "move":
             return Number(number)
-        if name in ("where", "max", "min", "maximum", "minimum", "clip"):  # taken or not
+        if op.selects and name != "relu":  # taken or not
             self.particular = True
             return Number(number)
         if name == "sum_of_squares":
             return _divided(times(Number(2), self._input(node, 0, column)), node)
+        if name == "norm" and number:
+            return times(self._input(node, 0, column), raised(self.value(node, flat), Number(-1)))
         if name == "logsumexp":
             return self._entry("softmax", node, column)
         if name in ("softmax", "log_softmax"):
@@ -269,10 +274,10 @@ class Writer:
 
             rest = plus(Number(float(column == flat)), negated(share(column)))
             return times(share(flat), rest) if name == "softmax" else rest
-        if op.name in ("huber", "huber_loss") and not isinstance(op, CustomPrimitive):
+        if name in ("huber", "huber_loss") and len(set(map(np.shape, jacobian.saved))) == 1:
             return self._huber_slope(node, position, column)
         if not isinstance(jacobian, Elementwise):
-            raise _NoFormulaError
+            raise NoFormulaError
 
         def operand(key: str) -> Formula:
             if key == "out":
@@ -281,15 +286,9 @@ class Writer:
 
         if name == "sigmoid" and self.graph.notation == "wiering" and node in self.graph.quantities:
             return _filled(_parsed("{out}·(1−{out})"), operand)
-        if name == "root":
-            return times(Number(0.5), raised(operand("out"), Number(-1)))
         if name == "exp" and node in self.graph.quantities:
             return operand("out")
-        if op.slopes:
-            return _filled(_parsed(op.slopes[position]), operand)
-        if len(node.inputs) == 1:
-            return Call(op.symbol, (operand("x0"),), primed=True)
-        raise _NoFormulaError
+        return elementwise_slope(node, position, operand)
 
     def _huber_slope(self, node: Tensor, position: int, column: int) -> Formula:
         """The node has either the error as its input, or the prediction and the target."""
@@ -306,9 +305,9 @@ class Writer:
             return None
         try:
             formula = self.slope(region[-1], self.element.flat, self.graph.cone(lower, region))
-        except _NoFormulaError:
+        except NoFormulaError:
             return None
-        return formula if len(str(formula)) <= _LONGEST else None
+        return formula if len(TEXT(formula)) <= _LONGEST else None
 
 
 def slope_formula(graph: ElementGraph, upper: Element, lower: Element) -> Formula:
@@ -324,9 +323,9 @@ def definition(graph: ElementGraph, element: Element) -> Formula | None:
         return None
     try:
         formula = Writer(graph, element).computed(quantity.node, element.flat)
-    except _NoFormulaError:
+    except NoFormulaError:
         return None
-    return formula if len(str(formula)) <= 2 * _LONGEST else None
+    return formula if len(TEXT(formula)) <= 2 * _LONGEST else None
 
 
 def _divided(formula: Formula, node: Tensor) -> Formula:

@@ -8,7 +8,7 @@ from tinygrad_rl.core import Parameter
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.jacobians import Array
-from tinygrad_rl.derivation.quantities import Quantity
+from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.typesetting.document import Equation, Equations, abridged
 from tinygrad_rl.typesetting.formula import (
     ZERO,
@@ -45,40 +45,34 @@ def values_of(array: Array) -> Formula:
     return Values(tuple(map(values_of, shown)), len(array) - len(shown))
 
 
-def _of_whole_tensor(graph: ElementGraph, quantity: Quantity) -> list[Formula]:
-    """Return y_0·w_1 + b_1 or σ(z_1), or nothing if a quantity is neither kind of step."""
+def _of_whole_tensor(graph: ElementGraph, quantity: Quantity) -> Formula | None:
+    """Return y_0·w_1 + b_1 or σ(z_1), or None if a quantity is neither kind of step."""
     if dense := graph.dense(quantity):
         product = times(dense.source.symbol, dense.weight.symbol)
-        return [plus(product, dense.bias.symbol if dense.bias else ZERO)]
+        return plus(product, dense.bias.symbol if dense.bias else ZERO)
     sources, node = graph.sources(quantity), quantity.node
     if node.op and len(node.inputs) == 1 and len(graph.region(quantity)) == 1 and sources:
         formula = definition(graph, quantity.at(0)) if quantity.value.size else None
         if isinstance(formula, Call) and sources[0].shape == quantity.shape:
-            return [Call(formula.name, (sources[0].symbol,))]
-    return []
+            return Call(formula.name, (sources[0].symbol,))
+    return None
+
+
+def forward_equation(graph: ElementGraph, element: Element) -> Equation:
+    """Return symbol = formula = numbers = value."""
+    formula = definition(graph, element)
+    numbers = formula and with_numbers(formula)
+    return Equation(element.symbol, [formula, numbers, Number(element.value)])
 
 
 def forward_pass(graph: ElementGraph, only: Sequence[Quantity] = ()) -> Equations:
     """Return the inputs of a graph, and how each quantity, or only some, came from those before."""
-    quantities = [
-        quantity
-        for quantity in only or graph.quantities.values()
-        if not isinstance(quantity.node, Parameter)
-    ]
-    small = is_small([quantity for quantity in quantities if quantity.node.op])
+    quantities = [x for x in only or graph.quantities.values() if not isinstance(x.node, Parameter)]
+    small = is_small([x for x in quantities if x.node.op])
 
-    def lines_of(quantity: Quantity) -> list[Equation]:
-        if quantity.value.size != 1 and not (small and quantity.node.op):
-            return [
-                Equation(
-                    quantity.symbol, [*_of_whole_tensor(graph, quantity), values_of(quantity.value)]
-                )
-            ]
-        lines = []
-        for element in map(quantity.at, range(quantity.value.size)):
-            formula = definition(graph, element)
-            steps = [formula, with_numbers(formula)] if formula else []
-            lines.append(Equation(element.symbol, [*steps, Number(element.value)]))
-        return lines
+    def lines_of(x: Quantity) -> list[Equation]:
+        if x.value.size != 1 and not (small and x.node.op):
+            return [Equation(x.symbol, [_of_whole_tensor(graph, x), values_of(x.value)])]
+        return [forward_equation(graph, x.at(flat)) for flat in range(x.value.size)]
 
     return Equations(abridged(quantities, _MOST_LINES, lines_of))

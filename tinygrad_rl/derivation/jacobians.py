@@ -70,15 +70,21 @@ def _positions(shape: tuple[int, ...]) -> Array:
 class Jacobian:
     """Any operation: its rule runs once for each row, on that row's cotangent."""
 
-    def __init__(self, node: Tensor) -> None:
+    def __init__(self, node: Tensor, prunes: bool = False) -> None:
         assert node.op is not None
         self.node, self.op, self.shape = node, node.op, node.shape
+        #: Whether a slope of 0 means that the input was left out, and so is no connection at all.
+        self.prunes = prunes
         #: The inputs to which a gradient can flow, by position.
         self.sources = {
             position: source
             for position, source in enumerate(node.inputs)
             if isinstance(source, Tensor) and node.op.has_rule(position)
         }
+
+    @cached_property
+    def saved(self) -> tuple[Any, ...]:
+        return self.node.saved
 
     def rule(self, position: int, g: Array) -> Array:
         """Run the operation's VJP for one input."""
@@ -134,24 +140,17 @@ class Elementwise(Jacobian):
 
     def columns(self, position: int, elements: Any) -> Any:
         """Return the elements of an input that were broadcast to some output elements."""
-        shape = np.shape(self.node._saved[position])
+        shape = np.shape(self.saved[position])
         if shape == self.shape:
             return elements
         return np.broadcast_to(_positions(shape), self.shape).flat[elements]
 
-    def chosen(self, position: int) -> Array | None:
-        """For ``where``: mark the output elements that were taken from one input."""
-        if self.op.chosen is None:
-            return None
-        return np.broadcast_to(self.op.chosen(position, *self.node._saved), self.shape)
-
     def _spread(self, position: int, marked: Array) -> Any:
-        chosen = self.chosen(position)
-        return marked if chosen is None else marked & chosen
+        return marked & (self.slopes(position) != 0).reshape(self.shape) if self.prunes else marked
 
     def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
-        if (chosen := self.chosen(position)) is not None:
-            rows = rows.where(chosen.flat[rows.column])
+        if self.prunes:
+            rows = rows.where(self.slopes(position)[rows.column] != 0)
         columns = self.columns(position, rows.column)
         slopes = rows.slope * self.slopes(position)[rows.column]
         return Rows(rows.row, columns, slopes).where(marked.ravel()[columns])
@@ -162,9 +161,6 @@ class Scalar(Elementwise):
 
     def spread(self, cone: Cone) -> Array:
         return ~MARKED if cone.keys().isdisjoint(self.sources.values()) else MARKED
-
-    def cost(self, rows: Rows) -> int:
-        return 0
 
     def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
         slope = pull_back(self.node, _ONE, position)
@@ -178,7 +174,7 @@ class Copy(Jacobian):
 
     @cached_property
     def _origins(self) -> tuple[Array, Array]:
-        values = self.node._saved
+        values = self.saved
         starts = np.cumsum([1, *map(np.size, values)])  # 0 is left for padding
         numbered = [_positions(np.shape(v)) + s for v, s in zip(values, starts, strict=False)]
         return np.ravel(self.op.forward(*numbered, **self.node.params)), starts
@@ -192,7 +188,7 @@ class Copy(Jacobian):
     def spread(self, cone: Cone) -> Array:
         marks = [
             cone[x].ravel() if isinstance(x, Tensor) and x in cone else np.zeros(np.size(v), bool)
-            for x, v in zip(self.node.inputs, self.node._saved, strict=True)
+            for x, v in zip(self.node.inputs, self.saved, strict=True)
         ]
         return np.concatenate([[False], *marks])[self._origins[0]].reshape(self.shape)
 
@@ -215,7 +211,7 @@ class Reduction(Jacobian):
     @cached_property
     def owners(self) -> Array:
         """For each input element, the output element that it counts toward."""
-        shape, axis = self.node._saved[0].shape, self.node.params["axis"]
+        shape, axis = self.saved[0].shape, self.node.params["axis"]
         kept = tuple(1 if k in axis else length for k, length in enumerate(shape))
         return np.broadcast_to(_positions(kept), shape).ravel()
 
@@ -223,11 +219,14 @@ class Reduction(Jacobian):
     def slopes(self) -> Array:
         return self.rule(0, np.ones(self.shape)).ravel()
 
+    def _counted(self, marked: Array) -> Array:
+        return marked & (self.slopes != 0).reshape(marked.shape) if self.prunes else marked
+
     def _spread(self, position: int, marked: Array) -> Any:
-        return marked.any(self.node.params["axis"]).reshape(self.shape)
+        return self._counted(marked).any(self.node.params["axis"]).reshape(self.shape)
 
     def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
-        members = np.flatnonzero(marked)
+        members = np.flatnonzero(self._counted(marked))
         members = members[np.argsort(self.owners[members], kind="stable")]
         first, last = (np.searchsorted(self.owners[members], rows.column + k) for k in (0, 1))
         entry = np.repeat(np.arange(len(first)), last - first)
@@ -240,7 +239,7 @@ class MatrixProduct(Jacobian):
 
     @cached_property
     def _numbered(self) -> list[Array]:
-        return [_positions(value.shape) for value in self.node._saved]
+        return [_positions(value.shape) for value in self.saved]
 
     def _lines(self, position: int, array: Array) -> Array:
         """View an operand as (..., line, k), where k is the axis that is summed over."""
@@ -250,7 +249,7 @@ class MatrixProduct(Jacobian):
 
     def line(self, position: int, array: Array, elements: Any, terms: Any = slice(None)) -> Array:
         """Return, from an array shaped as one operand, the line behind each output element."""
-        a, b = (self._lines(k, value) for k, value in enumerate(self.node._saved))
+        a, b = (self._lines(k, value) for k, value in enumerate(self.saved))
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         *member, i, j = np.unravel_index(elements, (*batch, a.shape[-2], b.shape[-2]))
         lines = self._lines(position, array)[..., terms]
@@ -264,7 +263,7 @@ class MatrixProduct(Jacobian):
     def _spread(self, position: int, marked: Array) -> Any:
         if marked.ndim == 1:
             return marked.any()
-        return marked.any(-1 - position, keepdims=self.node._saved[1 - position].ndim > 1)
+        return marked.any(-1 - position, keepdims=self.saved[1 - position].ndim > 1)
 
     def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
         lines = self._lines(position, marked)
@@ -273,25 +272,30 @@ class MatrixProduct(Jacobian):
         if entries > 1e5 and entries > 2 * len(np.unique(rows.row)) * marked.size:
             return super().pull(position, rows, marked)  # few rows, and each of them dense
         columns = self.columns(position, rows.column, terms).ravel()
-        others = self.line(1 - position, self.node._saved[1 - position], rows.column, terms)
+        others = self.line(1 - position, self.saved[1 - position], rows.column, terms)
         slopes = (rows.slope[:, None] * others).ravel()
         return Rows(np.repeat(rows.row, len(terms)), columns, slopes).where(marked.ravel()[columns])
 
 
-def jacobian_of(node: Tensor) -> Jacobian:
-    """Return the quickest kind of Jacobian that is right for a node."""
+def jacobian_of(node: Tensor, prune: bool) -> Jacobian:
+    """Return the quickest kind of Jacobian that is right for a node.
+
+    A branch that ``where`` did not take is never a connection. With ``prune``, neither is what
+    any other choice leaves out, such as the input of a dead ``relu``.
+    """
     op = node.op
     assert op is not None
+    prunes = op.selects and (prune or op.name == "where")
     if op is matmul:
         return MatrixProduct(node)
     if op.kind == "elementwise" and not isinstance(op, CustomPrimitive):
-        return Elementwise(node) if node.shape or op.chosen else Scalar(node)
+        return Elementwise(node, prunes) if node.shape or prunes else Scalar(node)
     if op.kind in ("move", "reduction") and "keepdims" in node.params:
-        return Reduction(node)
+        return Reduction(node, prunes)
     if op.kind == "move":
-        copies = op.forward(*[np.ones(np.shape(v), int) for v in node._saved], **node.params)
+        copies = op.forward(*[np.ones(np.shape(v), int) for v in node.saved], **node.params)
         return Copy(node) if np.max(copies, initial=0) <= 1 else Jacobian(node)
-    guess = Elementwise(node)
+    guess = Elementwise(node, prunes)
     return guess if _acts_elementwise(guess) else Jacobian(node)
 
 
@@ -300,7 +304,7 @@ def _acts_elementwise(guess: Elementwise) -> bool:
     """Tell whether a rule merely scales each element of its cotangent."""
     g = np.random.default_rng(0).uniform(1, 2, guess.shape)
     for position in guess.sources:
-        part, shape = guess.rule(position, g), np.shape(guess.node._saved[position])
+        part, shape = guess.rule(position, g), np.shape(guess.saved[position])
         fits = all(n in (1, m) for n, m in zip(shape[::-1], guess.shape[::-1], strict=False))
         if part.shape != guess.shape or len(shape) > len(guess.shape) or not fits:
             return False

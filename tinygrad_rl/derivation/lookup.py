@@ -7,18 +7,15 @@ from collections.abc import Iterator, Sequence
 
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.errors import UnknownNameError
-from tinygrad_rl.typesetting.formula import Symbol
+from tinygrad_rl.typesetting.formula import Formula, Symbol
+from tinygrad_rl.typesetting.style import TEXT
 
 _MOST_LISTED = 12
 
 
 def matches(quantities: Sequence[Quantity], name: str) -> list[Element]:
     """Return the elements that a name could stand for. An exact match hides looser ones."""
-    if given := [
-        quantity.at(0)
-        for quantity in quantities
-        if quantity.node.name == name and quantity.shape == ()
-    ]:
+    if given := [x.at(0) for x in quantities if x.node.name == name and x.shape == ()]:
         return given
     typed = _bare(name)
     readings = list(_readings(name))
@@ -27,9 +24,15 @@ def matches(quantities: Sequence[Quantity], name: str) -> list[Element]:
         for quantity in quantities
         if _bare(quantity.symbol.base) in typed
         for element in _candidates(quantity, readings)
-        if any(_bare(str(form)) == typed for form in _shorter_forms(element.symbol))
+        if any(_bare(TEXT(form)) == typed for form in _shorter_forms(element.symbol))
     ]
     return [element for element in found if element.name == name.strip()] or found
+
+
+def element_of(quantities: Sequence[Quantity], formula: Formula) -> Element | None:
+    """Return the element that a formula is the symbol of, if it is a symbol of these."""
+    found = matches(quantities, TEXT(formula)) if isinstance(formula, Symbol) else []
+    return found[0] if found else None
 
 
 def find(quantities: Sequence[Quantity], name: str) -> Element:
@@ -40,7 +43,7 @@ def find(quantities: Sequence[Quantity], name: str) -> Element:
     if found:
         names = _listed([element.name for element in found])
         raise UnknownNameError(f"{name!r} is ambiguous. Write one of: {names}.")
-    named = [quantity for quantity in quantities if quantity.value.size]
+    named = [x for x in quantities if x.value.size]
     named.sort(key=lambda s: (s.symbol.base != name.strip()[:1], s.node.op is not None, s.invented))
     raise UnknownNameError(
         f"Nothing in this graph is called {name!r}. Positions count from 1, and the names are: "

@@ -18,12 +18,14 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.derivation.chain_rule import Working, product
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import slope_formula
-from tinygrad_rl.derivation.jacobians import ONLY, Array, Cone, Rows, stacked
+from tinygrad_rl.derivation.jacobians import ONLY, Array, Rows
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.derivation.verification import rerun
-from tinygrad_rl.typesetting.formula import ONE, Formula, Partial
+from tinygrad_rl.typesetting.formula import ONE, Formula, Number, Partial, Words
+from tinygrad_rl.typesetting.style import TEXT
 
 #: The most slopes followed back from one quantity. Past it, the weakest elements are left out.
 MOST_SLOPES = 3_000_000
@@ -55,7 +57,7 @@ class Factor:
     @property
     def symbol(self) -> str:
         """The formula as text."""
-        return str(self.formula)
+        return TEXT(self.formula)
 
     def __repr__(self) -> str:
         return f"<factor {self.symbol} = {self.value:.4g}>"
@@ -73,6 +75,21 @@ class Path:
     def value(self) -> float:
         """The product of the factors."""
         return math.prod(factor.value for factor in self.factors)
+
+    def working(self, most: int) -> Working:
+        """Return the product written out. Past ``most`` factors, those in the middle are one."""
+        first, last = list(self.factors), []
+        if len(first) > most:
+            start, end = min(most // 2, 3), len(first) - min((most - 1) // 2, 3)
+            words = Words(f"({end - start:,} more factors)")
+            value = math.prod(factor.value for factor in first[start:end])
+            last = [Working(words, words, Number(value)), *map(_working, first[end:])]
+            first = first[:start]
+        return product([*map(_working, first), *last])
+
+
+def _working(factor: Factor) -> Working:
+    return Working(factor.partial, factor.formula, Number(factor.value))
 
 
 _LEAST_LOG, _MOST_LOG = -1e4, 1e7
@@ -112,18 +129,14 @@ def _extend(sums: array[float], rows: Rows, upper: array[float]) -> None:
 
 
 class PathSums:
-    """The part of a graph through which one variable reaches the output."""
+    """The paths by which one variable reaches the output, added up without listing them."""
 
     @np.errstate(all="ignore")
     def __init__(self, graph: ElementGraph, variable: Element, budget: int = MOST_SLOPES) -> None:
         self.graph, self.variable, self.output = graph, variable, graph.output
-        if (
-            self.output.quantity.node.order < variable.quantity.node.order
-            and variable.quantity.node in graph.quantities
-        ):
-            self.output = graph.quantities[graph.root].at(
-                0
-            )  # the variable may be one of the copies
+        start = variable.quantity.node
+        if self.output.quantity.node.order < start.order and start in graph.quantities:
+            self.output = graph.quantities[graph.root].at(0)  # the variable may be a copy of it
         self.cone = graph.cone(variable)
         #: For each quantity on the way, the slopes of later ones by it. The output comes first.
         self.links: dict[Quantity, dict[Quantity, Rows]] = defaultdict(dict)
@@ -152,7 +165,8 @@ class PathSums:
         #: The sum of the paths, the sum of their sizes, and their number.
         self.total, self.size, self.count, _ = self._onward.get(variable.quantity, _NO_PATHS)
         if not self.complete:
-            self._total_from_first_steps()
+            self.total = graph.gradient(variable)
+            self.size = max(self.size, abs(self.total))
 
     def elements_of(self, quantity: Quantity) -> Array:
         """Return the flat positions of a quantity that lie on a path."""
@@ -164,20 +178,17 @@ class PathSums:
     def _slopes(self, quantity: Quantity) -> dict[Quantity, Rows]:
         elements = self.elements_of(quantity)
         if len(elements) > 16:
-            work = self._work_for_each(quantity, elements, self.cone)
+            sample = elements[:: len(elements) // 8]
+            work = self.graph.slopes(quantity, sample, self.cone)[1] / len(sample)
             if work * len(elements) > self._budget:
                 self.complete = False
-                moved = np.ravel(self._moved[quantity.node] - self._unmoved[quantity.node])[
-                    elements
-                ]
-                promise = _table(self._onward[quantity])[_BEST][elements] + _log_sizes(moved)
+                moved = np.ravel(self._moved[quantity.node] - self._unmoved[quantity.node])
+                promise = _table(self._onward[quantity])[_BEST][elements] + _log_sizes(
+                    moved[elements]
+                )
                 most = max(int(self._budget / work / 4), 8)
                 elements = np.sort(elements[np.argsort(-promise)[:most]])
         return self.graph.slopes(quantity, elements, self.cone)[0]
-
-    def _work_for_each(self, quantity: Quantity, elements: Array, cone: Cone) -> float:
-        sample = elements[:: max(len(elements) // 8, 1)]
-        return self.graph.slopes(quantity, sample, cone)[1] / len(sample)
 
     @cached_property
     def _moved(self) -> dict[Any, Any]:
@@ -189,27 +200,6 @@ class PathSums:
         if quantity not in reruns:
             reruns[quantity] = rerun(self.graph, self.variable, 0.0)
         return reruns[quantity]
-
-    def _total_from_first_steps(self) -> None:
-        """Add up δ times the first factor, where the δ come from one backward sweep."""
-        graph, terms = self.graph, []
-        for quantity in graph.quantities.values():
-            if quantity.node in self.cone and self.variable.quantity in graph.sources(quantity):
-                cone = graph.cone(self.variable, graph.region(quantity))
-                delta = graph.gradient(quantity).ravel()
-                elements = np.flatnonzero(cone.get(quantity.node, False))
-                work = len(elements) and self._work_for_each(quantity, elements, cone) * len(
-                    elements
-                )
-                if work > 10 * MOST_SLOPES:  # one call of the rule adds up the same products
-                    self.total = graph.gradient(self.variable)
-                    self.size = max(self.size, abs(self.total))
-                    return
-                if len(elements) and (found := graph.slopes(quantity, elements, cone)[0]):
-                    rows = found[self.variable.quantity]
-                    terms.append(Rows(rows.row, rows.column, rows.slope * delta[rows.row]))
-        products = stacked(terms).slope
-        self.total, self.size = float(products.sum()), float(np.abs(products).sum())
 
     def _steps_from(self, quantity: Quantity, flat: int, most: int) -> list[tuple[float, Any]]:
         """Return the most promising steps toward the output, as (log size, step), best first."""
@@ -266,3 +256,9 @@ class PathSums:
             for k, (upper, lower, slope) in enumerate(real)
         )
         return Path(tuple(factors), tuple(elements))
+
+
+def path_sums(graph: ElementGraph, variable: Element, budget: int = MOST_SLOPES) -> PathSums:
+    """Add up the paths. If that gives NaN, do it again without those that are left out."""
+    sums = PathSums(graph, variable, budget)
+    return PathSums(graph.pruned, variable, budget) if math.isnan(sums.total) else sums

@@ -1,4 +1,4 @@
-"""The quantities of a chain rule: which tensors they are, and what their elements are called."""
+"""The quantities that a chain rule names: which tensors they are, and what each is called."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET, LayerName, Scope
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.typesetting.formula import Label, Symbol
+from tinygrad_rl.typesetting.style import TEXT
 
 NOTATIONS = ("yang-ying", "wiering")
 
 
 @dataclass(eq=False, slots=True)
 class Quantity:
-    """A tensor at which the chain rule stops, with the value that the forward pass saw."""
+    """A tensor that has a symbol in formulas, with the value that the forward pass saw."""
 
     node: Tensor
     value: Any
@@ -43,7 +44,7 @@ class Quantity:
     @property
     def name(self) -> str:
         """The name of the whole tensor, qualified as far as is needed: ``critic.w_1``."""
-        return str(self.symbol)
+        return TEXT(self.symbol)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -93,7 +94,7 @@ class Element:
 
     @property
     def name(self) -> str:
-        return str(self.symbol)
+        return TEXT(self.symbol)
 
     def __repr__(self) -> str:
         return f"<element {self.name}>"
@@ -108,9 +109,9 @@ def quantities_of(
     root = nodes[-1]
     seen: dict[Tensor, Any] = {}
     for node in reversed(nodes):  # a Parameter may have changed since the forward pass
-        for source, saved in zip(node.inputs, node._saved, strict=True):
-            if isinstance(source, Parameter):
-                seen[source] = saved
+        if any(isinstance(source, Parameter) for source in node.inputs):
+            pairs = zip(node.inputs, node.saved, strict=True)
+            seen |= {source: saved for source, saved in pairs if isinstance(source, Parameter)}
     every = root.name is None or not isinstance(root.name, LayerName)
     every = every and not any(node.op and node.name for node in nodes[:-1])
     taken = {node.name.partition("_")[0] for node in nodes if node.name}
@@ -132,7 +133,7 @@ def quantities_of(
                 symbol = Symbol(_free("wθ" if isinstance(node, Parameter) else "xθ", taken))
         else:
             continue
-        quantities[node] = _quantity(node, seen.get(node, node._array), symbol)
+        quantities[node] = _quantity(node, seen.get(node, node.data), symbol)
     if notation == "wiering":
         _rename_after_wiering(list(quantities.values()))
     _qualify(
@@ -168,9 +169,7 @@ def _quantity(node: Tensor, value: Any, symbol: Symbol) -> Quantity:
         if name.layer is not None:
             quantity.role, quantity.layer = name.role, name.layer
             quantity.batched = not isinstance(node, Parameter) and value.ndim in (2, 4)
-    quantity.bracketed = quantity.invented and bool(
-        symbol.subscript
-    )  # v_3(2), since v_32 is a step too
+    quantity.bracketed = not name and bool(symbol.subscript)  # v_3(2), since v_32 is a step too
     if quantity.role or value.size > 1:
         quantity.written = tuple(range(quantity.batched, value.ndim))
     return quantity

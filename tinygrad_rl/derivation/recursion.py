@@ -10,16 +10,18 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.chain_rule import Working, product, total
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import Writer, slope_formula
 from tinygrad_rl.derivation.jacobians import Array, Rows
 from tinygrad_rl.derivation.paths import PathSums
 from tinygrad_rl.derivation.quantities import Quantity
+from tinygrad_rl.typesetting.document import Equation, Phrase
 from tinygrad_rl.typesetting.formula import (
     ONE,
     Call,
@@ -28,15 +30,12 @@ from tinygrad_rl.typesetting.formula import (
     Number,
     Over,
     Partial,
-    Sum,
     Symbol,
     Words,
-    chained,
     negated,
     replaced,
     symbols_in,
 )
-from tinygrad_rl.typesetting.line_breaking import Phrase
 
 Labels: TypeAlias = Sequence[Label]
 
@@ -44,14 +43,6 @@ Labels: TypeAlias = Sequence[Label]
 _MOST_TERMS = 3
 #: The letter for the one output that each example of a batch uses, such as its action.
 PICKED = "a"
-
-
-class Expression(NamedTuple):
-    """A gradient as ∂ by ∂, as formulas, and as numbers if it holds no letter."""
-
-    partials: Formula
-    formula: Formula
-    numbers: Formula | None
 
 
 class Deltas:
@@ -103,35 +94,25 @@ def _is_concrete(labels: Labels) -> bool:
     return all(isinstance(label, int) for label in labels)
 
 
-def _grouped(terms: Sequence[Formula]) -> Formula:
-    """Add terms. A Σ goes last, where it cannot seem to take in the next term."""
-    ordered = sorted(terms, key=lambda term: isinstance(term, Over) + 2 * isinstance(term, Words))
-    return terms[0] if len(terms) == 1 else Sum(tuple(ordered))
-
-
 class Recursion:
-    """Writes the gradient of each quantity on some routes in terms of the quantities after it."""
+    """Writes the gradient of each quantity on some paths in terms of those after it."""
 
-    def __init__(self, routes: PathSums, deltas: Deltas) -> None:
-        self.routes, self.graph, self.deltas = routes, routes.graph, deltas
+    def __init__(self, sums: PathSums) -> None:
+        self.sums, self.graph, self.deltas = sums, sums.graph, Deltas(sums.graph)
         #: The symbols that stand for constant tensors with no name.
         self.constants: dict[Tensor, str] = {}
-        self._batch_sizes = {quantity.shape[0] for quantity in routes.links if quantity.batched}
+        self._batch_sizes = {quantity.shape[0] for quantity in sums.links if quantity.batched}
 
     def quantities(self) -> list[Quantity]:
         """Return the quantities that need an equation of their own, from the output backward."""
-        ends = (self.routes.variable.quantity, self.routes.output.quantity)
-        inner = [s for s in self.routes.links if s not in ends and not self.deltas.is_inlined(s)]
+        ends = (self.sums.variable.quantity, self.sums.output.quantity)
+        inner = [s for s in self.sums.links if s not in ends and not self.deltas.is_inlined(s)]
         return sorted(inner, key=lambda quantity: -quantity.node.order)
 
     def _on_the_way(self, quantity: Quantity) -> list[Array]:
-        routes = self.routes
-        flat = (
-            routes.elements_of(quantity)
-            if routes.complete
-            else np.flatnonzero(routes.cone[quantity.node])
-        )
-        return _axes(quantity, flat)
+        if self.sums.complete:
+            return _axes(quantity, self.sums.elements_of(quantity))
+        return _axes(quantity, np.flatnonzero(self.sums.cone[quantity.node]))
 
     def _is_picked(self, quantity: Quantity, axis: int) -> bool:
         if not quantity.batched or len(quantity.shape) != 2 or axis != 1:
@@ -154,15 +135,25 @@ class Recursion:
             labels.append(_fixed(positions) or self._letter(quantity, axis, labels))
         return labels
 
+    def equation(self, quantity: Quantity) -> Equation:
+        """Return δ = formula, and for one element also = numbers = value."""
+        labels, sign = self.labels(quantity), self.deltas.sign_of(quantity)
+        _, formula, numbers = self.expression(quantity, labels, sign)
+        right = [formula]
+        if _is_concrete(labels):
+            element = quantity.at(self.sums.elements_of(quantity)[0])
+            right += [numbers, Number(sign * self.graph.gradient(element))]
+        return Equation(self.deltas.of(quantity, labels), right)
+
     def expression(
         self, quantity: Quantity, labels: Labels, sign: float = 1.0, used: Labels = ()
-    ) -> Expression:
+    ) -> Working:
         """Return sign · ∂output/∂quantity, as a sum over the quantities that use it."""
-        terms: list[Expression] = []
-        links = self.routes.links[quantity]
+        terms: list[Working] = []
+        links = self.sums.links[quantity]
         for upper, rows in itertools.islice(reversed(links.items()), _MOST_TERMS):
             rows = self._with_position(quantity, rows, labels)
-            few = self.routes.complete and len(rows.row) * len(links) <= _MOST_TERMS
+            few = self.sums.complete and len(rows.row) * len(links) <= _MOST_TERMS
             if few and _is_concrete(labels):
                 groups = [Rows(*(part[k : k + 1] for part in rows)) for k in range(len(rows.row))]
             else:
@@ -170,13 +161,8 @@ class Recursion:
             terms += [self._term(quantity, labels, upper, one, sign, used) for one in groups]
         if len(links) > _MOST_TERMS:
             more = Words(f"{len(links) - _MOST_TERMS} more")
-            terms.append(Expression(more, more, None))
-        numbers = [term.numbers for term in terms if term.numbers is not None]
-        return Expression(
-            _grouped([term.partials for term in terms]),
-            _grouped([term.formula for term in terms]),
-            _grouped(numbers) if len(numbers) == len(terms) else None,
-        )
+            terms.append(Working(more, more, None))
+        return total(terms)
 
     def _with_position(self, quantity: Quantity, rows: Rows, labels: Labels) -> Rows:
         keep = np.ones(len(rows.row), bool)
@@ -193,13 +179,13 @@ class Recursion:
         rows: Rows,
         sign: float,
         used: Labels,
-    ) -> Expression:
+    ) -> Working:
         """Return the part of a gradient that comes through one later quantity."""
         above, summed = self._labels_above(lower, labels, upper, rows, used)
-        output = self.routes.output
+        output = self.sums.output
         top = output.symbol if upper is output.quantity else upper.labelled(above)
         partial: Formula = Partial(top, lower.labelled(labels))
-        if upper is output.quantity and len(self.routes.links[lower]) > 1:
+        if upper is output.quantity and len(self.sums.links[lower]) > 1:
             partial = Call("direct", (partial,))  # or the whole would seem a term of itself
         concrete = _is_concrete([*labels, *above])
         if concrete:
@@ -208,30 +194,29 @@ class Recursion:
         else:
             factor = self._general(lower, labels, upper, above, rows, summed) or partial
         slope: Formula = Number(float(rows.slope[0]))
-        rest: Formula
-        numbers: Formula | None
-        if upper is output.quantity:
-            rest = numbers = ONE
-            if sign < 0:
-                factor, slope = negated(factor), negated(slope)
-        elif self.deltas.is_inlined(upper):
-            _, rest, numbers = self.expression(upper, above, sign, [*used, *labels])
-        else:
-            rest, flip = self.deltas.of(upper, above), sign * self.deltas.sign_of(upper)
-            rest = negated(rest) if flip < 0 else rest
-            numbers = Number(sign * float(self.graph.gradient(upper).flat[rows.row[0]]))
-        onward = ONE if upper is output.quantity else Partial(output.symbol, top)
-        figures = [slope] * (factor != ONE) + [numbers or ONE] * (rest != ONE)
-        steps: list[list[Formula]] = [
-            [partial] + [onward] * (onward != ONE),
-            [f for f in (factor, rest) if f != ONE],
-            figures,
-        ]
+        if upper is output.quantity and sign < 0:
+            factor, slope = negated(factor), negated(slope)
+        steps = [Working(partial, factor, slope)]
+        if upper is not output.quantity:
+            steps.append(self._upstream(upper, above, rows.row[0], sign, [*used, *labels]))
+        has_numbers = concrete and steps[-1].numbers is not None
+        steps = [Working(x.partials, None, None) if x.formula == ONE else x for x in steps]
         order = -1 if lower.node.op is None else 1  # by a weight or an input, δ comes first
-        partials, formula, product = (chained(*step[::order]) for step in steps)
-        if summed:
+        partials, formula, numbers = product(steps[::order])
+        if summed and partials and formula:
             partials, formula = Over(summed, partials), Over(summed, formula)
-        return Expression(partials, formula, product if concrete and numbers else None)
+        return Working(partials, formula, numbers if has_numbers else None)
+
+    def _upstream(
+        self, upper: Quantity, above: Labels, flat: int, sign: float, used: Labels
+    ) -> Working:
+        """Return sign · ∂output/∂upper: its δ, or for an activation what that comes to."""
+        partial = Partial(self.sums.output.symbol, upper.labelled(above))
+        if self.deltas.is_inlined(upper):
+            return self.expression(upper, above, sign, used)._replace(partials=partial)
+        delta = self.deltas.of(upper, above)
+        delta = negated(delta) if sign * self.deltas.sign_of(upper) < 0 else delta
+        return Working(partial, delta, Number(sign * float(self.graph.gradient(upper).flat[flat])))
 
     def _labels_above(
         self, lower: Quantity, labels: Labels, upper: Quantity, rows: Rows, used: Labels
@@ -247,7 +232,7 @@ class Recursion:
                 if isinstance(label, str) and np.array_equal(others, positions)
                 if not _fixed(others) or (label == "n" and axis == 0)
             ]
-            if not self.routes.complete:  # the slopes that were kept may all share a position
+            if not self.sums.complete:  # the slopes that were kept may all share a position
                 positions = self._on_the_way(upper)[axis]
             label = _fixed(positions) or next(iter(letters), None)
             if label is None:
@@ -272,8 +257,8 @@ class Recursion:
             for label, positions in zip([*labels, *above], axes, strict=True)
             if isinstance(label, str)
         }
-        if self.routes.complete:  # the letters must range freely, or the formula would claim more
-            elements = self.routes.elements_of(lower)
+        if self.sums.complete:  # the letters must range freely, or the formula would claim more
+            elements = self.sums.elements_of(lower)
             starts = self._with_position(lower, Rows(elements, elements, elements), labels)
             spans = (np.count_nonzero(np.bincount(moving[str(letter)])) for letter in summed)
             if len(rows.row) != len(starts.row) * math.prod(spans):
@@ -286,9 +271,10 @@ class Recursion:
         formulas = []
         for k in sample:
             writer = Writer(self.graph, upper.at(rows.row[k]), dict(self.constants))
-            formulas.append(writer.slope_by(lower.at(rows.column[k])))
-            if formulas[-1] is None or writer.particular:
+            formula = writer.slope_by(lower.at(rows.column[k]))
+            if formula is None or writer.particular:
                 return None
+            formulas.append(formula)
         letters = {tuple(positions[sample] + 1): label for label, positions in moving.items()}
         general = _common_form(formulas, letters)
         if general is not None:
@@ -307,7 +293,7 @@ def _relabelled(symbol: Symbol, labels: Sequence[Label | None]) -> Symbol:
 
 
 def _common_form(
-    formulas: Sequence[Formula | None], letters: dict[tuple[int, ...], str]
+    formulas: Sequence[Formula], letters: dict[tuple[int, ...], str]
 ) -> Formula | None:
     """Merge formulas that differ only in positions, each of which follows one of the letters."""
     shapes = {replaced(f, lambda s: _relabelled(s, [0] * len(_positions_of(s)))) for f in formulas}

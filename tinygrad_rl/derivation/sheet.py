@@ -10,24 +10,25 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.derivation.derivation import require_graph
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.forward import forward_pass, is_small, values_of
-from tinygrad_rl.derivation.paths import PathSums
+from tinygrad_rl.derivation.paths import path_sums
 from tinygrad_rl.derivation.quantities import Element, Quantity
-from tinygrad_rl.derivation.recursion import Deltas, Expression, Recursion
+from tinygrad_rl.derivation.recursion import Deltas, Recursion
 from tinygrad_rl.errors import ArgumentError, LimitError
 from tinygrad_rl.optim import SGD, Optimizer
 from tinygrad_rl.typesetting.document import (
     Block,
     Equation,
     Equations,
+    Phrase,
     Prose,
     Table,
-    Worked,
     abridged,
 )
 from tinygrad_rl.typesetting.formula import (
@@ -40,7 +41,8 @@ from tinygrad_rl.typesetting.formula import (
     negated,
     times,
 )
-from tinygrad_rl.typesetting.line_breaking import Phrase
+from tinygrad_rl.typesetting.style import TEXT
+from tinygrad_rl.typesetting.worked import Worked
 
 MOST_ROWS = 10_000
 
@@ -100,7 +102,7 @@ class Sheet(Worked):
         self.graph, self._output = graph, graph.output
         require_graph(graph.root)
         # The optimizer may step before the sheet is read, so take all that is needed now.
-        self._old = {p: p._array for p in optimizer.params}
+        self._old = {p: p.data for p in optimizer.params}
         moved = [p for p in optimizer.params if p.requires_grad and p in graph.gradients]
         with Isolation(optimizer):
             self._after = {p: optimizer.preview(p, graph.gradients[p]) for p in moved}
@@ -113,7 +115,10 @@ class Sheet(Worked):
         self._carried = {}
         if "velocity" in optimizer.memory:
             slot, share = optimizer.memory.index("velocity"), getattr(optimizer, "momentum", 1.0)
-            self._carried = {p: share * optimizer.state[p][slot]._array for p in moved}
+            self._carried = {p: share * optimizer.state[p][slot].data for p in moved}
+        self._step_size = Symbol("α" if graph.notation == "wiering" else "β")
+        self._slope = Partial(self._output.symbol, Symbol("w"))
+        self._descent = negated(times(self._step_size, self._slope))
         plain = type(optimizer) is SGD and not optimizer.weight_decay and not optimizer.nesterov
         self._lr = optimizer.lr if plain else None
         self._rule = self._sgd_rule(optimizer) if plain else _described(optimizer)
@@ -141,9 +146,7 @@ class Sheet(Worked):
         if not isinstance(weights, (int, np.integer)):
             listed = weights if isinstance(weights, list) else [weights]
             return [self.graph.find(weight) for weight in listed]
-        if weights < 1:
-            raise ArgumentError(f"weights must be a list, or a number from 1 up. Got {weights}.")
-        if min(weights, self._total) > MOST_ROWS:
+        if min(whole("weights", weights), self._total) > MOST_ROWS:
             raise LimitError(f"A sheet has at most {MOST_ROWS:,} rows. Use sheet.new for all.")
         candidates = []
         for position, p in enumerate(self._after):
@@ -167,35 +170,17 @@ class Sheet(Worked):
     @property
     def new_loss(self) -> float:
         """The loss with the new weights, on the same data and with the same targets."""
-        value: Any = self._rerun.get(self.graph.root, self.graph.root._array)
+        value: Any = self._rerun.get(self.graph.root, self.graph.root.data)
         return float(value.item())
-
-    @property
-    def _step_size(self) -> Symbol:
-        return Symbol("α" if self.graph.notation == "wiering" else "β")
-
-    @property
-    def _slope(self) -> Formula:
-        return Partial(self._output.symbol, Symbol("w"))
 
     def _sgd_rule(self, optimizer: Any) -> Phrase:
         w, change = Symbol("w"), Symbol("Δw")
-        step = negated(times(self._step_size, self._slope))
         size: Phrase = [", with step size ", self._step_size, " = ", Number(optimizer.lr)]
         if not optimizer.memory:
-            return [w, " ← ", Sum((w, step)), *size]
+            return [w, " ← ", Sum((w, self._descent)), *size]
+        rule: Phrase = [w, " ← ", Sum((w, change)), ", ", change, " = "]
         momentum: Phrase = [" and momentum ", Symbol("μ"), " = ", Number(optimizer.momentum)]
-        return [
-            w,
-            " ← ",
-            Sum((w, change)),
-            ", ",
-            change,
-            " = ",
-            Sum((step, CARRIED)),
-            *size,
-            *momentum,
-        ]
+        return [*rule, Sum((self._descent, CARRIED)), *size, *momentum]
 
     def blocks(self) -> Sequence[Block]:
         forward: list[Block] = [Prose(["Forward pass:"]), forward_pass(self.graph)]
@@ -213,37 +198,26 @@ class Sheet(Worked):
 
     @cached_property
     def _is_small(self) -> bool:
-        computed = [quantity for quantity in self.graph.quantities.values() if quantity.node.op]
-        return (
-            sum(quantity.value.size for quantity in computed) <= 400
-            and len(self.graph.nodes) <= 200
-        )
+        size = sum(x.value.size for x in self.graph.quantities.values() if x.node.op)
+        return size <= 400 and len(self.graph.nodes) <= 200 and len(self._shown) <= 100
 
-    def _expression(self, element: Element, sign: float = 1.0) -> Expression | None:
+    def _equation(self, element: Element) -> Equation | None:
         """Return an element's gradient in terms of the δ after it, if the graph is small."""
-        if not self._is_small or element == self._output or len(self._shown) > 100:
+        if not self._is_small or element == self._output:
             return None
-        routes = PathSums(self.graph, element)
-        if not routes.count:
-            return None
-        labels = [k + 1 for k in element.index]
-        return Recursion(routes, Deltas(self.graph)).expression(element.quantity, labels, sign)
+        sums = path_sums(self.graph, element)
+        return Recursion(sums).equation(element.quantity) if sums.count else None
 
     def _general_lines(self, quantities: Sequence[Quantity]) -> dict[Quantity, Equation]:
         """Return the δ-recursion with letters, as the paths from the first input meet it."""
-        first = next(
-            (s for s in self.graph.quantities.values() if s.role == "y" and s.value.size), None
-        )
-        if first is None:
+        inputs = [x for x in self.graph.quantities.values() if x.role == "y" and x.value.size]
+        if not inputs:
             return {}
-        recursion = Recursion(PathSums(self.graph, first.at(0)), Deltas(self.graph))
-        lines = {}
-        for quantity in (quantity for quantity in recursion.quantities() if quantity in quantities):
-            labels = recursion.labels(quantity)
-            found = recursion.expression(quantity, labels, recursion.deltas.sign_of(quantity))
-            line = Equation(recursion.deltas.of(quantity, labels), [found.formula])
-            if not recursion.constants and line.left != found.formula:
-                lines[quantity] = line
+        recursion, lines = Recursion(path_sums(self.graph, inputs[0].at(0))), {}
+        for quantity in (x for x in recursion.quantities() if x in quantities):
+            left, (formula, *_), *_ = recursion.equation(quantity)
+            if not recursion.constants and left != formula:
+                lines[quantity] = Equation(left, [formula])
         return lines
 
     def _backward(self) -> list[Block]:
@@ -255,25 +229,20 @@ class Sheet(Worked):
             if not deltas.is_inlined(quantity)
         ]
         small = is_small(quantities)
-
         general = {} if small else self._general_lines(quantities[:30])
 
-        def lines_of(quantity: Quantity) -> list[Equation]:
-            sign = deltas.sign_of(quantity)
-            if not small:
-                values = Equation(
-                    deltas.of(quantity, None), [values_of(sign * graph.gradient(quantity))]
-                )
-                if quantity in general and general[quantity].left == values.left:
-                    return [values._replace(right=[*general[quantity].right, *values.right])]
-                return [general[quantity], values] if quantity in general else [values]
-            lines = []
-            for element in map(quantity.at, range(quantity.value.size)):
-                found = self._expression(element, sign)
-                steps = [step for step in found[1:] if step] if found else []
-                left = deltas.of(quantity, [k + 1 for k in element.index])
-                lines.append(Equation(left, [*steps, Number(sign * graph.gradient(element))]))
-            return lines
+        def line_of(element: Element) -> Equation:
+            left = deltas.of(element.quantity, [k + 1 for k in element.index])
+            value = deltas.sign_of(element.quantity) * graph.gradient(element)
+            return self._equation(element) or Equation(left, [Number(value)])
+
+        def lines_of(x: Quantity) -> list[Equation]:
+            if small:
+                return [line_of(x.at(flat)) for flat in range(x.value.size)]
+            left, values = deltas.of(x, None), values_of(deltas.sign_of(x) * graph.gradient(x))
+            if x in general and general[x].left == left:
+                return [Equation(left, [*general[x].right, values])]
+            return [*([general[x]] if x in general else []), Equation(left, [values])]
 
         meaning = [", with ", *deltas.meaning()] if any(s.role == "z" for s in quantities) else []
         heading = Prose(["Backward pass", *meaning, ":"], heading=True)
@@ -281,16 +250,15 @@ class Sheet(Worked):
 
     def _table(self) -> list[Block]:
         rows, lr = self.rows, self._lr
-        found = [self._expression(element) for element in self._shown]
+        found = [line and line.right[0] for line in map(self._equation, self._shown)]
         columns: dict[str | Formula, list[Any]] = {"weight": [e.symbol for e in self._shown]}
         columns["old"] = [Number(row.old) for row in rows]
-        formulas = [e.formula if e and len(str(e.formula)) <= 44 else "" for e in found]
+        formulas = [x if x and len(TEXT(x)) <= 44 else "" for x in found]
         if any(formulas):
             columns["formula"] = formulas
         columns[self._slope] = [Number(row.gradient) for row in rows]
         if lr is not None:
-            step = negated(times(self._step_size, self._slope))
-            columns[step] = [Number(-lr * row.gradient) for row in rows]
+            columns[self._descent] = [Number(-lr * row.gradient) for row in rows]
         if self._carried:
             title = CARRIED if lr is not None else "momentum term"
             columns[title] = [Number(row.momentum or 0.0) for row in rows]
@@ -316,19 +284,10 @@ class Sheet(Worked):
 
     def _afterwards(self) -> list[Equation]:
         """Show the loss, and the prediction if it is one number."""
-        output = self._output
-        lines = [_then_and_now(output, self.new_loss)]
-        for quantity in self.graph.sources(output.quantity):
-            if (
-                quantity.node.op
-                and quantity.value.size == 1
-                and quantity.node in self._rerun
-                and len(lines) < 3
-            ):
-                lines.insert(
-                    -1, _then_and_now(quantity.at(0), np.ravel(self._rerun[quantity.node])[0])
-                )
-        return lines
+        sources = self.graph.sources(self._output.quantity)
+        moved = [x for x in sources if x.node.op and x.value.size == 1 and x.node in self._rerun]
+        lines = [_then_and_now(x.at(0), np.ravel(self._rerun[x.node])[0]) for x in moved[:2]]
+        return [*lines, _then_and_now(self._output, self.new_loss)]
 
 
 def _then_and_now(element: Element, value: float) -> Equation:

@@ -1,6 +1,5 @@
 """``draw``, and the picture that it returns."""
 
-import numbers
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,11 +7,14 @@ from typing import Any
 
 import graphviz
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.elements import tensor_and_index
 from tinygrad_rl.diagnosis import Finding
+from tinygrad_rl.drawing.layout.columns import arrange
+from tinygrad_rl.drawing.layout.wrapping import wrap
 from tinygrad_rl.drawing.output.dot import graph_of
 from tinygrad_rl.drawing.output.render import render, svg_of
 from tinygrad_rl.drawing.stepper.page import page_of
@@ -30,6 +32,7 @@ class Drawing:
 
     def __init__(self, view: GraphView) -> None:
         self._view = view
+        (arrange if view.picture.columns else wrap)(view.picture)
         #: The picture as a ``graphviz.Digraph``. Changes to it show in all formats but the page.
         self.graph: graphviz.Digraph = graph_of(view.picture)
 
@@ -77,15 +80,6 @@ class Drawing:
         )
 
 
-def _check_counts(**counts: tuple[Any, int | None]) -> None:
-    for name, (value, least) in counts.items():
-        if value is None:
-            continue
-        if not isinstance(value, numbers.Integral) or (least is not None and int(value) < least):
-            bound = "" if least is None else f", {least} or more"
-            raise ArgumentError(f"{name} must be a whole number{bound}, and got {value!r}.")
-
-
 def _listed(findings: Any) -> list[Finding]:
     if findings is None:
         return []
@@ -125,12 +119,8 @@ def draw(
         )
     if view not in ("ops", "neurons"):
         raise ArgumentError(f'Unknown view {view!r}. Use "ops" or "neurons".')
-    _check_counts(
-        example=(example, None),
-        max_nodes=(max_nodes, 5),
-        max_neurons=(max_neurons, 1),
-        max_layers=(max_layers, 3),
-    )
+    max_nodes, max_layers = whole("max_nodes", max_nodes, 5), whole("max_layers", max_layers, 3)
+    max_neurons = None if max_neurons is None else whole("max_neurons", max_neurons)
     marks = _listed(findings)
     nodes = nodes_of(output)
     if marks and not {finding.node for finding in marks} <= set(nodes):
@@ -146,5 +136,4 @@ def draw(
     graph = graph_of_neurons(
         nodes, notation, {tensor_and_index(highlight)[0]} if by_tensor else set()
     )
-    sizes = {"max_neurons": max_neurons, "max_layers": max_layers, "example": example}
-    return Drawing(NeuronView(graph, highlight, marks, **sizes))  # type: ignore[arg-type]
+    return Drawing(NeuronView(graph, highlight, marks, example, max_neurons, max_layers))

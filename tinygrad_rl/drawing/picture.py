@@ -1,11 +1,17 @@
 """What a picture shows, before any file format. Both views make one; all text in it is plain."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
-import numpy as np
+from tinygrad_rl.errors import LimitError
+from tinygrad_rl.typesetting.document import Equation
 
+#: The most boxes and arrows in one picture. Far fewer can be read.
+MOST_BOXES, MOST_ARROWS = 1000, 10_000
+
+T = TypeVar("T")
 #: A ``value`` is known after the forward pass and a ``gradient`` after the backward pass.
 Role: TypeAlias = Literal["name", "value", "gradient", "note", "finding"]
 BoxKind: TypeAlias = Literal["computed", "leaf", "constant", "fold"]
@@ -44,7 +50,7 @@ class Box:
     signed: bool = True
     is_output: bool = False
     highlighted: bool = False
-    #: The centre and the least width, where the view does its own layout.
+    #: The centre and the least width, unless that is left to Graphviz.
     position: Point | None = None
     width: float = 0.0
 
@@ -71,11 +77,23 @@ class Arrow:
     bundle: bool = False
     #: Labelled even where most arrows have no room, and say their numbers only on hover.
     essential: bool = False
-    #: The points of a cubic spline and then the arrow's tip, where the view does its own layout.
+    #: The points of a cubic spline and then the arrow's tip, unless that is left to Graphviz.
     route: list[Point] = field(default_factory=list)
     label_position: Point | None = None
     #: Its label lies on it in a frame, and not beside it.
     tagged: bool = False
+
+
+@dataclass
+class Column:
+    """Blocks of boxes, one above the other. A block stays together and in order."""
+
+    heading: str
+    blocks: list[list[Box]]
+
+    @property
+    def boxes(self) -> list[Box]:
+        return [box for block in self.blocks for box in block]
 
 
 @dataclass
@@ -84,16 +102,12 @@ class Slide:
 
     backward: bool
     title: str
-    lines: list[Row]
+    equations: Sequence[Equation]
     #: The boxes and arrows whose numbers this step finds, and those that it reads.
     finds: Sequence[Box | Arrow]
     reads: Sequence[Box | Arrow] = ()
-
-    @classmethod
-    def start(cls, given: Sequence[Box]) -> Self:
-        """Return the step before anything is computed."""
-        advice = "Inputs and weights are given. Press Next, or the right arrow key, to compute."
-        return cls(False, "The start", [Row("note", "", advice)], given)
+    #: A sentence above the equations.
+    note: str = ""
 
 
 @dataclass
@@ -102,9 +116,11 @@ class Picture:
 
     boxes: list[Box] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
+    #: The boxes from left to right, if the view has an order for them.
+    columns: list[Column] = field(default_factory=list)
     #: The rows of the highlighted derivation, cell by cell.
     title: list[list[str]] = field(default_factory=list)
-    #: Where the view does its own layout: the title's centre, and captions for the columns.
+    #: Set by the layout: the title's centre, and captions for the columns.
     title_position: Point | None = None
     headings: list[tuple[str, Point]] = field(default_factory=list)
     #: What the colours stand for: "Gradient of Q".
@@ -145,12 +161,26 @@ class Picture:
         }
 
 
-def bezier(controls: Any, t: Any) -> Any:
-    """Return the points of a cubic Bézier curve, for t from 0 to 1."""
-    return np.array([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3]).T @ controls
+def refuse_past(limit: int, count: int, what: str, setting: str) -> None:
+    """Refuse a picture that would be slow to lay out and impossible to read."""
+    if count > limit:
+        raise LimitError(
+            f"This picture would have {count:,} {what}, and the limit is {limit:,}. Lower "
+            f"{setting} so that the rest is folded, highlight the weight that you want to follow, "
+            "or draw an earlier tensor."
+        )
 
 
-def equation(symbol: str, *sides: str) -> list[Row]:
-    """Return a = b = c as rows with their equals signs aligned. A side is written only once."""
-    rows = [side for side in dict.fromkeys(sides) if side and side != symbol]
-    return [Row("value", "" if k else symbol, side) for k, side in enumerate(rows)]
+def column_numbers(edges: Sequence[tuple[T, T]]) -> Counter[T]:
+    """Put each head right of its tails, and each input just before its first reader.
+
+    The edges into a node must come before those out of it.
+    """
+    column: Counter[T] = Counter()
+    for tail, head in edges:
+        column[head] = max(column[head], column[tail] + 1)
+    computed = set(column)
+    for tail, head in edges:
+        if tail not in computed:
+            column[tail] = min(column.get(tail, column[head]), column[head] - 1)
+    return column

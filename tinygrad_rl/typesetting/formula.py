@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
+
+from tinygrad_rl.trees import flatten, map_leaves
 
 #: A position counted from 1, or a letter that stands for any.
 Label: TypeAlias = int | str
@@ -13,12 +14,7 @@ Label: TypeAlias = int | str
 
 @dataclass(frozen=True)
 class Formula:
-    """A piece of mathematics. ``str`` gives it as text, and ``typeset`` has the other forms."""
-
-    def __str__(self) -> str:
-        from tinygrad_rl.typesetting.style import TEXT
-
-        return TEXT(self)
+    """A piece of mathematics. A ``Style`` spells it."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +56,10 @@ class Call(Formula):
 
 
 @dataclass(frozen=True)
-class Entry(Formula):
-    """One element of a function of a whole vector: softmax(z_2)_1."""
+class Joined(Formula):
+    """Parts side by side, such as a call and a subscript: softmax(z_2)_1."""
 
-    call: Call
-    #: A symbol with no name, whose subscript is the position.
-    position: Symbol
+    parts: tuple[Formula, ...]
 
 
 @dataclass(frozen=True)
@@ -103,9 +97,10 @@ class Over(Formula):
 
 @dataclass(frozen=True)
 class Infix(Formula):
-    """A product whose factors stay apart and in order, as the chain rule gives them."""
+    """Operands that stay apart and in order, as the factors of a chain rule do."""
 
-    factors: tuple[Formula, ...]
+    operands: tuple[Formula, ...]
+    sign: str = "·"
 
 
 @dataclass(frozen=True)
@@ -187,39 +182,31 @@ def raised(base: Formula, exponent: Formula) -> Formula:
 
 
 def chained(*formulas: Formula) -> Formula:
-    """Return one flat Infix. With no factors, that is 1."""
+    """Multiply, and tidy nothing. With no factors, that is 1."""
     factors = [
         factor
         for formula in formulas
-        for factor in (formula.factors if isinstance(formula, Infix) else (formula,))
+        for factor in (formula.operands if isinstance(formula, Infix) else (formula,))
     ]
     return Infix(tuple(factors)) if len(factors) > 1 else factors[0] if factors else ONE
 
 
-def symbols_in(formula: Any) -> Iterator[Symbol]:
-    """Yield the symbols of a formula, from left to right."""
-    if isinstance(formula, Symbol):
-        yield formula
-    elif isinstance(formula, (Formula, tuple)):
-        for part in formula if isinstance(formula, tuple) else vars(formula).values():
-            yield from symbols_in(part)
+def _is_symbol(part: Any) -> bool:
+    return isinstance(part, Symbol)
 
 
-def replaced(formula: Any, change: Callable[[Symbol], Formula]) -> Any:
+def symbols_in(formulas: Any) -> list[Symbol]:
+    """Return the symbols of a formula, or of several, from left to right."""
+    return list(filter(_is_symbol, flatten(formulas, _is_symbol)))
+
+
+def replaced(formula: Formula, change: Callable[[Symbol], Formula]) -> Any:
     """Return a formula with each of its symbols changed, and nothing tidied."""
-    if isinstance(formula, Symbol):
-        return change(formula)
-    if isinstance(formula, tuple):
-        return tuple(replaced(part, change) for part in formula)
-    if isinstance(formula, Formula):
-        parts = {name: replaced(part, change) for name, part in vars(formula).items()}
-        return dataclasses.replace(formula, **parts)
-    return formula
+    return map_leaves(lambda x: change(x) if _is_symbol(x) else x, formula, _is_symbol)
 
 
-def with_numbers(formula: Formula) -> Formula:
+def with_numbers(formula: Formula) -> Any:
     """Return a formula with each symbol's value in its place: w·x becomes 0.3·1."""
     if any(symbol.value is None for symbol in symbols_in(formula)):
         return formula  # a letter stands for many numbers
-    result: Formula = replaced(formula, lambda symbol: Number(symbol.value or 0.0))
-    return result
+    return replaced(formula, lambda symbol: Number(symbol.value or 0.0))

@@ -5,12 +5,11 @@ Subscripts are Unicode's own, so a label is one run of text in any viewer and an
 
 import math
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.typesetting.formula import Formula, Symbol
+from tinygrad_rl.typesetting.formula import Infix, Number, Symbol
 from tinygrad_rl.typesetting.style import Style, joined
 
 _LOWERED = str.maketrans("0123456789ijkln", "₀₁₂₃₄₅₆₇₈₉ᵢⱼₖₗₙ")
@@ -41,9 +40,8 @@ class _Label(Style):
     def function(self, name: str, primed: bool) -> str:
         return self.words(name) + "′" * primed
 
-    def after_dot(self, formula: Formula) -> str:
-        """Write a later factor of a product, in brackets if it needs them."""
-        return self._factor(formula, first=False)
+    def infix(self, formula: Infix, first: bool) -> str:
+        return super().infix(formula, first and not isinstance(formula.operands[0], Number))
 
     def sigma(self, letters: tuple[str, ...]) -> str:
         return "Σ" + _lowered("".join(letters))
@@ -52,20 +50,6 @@ class _Label(Style):
 write = _Label()
 number = write.number
 _short = _Label(digits=3).number
-
-
-def factor(value: float) -> str:
-    """Write a number that follows an operator.
-
-    >>> factor(-0.2)
-    '(−0.2)'
-    """
-    return f"({number(value)})" if value < 0 else number(value)
-
-
-def product(values: Iterable[float]) -> str:
-    """Write a product of numbers."""
-    return " · ".join(map(factor, values))
 
 
 def counted(count: float, noun: str) -> str:

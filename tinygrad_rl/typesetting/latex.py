@@ -1,12 +1,26 @@
-"""Formulas as LaTeX that pdflatex compiles with amsmath and amssymb, whatever the names hold."""
+"""A document as LaTeX that pdflatex compiles with amsmath and amssymb, whatever names hold."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from tinygrad_rl.typesetting.document import Block, Phrase, Prose, Table
 from tinygrad_rl.typesetting.formula import Formula, Symbol
+from tinygrad_rl.typesetting.line_breaking import equation_rows, table_parts, unbroken
 from tinygrad_rl.typesetting.style import BREAK, Style, greek_name, joined, superscript
+
+DOCUMENT = r"""\documentclass[fleqn]{article}
+\usepackage[a4paper,margin=15mm]{geometry}
+\usepackage{amsmath,amssymb}
+\allowdisplaybreaks
+\pagestyle{empty}
+\begin{document}
+\noindent
+%s
+\end{document}
+"""
+_TABLE_ROWS = 30  # an array cannot run on to the next page
 
 _MATHEMATICS = {
     "∂": r"\partial",
@@ -24,6 +38,10 @@ _MATHEMATICS = {
     "ο": "o",
     "≈": r"\approx",
     "√": r"\surd",
+    "÷": r"\div",
+    "⊙": r"\odot",
+    "⊗": r"\otimes",
+    "ᵀ": r"{}^\top",
 }
 _CAPITALS = "ΓΔΘΛΞΠΣΥΦΨΩ"  # LaTeX has no command for those that look like Latin letters
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0307\u0308\u030c", "`'^~=.\"v", strict=True))
@@ -152,3 +170,44 @@ class Latex(Style):
 
     def power(self, base: str, exponent: Formula) -> str:
         return f"{{{base}}}^{{{self(exponent)}}}"
+
+
+def _phrase(phrase: Phrase, style: Latex) -> str:
+    parts = (
+        style(part) if isinstance(part, str) else f"${unbroken(style, part)}$" for part in phrase
+    )
+    return "".join(parts)
+
+
+def _table(cells: Sequence[Sequence[str]]) -> Iterable[str]:
+    head, *body = map(" & ".join, cells)
+    columns = "l" + "r" * (len(cells[0]) - 1)
+    for start in range(0, len(body), _TABLE_ROWS):
+        rows = " \\\\\n".join(body[start : start + _TABLE_ROWS])
+        yield (
+            f"\\[\\renewcommand{{\\arraystretch}}{{1.3}}\\begin{{array}}{{{columns}}}\n"
+            f"{head} \\\\ \\hline\n{rows}\n\\end{{array}}\\]"
+        )
+
+
+def latex_of(block: Block, style: Latex, width: int) -> str:
+    """Return one block as a paragraph, arrays or an ``align*``."""
+    if isinstance(block, Prose):
+        return "\\par\\medskip\\noindent " * block.heading + _phrase(block.phrase, style)
+    if isinstance(block, Table):
+        cells = [
+            [style.inline_words(c) if isinstance(c, str) else unbroken(style, c) for c in row]
+            for row in block.rows
+        ]
+        return "\n".join(x for part in table_parts(cells, style, width) for x in _table(part))
+    lefts = [unbroken(style, line.left) for line in block.lines]
+    room = width - max(map(style.width, lefts))
+    lines = []
+    for left, line in zip(lefts, block.lines, strict=True):
+        relation = {"←": r"\leftarrow", "": r"\quad"}.get(line.relation, line.relation)
+        for k, row in enumerate(equation_rows(line, style, room)):
+            start = f"{left} &{relation}" if k == 0 else r"&\quad {}" if row.continues else "&="
+            gap = r" \qquad " if row.text else ""
+            note = rf"{gap}\text{{{_phrase(row.note, style)}}}" if row.note else ""
+            lines.append(f"{start} {row.text}{note}".lstrip())
+    return "\\begin{align*}\n" + " \\\\\n".join(lines) + "\n\\end{align*}"

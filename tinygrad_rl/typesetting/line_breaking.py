@@ -5,14 +5,13 @@ Widths are in digits, and a style says how many of them a piece of its own text 
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeVar
 
+from tinygrad_rl.typesetting.document import Equation, Phrase
 from tinygrad_rl.typesetting.formula import Formula
 from tinygrad_rl.typesetting.style import BREAK, Style
 
 T = TypeVar("T")
-#: Words and formulas in turn.
-Phrase: TypeAlias = Sequence[str | Formula]
 
 #: However long the left side of an equation is, the right side gets this much room.
 _LEAST_ROOM = 24
@@ -42,6 +41,11 @@ def _packed(items: Sequence[T], widths: Sequence[float], room: float) -> Iterato
     yield row
 
 
+def unbroken(style: Style, *parts: str | Formula | None) -> str:
+    """Spell some parts on one line."""
+    return "".join(style(part) for part in parts if part).replace(BREAK, "")
+
+
 def _width(phrase: Phrase, style: Style) -> float:
     return sum(style.width(style(part)) for part in phrase)
 
@@ -60,11 +64,11 @@ def phrase_rows(phrase: Phrase, style: Style, room: float) -> list[Phrase]:
     return [[part for word in row for part in word] for row in rows]
 
 
-def equation_rows(steps: Sequence[str], note: Phrase, style: Style, room: float) -> list[Segment]:
+def equation_rows(equation: Equation, style: Style, room: float) -> list[Segment]:
     """Break ``a = b = c`` at its equals signs, and a step that is still too long at + and ·."""
-    room = max(room - _SIGN, _LEAST_ROOM)
+    room, note = max(room - _SIGN, _LEAST_ROOM), equation.note
     rows: list[Segment] = []
-    backward = steps[::-1]  # so that a result stays with the numbers that give it
+    backward = equation.sides(style)[::-1]  # so that a result stays with the numbers that give it
     runs = _packed(backward, [style.width(step) + _SIGN for step in backward], room + _SIGN)
     for run in reversed(list(runs)):
         text = " = ".join(reversed(run))

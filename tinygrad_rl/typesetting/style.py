@@ -1,14 +1,13 @@
-"""Formulas as Unicode text, ASCII and HTML. A style is called with a formula or with words."""
+"""How formulas are spelled, in Unicode and ASCII. A style is called with a formula or words."""
 
-import html
 import math
 import unicodedata
 
 from tinygrad_rl.typesetting.formula import (
     Call,
-    Entry,
     Formula,
     Infix,
+    Joined,
     Label,
     Number,
     Over,
@@ -56,6 +55,7 @@ _IN_ASCII = {
     "≥": ">=",
     "∞": "inf",
     "÷": "/",
+    "ᵀ": "^T",
 }
 
 
@@ -86,7 +86,7 @@ def in_ascii(text: str) -> str:
 
 def _is_negative(formula: Formula) -> bool:
     if isinstance(formula, Infix):
-        return _is_negative(formula.factors[0])
+        return _is_negative(formula.operands[0])
     return split(formula)[0] < 0
 
 
@@ -111,8 +111,8 @@ class Style:
                 return self.number(value)
             case Call(name, arguments, primed):
                 return self.function(name, primed) + self.brackets(", ".join(map(self, arguments)))
-            case Entry(call, position):
-                return self(call) + self(position)
+            case Joined(parts):
+                return "".join(map(self, parts))
             case Values(numbers, more):
                 rest = [Words(f"… {more:,} more")] if more else []
                 return self.brackets(f", {self._break}".join(map(self, [*numbers, *rest])))
@@ -120,8 +120,8 @@ class Style:
                 return self.partial(self(top), self(bottom))
             case Over(letters, body):
                 return f"{self.sigma(letters)} {self._factor(body, first=True)}"
-            case Infix(factors):
-                return self._multiplied(factors, self._break + self.wide_dot)
+            case Infix():
+                return self.infix(formula, first=formula.sign == "·")
             case Sum(terms):
                 return self._break.join([self(terms[0]), *map(self._later_term, terms[1:])])
             case Power(base, exponent) if not _divides(formula):
@@ -130,11 +130,15 @@ class Style:
                 return self.power(text, exponent).replace(BREAK, "")
         return self._product(*split(formula))
 
+    def infix(self, formula: Infix, first: bool) -> str:
+        """Join the operands. A negative one gets brackets, unless it comes ``first``."""
+        sign = self.wide_dot if formula.sign == "·" else f" {self.inline_words(formula.sign)} "
+        return self._multiplied(formula.operands, self._break + sign, first)
+
     def _later_term(self, term: Formula) -> str:
         coefficient, factors = split(term)
         if isinstance(term, Infix):
-            dot = self._break + self.wide_dot
-            return f" + {self._multiplied(term.factors, dot, first=False)}"
+            return f" + {self.infix(term, first=False)}"
         if coefficient < 0:
             return f" {self.minus} {self._product(-coefficient, factors, first=False)}"
         return f" + {self._product(coefficient, factors, first=False)}"
@@ -238,34 +242,6 @@ class Ascii(Style):
 
     def example(self, label: Label) -> str:
         return f"^({label})"
-
-
-class Html(Style):
-    """Markup of <i>, <sub> and <sup> alone, which browsers and Graphviz labels both take."""
-
-    def words(self, text: str) -> str:
-        return html.escape(super().words(text)).replace("   ", "\u2003\u2003")
-
-    def number(self, value: float) -> str:
-        return super().number(value).replace("-", "−")
-
-    def symbol(self, symbol: Symbol) -> str:
-        text = self.words(f"{symbol.scope}.") if symbol.scope else ""
-        text += f"<i>{self.words(symbol.base)}</i>" if symbol.base.strip() else ""
-        if symbol.subscript:
-            text += f"<sub>{self.words(joined(symbol.subscript, ','))}</sub>"
-        if symbol.arguments:
-            text += f"({','.join(map(str, symbol.arguments))})"
-        return text + (f"<sup>{marks}</sup>" if (marks := superscript(symbol)) else "")
-
-    def function(self, name: str, primed: bool) -> str:
-        return self.words(name) + "′" * primed
-
-    def sigma(self, letters: tuple[str, ...]) -> str:
-        return f"Σ<sub>{''.join(letters)}</sub>"
-
-    def power(self, base: str, exponent: Formula) -> str:
-        return f"{base}<sup>{self(exponent)}</sup>"
 
 
 def superscript(symbol: Symbol) -> str:

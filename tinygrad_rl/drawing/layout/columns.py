@@ -8,15 +8,15 @@ import statistics
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_rl.drawing.layout.wrapping import bezier
 from tinygrad_rl.drawing.output.dot import sizing_graph
 from tinygrad_rl.drawing.output.render import measure
-from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Point, Row, bezier
-from tinygrad_rl.drawing.views.view import MOST_ARROWS, refuse_past
+from tinygrad_rl.drawing.picture import MOST_ARROWS, Arrow, Box, Picture, Point, Row, refuse_past
 
 _LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 11.0, 8.0
 _MOST_LABELS = 9  # between two columns
@@ -27,20 +27,6 @@ _SLIDE, _LEGIBLE = (960.0, 540.0), 0.82
 #: The lengths past which a narrow layout breaks a row, and the only row of a label.
 _LONGEST_ROW, _LONGEST_LABEL = 16, 14
 _SAMPLES = np.linspace(0, 1, 60)
-
-
-@dataclass
-class Column:
-    """Blocks of boxes. A block stays together and in order."""
-
-    heading: str
-    blocks: list[list[Box]]
-    #: The height of each box's centre, and of the lane of each arrow that passes by.
-    heights: dict[Box | Arrow, float] = field(default_factory=dict)
-
-    @property
-    def boxes(self) -> list[Box]:
-        return [box for block in self.blocks for box in block]
 
 
 @dataclass
@@ -64,13 +50,13 @@ class _Span:
         return bezier(self.controls(), t)
 
 
-def arrange(picture: Picture, columns: list[Column]) -> None:
+def arrange(picture: Picture) -> None:
     """Give every box, arrow and label of a picture its place, so that it fills a slide."""
-    usual = _Placement(picture, columns, narrow=False).run()
+    usual = _Placement(picture, narrow=False).run()
     if usual.across < min(_LEGIBLE, usual.down):
-        narrow = _Placement(picture, columns, narrow=True).run()
+        narrow = _Placement(picture, narrow=True).run()
         if min(narrow.across, narrow.down) < 1.1 * usual.across or narrow.labels < usual.labels:
-            _Placement(picture, columns, narrow=False).run()
+            _Placement(picture, narrow=False).run()
 
 
 class _Fit(NamedTuple):
@@ -89,8 +75,11 @@ def _length(line: Row) -> float:
 class _Placement:
     """One try. A ``narrow`` one breaks long rows in two, and spends height to save width."""
 
-    def __init__(self, picture: Picture, columns: list[Column], *, narrow: bool) -> None:
+    def __init__(self, picture: Picture, *, narrow: bool) -> None:
+        columns = picture.columns
         self.picture, self.columns, self.narrow = picture, columns, narrow
+        #: In each column, the height of each box's centre and of each arrow that passes by.
+        self.heights: list[dict[Box | Arrow, float]] = []
         picture.headings.clear()
         for box in picture.boxes:
             box.position = None
@@ -125,7 +114,7 @@ class _Placement:
         for k in range(len(self.columns)):
             self._stack(k)
         top = max(
-            (y + self._half_height(part) for c in self.columns for part, y in c.heights.items()),
+            (y + self._half_height(part) for ys in self.heights for part, y in ys.items()),
             default=0.0,
         )
         right = 0.0
@@ -134,7 +123,7 @@ class _Placement:
             left = right + self._cross(k, right) if k else 0.0
             right = left + width
             for box in column.boxes:
-                box.position, box.width = (left + width / 2, column.heights[box]), width
+                box.position, box.width = (left + width / 2, self.heights[k][box]), width
             if column.heading:
                 self.picture.headings.append((column.heading, (left + width / 2, top + 20)))
         top += 36 if self.picture.headings else 6
@@ -149,7 +138,7 @@ class _Placement:
 
     def _before(self, arrow: Arrow, k: int) -> float:
         """Return the height at which an arrow leaves the column before this one."""
-        heights = self.columns[k - 1].heights
+        heights = self.heights[k - 1]
         return heights[arrow] if arrow in heights else heights[arrow.tail]
 
     def _stack(self, k: int) -> None:
@@ -170,21 +159,21 @@ class _Placement:
             wanted = max(wanted, min(110 * labels, 420) * self.narrow)
             spacing = (wanted - used) / (len(column.boxes) - 1)
             spacing = min(max(spacing, _LEAST_SPACING), 260 if self.narrow else 150)
-        y, after_box = 0.0, False
+        y, after_box, ys = 0.0, False, {}
         for block in sorted(blocks, key=pull, reverse=True):
             for part in block:
                 is_box = isinstance(part, Box)
                 room = spacing if is_box and after_box else _LANE * (1 + is_box + after_box)
                 y -= room + self._half_height(part)
-                column.heights[part] = y
+                ys[part] = y
                 y, after_box = y - self._half_height(part), is_box
-        ends = [column.heights[c] + s * self._half_height(c) for c in column.boxes for s in (1, -1)]
+        ends = [ys[c] + s * self._half_height(c) for c in column.boxes for s in (1, -1)]
         middle = (max(ends, default=0) + min(ends, default=0)) / 2
-        column.heights = {part: height - middle for part, height in column.heights.items()}
+        self.heights.append({part: height - middle for part, height in ys.items()})
 
     def _spans(self, k: int) -> list[_Span]:
         """Return the arrows of a gap. They fan out along a box's side, to keep tips apart."""
-        here, before = self.columns[k].heights, self.columns[k - 1].heights
+        here, before = self.heights[k], self.heights[k - 1]
         spans = [
             _Span(
                 arrow,

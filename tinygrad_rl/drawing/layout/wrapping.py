@@ -13,14 +13,20 @@ from numpy.typing import NDArray
 
 from tinygrad_rl.drawing.output.dot import graph_of, sizing_graph
 from tinygrad_rl.drawing.output.render import measure, render
-from tinygrad_rl.drawing.picture import Picture, Point, bezier
+from tinygrad_rl.drawing.picture import MOST_ARROWS, Picture, Point, column_numbers, refuse_past
 
 Points = NDArray[np.float64]
 
 #: A strip of up to this many points is left whole. A slide is 960 wide, and ROW is a row's aim.
 _WIDEST, _ROW = 1250, 1100
 _WIDTH_PER_CUT_ARROW = 700  # the longer the strip, the more arrows it is worth bending
+_MOST_BENDS = 800
 _MARGIN, _LANE, _CORNER = 14.0, 8.0, 10.0
+
+
+def bezier(controls: Any, t: Any) -> Any:
+    """Return the points of a cubic Bézier curve, for t from 0 to 1."""
+    return np.array([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3]).T @ controls
 
 
 def _points(text: str) -> Points:
@@ -73,6 +79,11 @@ class _Strip:
 
 def wrap(picture: Picture) -> None:
     """Place the parts of a picture in rows. One that is short, or too tangled, is left to dot."""
+    # Graphviz takes time for each column that an arrow passes.
+    column = column_numbers([(arrow.tail, arrow.head) for arrow in picture.arrows])
+    passes = sum(column[arrow.head] - column[arrow.tail] for arrow in picture.arrows)
+    refuse_past(MOST_ARROWS, passes, "arrows, counted once for each column", "max_nodes")
+    picture.tangled = passes - len(picture.arrows) > _MOST_BENDS
     strip = _Strip.of(picture)
     cuts = strip.cuts()
     if len(cuts) == 2:
@@ -115,9 +126,7 @@ def wrap(picture: Picture) -> None:
             before, after = (heights[k] + shifts[n][1] for n in (row, row + 1))
             line += [(right, before), (right, level), (left, level), (left, after)]
             line += [placed(point) for point in curve if cut < point[0] < cuts[row + 2]]
-        x, y = (
-            spline[-2] + shifts[rows[-1] + 1]
-        )  # where the arrowhead starts, even if before the cut
+        x, y = spline[-2] + shifts[rows[-1] + 1]  # the arrowhead's start, even if before the cut
         line += [(x, y)] * (line[-1] != (x, y))
         arrow.route = [*_rounded(np.array(line)), placed(spline[-1])]
     height = measure(sizing_graph(Picture(title=picture.title), []).source)["title"][1]

@@ -18,9 +18,7 @@ _NOTE_WIDTH, _STACKED_WIDTH = 105, 18  # characters
 
 def _text(text: str, colour: str, *, size: int | None = None, bold: bool = False) -> str:
     """Return markup that shows the text letter for letter, and what cannot be printed as \\n."""
-    text = html.escape(printable(text) or " ").replace(
-        "\\", "\\\\"
-    )  # Graphviz would expand \N and \G
+    text = html.escape(printable(text) or " ").replace("\\", "\\\\")  # or \N would be expanded
     point_size = f' point-size="{size}"' if size else ""
     return f'<font color="{colour}"{point_size}>{f"<b>{text}</b>" if bold else text}</font>'
 

@@ -52,11 +52,11 @@ function goTo(wanted) {
   byId("phase").textContent = step.backward ? "Backward" : "Forward";
   byId("step-title").textContent = step.title;
   byId("step-lines").replaceChildren(
-    ...step.lines.flatMap(({ role, symbol, text }) =>
-      role === "note"
-        ? [element("div", text, "prose")]
-        : [element("div", symbol, "symbol"), element("div", `= ${text}`)],
-    ),
+    ...(step.note ? [element("div", step.note, "prose")] : []),
+    ...step.lines.flatMap(({ symbol, text }) => [
+      element("div", symbol, "symbol"),
+      element("div", `= ${text}`),
+    ]),
   );
   byId("counter").textContent = `Slide ${position} of ${steps.length - 1}`;
   byId("progress").value = position;

@@ -11,18 +11,37 @@ from tinygrad_rl.derivation import Derivation
 from tinygrad_rl.drawing.output.dot import graph_of
 from tinygrad_rl.drawing.output.palette import INK
 from tinygrad_rl.drawing.output.render import resource, svg_of
-from tinygrad_rl.drawing.picture import Arrow, Box, Picture
+from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Slide
 from tinygrad_rl.drawing.views.view import GraphView
 from tinygrad_rl.typesetting.labels import number, write
+from tinygrad_rl.typesetting.line_breaking import equation_rows
 
 #: The slopes that each of a page's many derivations follows back from one quantity.
 _BUDGET = 50_000
 #: Finite differences rerun the graph for each weight, so a page has them only up to this cost.
 _MOST_CHECKED = 200_000
+_PANEL_WIDTH = 54  # characters
+_ADVICE = "Inputs and weights are given. Press Next, or the right arrow key, to compute."
 
 
 def _ids(parts: Iterable[Box | Arrow]) -> list[str]:
     return [part.id for part in parts]
+
+
+def _step(slide: Slide) -> dict[str, Any]:
+    lines = [
+        {"symbol": "" if k or not equation.left else write(equation.left), "text": row.text}
+        for equation in slide.equations
+        for k, row in enumerate(equation_rows(equation, write, _PANEL_WIDTH))
+    ]
+    return {
+        "backward": slide.backward,
+        "title": slide.title,
+        "note": slide.note,
+        "lines": lines,
+        "finds": _ids(slide.finds),
+        "reads": _ids(slide.reads),
+    }
 
 
 def _entry(view: GraphView, part: str | None, derivation: Derivation) -> dict[str, Any]:
@@ -76,28 +95,20 @@ def page_of(view: GraphView) -> str:
     """Return the page. It loads nothing, and computes no number."""
     picture = view.picture
     weights, chosen = _weights(view)
-    steps = [
-        {
-            "backward": step.backward,
-            "title": step.title,
-            "lines": [{"role": x.role, "symbol": x.symbol, "text": x.text} for x in step.lines],
-            "finds": _ids(step.finds),
-            "reads": _ids(step.reads),
-        }
-        for step in view.steps()
-    ]
+    slides = list(view.slides())
+    computed = {part for slide in slides if not slide.backward for part in slide.finds}
+    given = [box for box in picture.boxes if box not in computed]
     data = {
-        "steps": steps,
+        "steps": list(map(_step, [Slide(False, "The start", [], given, note=_ADVICE), *slides])),
         "weights": weights,
         "chosen": chosen,
         "inks": INK,
         "plain": _ids(arrow for arrow in picture.arrows if arrow.bundle or arrow.stopped),
         "findings": _ids(box for box in picture.boxes if box.has_finding),
     }
+    output = write(view.graph.quantities[view.graph.root].symbol)
     return Template(resource("stepper/page.html")).substitute(
-        title=html.escape(
-            f"Backpropagation from {write(view.graph.quantities[view.graph.root].symbol)}"
-        ),
+        title=html.escape(f"Backpropagation from {output}"),
         style=resource("stepper/page.css"),
         script=resource("stepper/page.js"),
         svg=svg_of(graph_of(_without_highlight(picture)).source, picture.tooltips()),

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import sources_of
-from tinygrad_rl.derivation import Element, ElementGraph, Path, Quantity, Symbol, lookup
+from tinygrad_rl.derivation import ElementGraph
+from tinygrad_rl.derivation.lookup import element_of
+from tinygrad_rl.derivation.paths import Path
+from tinygrad_rl.derivation.quantities import Element, Quantity
+from tinygrad_rl.drawing.picture import column_numbers
 from tinygrad_rl.ops.elementwise import absolute, cast, identity, multiply, negative, square
 from tinygrad_rl.ops.matmul import matmul
 
@@ -25,9 +29,9 @@ class NeuronLayer:
 
     total: Quantity
     output: Quantity
+    sources: list[NeuronLayer]
+    weights: list[Quantity]
     column: int = 0
-    sources: list[NeuronLayer] = field(default_factory=list)
-    weights: list[Quantity] = field(default_factory=list)
 
 
 class Neuron(NamedTuple):
@@ -89,18 +93,18 @@ class NeuronGraph:
         self.graph = graph
         self.layers: list[NeuronLayer] = []
         self.layer_of: dict[Quantity, NeuronLayer] = {}
-        #: Stops that only pick or rename one neuron, as Q does y_21.
+        #: Quantities that only pick or rename one neuron, as Q does y_21.
         self.aliases: dict[Quantity, Element] = {}
         quantities = [
             s for s in graph.quantities.values() if not _is_weight(s.node) or s.node is graph.root
         ]
         self._sources = {quantity: graph.sources(quantity) for quantity in quantities}
-        self._readers = Counter(
-            source for quantity in quantities for source in self._sources[quantity]
-        )
+        self._readers = Counter(source for x in quantities for source in self._sources[x])
         for quantity in quantities:
             self._add(quantity)
-        self._move_inputs_to_their_readers()
+        column = column_numbers([(x, layer) for layer in self.layers for x in layer.sources])
+        for layer in self.layers:
+            layer.column = column[layer]
         sizes = Counter(quantity.shape[0] for quantity in quantities if quantity.batched)
         #: The number of examples, or 1.
         self.batch = max(sizes, key=sizes.__getitem__, default=1)
@@ -117,8 +121,7 @@ class NeuronGraph:
                 layer.output, self.layer_of[quantity] = quantity, layer
                 return
         sources = list(dict.fromkeys(self.layer_of[source] for source in feeding))
-        column = max((source.column + 1 for source in sources), default=0)
-        self.layer_of[quantity] = NeuronLayer(quantity, quantity, column, sources, weights)
+        self.layer_of[quantity] = NeuronLayer(quantity, quantity, sources, weights)
         self.layers.append(self.layer_of[quantity])
 
     def _activates(self, quantity: Quantity, layer: NeuronLayer) -> bool:
@@ -135,15 +138,6 @@ class NeuronGraph:
             node.op and (node.op.kind == "elementwise" or _is_activation(node)) for node in steps
         )
 
-    def _move_inputs_to_their_readers(self) -> None:
-        first_read: dict[NeuronLayer, int] = {}
-        for layer in self.layers:
-            for source in layer.sources:
-                first_read[source] = min(first_read.get(source, layer.column), layer.column)
-        for layer, column in first_read.items():
-            if not layer.sources:
-                layer.column = column - 1
-
     def resolved(self, element: Element) -> Element:
         """Return the neuron's own element for one that renames it."""
         return self.aliases.get(element.quantity, element)
@@ -157,11 +151,8 @@ class NeuronGraph:
 
     def is_batched(self, quantity: Quantity) -> bool:
         """Tell whether the first axis of a quantity counts examples."""
-        return (
-            self.batch > 1
-            and quantity.shape[:1] == (self.batch,)
-            and (quantity.batched or not quantity.role)
-        )
+        could_be = quantity.batched or not quantity.role
+        return could_be and self.batch > 1 and quantity.shape[:1] == (self.batch,)
 
     def neurons_of(self, layer: NeuronLayer, example: int) -> range:
         """Return the flat positions of a layer's neurons, for one example."""
@@ -179,14 +170,9 @@ class NeuronGraph:
         elements = list(path.elements[::-1])
         if elements[0].quantity not in self.layer_of:
             # A sum's slope by a weight is the output of the neuron that the weight multiplies.
-            slope = path.factors[-1].formula
-            sources = [
-                quantity
-                for quantity in self._sources[elements[1].quantity]
-                if quantity in self.layer_of
-            ]
-            named = lookup.matches(sources, str(slope)) if isinstance(slope, Symbol) else []
-            elements[:1] = named[:1]
+            sources = [x for x in self._sources[elements[1].quantity] if x in self.layer_of]
+            tail = element_of(sources, path.factors[-1].formula)
+            elements[:1] = [tail] if tail else []
         return list(dict.fromkeys(map(self.neuron_at, elements)))
 
     def layer_holding(self, node: Tensor) -> NeuronLayer:

@@ -6,27 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.derivation import (
-    Derivation,
-    Element,
-    ElementGraph,
-    Path,
-    slope_formula,
-)
+from tinygrad_rl.arguments import whole
+from tinygrad_rl.derivation import Derivation, ElementGraph
+from tinygrad_rl.derivation.chain_rule import use_of
+from tinygrad_rl.derivation.paths import Path
+from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.diagnosis import Finding
-from tinygrad_rl.drawing.layout.columns import Column, arrange
-from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Row, Slide
-from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
-from tinygrad_rl.drawing.views.neuron_steps import steps_of
-from tinygrad_rl.drawing.views.salience import Bank, Selector
-from tinygrad_rl.drawing.views.view import (
-    CLICKABLE,
+from tinygrad_rl.drawing.picture import (
     MOST_ARROWS,
     MOST_BOXES,
-    SHOWN_PATHS,
-    GraphView,
+    Arrow,
+    Box,
+    Column,
+    Picture,
+    Row,
+    Slide,
     refuse_past,
 )
+from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
+from tinygrad_rl.drawing.views.neuron_slides import neuron_slides
+from tinygrad_rl.drawing.views.salience import Bank, Selector
+from tinygrad_rl.drawing.views.view import CLICKABLE, SHOWN_PATHS, GraphView
 from tinygrad_rl.drawing.views.wiring import Connection, Wiring
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.typesetting.formula import Number, Partial
@@ -51,7 +51,6 @@ class NeuronView(GraphView):
         graph: ElementGraph,
         highlight: Any,
         findings: Sequence[Finding],
-        *,
         example: int | None,
         max_neurons: int | None,
         max_layers: int,
@@ -77,9 +76,9 @@ class NeuronView(GraphView):
         self.boxes: dict[Neuron | Bank, Box] = {}
         self.links: dict[Arrow, Connection] = {}
         self._arrows: dict[tuple[Box, Box], Arrow] = {}
-        self._marked = self._factors_of_largest_path()
+        self._marked = {write(x.formula) for path in self._paths[:1] for x in path.factors}
         self._detailed = max(widths) <= _MOST_DETAILED
-        layout = [self._column(column) for column in columns]
+        self.picture.columns = [self._column(column) for column in columns]
         for column in columns:
             self._connect(column)
         self._explain_folds(banks)
@@ -87,7 +86,6 @@ class NeuronView(GraphView):
         for part in self.parts_on(self._paths[:1]):
             for line in part.lines:
                 line.marked = self._is_factor(line)
-        arrange(self.picture, layout)
 
     def _example(self, example: int | None) -> int:
         """Return the example to draw: by default, that of the largest highlighted path."""
@@ -95,7 +93,7 @@ class NeuronView(GraphView):
         if example is None:
             on_path = (e for path in self._paths for e in path.elements)
             return next((e.index[0] for e in on_path if self.network.is_batched(e.quantity)), 0)
-        if not -batch <= example < batch:
+        if whole("example", example, -batch) >= batch:
             raise ArgumentError(
                 f"example={example} is outside this batch of {batch}. Count from 0 to {batch - 1}."
             )
@@ -112,9 +110,6 @@ class NeuronView(GraphView):
             layer = network.layer_holding(finding.node)
             wanted += network.units(layer, finding.units[:2], self.example)
         return wanted + [network.neuron_at(element) for element in network.aliases.values()]
-
-    def _factors_of_largest_path(self) -> set[str]:
-        return {write(step.formula) for path in self._paths[:1] for step in path.factors}
 
     def _is_factor(self, line: Row) -> bool:
         return line.symbol.removeprefix(_SLOPE) in self._marked
@@ -166,10 +161,7 @@ class NeuronView(GraphView):
         box = self.picture.box(lines, "constant" if not node.requires_grad else "computed")
         if self.has_gradients and node.requires_grad:
             if total != output:
-                formula, slope = self.activation_slope(neuron)
-                details.append(
-                    Row("gradient", _SLOPE * ("′" not in formula) + formula, number(slope))
-                )
+                details.append(self._activation_slope(total, output))
                 lines.append(details[-1])
             box.gradient = self.graph.gradient(total)
             box.is_output = total == self.network.resolved(self.graph.output)
@@ -181,14 +173,13 @@ class NeuronView(GraphView):
             box.lines = [x for x in lines if x not in details or self._is_factor(x)]
         return box
 
-    def activation_slope(self, neuron: Neuron) -> tuple[str, float]:
-        """Return σ′(z) of a neuron, as text and as a number."""
-        total, output = neuron.total, neuron.output
-        formula = slope_formula(self.graph, output, total)
+    def _activation_slope(self, total: Element, output: Element) -> Row:
+        """Return the row that gives σ′(z)."""
+        _, slope, formula = use_of(self.graph, total, output)
         if isinstance(formula, Number) or len(write(formula)) > _LONGEST_SLOPE:
             formula = Partial(output.symbol, total.symbol)
-        slopes = self.graph.row(output).get(total.quantity)
-        return write(formula), 0.0 if slopes is None else float(slopes[total.index])
+        text = write(formula)
+        return Row("gradient", text if "′" in text else _SLOPE + text, number(slope))
 
     def _arrow(self, tail: Neuron | Bank, head: Neuron | Bank) -> Arrow:
         ends = self.boxes[tail], self.boxes[head]
@@ -226,13 +217,11 @@ class NeuronView(GraphView):
                 chosen = self.derivation is not None and self.derivation.variable == link.weight
                 line.bold = chosen
                 (arrow.lines if roomy or chosen else arrow.details).append(line)
-        elif not arrow.stopped and link.slope != 1:
-            formula = write(link.formula)
-            wordy = len(formula) > (_LONGEST_SLOPE if formula in self._marked else _SHORT_SLOPE)
-            if isinstance(link.formula, Number) or wordy:
-                arrow.lines = [Row("gradient", "slope", number(link.slope))]
-            else:
-                arrow.lines = [Row("gradient", _SLOPE + formula, number(link.slope))]
+        elif not arrow.stopped and link.use.slope != 1:
+            text = write(link.use.formula)
+            wordy = len(text) > (_LONGEST_SLOPE if text in self._marked else _SHORT_SLOPE)
+            name = "slope" if isinstance(link.use.formula, Number) or wordy else _SLOPE + text
+            arrow.lines = [Row("gradient", name, number(link.use.slope))]
 
     def _explain_folds(self, banks: Sequence[Bank]) -> None:
         """Write on each fold what it adds to the most important weighted sum that reads it."""
@@ -240,7 +229,7 @@ class NeuronView(GraphView):
             if bank.depth:
                 count = sum(len(self.network.neurons_of(x, self.example)) for x in bank.layers)
                 self.boxes[bank].lines = [
-                    Row("name", "", counted(bank.depth, "more layer"), bold=True),
+                    Row("name", "", bank.name, bold=True),
                     Row("note", "", counted(count, "neuron")),
                 ]
             elif bank.others:
@@ -266,7 +255,7 @@ class NeuronView(GraphView):
             values = (np.ravel(x.output.value)[self.wiring.hidden(x)] for x in bank.layers)
             total, meaning = sum(sum(part.tolist()) for part in values), "of their values"
         return [
-            Row("value", f"{counted(bank.others, 'other')}, sum", number(total)),
+            Row("value", f"{bank.name}, sum", number(total)),
             Row("note", "", meaning),
         ]
 
@@ -305,5 +294,5 @@ class NeuronView(GraphView):
             if neuron.total.quantity.node.op is None:
                 yield self.boxes[neuron], neuron.total
 
-    def steps(self) -> Iterator[Slide]:
-        return steps_of(self)
+    def slides(self) -> Iterator[Slide]:
+        return neuron_slides(self.graph, self.picture, self.boxes, self.inflows, self.links)

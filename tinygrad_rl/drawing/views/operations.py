@@ -1,6 +1,5 @@
 """The operations view: a box for each node, or for each fold of a large graph."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,24 +8,29 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import dependents_of, sources_of
-from tinygrad_rl.derivation import Derivation, Element, ElementGraph, Path, Symbol, slope_formula
-from tinygrad_rl.derivation.whole_tensors import call_text, pullback_text
+from tinygrad_rl.derivation import Derivation, ElementGraph
+from tinygrad_rl.derivation.chain_rule import gradient_equation, use_of
+from tinygrad_rl.derivation.paths import Path
+from tinygrad_rl.derivation.quantities import Element
+from tinygrad_rl.derivation.whole_tensors import call_formula, vjp_formula
 from tinygrad_rl.diagnosis import Finding
-from tinygrad_rl.drawing.layout.wrapping import wrap
-from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Role, Row, Slide, equation
-from tinygrad_rl.drawing.views.folding import Group, fold
-from tinygrad_rl.drawing.views.view import (
-    CLICKABLE,
-    MOST_ARROWS,
+from tinygrad_rl.drawing.picture import (
     MOST_BOXES,
-    SHOWN_PATHS,
-    GraphView,
+    Arrow,
+    Box,
+    Picture,
+    Role,
+    Row,
+    Slide,
     refuse_past,
 )
-from tinygrad_rl.typesetting.labels import counted, factor, is_listed, product, summary, write
+from tinygrad_rl.drawing.views.folding import Group, fold
+from tinygrad_rl.drawing.views.view import CLICKABLE, SHOWN_PATHS, GraphView
+from tinygrad_rl.typesetting.document import Equation
+from tinygrad_rl.typesetting.formula import Formula, Number, Partial, Sum, Symbol, Words
+from tinygrad_rl.typesetting.labels import counted, is_listed, number, summary, write
 
 _MOST_KEPT_FINDINGS = 4
-_MOST_BENDS = 800
 
 
 def _rows(role: Role, symbol: str, array: Any) -> list[Row]:
@@ -34,8 +38,10 @@ def _rows(role: Role, symbol: str, array: Any) -> list[Row]:
     return [Row(role, symbol, first), *(Row(role, "", row, continues=True) for row in more)]
 
 
-def _in_a_row(array: Any) -> str:
-    return (" " if is_listed(array) else ", and ").join(summary(array))
+def _in_a_row(array: Any) -> Formula:
+    if np.ndim(array) == 0:
+        return Number(float(array))
+    return Words((" " if is_listed(array) else ", and ").join(summary(array)))
 
 
 class OperationsView(GraphView):
@@ -55,11 +61,9 @@ class OperationsView(GraphView):
         groups = fold(graph.nodes, keep, max_nodes)
         self._groups = {self._box(group): group for group in groups}
         self._box_of = {node: box for box, group in self._groups.items() for node in group.nodes}
-        self._slopes: dict[Arrow, float] = {}
         self._connect()
         self._say_what_was_folded(groups)
         self.annotate(findings)
-        wrap(self.picture)
 
     def _symbol(self, node: Tensor) -> Symbol:
         if node is self.graph.root and self.has_gradients:
@@ -77,11 +81,8 @@ class OperationsView(GraphView):
     def _gradient(self, node: Tensor) -> Any:
         return self._gradients.get(node) if node.requires_grad else None
 
-    def _call(self, node: Tensor) -> str:
-        return call_text(node, self._operands(node))
-
-    def _operands(self, node: Tensor) -> list[str]:
-        return [self._name(x) if isinstance(x, Tensor) else factor(x) for x in node.inputs]
+    def _operands(self, node: Tensor) -> list[Formula]:
+        return [self._symbol(x) if isinstance(x, Tensor) else _in_a_row(x) for x in node.inputs]
 
     def _box(self, group: Group) -> Box:
         """Add the box of a group. A fold shows the numbers of its last operation."""
@@ -95,7 +96,8 @@ class OperationsView(GraphView):
             heading = Row("name", "", self._heading(group), bold=True)
             box = self.picture.box([heading, Row("note", "", group.contents())], "fold")
         elif node.op:
-            box = self.picture.box([Row("name", "", self._call(node), bold=True)])
+            call = write(call_formula(node, self._operands(node)))
+            box = self.picture.box([Row("name", "", call, bold=True)])
         else:
             box = self.picture.box([], "leaf" if node.requires_grad else "constant")
         box.lines += _rows("value", name, value)
@@ -128,35 +130,21 @@ class OperationsView(GraphView):
                 for source in sources_of(node):
                     if (tail := self._box_of[source]) is not head:
                         links[tail, head] = source
-        self._check_size(list(links))
         for (tail, head), source in links.items():
             arrow = self.picture.arrow(tail, head)
             arrow.stopped = source.stopped is not None
             node = self._groups[head].nodes[-1]
-            if "fold" not in (tail.kind, head.kind) and source.requires_grad:
-                self._label_slope(arrow, source, node)
+            single = source.size == node.size == 1 and "fold" not in (tail.kind, head.kind)
+            if single and source.requires_grad:
+                slope = self.graph.slope(self._element(node), self._element(source))
+                text = f"({number(slope)})" if slope < 0 else number(slope)
+                arrow.lines = [Row("gradient", "", f"× {text}")]
 
-    def _check_size(self, links: Sequence[tuple[Box, Box]]) -> None:
-        """Layout takes time for each column that an arrow passes. Links come oldest head first."""
-        column: Counter[Box] = Counter()
-        for tail, head in links:
-            column[head] = max(column[head], column[tail] + 1)
-        first_read: dict[Box, int] = {}
-        for tail, head in links:
-            first_read[tail] = min(first_read.get(tail, column[head]), column[head])
-        passes = sum(column[head] - (column[tail] or first_read[tail] - 1) for tail, head in links)
-        refuse_past(MOST_ARROWS, passes, "arrows, counted once for each column", "max_nodes")
-        self.picture.tangled = passes - len(links) > _MOST_BENDS
-
-    def _label_slope(self, arrow: Arrow, source: Tensor, node: Tensor) -> None:
-        if source.size == node.size == 1:
-            quantities = self.graph.quantities
-            slope = self.graph.row(quantities[node].at(0)).get(quantities[source])
-            self._slopes[arrow] = 0.0 if slope is None else slope.item()
-            arrow.lines = [Row("gradient", "", f"× {factor(self._slopes[arrow])}")]
+    def _element(self, node: Tensor) -> Element:
+        return self.graph.quantities[node].at(0)
 
     def _say_what_was_folded(self, groups: Sequence[Group]) -> None:
-        if self._slopes:
+        if any(arrow.lines for arrow in self.picture.arrows):
             self.picture.note("On an arrow: the local derivative, which multiplies the gradient.")
         ways = {
             "layer": "by layer",
@@ -215,49 +203,40 @@ class OperationsView(GraphView):
                 for flat in np.sort(np.argpartition(-sizes, most - 1)[:most]):
                     yield box, self.graph.quantities[leaf].at(flat)
 
-    def steps(self) -> Iterator[Slide]:
-        arrows_in, arrows_out = self.picture.arrows_by_box()
-        given = [box for box, group in self._groups.items() if group.nodes[-1].op is None]
-        yield Slide.start(given)
+    def slides(self) -> Iterator[Slide]:
+        into, out_of = self.picture.arrows_by_box()
         for box, group in self._groups.items():
             if (node := group.nodes[-1]).op is not None:
                 title = self._heading(group) if group.reason else self._name(node)
-                lines = self._forward(node)
-                if group.reason:
-                    lines.insert(0, Row("note", "", f"Folded: {group.contents()}. The last is:"))
-                yield Slide(False, title, lines, [box], arrows_in[box])
+                note = f"Folded: {group.contents()}. The last is:" if group.reason else ""
+                yield Slide(False, title, [self._forward(node)], [box], into[box], note)
         for box, group in reversed(self._groups.items()):
             if box.gradient is not None:
-                node, arrows = group.nodes[-1], arrows_out[box]
+                node, arrows = group.nodes[-1], out_of[box]
                 title = self.partial(self._symbol(node))
-                yield Slide(True, title, self._backward(node, arrows), [box, *arrows])
+                yield Slide(True, title, [self._backward(node, arrows)], [box, *arrows])
 
-    def _forward(self, node: Tensor) -> list[Row]:
-        numbers = ""
-        if all(map(is_listed, node._saved)):
-            operands = [_in_a_row(x) if np.ndim(x) else factor(float(x)) for x in node._saved]
-            numbers = call_text(node, operands)
-        return equation(self._name(node), self._call(node), numbers, _in_a_row(self._value(node)))
+    def _forward(self, node: Tensor) -> Equation:
+        steps = [call_formula(node, self._operands(node))]
+        if all(map(is_listed, node.saved)):
+            steps.append(call_formula(node, list(map(_in_a_row, node.saved))))
+        return Equation(self._symbol(node), [*steps, _in_a_row(self._value(node))])
 
-    def _backward(self, node: Tensor, arrows: Sequence[Arrow]) -> list[Row]:
+    def _backward(self, node: Tensor, arrows: Sequence[Arrow]) -> Equation:
         """Return a node's gradient as the sum of what each of its readers sends back."""
-        terms, numbers = [], []
-        for arrow in arrows:
-            reader = self._groups[arrow.head].nodes[-1]
-            if self._gradient(reader) is None:
+        graph, readers = self.graph, {a: self._groups[a.head].nodes[-1] for a in arrows}
+        readers = {a: x for a, x in readers.items() if self._gradient(x) is not None}
+        if node.size == 1 and all(arrow.lines for arrow in readers):  # single numbers throughout
+            element = self._element(node)
+            uses = [use_of(graph, element, self._element(x)) for x in readers.values()]
+            return gradient_equation(graph, element, uses, lambda x: self._symbol(x.quantity.node))
+        terms: list[Formula] = []
+        for arrow, reader in readers.items():
+            if arrow.head.kind == "fold":
+                terms.append(Words(f"what “{arrow.head.lines[0]}” sends back"))
                 continue
-            upstream = self.partial(self._symbol(reader))
-            if arrow in self._slopes:
-                upper, lower = (self.graph.quantities[x].at(0) for x in (reader, node))
-                slope = slope_formula(self.graph, upper, lower)
-                terms.append(f"{upstream} · {write.after_dot(slope)}")
-                numbers.append(product([self._gradient(reader).item(), self._slopes[arrow]]))
-            elif arrow.head.kind == "fold":
-                terms.append(f"what “{arrow.head.lines[0]}” sends back")
-            else:
-                operands = self._operands(reader)
-                positions = (k for k, source in enumerate(reader.inputs) if source is node)
-                terms += [pullback_text(reader, k, operands, upstream) for k in positions]
-        worked = " + ".join(numbers) if len(numbers) == len(terms) else ""
-        total = _in_a_row(self._gradient(node))
-        return equation(self.partial(self._symbol(node)), " + ".join(terms), worked, total)
+            g, operands = Partial(graph.output.symbol, self._symbol(reader)), self._operands(reader)
+            positions = (k for k, source in enumerate(reader.inputs) if source is node)
+            terms += [vjp_formula(reader, k, operands, g) for k in positions]
+        sides = [Sum(tuple(terms)) if terms else None, _in_a_row(self._gradient(node))]
+        return Equation(Partial(graph.output.symbol, self._symbol(node)), sides)

@@ -1,6 +1,7 @@
 """Which neurons of a wide or deep network get a box of their own."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.derivation import Quantity
+from tinygrad_rl.derivation.quantities import Quantity
 from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
+from tinygrad_rl.typesetting.labels import counted
 
 #: By default a layer of up to WHOLE neurons is drawn whole, and a wider one keeps KEPT.
 WHOLE, KEPT = 8, 3
@@ -27,6 +29,11 @@ class Bank:
     #: How many columns it stands for, if it folds the depth of the network.
     depth: int = 0
 
+    @property
+    def name(self) -> str:
+        """What its fold holds: "61 others"."""
+        return counted(self.depth, "more layer") if self.depth else counted(self.others, "other")
+
 
 @dataclass
 class Selector:
@@ -39,7 +46,7 @@ class Selector:
     max_neurons: int | None
     max_layers: int
     #: For each quantity, the positions that feed a neuron which has been kept.
-    _feeding: dict[Quantity, Any] = field(default_factory=dict)
+    _feeding: dict[Quantity, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
     def columns(self) -> list[list[Bank]]:
         """Return the banks of each column. A run of hidden columns is one bank."""
@@ -81,11 +88,8 @@ class Selector:
         wanted = [neuron for neuron in self.wanted if neuron.flat in spans.get(neuron.layer, ())]
         shown = list(dict.fromkeys([*wanted, *(neuron for _, neuron in ranked)]))[:most]
         for neuron in shown[:KEPT]:
-            for quantity, slopes in self.network.graph.row(neuron.total).items():
-                if quantity in self.network.layer_of:
-                    self._feeding[quantity] = self._feeding.get(quantity, False) | (
-                        slopes.ravel() != 0
-                    )
+            for source, rows in self.network.graph.entries(neuron.total).items():
+                self._feeding[source].append(rows.column[rows.slope != 0])
         return Bank(layers, shown, count - len(shown))
 
     @np.errstate(all="ignore")
@@ -97,7 +101,7 @@ class Selector:
         slopes = 1.0 if gradient is None else np.ravel(gradient)[part]
         # The small constant lets the gradient decide among silent neurons.
         ranks = -np.nan_to_num((np.abs(values) + 1e-9) * np.abs(slopes), nan=np.inf)
-        feeding = self._feeding.get(layer.output)
-        apart = np.ones(len(span), bool) if feeding is None else ~feeding[part]
+        feeding = np.concatenate([[], *self._feeding[layer.output]])
+        apart = ~np.isin(np.arange(span.start, span.stop), feeding)
         best = np.lexsort((ranks, apart))[:most]
         return [((apart[k], ranks[k]), Neuron(layer, span[k])) for k in best]

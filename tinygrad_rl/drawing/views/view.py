@@ -1,19 +1,18 @@
-"""What the two views have in common: a picture, its steps, and the weights in it."""
+"""What the two views have in common: a picture, its slides, and the weights in it."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tinygrad_rl.derivation import Derivation, Element, ElementGraph, Partial, Path, Symbol
+from tinygrad_rl.derivation import Derivation, ElementGraph
+from tinygrad_rl.derivation.paths import Path
+from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Row, Slide
-from tinygrad_rl.errors import LimitError
-from tinygrad_rl.typesetting.formula import Infix
-from tinygrad_rl.typesetting.labels import counted, number, product, write
+from tinygrad_rl.typesetting.formula import Formula, Partial, Symbol
+from tinygrad_rl.typesetting.labels import counted, number, write
 
-#: The most boxes and arrows in one picture. Far fewer can be read.
-MOST_BOXES, MOST_ARROWS = 1000, 10_000
 #: The paths of a derivation that a picture follows.
 SHOWN_PATHS = 3
 #: The most weights of one box that the page derives.
@@ -21,16 +20,6 @@ CLICKABLE = 12
 _LONGEST_TITLE = 110  # characters
 _MOST_FACTORS = 12
 _MOST_MARKS = 3  # on one box
-
-
-def refuse_past(limit: int, count: int, what: str, setting: str) -> None:
-    """Refuse a picture that would be slow to lay out and impossible to read."""
-    if count > limit:
-        raise LimitError(
-            f"This picture would have {count:,} {what}, and the limit is {limit:,}. Lower "
-            f"{setting} so that the rest is folded, highlight the weight that you want to follow, "
-            "or draw an earlier tensor."
-        )
 
 
 class GraphView(ABC):
@@ -42,7 +31,7 @@ class GraphView(ABC):
     derivation: Derivation | None = None
 
     @abstractmethod
-    def steps(self) -> Iterator[Slide]:
+    def slides(self) -> Iterator[Slide]:
         """Yield the forward pass and then the backward pass."""
 
     @abstractmethod
@@ -102,30 +91,25 @@ class GraphView(ABC):
     def _title(self, derivation: Derivation) -> list[list[str]]:
         """Return the chain rule: one path's factors, or a row for each path, which add up."""
         paths, total = derivation.paths, number(derivation.value)
+        workings = [path.working(_MOST_FACTORS) for path in paths]
         if derivation.reason:
             self.picture.note(derivation.reason)
         if derivation.count > 1:
             rows = [
-                ["+", _fitted(_chain(path)) or f"path {count}", f"   (= {number(path.value)})"]
-                for count, path in enumerate(paths, 1)
+                ["+", _fitted(x.formula) or f"path {count}", f"   (= {number(path.value)})"]
+                for count, (x, path) in enumerate(zip(workings, paths, strict=True), 1)
             ]
             if (others := derivation.count - len(paths)) or not derivation.complete:
                 rest = counted(others, "other path") if derivation.complete else "all other paths"
                 rows.append(["+", rest, f"   (sum = {number(derivation.remainder)})"])
             rows[0][0] = "="
         else:
-            sides = [(_chain(path), product(step.value for step in path.factors)) for path in paths]
-            distinct = dict.fromkeys(side for pair in sides for side in pair if side != total)
-            rows = [["=", side] for side in distinct if _fitted(side)]
+            sides = dict.fromkeys(_fitted(side) for working in workings for side in working[1:])
+            rows = [["=", side] for side in sides if side not in ("", total)]
         rows.append(["=", total])
         return [["" if k else write(derivation.partial), *row] for k, row in enumerate(rows)]
 
 
-def _chain(path: Path) -> str:
-    if len(path.factors) > _MOST_FACTORS:
-        return f"a product of {len(path.factors):,} local derivatives"
-    return write(Infix(tuple(step.formula for step in path.factors)))
-
-
-def _fitted(text: str) -> str:
+def _fitted(formula: Formula | None) -> str:
+    text = write(formula) if formula else ""
     return text if len(text) <= _LONGEST_TITLE else ""

@@ -6,10 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tinygrad_rl.derivation import Element, Formula, Quantity, Symbol, lookup, slope_formula
+from tinygrad_rl.derivation.chain_rule import Use
+from tinygrad_rl.derivation.factors import slope_formula
+from tinygrad_rl.derivation.lookup import element_of
+from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
 from tinygrad_rl.drawing.views.salience import Bank
 from tinygrad_rl.ops.elementwise import multiply
+from tinygrad_rl.typesetting.formula import Formula
 
 
 @dataclass(eq=False)
@@ -17,8 +21,7 @@ class Connection:
     """The connection from a neuron into another's sum."""
 
     source: Neuron
-    slope: float
-    formula: Formula
+    use: Use
     #: The weight that the slope is, if it is one.
     weight: Element | None
 
@@ -35,7 +38,7 @@ class Inflow:
 
     def adds_up_to(self, total: float) -> bool:
         """Tell whether a total is Σ weight · input plus a bias, which a reader can check."""
-        terms = [link.slope * link.source.output.value for link in self.links]
+        terms = [link.use.slope * link.source.output.value for link in self.links]
         terms += [*self.others.values(), *(w.value * slope for w, slope in self.own.items())]
         weighted = bool(self.links) and all(link.weight for link in self.links)
         return weighted and abs(sum(terms) - total) <= 1e-4 * sum(map(abs, terms))
@@ -74,9 +77,7 @@ class Wiring:
             if quantity in self.network.layer_of:
                 self._read(inflow, neuron, quantity, columns, slopes)
             elif len(columns) <= self._MOST_OWN:
-                inflow.own |= {
-                    quantity.at(k): float(s) for k, s in zip(columns, slopes, strict=True)
-                }
+                inflow.own.update(zip(map(quantity.at, columns), slopes.tolist(), strict=True))
         for link in inflow.links:
             inflow.own.pop(link.weight, None)  # type: ignore[arg-type]
         if inflow.others:  # drop the weights on the links from folded neurons
@@ -111,9 +112,8 @@ class Wiring:
         flats = np.full_like(columns, alias.flat) if alias else columns
         for k in np.flatnonzero(np.isin(flats, self.shown[layer])):
             formula, weight = self._slope(neuron, quantity.at(columns[k]), slopes[k])
-            inflow.links.append(
-                Connection(Neuron(layer, int(flats[k])), float(slopes[k]), formula, weight)
-            )
+            use = Use(neuron.total, float(slopes[k]), formula)
+            inflow.links.append(Connection(Neuron(layer, int(flats[k])), use, weight))
         if (folded := self.hidden(layer)[flats]).any():
             bank, values = self.bank_of[layer], np.ravel(quantity.value)[columns[folded]]
             inflow.others[bank] = inflow.others.get(bank, 0.0) + float(slopes[folded] @ values)
@@ -129,8 +129,7 @@ class Wiring:
         if partner and partner.at(0).value == slope:
             return partner.at(0).symbol, partner.at(0)
         formula = slope_formula(self.graph, total, source)
-        named = isinstance(formula, Symbol) and lookup.matches(neuron.layer.weights, str(formula))
-        return formula, named[0] if named else None
+        return formula, element_of(neuron.layer.weights, formula)
 
     def into_fold(self, bank: Bank) -> Iterator[Neuron | Bank]:
         """Yield the shown neurons and the other folds that feed the neurons in a fold."""
@@ -152,8 +151,6 @@ class Wiring:
         hidden = self.hidden(layer)
         if hidden.all() and neuron.layer.total.value.size == 1:
             return True
-        steps = [quantity.node for quantity in self.network.aliases] + self.graph.region(
-            layer.total
-        )
+        steps = [alias.node for alias in self.network.aliases] + self.graph.region(layer.total)
         reached = self.graph.cone(neuron.output, steps).get(layer.total.node)
         return reached is not None and bool((reached.ravel() & hidden).any())

@@ -1,0 +1,102 @@
+"""The backward pass as slides tell it, and what it says of elements that are left out."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tinygrad_rl as tg
+from tests.derivation.reading import evaluate
+from tinygrad_rl import nn, optim
+from tinygrad_rl.derivation.whole_tensors import vjp_formula
+from tinygrad_rl.typesetting.formula import Symbol
+from tinygrad_rl.typesetting.latex import Latex
+from tinygrad_rl.typesetting.style import TEXT
+
+
+def backward_equations(drawing):
+    """Return the sides of each equation of a page's backward pass."""
+    data = json.loads(re.search(r'application/json">(.*?)</script>', drawing.html(), re.S)[1])
+    equations = []
+    for line in (line for step in data["steps"] if step["backward"] for line in step["lines"]):
+        if line["symbol"]:
+            equations.append([line["symbol"]])
+        equations[-1] += re.split(r"(?<!sum) = ", line["text"])
+    return equations
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+@settings(max_examples=6)
+@given(width=st.sampled_from([1, 3, 12]), seed=st.integers(0, 99))
+def test_the_numbers_of_each_backward_slide_come_to_its_result(batch, width, seed):
+    net = nn.MLP([2, width, 1], "tanh", dtype=np.float64, rng=seed)
+    loss = (net(np.random.default_rng(seed).normal(size=(*batch, 2))) ** 2).sum()
+    worked = [sides for sides in backward_equations(tg.draw(loss, "neurons")) if len(sides) == 4]
+    assert len(worked) >= 5
+    for _, _, numbers, result in worked:
+        terms = re.sub(r"other uses, sum = ", "", numbers).replace("e−", "e-").split(" + ")
+        values = [evaluate(term, {}) for term in terms]
+        assert sum(values) == pytest.approx(
+            float(result.replace("−", "-")), abs=2e-3 * sum(map(abs, values))
+        )
+
+
+#: A function, where it is taken, and its gradient there. Some slope on the way is inf or NaN.
+LEFT_OUT = {
+    "relu": (lambda x: np.sqrt(nn.relu(x)).sum(), [-3.0, 4.0], [0, 0.25]),
+    "index": (lambda x: np.log(x)[1], [0.0, 4.0], [0, 0.25]),
+    "maximum": (lambda x: np.maximum(np.sqrt(x), 1).sum(), [0.0, 4.0], [0, 0.25]),
+    "clip": (lambda x: np.clip(np.log(x), -1, 5).sum(), [0.0, 4.0], [0, 0.25]),
+    "max": (lambda x: np.sqrt(x).max(), [0.0, 4.0], [0, 0.25]),
+    "where": (lambda x: np.where(x > 0, np.sqrt(x), x).sum(), [-1.0, 4.0], [1, 0.25]),
+    "one of two paths": (lambda x: (np.sqrt(nn.relu(x)) + 2 * x).sum(), [-3.0, 4.0], [2, 2.25]),
+    "within one factor": (
+        lambda x: np.maximum(np.sqrt(x), x + 1).named("m").sum(),
+        [0.0, 4.0],
+        [1, 1],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LEFT_OUT)
+@np.errstate(all="ignore")
+def test_an_element_that_is_left_out_gives_0_whatever_its_slope(case):
+    function, point, gradient = LEFT_OUT[case]
+    x = tg.Parameter(np.array(point), name="x")
+    for k, expected in enumerate(gradient):
+        d = tg.explain(function(x), (x, k))
+        assert d.value == expected and d.backprop.agrees
+        assert sum(path.value for path in d.paths) + d.remainder == expected
+    sheet = tg.explain_step(function(x), optim.SGD([x], lr=1))
+    assert [row.gradient for row in sheet.rows] == gradient
+
+
+@np.errstate(all="ignore")
+def test_a_derivation_and_a_slide_say_what_was_left_out():
+    x = tg.Parameter(-3.0, name="x")
+    y = np.sqrt(nn.relu(x)).named("y")
+    assert tg.explain(y, x).reason == "y does not depend on x here: relu leaves it out."
+    last = backward_equations(tg.draw(y))[-1]
+    assert last == ["∂y/∂x", "∂y/∂v₁ · relu′(x)", "0 (left out)", "0"]
+
+
+@np.errstate(all="ignore")
+def test_a_mere_product_with_0_stays_nan():
+    x = tg.Parameter(0.0, name="x")
+    assert np.isnan(tg.explain(np.sqrt(x) ** 2, x).value)
+
+
+def test_the_slope_of_a_norm_is_the_element_over_the_norm():
+    x = tg.Parameter([3.0, 4.0], name="x")
+    (factor,) = tg.explain(np.linalg.norm(x).named("r"), "x_1").paths[0].factors
+    assert (factor.symbol, factor.value) == ("x_1/r", pytest.approx(0.6))
+
+
+def test_a_rule_on_whole_tensors_is_one_formula_for_every_medium():
+    product = tg.Tensor(np.ones((3, 2))) @ tg.Parameter(np.ones((2, 4)))
+    formula = vjp_formula(product, 1, [Symbol("X"), Symbol("W")], Symbol("δ"))
+    assert TEXT(formula) == "Xᵀ @ δ"
+    assert Latex()(formula) == r"X{{}^\top} \text{@} {\delta}"

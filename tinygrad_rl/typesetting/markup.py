@@ -1,0 +1,65 @@
+"""A document as HTML that needs no script or style sheet."""
+
+import html
+
+from tinygrad_rl.typesetting.document import Block, Prose, Table
+from tinygrad_rl.typesetting.formula import Formula, Symbol
+from tinygrad_rl.typesetting.style import Style, joined, superscript
+
+_CELL = "padding:.15em .3em;border:0;vertical-align:baseline"
+
+
+class Html(Style):
+    """Markup of <i>, <sub> and <sup> alone, which browsers and Graphviz labels both take."""
+
+    def words(self, text: str) -> str:
+        return html.escape(super().words(text)).replace("   ", "\u2003\u2003")
+
+    def number(self, value: float) -> str:
+        return super().number(value).replace("-", "−")
+
+    def symbol(self, symbol: Symbol) -> str:
+        text = self.words(f"{symbol.scope}.") if symbol.scope else ""
+        text += f"<i>{self.words(symbol.base)}</i>" if symbol.base.strip() else ""
+        if symbol.subscript:
+            text += f"<sub>{self.words(joined(symbol.subscript, ','))}</sub>"
+        if symbol.arguments:
+            text += f"({','.join(map(str, symbol.arguments))})"
+        return text + (f"<sup>{marks}</sup>" if (marks := superscript(symbol)) else "")
+
+    def function(self, name: str, primed: bool) -> str:
+        return self.words(name) + "′" * primed
+
+    def sigma(self, letters: tuple[str, ...]) -> str:
+        return f"Σ<sub>{''.join(letters)}</sub>"
+
+    def power(self, base: str, exponent: Formula) -> str:
+        return f"{base}<sup>{self(exponent)}</sup>"
+
+
+def html_of(block: Block, style: Html) -> str:
+    """Return one block as a paragraph or a table."""
+
+    def cell(content: str, side: str) -> str:
+        return f'<td style="text-align:{side};{_CELL}">{content}</td>'
+
+    if isinstance(block, Prose):
+        above = ".9em" if block.heading else ".3em"
+        return f'<p style="margin:{above} 0 .3em">{"".join(map(style, block.phrase))}</p>'
+    if isinstance(block, Table):
+        rows = [
+            cell(style(name), "left") + "".join(cell("&emsp;" + style(c), "right") for c in row)
+            for name, *row in block.rows
+        ]
+    else:
+        rows = [
+            cell(style(line.left) if line.left else "", "right;white-space:nowrap")
+            + cell(
+                f"{line.relation or '&emsp;'} {' = '.join(line.sides(style))}"
+                + (f"&emsp;&emsp;{''.join(map(style, line.note))}" if line.note else ""),
+                "left",
+            )
+            for line in block.lines
+        ]
+    body = "".join(f'<tr style="background:none">{row}</tr>' for row in rows)
+    return f'<table style="border-collapse:collapse;font-size:1em;margin:0 0 0 1em">{body}</table>'
