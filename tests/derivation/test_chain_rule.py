@@ -46,13 +46,13 @@ def test_the_numbers_of_each_backward_slide_come_to_its_result(batch, width, see
 
 #: A function, where it is taken, and its gradient there. Some slope on the way is inf or NaN.
 LEFT_OUT = {
-    "relu": (lambda x: np.sqrt(nn.relu(x)).sum(), [-3.0, 4.0], [0, 0.25]),
+    "relu": (lambda x: np.sqrt(tg.relu(x)).sum(), [-3.0, 4.0], [0, 0.25]),
     "index": (lambda x: np.log(x)[1], [0.0, 4.0], [0, 0.25]),
     "maximum": (lambda x: np.maximum(np.sqrt(x), 1).sum(), [0.0, 4.0], [0, 0.25]),
     "clip": (lambda x: np.clip(np.log(x), -1, 5).sum(), [0.0, 4.0], [0, 0.25]),
     "max": (lambda x: np.sqrt(x).max(), [0.0, 4.0], [0, 0.25]),
     "where": (lambda x: np.where(x > 0, np.sqrt(x), x).sum(), [-1.0, 4.0], [1, 0.25]),
-    "one of two paths": (lambda x: (np.sqrt(nn.relu(x)) + 2 * x).sum(), [-3.0, 4.0], [2, 2.25]),
+    "one of two paths": (lambda x: (np.sqrt(tg.relu(x)) + 2 * x).sum(), [-3.0, 4.0], [2, 2.25]),
     "within one factor": (
         lambda x: np.maximum(np.sqrt(x), x + 1).named("m").sum(),
         [0.0, 4.0],
@@ -77,7 +77,7 @@ def test_an_element_that_is_left_out_gives_0_whatever_its_slope(case):
 @np.errstate(all="ignore")
 def test_a_derivation_and_a_slide_say_what_was_left_out():
     x = tg.Parameter(-3.0, name="x")
-    y = np.sqrt(nn.relu(x)).named("y")
+    y = np.sqrt(tg.relu(x)).named("y")
     assert tg.explain(y, x).reason == "y does not depend on x here: relu leaves it out."
     last = backward_equations(tg.draw(y))[-1]
     assert last == ["∂y/∂x", "∂y/∂v₁ · relu′(x)", "0 (left out)", "0"]

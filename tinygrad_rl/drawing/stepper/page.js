@@ -58,7 +58,7 @@ function goTo(wanted) {
       element("div", `= ${text}`),
     ]),
   );
-  byId("counter").textContent = `Slide ${position} of ${steps.length - 1}`;
+  byId("counter").textContent = `Step ${position} of ${steps.length - 1}`;
   byId("progress").value = position;
   byId("first").disabled = byId("previous").disabled = position === 0;
   byId("last").disabled = byId("next").disabled = position === steps.length - 1;
