@@ -60,7 +60,7 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def is_users(code: type | FunctionType | ModuleType) -> bool:
-    """Tell whether a class, function or module is the user's, and not this package's or a library's."""
+    """Tell whether a class, function or module is the user's: not ours, nor a library's."""
     if isinstance(code, FunctionType):
         return not code.__code__.co_filename.startswith(_library_folders())
     name = code.__name__ if isinstance(code, ModuleType) else code.__module__
