@@ -100,7 +100,7 @@ def make_again(recipe: Recipe | None, name: str | None, options: dict[str, Any])
     name = name or recipe["id"]
     if ":" in name:
         _import_for(name)
-    saved, missing = _exact_options(recipe)
+    saved, missing = _exact_options(recipe, options)
     if lacking := [option for option in missing if option not in options]:
         raise ArgumentError(
             f"The checkpoint cannot say what {', '.join(lacking)} was in {recipe['id']}. Pass "
@@ -117,7 +117,7 @@ def _import_for(name: str) -> None:
         raise ArgumentError(f"Cannot make the environment {name!r}. {error}") from None
 
 
-def _exact_options(recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
+def _exact_options(recipe: Recipe, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Return the options that are known, and the names of those that are not."""
     options, missing = dict(recipe["options"]), list(recipe["missing"])
     registered = _registered_options(recipe["id"])
@@ -128,7 +128,7 @@ def _exact_options(recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
             options[name] = registered[name]
         elif re.search(r'[{ ]"(-?[\d.]+|true|false|null)": ', text):
             missing.append(name)
-        elif re.search(r'\[[^"]', text):
+        elif name not in given and re.search(r'\[[^"]', text):
             warnings.warn(f"The option {name}={text} may have had tuples for lists.", stacklevel=2)
     for name, value in registered.items():  # one that was registered since would change the task
         if name not in options and is_plain(value):

@@ -17,32 +17,32 @@ from tinygrad_rl.training.plain_data import is_plain, pack
 from tinygrad_rl.training.tagged_json import encode
 
 
-class Identity(NamedTuple):
+class CodeIdentity(NamedTuple):
     """A name with no module in it, and for the user's code a digest, after its Python's version."""
 
     name: str
     digest: str | None = None
 
-    def same_code(self, other: "Identity") -> bool | None:
+    def same_code(self, other: "CodeIdentity") -> bool | None:
         """Tell whether the two compute alike, or None where the digests cannot say."""
         if self.digest and other.digest and self.digest.split()[0] == other.digest.split()[0]:
             return self.digest == other.digest
         return None
 
 
-def identity_of(value: Any) -> Identity:
+def identity_of(value: Any) -> CodeIdentity:
     """Identify a function by its code, and an object by the code that a call of it runs."""
     if isinstance(value, FunctionType) and is_users(value):
         name, used = value.__name__, ", ".join(sorted(set(names_in(value.__code__))))
         if name == "<lambda>":
             name = f"a lambda that uses {used}" if used else "a lambda"
-        return Identity(name, _digest((value.__code__,)))
+        return CodeIdentity(name, _digest((value.__code__,)))
     kind = type(value)
     if not is_users(kind):
-        return Identity(str(getattr(value, "__name__", kind.__name__)))
+        return CodeIdentity(str(getattr(value, "__name__", kind.__name__)))
     if methods := _called_methods(kind):
-        return Identity(kind.__name__, _digest(tuple(method.__code__ for method in methods)))
-    return Identity(next(base for base in kind.__mro__ if not is_users(base)).__name__)
+        return CodeIdentity(kind.__name__, _digest(tuple(method.__code__ for method in methods)))
+    return CodeIdentity(next(base for base in kind.__mro__ if not is_users(base)).__name__)
 
 
 def _called_methods(kind: type) -> list[FunctionType]:

@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_rl import nn, trees
 from tinygrad_rl.core import Tensor, contents
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.training.code_identity import Identity
+from tinygrad_rl.training.code_identity import CodeIdentity
 from tinygrad_rl.training.description import (
     CONTAINERS,
     Node,
@@ -85,7 +85,7 @@ class Restorer:
 
     def _check_code(self, own: Node, saved: Node, path: str) -> None:
         """A class or a function may have been moved, and either renamed or edited."""
-        ours, theirs = (Identity(n["name"], n.get("digest")) for n in (own, saved))
+        ours, theirs = (CodeIdentity(n["name"], n.get("digest")) for n in (own, saved))
         verdict = ours.same_code(theirs)
         if not verdict and _spelling(ours.name) != _spelling(theirs.name):
             raise _mismatch(path, own, saved)
