@@ -1,4 +1,6 @@
 import copy
+import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -348,6 +350,25 @@ def test_arguments_and_results_may_be_containers():
 
     report = tg.check_grad(f, {"w": np.array([[1, 0]]), "b": np.ones(2)})
     assert (report.checked, reasons(report)) == (3, {"p['w'][0, 1]": KINK})
+
+
+def test_named_tuples_dataclasses_and_none_are_containers_too():
+    class Pair(NamedTuple):
+        w: float
+        b: float
+
+    @dataclasses.dataclass
+    class Model:
+        pair: Pair
+        gains: list
+        absent: None = None
+
+    def f(m, nothing):
+        assert m.absent is nothing is None
+        return Pair(abs(m.pair.w) * m.pair.b, None), abs(m.gains)
+
+    report = tg.check_grad(f, Model(Pair(0.0, 2.0), [1.0, 0.0]), None)
+    assert (report.checked, reasons(report)) == (2, {"m.pair.w": KINK, "m.gains[1]": KINK})
 
 
 def test_it_works_under_no_grad_on_a_bare_weight_and_on_empty_arrays():

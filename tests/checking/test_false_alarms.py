@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
@@ -41,3 +42,25 @@ def test_correct_rules_raise_no_alarm_at_either_order(source, total):
     print(source, dict(counts))
     assert counts["checks"] == round(share * total)
     assert counts["elements_skipped"] < 0.15 * counts["elements_checked"]
+
+
+def fault_of(f, *arrays):
+    try:
+        return tg.check_grad(f, *arrays).fault
+    except tg.GradientError as error:
+        return error.report.fault
+
+
+def test_matrices_whose_entries_span_thirty_orders_of_magnitude_raise_no_alarm():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        a, b = (rng.normal(size=s) * 10.0 ** rng.integers(-15, 16, s) for s in ((3, 3), 3))
+        if np.linalg.det(a):
+            assert fault_of(np.linalg.inv, a) is fault_of(np.linalg.det, a) is None
+            assert fault_of(np.linalg.solve, a, b) is None
+
+
+@pytest.mark.parametrize("x", [5.0, -65.38])
+def test_a_remainder_by_less_than_the_rounding_of_x_raises_no_alarm(x):
+    for period in [*np.geomspace(1e-24, 1e-6, 19), 2.0**-64]:
+        assert fault_of(np.remainder, x, period) is fault_of(np.fmod, x, period) is None

@@ -126,12 +126,21 @@ def test_state_is_put_back_when_the_function_raises(net, look):
 
 
 def test_the_same_call_changes_that_state_when_nobody_looks(net):
-    before, restore = state_of(net), remember(net)
+    before, restore = state_of(net), Isolation(net).restore
     for _ in range(2):
         net(tg.Tensor(X))
         assert state_of(net) != before
         restore()
         assert state_of(net) == before
+
+
+def test_remember_rewinds_a_model_and_not_the_program_around_it(net):
+    restore = remember(net)
+    net(tg.Tensor(X))
+    outside = (CALLS, Restless.instances_called, random.getstate())
+    restore()
+    assert (net.steps, net.frozen.item(), net.edited.tolist()) == (0, 1, [0, 0])
+    assert (CALLS, Restless.instances_called, random.getstate()) == outside
 
 
 def test_a_wrong_rule_is_still_found_among_changing_state(net):
@@ -208,12 +217,12 @@ def test_a_buffer_behind_another_librarys_object_is_put_back():
 
 
 def test_an_array_too_large_to_copy_cannot_be_edited_for_the_while():
-    data = np.zeros(100)
-    half = data[:50]
+    data = np.zeros(2**23 + 2)
+    view = data[1:]
     with (
         pytest.raises(ValueError, match="read-only") as caught,
-        Isolation(half, data, most_copied=80),
+        Isolation(view, data),
     ):
         data[0] = 1
     assert "could not be undone" in caught.value.__notes__[0]
-    assert not data.any() and data.flags.writeable and half.flags.writeable
+    assert not data.any() and data.flags.writeable and view.flags.writeable

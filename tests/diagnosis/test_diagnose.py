@@ -89,6 +89,31 @@ def test_a_harmless_mask_is_not_blamed_for_a_later_nan():
     assert "arcsin gives nan for the input 2" in only(loss, "non_finite").message
 
 
+@pytest.mark.parametrize(
+    "left_out",
+    [
+        lambda x: np.sqrt(tg.relu(x)).sum(),
+        lambda x: np.log(x)[1],
+        lambda x: np.max(np.log(x)),
+        lambda x: np.clip(np.log(x), -1, 9).sum(),
+        lambda x: np.maximum(np.sqrt(x), 1).sum(),
+    ],
+)
+def test_an_element_that_is_left_out_is_never_blamed(left_out):
+    x = tg.Tensor([0.0, 4.0], requires_grad=True)
+    assert kinds(left_out, x) == []
+    for loss in (lambda: np.cbrt(x[0]) + left_out(x), lambda: left_out(x) + np.cbrt(x[0])):
+        assert "derivative of cbrt is inf" in only(loss, "non_finite").message
+    assert "arcsin gives nan" in only(lambda: left_out(x) + np.arcsin(x[1]), "non_finite").message
+
+
+def test_a_fitted_difference_is_told_how_to_say_that_it_is_no_td_error():
+    v = mlp(4, 8, 1)
+    doubtful = only(squared(v(S)[:, 0] - v(S_NEXT)[:, 0] - R), "target_gradient")
+    assert ".named('residual target')" in doubtful.message
+    assert kinds(squared(v(S)[:, 0] - v(S_NEXT)[:, 0].named("residual target") - R)) == []
+
+
 def test_a_function_shows_what_went_wrong_under_no_grad():
     w = tg.Parameter([0.0, 1.0])
 

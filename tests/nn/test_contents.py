@@ -8,6 +8,7 @@ import pytest
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn
+from tinygrad_rl.core.isolation import remember
 
 X = np.float32([1, 2])
 
@@ -77,7 +78,7 @@ class Restless(nn.Module):
 
 def test_remember_puts_back_all_that_a_call_changes():
     net = Restless()
-    restore, first = net.remember(), net(X).tolist()
+    restore, first = remember(net), net(X).tolist()
     for _ in range(2):
         assert net(X).tolist() != first
         restore()

@@ -25,6 +25,8 @@ CallSite: TypeAlias = tuple[str, int]
 _FLOAT64 = np.dtype(np.float64)
 #: For each type of float: the relative rounding error allowed for, and the least normal number.
 _PRECISION = {c: (4 * float(np.finfo(c).eps), float(np.finfo(c).tiny)) for c in "efd"}
+#: These lose as many digits as the condition number of their matrix has.
+_ELIMINATIONS = ("inv", "solve", "det")
 #: What running one node costs, in elements.
 _NODE_COST = 1000
 
@@ -97,8 +99,7 @@ class GraphFunction(FlatFunction):
         noise = 0.0
         for node, grad in grads.items():  # rounding a node moves the result by gradient × error
             if node.op is not None or node is root:
-                eps, tiny = _PRECISION.get(node.dtype.char, _PRECISION["d"])
-                noise += eps * length(grad * (abs(node.data * 1.0) + tiny))
+                noise += length(grad * _rounding_error(node))
         return joined([grads[x] if x in grads else np.zeros(x.shape) for x in leaves]), noise
 
     def with_cuts_held(self) -> GraphFunction:
@@ -177,6 +178,19 @@ def call_site() -> CallSite:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in libraries:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def _rounding_error(node: Tensor) -> Value:
+    """Return how far rounding may have moved each element of a node."""
+    eps, tiny = _PRECISION.get(node.dtype.char, _PRECISION["d"])
+    size, name = abs(node.data * 1.0) + tiny, node.op and node.op.name
+    if name in _ELIMINATIONS and size.size and (matrix := node.saved[0]).size:
+        condition = np.linalg.cond(np.nan_to_num(matrix), 1)
+        return np.max(size) * min(eps * float(np.max(condition)), 1 / eps)
+    if name in ("remainder", "fmod"):  # teeth that are narrower than every step hide the slope
+        x, period = map(np.abs, node.saved)
+        return np.where(period < 1e-11 * x, x, eps * size)
+    return eps * size
 
 
 def _widened(operand: Value) -> Value:

@@ -90,9 +90,9 @@ def _uses(root: Tensor, builtins: bool, sample: int | None) -> Iterator[tuple[Te
         if node.op is not None and (builtins or PRIMITIVES.get(node.op.name) is not node.op):
             by_primitive.setdefault(node.op, []).append(node)
 
-    # A rule need not be right in a branch that np.where did not choose.
+    # A rule need not be right for an element that np.where, relu or an index leaves out.
     grads = None
-    if by_primitive and any(node.op and node.op.chosen for node in nodes):
+    if by_primitive and any(node.op and node.op.selects for node in nodes):
         seed = random_weights(np.random.default_rng(0), root.shape).astype(root.dtype)
         grads = backpropagate(root, seed[()])
 

@@ -1,4 +1,4 @@
-"""All that a model holds, wherever it keeps it: finding it, putting it back and copying it."""
+"""All that a model holds, wherever it keeps it: finding it and copying it."""
 
 import copy
 import dataclasses
@@ -32,10 +32,6 @@ SCALARS = frozenset({type(None), bool, int, float, str})
 
 class Composite:
     """An object whose attributes are all part of it, and so are the functions among them."""
-
-    def remember(self) -> Callable[[], None]:
-        """Return a function that puts back the present weights, arrays, generators and settings."""
-        return remember(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy also a function like ``lambda x: self.layer(x)``, which Python would share."""
@@ -153,38 +149,6 @@ def set_random_state(rng: Any, state: Any) -> None:
         rng.bit_generator.state = state
     else:
         (rng.setstate if isinstance(rng, random.Random) else rng.set_state)(state)
-
-
-def remember(root: Any) -> Callable[[], None]:
-    """Return a function that puts all that a value holds back as it is now, in place."""
-    steps: list[tuple[Callable[[Any, Any], None], Any, Any]] = []
-    for value in reachable(root).values():
-        if isinstance(value, Parameter):
-            steps.append((Parameter.adopt, value, value.data))
-        elif isinstance(value, GENERATORS):
-            steps.append((set_random_state, value, random_state(value)))
-        elif isinstance(value, np.ndarray):
-            steps.append((_rewrite, value, value.copy() if value.flags.writeable else None))
-        elif isinstance(value, (list, deque, dict, set)):
-            steps.append((_refill, value, copy.copy(value)))
-        elif (held := parts(value)) is not None and held is getattr(value, "__dict__", None):
-            steps.append((_refill, held, dict(held)))
-
-    def restore() -> None:
-        for put_back, value, before in steps:
-            put_back(value, before)
-
-    return restore
-
-
-def _rewrite(array: Any, before: Any) -> None:
-    if before is not None and array.flags.writeable:
-        array[...] = before
-
-
-def _refill(container: Any, before: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, (dict, set)) else container.extend)(before)
 
 
 def _without_globals(value: Any) -> Mapping[Any, Any] | None:

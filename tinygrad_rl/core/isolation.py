@@ -46,8 +46,11 @@ class Isolation:
     (1.0, True)
     """
 
-    def __init__(self, *roots: Any, most_copied: float = _MOST_COPIED) -> None:
-        self._most_copied = most_copied
+    def __init__(self, *roots: Any, briefly: bool = True) -> None:
+        """Other code may run before a state that is not noted ``briefly`` is put back, so classes
+        and the global generators are left out of it, and no array is made read-only.
+        """
+        self._briefly = briefly
         self._started = Tensor(0.0).order
         self._seen: dict[int, Any] = {}
         self._logs: set[int] = set()
@@ -56,7 +59,7 @@ class Isolation:
         self._always: list[_Undo] = []
         self._untried: list[_Undo] = []
         self._called = False
-        self.add([random.random, np.random.random, *roots])
+        self.add([random.random, np.random.random, *roots] if briefly else roots)
 
     def add(self, root: Any) -> None:
         """Note the state that one more value can reach."""
@@ -123,7 +126,7 @@ class Isolation:
                 yield _generator(value)
         elif isinstance(value, np.ndarray):
             waiting += value.flat if value.dtype == object else ()
-            if value.flags.writeable and value.nbytes > self._most_copied:
+            if value.flags.writeable and value.nbytes > _MOST_COPIED and self._briefly:
                 value.setflags(write=False)
                 self._locked.append(value)
             elif value.flags.writeable:
@@ -141,7 +144,7 @@ class Isolation:
         elif isinstance(value, property):
             waiting += (value.fget, value.fset)
         elif isinstance(value, type):
-            if contents.is_users(value):
+            if self._briefly and contents.is_users(value):
                 waiting += value.__bases__
                 for name, member in vars(value).items():
                     if callable(member) or not name.startswith("__"):
@@ -188,7 +191,7 @@ class Isolation:
 
 def remember(root: Any) -> Callable[[], None]:
     """Return a function that puts all that a value can reach back as it is now, in place."""
-    return Isolation(root, most_copied=np.inf).restore
+    return Isolation(root, briefly=False).restore
 
 
 def _is_ours(kind: type) -> bool:

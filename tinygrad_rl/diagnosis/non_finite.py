@@ -42,6 +42,10 @@ def _bad(value: Value) -> Value:
     return ~np.isfinite(value)
 
 
+def _is_elementwise(node: Tensor) -> bool:
+    return node.op is not None and node.op.kind == "elementwise"
+
+
 def _first(flags: Value) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(np.argmax(flags), np.shape(flags))))
 
@@ -90,8 +94,7 @@ def _origins(root: Tensor, histories: Mapping[Tensor, Tensor]) -> list[_Origin]:
 
 def _inputs_text(node: Tensor, index: tuple[int, ...]) -> str:
     """Describe what an operation was given for one element of its result."""
-    assert node.op is not None
-    if node.op.kind == "elementwise" or all(np.shape(x) == node.shape for x in node.saved):
+    if _is_elementwise(node) or all(np.shape(x) == node.shape for x in node.saved):
         shown = [f"{np.broadcast_to(x, node.shape)[index]:.4g}" for x in node.saved]
         return f"the input{'s' * (len(shown) > 1)} {' and '.join(shown)}"
     return f"inputs as large as {max(np.max(np.abs(x), initial=0) for x in node.saved):.4g}"
@@ -113,25 +116,41 @@ def _forward(origin: _Origin) -> Finding:
     return Finding("non_finite", f"In the forward pass, {cause}", node)
 
 
-def _backward(nodes: Sequence[Tensor], grads: Mapping[Tensor, Value]) -> Finding:
-    affected = {node for node, grad in grads.items() if _bad(grad).any()}
+def _bad_share(node: Tensor, position: int, grads: Mapping[Tensor, Value]) -> Value:
+    """Mark where a node makes the gradient of one input inf or NaN."""
+    part, op = pull_back(node, grads[node], position), node.op
+    if part is None or op is None:
+        return np.False_
+    bad = _bad(part) & _bad(grads[node.inputs[position]])
+    return bad & op.chosen(position, *node.saved) if op.chosen else bad
+
+
+def _backward(leaf: Tensor, nodes: Sequence[Tensor], grads: Mapping[Tensor, Value]) -> Finding:
+    """Follow a leaf's inf or NaN gradient up to the rule that made it."""
+    users: dict[Tensor, list[tuple[Tensor, int]]] = {}
     for node in reversed(nodes):
-        if node.op is None or node not in grads:
-            continue
-        for position, source in enumerate(node.inputs):
-            if not (isinstance(source, Tensor) and source in affected):
-                continue
-            part = pull_back(node, grads[node], position)
-            bad = False if part is None else _bad(part) & _bad(grads[source])
-            if np.any(bad):
-                index = _first(bad)
-                cause = (
-                    f"In the backward pass, the derivative of {node.op.name} is {part[index]}"
-                    f"{at_element(index)} for {_inputs_text(node, index)}."
-                )
-                mend = _MENDS.get(node.op.name, _GENERAL_MEND)
-                return Finding("non_finite", f"{cause} {mend}", node)
-    node = max(affected, key=lambda node: node.order)
+        for position, source in enumerate(node.inputs if node in grads else ()):
+            if isinstance(source, Tensor):
+                users.setdefault(source, []).append((node, position))
+
+    def is_certain(node: Tensor, bad: Value) -> bool:
+        """0 · inf may be the share of a left-out element, which counts as 0."""
+        return not _is_elementwise(node) or bool(np.any(bad & (grads[node] != 0)))
+
+    node = leaf
+    while shares := [
+        (user, k, bad) for user, k in users[node] if np.any(bad := _bad_share(user, k, grads))
+    ]:
+        node, position, bad = max(shares, key=lambda share: is_certain(share[0], share[2]))
+        inherited = _bad(grads[node])
+        if np.any(own := bad & ~(inherited if _is_elementwise(node) else inherited.any())):
+            assert node.op is not None
+            index, part = _first(own), pull_back(node, grads[node], position)
+            cause = (
+                f"In the backward pass, the derivative of {node.op.name} is {part[index]}"
+                f"{at_element(index)} for {_inputs_text(node, index)}."
+            )
+            return Finding("non_finite", f"{cause} {_MENDS.get(node.op.name, _GENERAL_MEND)}", node)
     cause = f"In the backward pass, the gradients of {label(node)} add up to more than {node.dtype}"
     return Finding("non_finite", f"{cause} holds. Scale the loss down.", node)
 
@@ -149,5 +168,5 @@ def first_non_finite(
             data = (x for x in later if x.step.op is None and not x.node.requires_grad)
             yield from itertools.islice((_forward(x) for x in data if not x.node.stopped), 1)
         yield _forward(first)
-    elif any(node.op is None and _bad(grad).any() for node, grad in grads.items()):
-        yield _backward(nodes, grads)
+    elif leaves := [x for x, grad in grads.items() if x.op is None and _bad(grad).any()]:
+        yield _backward(leaves[0], nodes, grads)

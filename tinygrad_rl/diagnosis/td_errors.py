@@ -18,6 +18,10 @@ from tinygrad_rl.diagnosis.findings import Finding
 #: A TD error has a handful of terms. A sum is taken apart no further than this.
 _MOST_STEPS = 200
 
+_DIFFERENCE = (
+    " If you mean to fit a difference of two outputs, and not a TD error, say so with "
+    f".named({RESIDUAL_TARGET!r}) on one of them."
+)
 _SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "huber_loss": (1, -1)}
 _ERROR_MEASURES = ("square", "power", "absolute", "multiply", "sum_of_squares", "matmul", "huber")
 _TRANSPARENT = ("where", "identity", "cast", "clip", "min", "minimum")
@@ -164,11 +168,12 @@ def gradients_through_targets(nodes: Sequence[Tensor]) -> Iterator[Finding]:
             networks = networks or _Networks(nodes)
             if networks.differ_only_in_state(now, later):
                 form = "max Q(s', a)" if later.greedy else "V(s')"
+                doubt = "" if later.greedy or now.scale != -later.scale else _DIFFERENCE
                 yield Finding(
                     "target_gradient",
                     f"The gradient flows into the target r + {-later.scale / now.scale:.4g} * "
                     f"{form}, so learning moves it too. Detach it, compute it under tg.no_grad(), "
-                    f"or use rl.{'q' if later.greedy else 'td'}_target.",
+                    f"or use rl.{'q' if later.greedy else 'td'}_target.{doubt}",
                     total,
                 )
                 return

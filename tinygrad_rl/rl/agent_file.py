@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.core.contents import remember
+from tinygrad_rl.core.isolation import remember
 from tinygrad_rl.errors import ArgumentError, CheckpointError, TinygradError
 from tinygrad_rl.nn import Module
 from tinygrad_rl.rl.agent import Episode, OpenEpisode

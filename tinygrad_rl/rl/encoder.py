@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tinygrad_rl.core import Tensor, no_grad
-from tinygrad_rl.core.contents import remember
+from tinygrad_rl.core.isolation import remember
 from tinygrad_rl.errors import ArgumentError, LimitError, ShapeError
 from tinygrad_rl.nn.module import Buffer, Module
 from tinygrad_rl.operation import Value

@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_rl import nn
 from tinygrad_rl.core import Parameter, Tensor
-from tinygrad_rl.core.contents import remember
+from tinygrad_rl.core.isolation import remember
 from tinygrad_rl.errors import ArgumentError, CheckpointError, DTypeError
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.optim.lr_scheduler import LRScheduler
