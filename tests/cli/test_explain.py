@@ -164,7 +164,7 @@ def test_a_checkpoint_is_explained_in_a_given_state_or_its_last(explain, refusal
     assert explain(*given).count("✓") == 2
     assert "δ = Q − r = " in explain(*given, "--reward", 1, "--terminated")
     assert "reward r = 1" in explain("--checkpoint", path)
-    assert "4" in refusal("--checkpoint", path, "--state", "1,2")
+    assert re.search(r"\b4\b.*\b2\b", refusal("--checkpoint", path, "--state", "1,2"))
     assert "from 0 to 1" in refusal(*given, "--action", 2)
     assert "--next-q" in refusal(*given, "--reward", 1)
     assert "--reward" in refusal(*given, "--sheet")

@@ -1,6 +1,7 @@
 """Reads printed formulas as a student would: looks each symbol up, and does the arithmetic."""
 
 import itertools
+import json
 import re
 
 import numpy as np
@@ -39,6 +40,17 @@ def evaluate(text, values):
     for printed, python in (("·", "*"), ("−", "-"), ("²", "**2"), ("^", "**")):
         text = text.replace(printed, python)
     return eval(text, dict(FUNCTIONS))
+
+
+def backward_equations(drawing):
+    """Return the sides of each equation of a page's backward pass."""
+    data = json.loads(re.search(r'application/json">(.*?)</script>', drawing.html(), re.S)[1])
+    equations = []
+    for line in (line for step in data["steps"] if step["backward"] for line in step["lines"]):
+        if line["symbol"]:
+            equations.append([line["symbol"]])
+        equations[-1] += re.split(r"(?<!sum) = ", line["text"])
+    return equations
 
 
 def name(base, *positions, example=None):

@@ -1,6 +1,5 @@
 """The backward pass as slides tell it, and what it says of elements that are left out."""
 
-import json
 import re
 
 import numpy as np
@@ -9,23 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinygrad_rl as tg
-from tests.derivation.reading import evaluate
+from tests.derivation.reading import backward_equations, evaluate
 from tinygrad_rl import nn, optim
 from tinygrad_rl.derivation.whole_tensors import vjp_formula
 from tinygrad_rl.typesetting.formula import Symbol
 from tinygrad_rl.typesetting.latex import Latex
 from tinygrad_rl.typesetting.style import TEXT
-
-
-def backward_equations(drawing):
-    """Return the sides of each equation of a page's backward pass."""
-    data = json.loads(re.search(r'application/json">(.*?)</script>', drawing.html(), re.S)[1])
-    equations = []
-    for line in (line for step in data["steps"] if step["backward"] for line in step["lines"]):
-        if line["symbol"]:
-            equations.append([line["symbol"]])
-        equations[-1] += re.split(r"(?<!sum) = ", line["text"])
-    return equations
 
 
 @pytest.mark.parametrize("batch", [(), (3,)])

@@ -95,7 +95,7 @@ def test_a_long_chain_needs_no_recursion():
     assert d.value == 5001 and len(lines_of(d)) <= 25
 
 
-def test_with_no_names_every_node_is_a_quantity_and_is_defined():
+def test_with_no_names_every_node_gets_one_and_is_defined():
     x = tg.Tensor(0.5, requires_grad=True)
     d = tg.explain(np.exp(np.sin(x * x)), x)
     assert symbols_of(d) == ["f", "cos(v_1)", "2·x"]

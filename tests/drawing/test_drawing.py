@@ -11,6 +11,7 @@ import pytest
 
 import tinygrad_rl as tg
 from examples import gallery
+from tests.derivation.reading import backward_equations
 from tinygrad_rl import nn, rl
 
 both_views = pytest.mark.parametrize("view", ["ops", "neurons"])
@@ -103,7 +104,7 @@ def test_nan_and_inf_draw(seen, view):
         output = nn.MLP([2, 2, 1], rng=0)([np.nan, np.inf])[0]
     drawing = tg.draw(output, view, highlight="w_111")
     assert "NaN" in seen(drawing).text and "inf" in seen(drawing).text
-    assert "NaN" in drawing.html()
+    assert any("NaN" in sides[-1] for sides in backward_equations(drawing))
 
 
 @both_views
@@ -206,14 +207,17 @@ def test_every_kind_of_layer_and_loss_draws_and_steps(seen, number, view):
     picture = seen(drawing)
     assert_nothing_overlaps(picture)
     assert f"= {output.item():.4g}".replace("-", "−") in picture.text
-    assert '"backward": true' in drawing.html()
+    first, *later = backward_equations(drawing)
+    assert first[-1] == "1"
+    assert later or output.inputs[0].size == 0
+    assert all(sides[0].startswith("∂L/∂") for sides in later)
 
 
 @pytest.mark.parametrize("make", gallery.PICTURES, ids=lambda make: make.__name__)
 def test_gallery_pictures_are_tidy_and_fit_a_slide(seen, make):
     picture = seen(make())
     assert_nothing_overlaps(picture)
-    # On a slide of 960 by 540 points, the 14-point text of the cards stays at 8 points or more.
+    # On a slide of 960 by 540 points, the 14-point text of the boxes stays at 8 points or more.
     least = 7 if make is gallery.batch else 8  # 784-512-512-10 is no lecture-sized network
     assert 14 * min(960 / picture.width, 540 / picture.height) >= least
 

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from heapq import heappop, heappush
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,16 +27,7 @@ from tinygrad_rl.derivation.jacobians import (
 )
 from tinygrad_rl.derivation.quantities import Element, Quantity, quantities_of
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.ops.elementwise import add, cast, identity
-from tinygrad_rl.ops.matmul import matmul
-
-
-class Dense(NamedTuple):
-    """The parts of ``source @ weight + bias``: weight[i, j] joins source i to output j."""
-
-    source: Quantity
-    weight: Quantity
-    bias: Quantity | None
+from tinygrad_rl.ops.elementwise import cast, identity
 
 
 class ElementGraph:
@@ -138,20 +129,6 @@ class ElementGraph:
         """Return the quantities from which one is computed, with no other between."""
         inputs = (source for node in self.region(quantity) for source in sources_of(node))
         return [self.quantities[node] for node in dict.fromkeys(inputs) if node in self.quantities]
-
-    def dense(self, quantity: Quantity) -> Dense | None:
-        """Return the parts of a fully connected layer's sum, or None for any other quantity."""
-        node, bias = quantity.node, None
-        if node.op is add and len(sources_of(node)) == 2 and node.inputs[0] not in self.quantities:
-            node, bias = node.inputs[0], self.quantities.get(node.inputs[1])
-            if bias is None or bias.shape != quantity.shape[-1:]:
-                return None
-        if node.op is not matmul:
-            return None
-        source, weight = map(self.quantities.get, node.inputs)
-        if source is None or weight is None or len(weight.shape) != 2:
-            return None
-        return Dense(source, weight, bias)
 
     def copied_from(self, element: Element) -> Element | None:
         """Return the element that this one merely selects or renames: Q is y_21."""

@@ -9,9 +9,10 @@ from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.jacobians import Array
 from tinygrad_rl.derivation.quantities import Element, Quantity
+from tinygrad_rl.ops.elementwise import add
+from tinygrad_rl.ops.matmul import matmul
 from tinygrad_rl.typesetting.document import Equation, Equations, abridged
 from tinygrad_rl.typesetting.formula import (
-    ZERO,
     Call,
     Formula,
     Number,
@@ -47,11 +48,12 @@ def values_of(array: Array) -> Formula:
 
 def _of_whole_tensor(graph: ElementGraph, quantity: Quantity) -> Formula | None:
     """Return y_0·w_1 + b_1 or σ(z_1), or None if a quantity is neither kind of step."""
-    if dense := graph.dense(quantity):
-        product = times(dense.source.symbol, dense.weight.symbol)
-        return plus(product, dense.bias.symbol if dense.bias else ZERO)
     sources, node = graph.sources(quantity), quantity.node
-    if node.op and len(node.inputs) == 1 and len(graph.region(quantity)) == 1 and sources:
+    steps = [step.op for step in graph.region(quantity)]
+    if steps in ([matmul], [matmul, add]) and len(sources) == len(steps) + 1:
+        x, w, *bias = (source.symbol for source in sources)
+        return plus(times(x, w), *bias)
+    if node.op and len(node.inputs) == 1 and len(steps) == 1 and sources:
         formula = definition(graph, quantity.at(0)) if quantity.value.size else None
         if isinstance(formula, Call) and sources[0].shape == quantity.shape:
             return Call(formula.name, (sources[0].symbol,))

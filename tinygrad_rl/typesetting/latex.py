@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tinygrad_rl.typesetting.document import Block, Phrase, Prose, Table
 from tinygrad_rl.typesetting.formula import Formula, Symbol
 from tinygrad_rl.typesetting.line_breaking import equation_rows, table_parts, unbroken
-from tinygrad_rl.typesetting.style import BREAK, Style, greek_name, joined, superscript
+from tinygrad_rl.typesetting.style import BREAK, SIGNS, Style, greek_name, joined, superscript
 
 DOCUMENT = r"""\documentclass[fleqn]{article}
 \usepackage[a4paper,margin=15mm]{geometry}
@@ -22,27 +22,6 @@ DOCUMENT = r"""\documentclass[fleqn]{article}
 """
 _TABLE_ROWS = 30  # an array cannot run on to the next page
 
-_MATHEMATICS = {
-    "∂": r"\partial",
-    "·": r"\cdot",
-    "×": r"\times",
-    "−": "-",
-    "′": "{}'",
-    "←": r"\leftarrow",
-    "✓": r"\checkmark",
-    "✗": r"\boldsymbol{\times}",
-    "…": r"\ldots",
-    "½": r"\tfrac{1}{2}",
-    "²": "{}^2",
-    "→": r"\rightarrow",
-    "ο": "o",
-    "≈": r"\approx",
-    "√": r"\surd",
-    "÷": r"\div",
-    "⊙": r"\odot",
-    "⊗": r"\otimes",
-    "ᵀ": r"{}^\top",
-}
 _CAPITALS = "ΓΔΘΛΞΠΣΥΦΨΩ"  # LaTeX has no command for those that look like Latin letters
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0307\u0308\u030c", "`'^~=.\"v", strict=True))
 _ESCAPED = {
@@ -101,8 +80,8 @@ def _argument_width(tokens: Iterator[str]) -> float:
 
 
 def _in_mathematics(character: str) -> str | None:
-    if character in _MATHEMATICS:
-        return _MATHEMATICS[character]
+    if character in SIGNS:
+        return SIGNS[character][1]
     if "α" <= character <= "ω" or character in _CAPITALS:
         return f"\\{name}" if (name := greek_name(character)) else None
     return None

@@ -122,9 +122,6 @@ class Wiring:
         self, neuron: Neuron, source: Element, slope: float
     ) -> tuple[Formula, Element | None]:
         total = neuron.total
-        if (dense := self.graph.dense(total.quantity)) and dense.source is source.quantity:
-            weight = dense.weight[source.index[-1], total.index[-1]]
-            return weight.symbol, weight
         partner = self._partners(total.quantity).get(source.quantity)
         if partner and partner.at(0).value == slope:
             return partner.at(0).symbol, partner.at(0)
