@@ -153,15 +153,16 @@ class Comparison(Generic[F]):
         counted = seed != 0
         return lambda t: float(self._changes(probe, t)[counted] @ seed[counted])
 
+    def estimates(self, probe: Probe, claim: Claim) -> Iterator[Estimate]:
+        """Yield the slope along a probe, from one step size after another."""
+        change = self._total_change(probe, claim.seed)
+        for step in differences.ladder(probe.size):
+            yield differences.estimate(change, step, probe.size, claim.noise)
+
     def judge(self, probe: Probe, claim: Claim) -> Verdict:
         """Try a claim along a probe."""
         slope = float(claim.gradient[probe.positions] @ probe.direction)
-        change = self._total_change(probe, claim.seed)
-        estimates = (
-            differences.estimate(change, step, probe.size, claim.noise)
-            for step in differences.ladder(probe.size)
-        )
-        verdict = differences.judge(slope, estimates, self.rtol)
+        verdict = differences.judge(slope, self.estimates(probe, claim), self.rtol)
         if verdict.estimate is not None and not self.live.all():
             # These elements may feed only results that were left out.
             unseen = verdict.estimate.steepness == 0 and slope == 0 and len(probe.positions) == 1

@@ -126,7 +126,11 @@ class Isolation:
                 yield _generator(value)
         elif isinstance(value, np.ndarray):
             waiting += value.flat if value.dtype == object else ()
-            if value.flags.writeable and value.nbytes > _MOST_COPIED and self._briefly:
+            if any(
+                n > 1 and not stride for n, stride in zip(value.shape, value.strides, strict=True)
+            ):
+                waiting.append(value.base)  # NumPy warns if a broadcast view is asked for its flags
+            elif value.flags.writeable and value.nbytes > _MOST_COPIED and self._briefly:
                 value.setflags(write=False)
                 self._locked.append(value)
             elif value.flags.writeable:

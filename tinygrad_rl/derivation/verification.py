@@ -1,5 +1,6 @@
 """Asks the judge of ``check_grad`` about one derivative, on the recorded graph and in float64."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from tinygrad_rl.checking.causes import Cause, read_along
 from tinygrad_rl.checking.comparison import Comparison, Mismatch
-from tinygrad_rl.checking.differences import KINK, Estimate, ladder
+from tinygrad_rl.checking.differences import KINK, ladder
 from tinygrad_rl.checking.flat_function import Variable
 from tinygrad_rl.checking.graph_function import GraphFunction, ReplayedFunction
 from tinygrad_rl.checking.rerun import replay
@@ -17,6 +18,9 @@ from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.quantities import Element
+
+#: What may be left of paths that cancel, as a share of their size.
+_CANCELLATION = 1e-9
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,13 @@ def finite_differences(graph: ElementGraph, variable: Element, value: float, siz
             if isinstance(cause, Cause) and cause.kind is None:
                 return _undecided(estimate.rounded, cause)
             return Check(estimate.rounded, False, "a rule is wrong: tg.diagnose finds which")
-    return _as_recorded(graph, value, size, estimate, float(comparison.claim.gradient[position]))
+        # The judge may accept a tiny slope as level. To print it, look for a step that shows it.
+        exact = float(comparison.claim.gradient[position])
+        for shown in itertools.chain([estimate], comparison.estimates(probe, comparison.claim)):
+            slope = shown.slope if exact else shown.rounded
+            if agree(slope, exact, 1e-3 * abs(exact) + _CANCELLATION * size):
+                return _as_recorded(graph, value, size, slope, exact)
+    return Check(estimate.slope, None, "cannot measure a slope this small")
 
 
 def _undecided(slope: float, cause: Cause) -> Check:
@@ -84,17 +94,14 @@ def _undecided(slope: float, cause: Cause) -> Check:
 
 
 def _as_recorded(
-    graph: ElementGraph, value: float, size: float, estimate: Estimate, in_float64: float
+    graph: ElementGraph, value: float, size: float, slope: float, exact: float
 ) -> Check:
-    """The rules are right in float64. Give a tick if the printed numbers agree as well."""
-    slope, slack = estimate.rounded, 1e-9 * size
-    if not agree(slope, in_float64, 1e-3 * abs(in_float64) + slack):
-        return Check(estimate.slope, None, "cannot measure a slope this small")
-    if agree(value, in_float64, 2e-5 * abs(value) + slack):
+    """The rules are right, and give ``exact`` in float64. See what rounding did to ``value``."""
+    if agree(value, exact, 2e-5 * abs(value) + _CANCELLATION * size):
         return Check(slope, True)
     narrow = {node.dtype.name for node in graph.nodes if node.dtype.char in "ef"}
     if not narrow:
-        return Check(slope, agree(value, slope, estimate.error))
-    if agree(value, in_float64, 1e-2 * size):
+        return Check(slope, agree(value, slope, 1e-3 * abs(slope)))
+    if agree(value, exact, 1e-2 * size):
         return Check(slope, True, f"to {min(narrow)} rounding")
     return Check(slope, None, f"{min(narrow)} rounding loses this gradient")
