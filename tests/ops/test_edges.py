@@ -252,3 +252,10 @@ def test_a_step_in_the_style_of_micrograd_names_assign(value):
     with pytest.raises(tg.UnsupportedError, match=r"p\.assign\(p\.data - step\)"):
         p.data -= 0.1
     assert p.tolist() == value
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tg.jit], ids=["eager", "compiled"])
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_the_slope_of_sqrt_at_zero_is_inf_and_falling(zero, wrap):
+    x = np.array(zero)
+    assert (wrap(tg.grad(np.sqrt))(x), wrap(tg.hessian(np.sqrt))(x)) == (np.inf, -np.inf)

@@ -4,16 +4,27 @@
 - ``tensor.py``: ``apply``, which runs an operation and makes its node.
 - ``backward.py``: the walk from a result back to its inputs, which is the chain rule.
 
+``Tensor.backward`` reaches the walk by way of ``masks.backpropagate``, which a first reading can
+skip: it runs the walk, and only after a NaN runs it again with more care.
+
 An operation is a ``Primitive`` (``../operation.py``): a forward function, and a rule for each input
 that turns the gradient g of the output y into that input's share. To add one, write::
 
-    cube = tg.primitive("cube", forward=lambda x: x**3, vjp=lambda g, y, x: g * 3 * x**2)
+    times = tg.primitive(
+        "times",
+        forward=lambda a, b: a * b,
+        vjp=(lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+    )
 
-The built-in ones are declared in the same way, in ``../ops/``.
+For higher derivatives a rule runs on Tensors, so write it with NumPy's functions and operators. The
+built-in operations are declared in the same way, in ``../ops/``.
 
-The other files stand around those three. ``masks.py`` keeps NaN out of what does not reach the
-result, ``conversions.py`` has the ways out of a graph, ``transforms.py`` has ``grad`` and its
-relatives, and ``graph.py``, ``names.py`` and ``unrecorded.py`` serve the parts that read graphs.
+The other files stand around those three:
+
+- ``parameter.py``: the leaves whose value changes. ``modes.py``: ``no_grad``.
+- ``conversions.py``: the ways out of a graph, such as ``.data`` and ``float``.
+- ``transforms.py``: ``grad`` and its relatives. ``lost.py``: their refusal to lose a gradient.
+- ``graph.py``, ``names.py`` and ``unrecorded.py``: for the parts that explain and draw graphs.
 """
 
 from tinygrad_rl.core.masks import backpropagate

@@ -49,7 +49,7 @@ class ConvertibleNode(NotedNode):
         raise UnsupportedError(_NO_EDIT)
 
     def item(self) -> Any:
-        """Return the only element as a Python number."""
+        """Return the only element as a Python number, through which no gradient flows."""
         if self._array.size != 1:
             raise ShapeError(
                 f"item() needs one element, and got shape {self.shape}. Pick one, as in t[0], "
@@ -58,7 +58,7 @@ class ConvertibleNode(NotedNode):
         return self._array.item()
 
     def tolist(self) -> Any:
-        """Return the value as nested Python lists."""
+        """Return the value as nested Python lists, through which no gradient flows."""
         return self._array.tolist()
 
     def _plain(self) -> Value:

@@ -65,6 +65,7 @@ def _goes_on(node: GraphNode, within: Container[Any]) -> bool:
 
 
 def _rarely(flag: Value) -> bool:
+    """Return a flag's truth. ``jit`` takes it for false, and checks that on each call."""
     return flag._rarely() if isinstance(flag, Operand) else bool(flag)
 
 

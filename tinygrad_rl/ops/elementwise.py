@@ -89,7 +89,8 @@ power = ufunc(
 negative = ufunc(np.negative, lambda g, y, x: -g, forward=operator.neg, symbol="−", slopes=("−1",))
 square = ufunc(np.square, lambda g, y, x: g * x * 2, forward=lambda x: x * x, slopes=("2·{0}",))
 reciprocal = ufunc(np.reciprocal, lambda g, y, x: -g * y * y, slopes=("−1/{0}^2",))
-sqrt = ufunc(np.sqrt, lambda g, y, x: g / (2 * abs(y)), slopes=("1/(2·sqrt({0}))",))  # abs: −0.0
+# Adding 0 turns −0.0 into 0.0, so that the slope there is +inf.
+sqrt = ufunc(np.sqrt, lambda g, y, x: g / (2 * y + 0.0), slopes=("1/(2·sqrt({0}))",))
 cbrt = ufunc(np.cbrt, lambda g, y, x: g / (3 * y * y))
 absolute = ufunc(np.absolute, lambda g, y, x: g * np.sign(x), symbol="abs", slopes=("sign({0})",))
 
