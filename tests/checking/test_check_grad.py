@@ -247,6 +247,11 @@ def test_a_nan_where_the_function_has_a_slope_fails_and_names_its_source():
     assert (fault.kind, fault.operation, fault.expected) == ("not finite", "sqrt", 0)
 
 
+def test_a_nan_is_not_blamed_on_an_element_that_is_left_out():
+    fault = failure(lambda x: np.sum(np.cbrt(x * 0) + np.sqrt(tg.relu(x))), [-1.0, 1.0]).fault
+    assert (fault.kind, fault.operation) == ("not finite", "cbrt")
+
+
 def test_masked_actions_are_skipped_and_the_others_checked():
     report = tg.check_grad(tg.log_softmax, [0.0, -np.inf, 1.0])
     assert (report.checked, reasons(report)) == (2, {"x[1]": UNDEFINED})
@@ -260,7 +265,11 @@ def test_a_rule_need_not_hold_where_its_result_is_discarded():
 # Second order
 
 
-@pytest.mark.parametrize("plain", [lambda x: getattr(x, "_array", x), np.asarray])
+def off_the_graph(x):
+    return x.data if isinstance(x, tg.Tensor) else x
+
+
+@pytest.mark.parametrize("plain", [off_the_graph, np.asarray])
 @pytest.mark.parametrize("hold", [False, True])
 def test_a_rule_that_leaves_the_graph_fails_only_at_second_order(plain, hold):
     sine = tg.primitive("sine", np.sin, lambda g, out, x: g * np.cos(plain(x)))
@@ -270,7 +279,7 @@ def test_a_rule_that_leaves_the_graph_fails_only_at_second_order(plain, hold):
 
 
 def test_a_rule_that_cuts_g_fails_at_second_order():
-    double = tg.primitive("double", lambda x: 2 * x, lambda g, y, x: 2 * getattr(g, "_array", g))
+    double = tg.primitive("double", lambda x: 2 * x, lambda g, y, x: 2 * off_the_graph(g))
     assert failure(double, [1.0, 2.0], order=2).fault.operation == "double"
 
 
@@ -304,7 +313,7 @@ def test_a_large_model_takes_few_calls():
         return np.mean(net(x) ** 2)
 
     assert tg.check_grad(loss, wrt=net).checked == 669_706
-    assert len(calls) < 100
+    assert 0 < len(calls) < 100
 
 
 @pytest.mark.parametrize("fail_at", [None, 1, 2, 7])
@@ -436,7 +445,7 @@ def test_wrong_rules_samples_a_long_graph_out_to_its_extremes():
     total = sum(op(w + k * 7 % 1000) for k in range(1000))
     calls.clear()
     assert [fault.operation for fault in wrong_rules(total)] == ["capped"]
-    assert len(calls) < 300
+    assert 0 < len(calls) < 300
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_bad_data_and_bad_weights_are_told_apart():
     assert "b_2 already holds inf at [0]" in only(loss, "non_finite").message
 
 
-def test_a_nan_reward_is_still_named_after_it_has_spoiled_the_weights():
+def test_a_nan_reward_is_still_named_after_it_has_reached_the_weights():
     net, reward = mlp(4, 3, 1), np.where(ROWS == 7, np.nan, R)
 
     def loss():
@@ -228,10 +228,10 @@ def test_vanishing_and_exploding_gradients():
     assert (
         "sign has slope 0" in only(squared(mlp(4, 8, 1, activation="sign")(S)), "vanishing").message
     )
-    wild = mlp(4, *[16] * 6, 1, activation="leaky_relu")
-    for layer in wild.layers:
+    large = mlp(4, *[16] * 6, 1, activation="leaky_relu")
+    for layer in large.layers:
         layer.weight.assign(layer.weight.data * 10)
-    assert "clip" in only(wild(S).mean(), "exploding").message
+    assert "clip" in only(large(S).mean(), "exploding").message
     assert "reaches" in only(squared(V(S) - 1e8), "exploding").message
 
 

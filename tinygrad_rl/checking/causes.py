@@ -15,8 +15,9 @@ import numpy as np
 from tinygrad_rl.checking.comparison import Comparison, Mismatch, Probe
 from tinygrad_rl.checking.differences import ILL_CONDITIONED, offsets, slopes_from
 from tinygrad_rl.checking.graph_function import CallSite, GraphFunction, Recording, passes_gradient
+from tinygrad_rl.checking.infinities import origin_of_inf
 from tinygrad_rl.core import Tensor, backpropagate
-from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.elementwise import flat
 
@@ -123,11 +124,12 @@ def cause_of(comparison: Comparison[GraphFunction], mismatch: Mismatch) -> Cause
     found = read_along(comparison, probe, mismatch.estimate.step)
     if isinstance(found, Cause):
         return found
-    (root, _, sites), moving = found
+    (root, leaves, sites), moving = found
     grads = backpropagate(root, mismatch.claim.seed[()], within=_float_nodes(root))
     gap = abs(mismatch.actual - mismatch.expected)
     if not math.isfinite(gap):
-        return _source_of_inf(root, grads, sites)
+        leaf = leaves[comparison.function.locate(mismatch.position)[0]]
+        return _source_of_inf(origin_of_inf(leaf, nodes_of(root), grads)[0], sites)
 
     def flow(node: Any, slope: Value) -> Value:
         return _finite(grads.get(node, 0) * slope) if isinstance(node, Tensor) else 0
@@ -181,18 +183,7 @@ def _cut(reading: _Reading | None) -> Cause:
     return Cause("cut", f"{text} {_HOLD}", node)
 
 
-def _source_of_inf(
-    root: Tensor, grads: dict[Tensor, Value], sites: dict[Tensor, CallSite]
-) -> Cause:
-    """Name the first operation on the way back that turns a finite gradient into inf or NaN."""
-
-    def broken(node: Tensor) -> Value:
-        return ~np.isfinite(grads.get(node, 0))
-
-    for node in reversed(nodes_of(root)):
-        sources = [x for x in sources_of(node) if x.requires_grad]
-        if not np.any(broken(node)) and any(np.any(broken(x)) for x in sources):
-            break
+def _source_of_inf(node: Tensor, sites: dict[Tensor, CallSite]) -> Cause:
     advice = "Keep its input away from that point"
     if node.op is not None and node.op.kind == "custom":
         advice += ", or declare it elementwise=True if np.where discards those elements"

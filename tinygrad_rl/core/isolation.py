@@ -153,7 +153,7 @@ class Isolation:
                 for name, member in vars(value).items():
                     if callable(member) or not name.startswith("__"):
                         waiting.append(member)
-                        yield _class_attribute(value, name)
+                        yield _attribute(value, name)
         elif contents.is_users(kind) or contents.is_record(value) or _is_ours(kind):
             waiting += (kind, getattr(value, "__dict__", None))
             for name in _slots_of(kind):
@@ -213,26 +213,17 @@ def _slots_of(kind: type) -> list[str]:
 def _attribute(owner: Any, name: str) -> _Undo:
     def read() -> Any:
         try:
-            return getattr(owner, name)
+            return vars(owner).get(name, _MISSING) if is_class else getattr(owner, name)
         except (AttributeError, ValueError):  # an empty slot, or an empty cell
             return _MISSING
 
     def run() -> bool:
         if changed := read() is not old:
-            delattr(owner, name) if old is _MISSING else object.__setattr__(owner, name, old)
+            delattr(owner, name) if old is _MISSING else write(owner, name, old)
         return changed
 
-    old = read()
-    return _Undo(run)
-
-
-def _class_attribute(kind: type, name: str) -> _Undo:
-    def run() -> bool:
-        if changed := vars(kind).get(name, _MISSING) is not old:
-            setattr(kind, name, old)
-        return changed
-
-    old = vars(kind)[name]
+    is_class = isinstance(owner, type)
+    old, write = read(), setattr if is_class else object.__setattr__  # which a frozen object allows
     return _Undo(run)
 
 

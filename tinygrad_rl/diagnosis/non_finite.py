@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinygrad_rl.checking.infinities import is_elementwise, not_finite, origin_of_inf
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import pull_back
 from tinygrad_rl.diagnosis.findings import Finding, at_element, label
@@ -38,14 +39,6 @@ class _Origin(NamedTuple):
     value: float
 
 
-def _bad(value: Value) -> Value:
-    return ~np.isfinite(value)
-
-
-def _is_elementwise(node: Tensor) -> bool:
-    return node.op is not None and node.op.kind == "elementwise"
-
-
 def _first(flags: Value) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(np.argmax(flags), np.shape(flags))))
 
@@ -54,7 +47,7 @@ def _culprits(node: Tensor, affected: Value, position: int) -> Value:
     """Mark the non-finite elements of one input that went into the affected elements of a node."""
     op, value = node.op, node.saved[position]
     assert op is not None
-    bad = _bad(value)
+    bad = not_finite(value)
     if op.name in _MASKING or (op.name == "log_softmax" and np.isnan(node.data).any()):
         bad = bad & ((value != -np.inf) | np.all(value == -np.inf))
     if not bad.any():
@@ -70,7 +63,11 @@ def _culprits(node: Tensor, affected: Value, position: int) -> Value:
 
 def _origins(root: Tensor, histories: Mapping[Tensor, Tensor]) -> list[_Origin]:
     """Follow the root's non-finite elements back to where they began. The oldest comes first."""
-    values, affected, queue = {root: root.data}, {root: _bad(root.data)}, [(-root.order, root)]
+    values, affected, queue = (
+        {root: root.data},
+        {root: not_finite(root.data)},
+        [(-root.order, root)],
+    )
     origins = []
     while queue:
         node = heapq.heappop(queue)[1]
@@ -94,7 +91,7 @@ def _origins(root: Tensor, histories: Mapping[Tensor, Tensor]) -> list[_Origin]:
 
 def _inputs_text(node: Tensor, index: tuple[int, ...]) -> str:
     """Describe what an operation was given for one element of its result."""
-    if _is_elementwise(node) or all(np.shape(x) == node.shape for x in node.saved):
+    if is_elementwise(node) or all(np.shape(x) == node.shape for x in node.saved):
         shown = [f"{np.broadcast_to(x, node.shape)[index]:.4g}" for x in node.saved]
         return f"the input{'s' * (len(shown) > 1)} {' and '.join(shown)}"
     return f"inputs as large as {max(np.max(np.abs(x), initial=0) for x in node.saved):.4g}"
@@ -116,43 +113,17 @@ def _forward(origin: _Origin) -> Finding:
     return Finding("non_finite", f"In the forward pass, {cause}", node)
 
 
-def _bad_share(node: Tensor, position: int, grads: Mapping[Tensor, Value]) -> Value:
-    """Mark where a node makes the gradient of one input inf or NaN."""
-    part, op = pull_back(node, grads[node], position), node.op
-    if part is None or op is None:
-        return np.False_
-    bad = _bad(part) & _bad(grads[node.inputs[position]])
-    return bad & op.chosen(position, *node.saved) if op.chosen else bad
-
-
-def _backward(leaf: Tensor, nodes: Sequence[Tensor], grads: Mapping[Tensor, Value]) -> Finding:
-    """Follow a leaf's inf or NaN gradient up to the rule that made it."""
-    users: dict[Tensor, list[tuple[Tensor, int]]] = {}
-    for node in reversed(nodes):
-        for position, source in enumerate(node.inputs if node in grads else ()):
-            if isinstance(source, Tensor):
-                users.setdefault(source, []).append((node, position))
-
-    def is_certain(node: Tensor, bad: Value) -> bool:
-        """0 · inf may be the share of a left-out element, which counts as 0."""
-        return not _is_elementwise(node) or bool(np.any(bad & (grads[node] != 0)))
-
-    node = leaf
-    while shares := [
-        (user, k, bad) for user, k in users[node] if np.any(bad := _bad_share(user, k, grads))
-    ]:
-        node, position, bad = max(shares, key=lambda share: is_certain(share[0], share[2]))
-        inherited = _bad(grads[node])
-        if np.any(own := bad & ~(inherited if _is_elementwise(node) else inherited.any())):
-            assert node.op is not None
-            index, part = _first(own), pull_back(node, grads[node], position)
-            cause = (
-                f"In the backward pass, the derivative of {node.op.name} is {part[index]}"
-                f"{at_element(index)} for {_inputs_text(node, index)}."
-            )
-            return Finding("non_finite", f"{cause} {_MENDS.get(node.op.name, _GENERAL_MEND)}", node)
-    cause = f"In the backward pass, the gradients of {label(node)} add up to more than {node.dtype}"
-    return Finding("non_finite", f"{cause} holds. Scale the loss down.", node)
+def _backward(node: Tensor, share: Value) -> Finding:
+    if node.op is None or share is None:
+        cause = f"the gradients of {label(node)} add up to more than {node.dtype} holds"
+        mend = "Scale the loss down."
+    else:
+        index, mend = _first(share != 0), _MENDS.get(node.op.name, _GENERAL_MEND)
+        cause = (
+            f"the derivative of {node.op.name} is {share[index]}{at_element(index)} "
+            f"for {_inputs_text(node, index)}"
+        )
+    return Finding("non_finite", f"In the backward pass, {cause}. {mend}", node)
 
 
 def first_non_finite(
@@ -162,11 +133,11 @@ def first_non_finite(
     histories: Mapping[Tensor, Tensor],
 ) -> Iterator[Finding]:
     """Report the cause of a loss that is not finite, or else of a gradient that is not."""
-    if _bad(root.data).any():
+    if not_finite(root.data).any():
         first, *later = _origins(root, histories)
         if first.node.op is None and first.node.requires_grad:  # bad data may have caused it
             data = (x for x in later if x.step.op is None and not x.node.requires_grad)
             yield from itertools.islice((_forward(x) for x in data if not x.node.stopped), 1)
         yield _forward(first)
-    elif leaves := [x for x, grad in grads.items() if x.op is None and _bad(grad).any()]:
-        yield _backward(leaves[0], nodes, grads)
+    elif leaves := [x for x, grad in grads.items() if x.op is None and not_finite(grad).any()]:
+        yield _backward(*origin_of_inf(leaves[0], nodes, grads))
