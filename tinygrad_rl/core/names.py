@@ -26,10 +26,12 @@ class LayerName(str):
     role: str
     layer: int | None
     scope: Scope
+    #: Where its Parameter is in the outermost network: "layers.0.weight". Saved memory follows it.
+    path: str
 
     def __new__(cls, role: str, layer: int | None, scope: Scope) -> Self:
         name = super().__new__(cls, role if layer is None else f"{role}_{layer}")
-        name.role, name.layer, name.scope = role, layer, scope
+        name.role, name.layer, name.scope, name.path = role, layer, scope, str(name)
         return name
 
     def __getnewargs__(self) -> tuple[str, int | None, Scope]:  # type: ignore[override]

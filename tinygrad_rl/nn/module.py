@@ -195,7 +195,7 @@ class Module(Composite, metaclass=_NamesAfterInit):
                 member.name = LayerName(path, None, self._scope)
         for path, member in self._walk():
             if isinstance(member, Parameter) and isinstance(member.name, LayerName):
-                vars(member.name)["path"] = path  # an optimizer's memory follows it
+                member.name.path = path
 
     def _join(self, parent: Scope, path: str, number: int) -> bool:
         """Become part of a network. Return whether this module takes the layer number offered."""
