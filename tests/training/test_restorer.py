@@ -347,3 +347,75 @@ def test_a_file_of_layout_2_opens():
     tg.load(DATA / "version_2.safetensors", into=into)
     assert into["net"](X).tolist() == assorted(0)(X).tolist()
     np.testing.assert_equal(into["held"].held, {"gain": ([2, 3],)})
+
+
+@pytest.mark.parametrize(
+    ("saved", "own"),
+    [
+        ([Config(0.5)], []),
+        ({"epoch": Pair(1, 2)}, {}),
+        (Config(1), None),
+        (nn.MSELoss(), nn.L1Loss()),
+    ],
+)
+@pytest.mark.parametrize("make", [TwoLayers, linear])
+def test_what_a_call_never_uses_does_not_keep_the_weights_out(path, make, saved, own):
+    first, second = make(0), make(1)
+    first.notes, second.notes = saved, own
+    tg.save(first, path)
+    with pytest.warns(UserWarning, match="keeps its own 'notes'"):
+        tg.load(path, into=second)
+    assert (second(X).tolist(), second.notes) == (first(X).tolist(), own)
+
+
+class Indirect(nn.Module):
+    def __init__(self, last, way):
+        self.last, self.way = last, way
+
+    @property
+    def head(self):
+        return self.last
+
+    def forward(self, x):
+        return self.head(x)
+
+
+class ByName(Indirect):
+    def forward(self, x):
+        return getattr(self, self.way)(x)
+
+
+@pytest.mark.parametrize("kind", [Indirect, ByName])
+def test_an_activation_that_a_call_reaches_indirectly_must_agree(path, kind):
+    tg.save(kind(nn.Tanh(), "last"), path)
+    with pytest.raises(tg.CheckpointError, match="Tanh at 'last'"):
+        tg.load(path, into=kind(nn.ReLU(), "last"))
+
+
+def test_fine_tuning_keeps_its_own_rate_of_dropout(path):
+    tg.save(saved := nn.Sequential(linear(0), nn.Dropout(0.5)), path)
+    with pytest.warns(UserWarning, match=r"keeps its own '1\.p'"):
+        net = tg.load(path, into=nn.Sequential(linear(1), nn.Dropout(0.1)))
+    assert (net.eval()(X).tolist(), net[1].p) == (saved.eval()(X).tolist(), 0.1)
+
+
+def scheduled(kind, *settings):
+    opt = optim.SGD(linear().parameters(), lr=1.0)
+    return opt, getattr(optim.lr_scheduler, kind)(opt, *settings)
+
+
+def test_a_schedule_goes_on_with_its_saved_settings(path):
+    tg.save(scheduled("MultiStepLR", [1, 2], 0.5), path)
+    opt, schedule = tg.load(path, into=scheduled("MultiStepLR", [7], 0.1))
+    schedule.step()
+    schedule.step()
+    assert opt.lr == 0.25
+
+
+def test_a_schedule_with_another_function_is_refused_and_nothing_changes(path):
+    tg.save(scheduled("LambdaLR", lambda t: 0.5**t), path)
+    tg.load(path, into=scheduled("LambdaLR", lambda t: 0.5**t))
+    opt, schedule = scheduled("LambdaLR", lambda t: 3 / (1 + t))
+    with pytest.raises(tg.CheckpointError, match="another lambda"):
+        tg.load(path, into=(opt, schedule))
+    assert opt.lr == 3

@@ -4,14 +4,14 @@ import dis
 import functools
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.contents import is_users, names_in, parts
+from tinygrad_rl.core.contents import is_users, names_in, parts, reachable
 from tinygrad_rl.nn import Module
 from tinygrad_rl.training.plain_data import is_plain, pack
 from tinygrad_rl.training.tagged_json import encode
@@ -40,20 +40,35 @@ def identity_of(value: Any) -> CodeIdentity:
     kind = type(value)
     if not is_users(kind):
         return CodeIdentity(str(getattr(value, "__name__", kind.__name__)))
-    if methods := _called_methods(kind):
+    if methods := _called_methods([kind]):
         return CodeIdentity(kind.__name__, _digest(tuple(method.__code__ for method in methods)))
     return CodeIdentity(next(base for base in kind.__mro__ if not is_users(base)).__name__)
 
 
-def _called_methods(kind: type) -> list[FunctionType]:
+def _called_methods(kinds: Iterable[type], also: Iterable[str] = ()) -> list[FunctionType]:
     """Return the user's methods that ``__call__`` mentions, directly or through others."""
-    names, methods = ["__call__"], []
+    names, methods = ["__call__", *also], []
+    bases = dict.fromkeys(base for kind in kinds for base in kind.__mro__)
     for name in names:
-        for base in kind.__mro__:
-            if isinstance(method := vars(base).get(name), FunctionType):
+        for base in bases:
+            method = vars(base).get(name)
+            method = method.fget if isinstance(method, property) else method
+            if isinstance(method := getattr(method, "__func__", method), FunctionType):
                 names += [n for n in dict.fromkeys(names_in(method.__code__)) if n not in names]
                 methods += [method] * is_users(method)
     return methods
+
+
+def names_used_by(model: Module) -> set[str]:
+    """Return the attributes and globals that the user's code may touch in a call of a model."""
+
+    def names(root: Any) -> set[str]:
+        held = reachable(root).values()
+        functions = [f for f in held if isinstance(f, FunctionType) and is_users(f)]
+        return {name for f in functions for name in names_in(f.__code__)}
+
+    kinds = {type(value) for value in reachable(model).values()}
+    return names([model, *_called_methods(kinds, names(model))])
 
 
 def outside_data(kind: type) -> dict[str, tuple[bool, int]]:
@@ -62,7 +77,7 @@ def outside_data(kind: type) -> dict[str, tuple[bool, int]]:
     Each has a CRC-32, after whether it is an array: anything else may be a counter or a log.
     """
     read: dict[str, Any] = {}
-    for method in _called_methods(kind):
+    for method in _called_methods([kind]):
         read |= {n: getattr(kind, n) for n in names_in(method.__code__) if hasattr(kind, n)}
         read |= parts(method) or {}
     found = {}

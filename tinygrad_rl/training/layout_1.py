@@ -1,6 +1,7 @@
 """Loading from files that describe less: those of layout 1, and a bare ``state_dict``."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from tinygrad_rl.nn.activations import ACTIVATIONS
 from tinygrad_rl.training.description import is_built_in, joined, members_of
 
 
-def restore_model(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
+def restore_model(model: nn.Module, saved: Mapping[str, Any], undo: list[Any]) -> list[str]:
     """Check the built-in activations and set the generators. Return what the file lacks."""
     activations, generators = dict(_activations(model)), saved.get("generators", {})
     for place in sorted(activations.keys() | saved["activations"].keys()) if saved else ():
@@ -27,6 +28,9 @@ def restore_model(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
             place = joined(path, name)
             if isinstance(value, np.random.Generator) and place in generators:
                 if generators[place]["bit_generator"] == type(value.bit_generator).__name__:
+                    undo.append(
+                        partial(contents.set_random_state, value, value.bit_generator.state)
+                    )
                     value.bit_generator.state = generators[place]
             elif not is_built_in(module) and _holds_arrays(value):
                 doubts.append(f"it does not hold the arrays at {place!r}")

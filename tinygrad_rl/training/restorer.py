@@ -3,7 +3,8 @@
 import copy
 import random
 from collections import deque
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from tinygrad_rl import nn, trees
 from tinygrad_rl.core import Tensor, contents
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.training.code_identity import CodeIdentity
+from tinygrad_rl.training.code_identity import CodeIdentity, names_used_by
 from tinygrad_rl.training.description import (
     CONTAINERS,
     Node,
@@ -24,12 +25,15 @@ from tinygrad_rl.training.description import (
 from tinygrad_rl.training.plain_data import same, unpack
 
 _ABSENT: Any = object()
+#: Code that uses one of these can reach an attribute without naming it.
+_INDIRECT = {"getattr", "vars", "__dict__", "children", "named_children", "modules"}
 
 
 class Restorer:
-    """Makes one model what a file describes. After a refusal, the caller puts the model back."""
+    """Makes one model what a file describes, and adds to ``undo`` what takes each change back."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module, undo: list[Callable[[], object]]) -> None:
+        self._model, self._undo = model, undo
         #: Differences that may be harmless, for a warning.
         self.doubts: list[str] = []
         self._generators: dict[str, Any] = {}
@@ -43,6 +47,7 @@ class Restorer:
             return self._generator(value, saved, path, fixed)
         if "parameter" in saved and "parameter" in own:
             if saved["parameter"] is not None:
+                self._undo.append(partial(value.adopt, value.data))
                 value.assign(saved["parameter"])
             return value
         if "tied" in saved and own == saved:
@@ -79,6 +84,7 @@ class Restorer:
             bits = {type(getattr(x, "bit_generator", x)) for x in (rng, old)}
             if len(bits) == 1 and all(old is not used for used in self._generators.values()):
                 rng = old
+            self._undo.append(partial(contents.set_random_state, rng, contents.random_state(rng)))
             contents.set_random_state(rng, state)
             self._generators[saved["first"]] = rng
         return self._placed(old, rng, path, fixed)
@@ -124,25 +130,50 @@ class Restorer:
         for key in [*theirs, *(key for key in mine if key not in theirs)]:
             place, name = joined(path, key), keys.get(key, key)
             old, node = members.get(name, _ABSENT), theirs.get(key, {})
-            if key in theirs and (key in mine or "data" in node or "generator" in node):
-                is_setting = is_built_in(value) and key in value._declared
-                is_setting = is_setting and not isinstance(old, (np.ndarray, *contents.GENERATORS))
-                is_setting = (is_setting and "data" in node) or key == "the steps"
-                new = self.restore(old, mine.get(key, {}), node, place, fixed or is_setting)
-                if new is not _ABSENT:
-                    result[name] = new
-            elif not (isinstance(value, dict) and "data" in mine.get(key, {})) or fixed:
-                self._one_sided(value, key, own, saved, place)
-                result |= {} if old is _ABSENT else {name: old}
+            mark = len(self._undo)
+            try:
+                if key in theirs and (key in mine or "data" in node or "generator" in node):
+                    is_fixed = fixed or _is_setting(value, key, old, node)
+                    old = self.restore(old, mine.get(key, {}), node, place, is_fixed)
+                elif isinstance(value, dict) and "data" in mine.get(key, {}) and not fixed:
+                    continue
+                else:
+                    self._one_sided(value, key, own, saved, place)
+            except ArgumentError:
+                if not self._may_differ(value, key, [mine.get(key, {}), node]):
+                    raise
+                while len(self._undo) > mark:
+                    self._undo.pop()()
+                self.doubts.append(f"this model keeps its own {place!r}, which differs")
+            if old is not _ABSENT:
+                result[name] = old
 
         changes = {k: new for k, new in result.items() if new is not members.get(k, _ABSENT)}
         if not copied:
             for name, new in changes.items():
-                setattr(value, name, new)
+                _set(value, name, new)
+                self._undo.append(partial(_set, value, name, members.get(name, _ABSENT)))
         elif changes or (is_container and list(result) != list(members) and not fixed):
             self._replaced[id(value)] = value, _rebuilt(value, result)
             return self._replaced[id(value)][1]
         return value
+
+    @cached_property
+    def _used(self) -> set[str]:
+        return names_used_by(self._model)
+
+    def _may_differ(self, owner: Any, key: Any, nodes: list[Node]) -> bool:
+        """Tell whether an attribute only serves training, as a log or Dropout's rate does."""
+        if isinstance(owner, nn.Dropout) and key == "p":
+            return True
+        if not isinstance(owner, nn.Module) or any(map(_holds_weights, nodes)):
+            return False
+        if is_built_in(owner):
+            is_extra = key not in owner._declared and type(owner) not in (nn.Sequential, nn.Module)
+        else:  # a built-in base may read any attribute, and with no forward so may any method
+            base = next(kind for kind in type(owner).__mro__ if not contents.is_users(kind))
+            is_extra = base is nn.Module and type(owner).forward is not base.forward
+        return is_extra and self._used.isdisjoint({key, *_INDIRECT})
 
     def _one_sided(self, owner: Any, key: Any, own: Node, saved: Node, place: str) -> None:
         """Refuse a part that only one of the two has, unless it may be a note or a cache."""
@@ -154,6 +185,22 @@ class Restorer:
             raise _mismatch(place, own["parts"].get(key), saved["parts"].get(key))
         if node:
             self.doubts.append(f"only {'this model' if side is own else 'the file'} has {place!r}")
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+
+
+def _is_setting(owner: Any, key: Any, value: Any, saved: Node) -> bool:
+    """Tell whether a part says how a built-in layer was built, such as a stride."""
+    if not is_built_in(owner) or isinstance(value, (np.ndarray, *contents.GENERATORS)):
+        return key == "the steps"
+    return key == "the steps" or (key in owner._declared and "data" in saved)
+
+
+def _holds_weights(node: Node) -> bool:
+    parts = node.get("parts", {}).values()
+    return "parameter" in node or "tied" in node or any(map(_holds_weights, parts))
 
 
 def _holds_arrays(packed: Any) -> bool:

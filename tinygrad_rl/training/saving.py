@@ -9,13 +9,12 @@ import numpy as np
 
 from tinygrad_rl import nn
 from tinygrad_rl.core import Parameter, Tensor
-from tinygrad_rl.core.isolation import remember
 from tinygrad_rl.errors import ArgumentError, CheckpointError, DTypeError
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.optim.lr_scheduler import LRScheduler
 from tinygrad_rl.training import layout_1
 from tinygrad_rl.training.checkpoint_file import FilePath, read_checkpoint, write_checkpoint
-from tinygrad_rl.training.description import describe
+from tinygrad_rl.training.description import Node, describe, members_of
 from tinygrad_rl.training.restorer import Restorer
 
 KIND, VERSION = "state", 2
@@ -87,6 +86,8 @@ def descriptions(named: Mapping[Any, Any]) -> dict[Any, Any]:
             found[name]["structure"] = describe(item)
         elif role == "optimizer":
             found[name]["parameters"] = _places(item, named)
+        elif role == "schedule":
+            found[name]["structure"] = describe(_settings_of(item))
     return found
 
 
@@ -99,13 +100,18 @@ def set_all(
     """Give each target the entry of its name. If one does not fit, all stay as they were."""
     roles = list(_ROLES)
     names = sorted(targets, key=lambda name: roles.index(_role(targets[name]) or ""))
-    undo, doubts = [_remembered(targets[name]) for name in names], []
+    undo: list[Callable[[], object]] = []
+    doubts = []
     try:
         for name in names:
             target, state, saved = targets[name], entries[name], objects.get(name, {})
             _check_class(target, saved)
             if isinstance(target, nn.Module):
-                doubts += _set_model(target, state, saved)
+                doubts += _set_model(target, state, saved, undo)
+                continue
+            undo.append(partial(_set_state, target, _state_of(target)))
+            if "structure" in saved:
+                doubts += _set_schedule(target, state, saved["structure"], undo)
             elif isinstance(target, Optimizer):
                 now = _places(target, targets)
                 was = saved.get("parameters") or layout_1.places(now, targets, entries)
@@ -162,10 +168,21 @@ def _set_state(item: Any, state: Any) -> None:
         (item.assign if isinstance(item, Parameter) else item.load_state_dict)(state)
 
 
-def _remembered(item: Any) -> Callable[[], None]:
-    if isinstance(item, nn.Module):
-        return remember(item)
-    return partial(_set_state, item, _state_of(item))
+def _settings_of(schedule: LRScheduler) -> nn.Module:
+    """Return a schedule's settings as a model's attributes, to be saved and restored as those."""
+    holder, others = nn.Module(), ("optimizer", "base_lr", "_count")
+    vars(holder).update({name: x for name, x in vars(schedule).items() if name not in others})
+    return holder
+
+
+def _set_schedule(schedule: LRScheduler, state: Any, saved: Node, undo: list[Any]) -> list[str]:
+    settings = _settings_of(schedule)
+    restorer = Restorer(settings, undo)
+    restorer.restore(settings, describe(settings), saved, "")
+    undo.append(partial(vars(schedule).update, dict(vars(schedule))))
+    vars(schedule).update(members_of(settings))
+    schedule.load_state_dict(state)
+    return restorer.doubts
 
 
 def _check_class(target: Any, saved: Mapping[str, Any]) -> None:
@@ -184,15 +201,18 @@ def _uncopied(value: Any) -> Any:
     return holder
 
 
-def _set_model(model: nn.Module, state: Any, saved: Mapping[str, Any]) -> list[str]:
+def _set_model(
+    model: nn.Module, state: Any, saved: Mapping[str, Any], undo: list[Any]
+) -> list[str]:
     """Set the weights and all else. Return the differences that may be harmless."""
+    undo += [partial(p.adopt, p.data) for p in model._stored().values()]
     if isinstance(state, dict):
         state = {key: _uncopied(value) for key, value in state.items()}
     model.load_state_dict(state)
     try:
         if "structure" not in saved:
-            return layout_1.restore_model(model, saved)
-        restorer = Restorer()
+            return layout_1.restore_model(model, saved, undo)
+        restorer = Restorer(model, undo)
         restorer.restore(model, describe(model), saved["structure"], "")
         return restorer.doubts
     except ArgumentError as error:
