@@ -124,3 +124,53 @@ def test_a_checkpoint_of_layout_2_resumes_in_its_environment(path):
     register()
     agent = rl.DQN.load(Path(__file__).with_name("dqn_version_2.safetensors"), jit=False).learn(20)
     assert (agent.steps, agent.env.unwrapped.options) == (100, {"goal": (2, 2)})
+
+
+class Statistics:
+    def __init__(self):
+        self.total = np.zeros(1, np.float32)
+
+    def add(self):
+        self.total += 1
+
+
+class Counting(nn.Module):
+    """Keeps running values in plain attributes."""
+
+    def __init__(self):
+        self.layer, self.statistics, self.calls = nn.Linear(1, 2, rng=0), Statistics(), 0
+
+    def forward(self, x):
+        if self.training:
+            self.calls += 1
+            self.statistics.add()
+        return self.layer(x) + self.statistics.total / 1000
+
+
+def counts(net):
+    return net.calls, net.statistics.total.item()
+
+
+def test_the_best_network_has_the_running_values_that_it_was_scored_with(path):
+    net, seen = Counting(), {}
+
+    def note(agent):
+        seen[agent.steps] = counts(net)
+        agent.save(path)
+
+    agent = quick(Corridor(), q=net, jit=False, evaluations=10, schedule_steps=1000).learn(
+        400, note
+    )
+    assert counts(net) == seen[agent.best.step] != seen[400]
+    loaded = rl.DQN.load(path, Corridor(), q=Counting(), jit=False)
+    assert counts(loaded.q.net) == counts(net)
+    for each in (agent, loaded):
+        each.learn(50, lambda agent: seen.update(last=counts(agent.q.net)))
+        assert seen["last"] == (each.updates, each.updates)
+
+
+def test_the_target_network_follows_running_values():
+    agent = quick(Corridor(), q=Counting(), jit=False)
+    agent.learn(400)
+    behind = agent.updates - agent.settings.updates
+    assert counts(agent.learner.target.net) == (behind, behind)

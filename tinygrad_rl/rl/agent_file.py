@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -40,19 +40,27 @@ def _from_layout_1(state: dict[str, Any]) -> dict[str, Any]:
 
 def save(agent: Any, path: FilePath) -> None:
     """Write an agent, also from a callback in the middle of ``learn``."""
+    selection, file = agent.selection, Path(_file(path))
+    with ExitStack() as stack:
+        if file.name == FILE_NAME:
+            stack.enter_context(one_writer(file.parent, create=False))
+        if selection.latest_weights is None:  # in training, the network holds the latest
+            selection.show_best(agent.q)
+            stack.callback(selection.show_latest, agent.q)
+        write_checkpoint(file, _state_of(agent), kind=KIND, version=VERSION)
+
+
+def _state_of(agent: Any) -> dict[str, Any]:
     selection, episode = agent.selection, agent._episode
-    weights, latest = agent.q.state_dict(), selection.latest_weights
-    if latest is None and selection.best_weights is not None:  # the network is in training
-        weights, latest = selection.best_weights, weights
-    state = {
+    return {
         "settings": dataclasses.asdict(agent.settings),
         "seed": agent.seed,
         "environment": pack(agent.env_recipe),
         "observations": agent.encoder.layout,
         "actions": (agent.actions.start, agent.actions.stop),
         "own_network": agent._has_own_network,
-        "q": weights,
-        "latest": latest,
+        "q": agent.q.state_dict(),
+        "latest": selection.latest_weights,
         "best": selection.best_weights,
         "best_score": selection.best and tuple(selection.best),
         "record": selection.record,
@@ -67,9 +75,6 @@ def save(agent: Any, path: FilePath) -> None:
         "episodes": np.array(agent.episodes, np.float64),
         "scores": np.array(selection.scores, np.float64),
     }
-    file = Path(_file(path))
-    with one_writer(file.parent, create=False) if file.name == FILE_NAME else nullcontext():
-        write_checkpoint(file, state, kind=KIND, version=VERSION)
 
 
 def restore(agent: Any, path: FilePath, env: Any, q: Module | None, jit: bool | None) -> None:

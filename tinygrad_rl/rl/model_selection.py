@@ -11,6 +11,8 @@ import numpy as np
 
 from tinygrad_rl.nn import Module
 from tinygrad_rl.rl.evaluation import Rollout
+from tinygrad_rl.rl.network_state import NetworkState
+from tinygrad_rl.training.plain_data import same
 
 #: Fewer episodes say too little about their own spread.
 _ENOUGH_TO_JUDGE = 4
@@ -58,7 +60,7 @@ class Selection:
         score = Score(step, statistics.fmean(returns), len(returns))
         self.scores.append(score)
         if wins(score.mean):
-            self.best, self.best_weights = score, q.state_dict()
+            self.best, self.best_weights = score, NetworkState(q).read()
 
     def _hope(self, returns: list[float], episodes: int) -> float:
         """Return the most that the mean is likely to be once all episodes are played."""
@@ -69,14 +71,19 @@ class Selection:
     def show_best(self, q: Module) -> None:
         """Put the best weights into the network, and set the latest aside."""
         if self.best_weights is not None:
-            self.latest_weights = q.state_dict()
-            q.load_state_dict(self.best_weights)
+            state = NetworkState(q)
+            self.latest_weights = state.read()
+            state.write(self.best_weights)
 
     def show_latest(self, q: Module) -> None:
         """Undo ``show_best``. Weights that the user has set since then stay, with no score."""
         if self.latest_weights is not None and self.best_weights is not None:
-            if all(np.array_equal(v, self.best_weights[k]) for k, v in q.state_dict().items()):
-                q.load_state_dict(self.latest_weights)
+            state, best = NetworkState(q), self.best_weights
+            if all(np.array_equal(v, best[path]) for path, v in q.state_dict().items()):
+                edited = {
+                    k: v for k, v in state.read_plain().items() if not same(v, best.get(k, v))
+                }
+                state.write(self.latest_weights | edited)
             else:
                 self.best = self.best_weights = None
         self.latest_weights = None

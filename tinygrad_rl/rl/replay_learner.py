@@ -11,6 +11,7 @@ from tinygrad_rl.nn import huber_loss
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import Adam
 from tinygrad_rl.rl.encoder import EncodedQ
+from tinygrad_rl.rl.network_state import NetworkState
 from tinygrad_rl.rl.qfunctions import Inference
 from tinygrad_rl.rl.replay import Batch
 from tinygrad_rl.rl.settings import DQNSettings
@@ -26,6 +27,7 @@ class ReplayLearner:
         self.target = copy.deepcopy(q.form).named("target").eval()
         self._inference = Inference(q.form)
         self.optimizer = Adam(q.parameters(), lr=settings.lr)
+        self._states = NetworkState(self.target), NetworkState(q.form)
         self._pairs = list(
             zip(self.target._stored().values(), q.form._stored().values(), strict=True)
         )
@@ -56,9 +58,16 @@ class ReplayLearner:
 
     def update_on_each(self, batches: Batch) -> NDArray[Any]:
         """Take a step on each of some batches, and return their losses."""
+        if self.settings.target_every is None:
+            self._copy_plain_values()
         return np.asarray(self._step.scan(*batches))
 
     def copy_to_target(self) -> None:
         """Make the target network equal to Q."""
         for slow, fast in self._pairs:
             slow.assign(fast.data)
+        self._copy_plain_values()
+
+    def _copy_plain_values(self) -> None:
+        target, online = self._states
+        target.write_plain(online.read_plain())
