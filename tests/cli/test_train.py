@@ -2,6 +2,7 @@ import contextlib
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -346,3 +347,22 @@ def test_a_plan_that_was_edited_wrongly_is_refused(edit, message, tmp_path, caps
     plan = tmp_path / "run" / "plan.json"
     plan.write_text(edit(plan.read_text()))
     assert resume() == 2 and message in capsys.readouterr().err
+
+
+def test_resuming_some_seeds_leaves_the_others_in_the_curve(tmp_path):
+    assert train("--out", "run", "--seeds", 2, "--steps", 200, "--workers", 1) == 0
+    whole = (tmp_path / "run" / "curve.png").read_bytes()
+    assert resume("--seeds", "1-1", "--workers", 1) == 0
+    assert (tmp_path / "run" / "curve.png").read_bytes() == whole
+
+
+@pytest.mark.parametrize("place", ["run", "run/seed-3"])
+def test_a_folder_that_version_0_1_wrote_resumes_with_its_settings_and_its_log(place):
+    shutil.copytree(Path(__file__).with_name("run_version_1"), place)
+    before = logged(place)
+    assert resume("--steps", 200, "--episodes", 1) == 0
+    agent = rl.DQN.load(place)
+    assert (agent.steps, agent.seed, agent.settings.hidden) == (200, 3, (4,))
+    assert agent.environment().spec.max_episode_steps == 9
+    assert logged(place)[: len(before)] == before != []
+    assert main(["eval", place, "--episodes", "1"]) == 0

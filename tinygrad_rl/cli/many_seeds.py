@@ -14,6 +14,7 @@ from tinygrad_rl.cli.plans import TrainingPlan
 from tinygrad_rl.errors import ArgumentError, CheckpointError, MissingExtraError
 from tinygrad_rl.rl.agent_file import FILE_NAME
 from tinygrad_rl.rl.interrupts import deferred_interrupt
+from tinygrad_rl.rl.locks import seeds_in
 from tinygrad_rl.training import Run, Runs
 from tinygrad_rl.training.sweeping import as_finished
 
@@ -79,7 +80,7 @@ def train(
             f"lowest {min(means):.5g}, highest {max(means):.5g}"
         )
     if results:
-        run_folder.draw_curve(results, plan.env, folder / run_folder.CURVE)
+        run_folder.draw_curve(folder, seeds_in(folder).values(), plan.env)
         print(f"The learning curve and a folder for each seed are in {folder}")
     if len(means) == len(jobs):
         return 0

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tinygrad_rl.cli.plans import TrainingPlan, check_agent, environment_of
-from tinygrad_rl.cli.run_folder import CURVE, RunSummary, RunWriter, draw_curve
+from tinygrad_rl.cli.run_folder import RunSummary, RunWriter, draw_curve
 from tinygrad_rl.errors import ArgumentError, TinygradError
 from tinygrad_rl.rl import DQN, evaluate, make_env, memory
 from tinygrad_rl.rl.agent_file import FILE_NAME
@@ -27,7 +27,7 @@ def train(
         stack.callback(agent.environment().close)
         plan.write(folder)
         writer, title = RunWriter(agent, folder, stack), f"{plan.env}, seed {plan.seed}"
-        stack.callback(lambda: draw_curve([writer.summary()], title, folder / CURVE))
+        stack.callback(draw_curve, folder, [folder], title)
         bar = progress_bar(False if in_sweep else None, plan.steps, "step")
         stack.callback(bar.close)
         bar.update(agent.steps)
@@ -52,7 +52,7 @@ def train(
                 evaluation = evaluate(agent, episodes=plan.episodes)
         if writer.step == agent.steps:  # a second Ctrl-C may have cut into an update
             writer.save()
-    return writer.summary(evaluation)
+    return RunSummary(writer.saved_step, evaluation)
 
 
 def prepare(plan: TrainingPlan, folder: Path) -> DQN:

@@ -3,15 +3,13 @@
 import contextlib
 import csv
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tinygrad_rl.rl import DQN, Evaluation
-from tinygrad_rl.rl.agent import Episode
 from tinygrad_rl.rl.agent_file import FILE_NAME
 from tinygrad_rl.rl.locks import LOCK, seeds_in
-from tinygrad_rl.rl.model_selection import Score
 
 PLAN, LOG, SCORES, CURVE = "plan.json", "log.csv", "evaluations.csv", "curve.png"
 RUN_FILES = (FILE_NAME, LOG, SCORES, CURVE, PLAN)
@@ -21,8 +19,6 @@ class RunSummary(NamedTuple):
     """How far a run got. One that was stopped has no evaluation."""
 
     saved_step: int
-    episodes: list[Episode]
-    scores: list[Score]
     evaluation: Evaluation | None
 
     def __str__(self) -> str:
@@ -91,10 +87,6 @@ class RunWriter:
             self.agent.save(self.folder)
             self.saved_step = self.step
 
-    def summary(self, evaluation: Evaluation | None = None) -> RunSummary:
-        """Return how far the run has got."""
-        return RunSummary(self.saved_step, self.agent.episodes, self.agent.scores, evaluation)
-
 
 class _Log:
     """A CSV file that follows a growing list."""
@@ -114,8 +106,8 @@ class _Log:
         self._file.flush()
 
 
-def draw_curve(results: Sequence[RunSummary], title: str, path: Path) -> None:
-    """Plot the returns of one run, or the mean and range of several."""
+def draw_curve(folder: Path, runs: Collection[Path], title: str) -> None:
+    """Plot the returns that one run has logged, or the mean and range of several."""
     from matplotlib.figure import Figure
 
     from tinygrad_rl.training.plots import learning_curves
@@ -123,25 +115,34 @@ def draw_curve(results: Sequence[RunSummary], title: str, path: Path) -> None:
     ax = Figure(figsize=(8, 4.2), layout="constrained").subplots()
     curves, steps = {}, {}
     series = {
-        "training, exploring": [_in_groups(result.episodes) for result in results],
-        "evaluation, greedy": [[score[:2] for score in result.scores] for result in results],
+        "training, exploring": [_in_groups(_logged(run / LOG, "return")) for run in runs],
+        "evaluation, greedy": [_logged(run / SCORES, "mean_return") for run in runs],
     }
-    for label, runs in series.items():
-        if runs := [points for points in runs if points]:
-            steps[label] = [[step for step, _ in points] for points in runs]
-            curves[label] = [[value for _, value in points] for points in runs]
+    for label, lines in series.items():
+        if lines := [points for points in lines if points]:
+            steps[label] = [[step for step, _ in points] for points in lines]
+            curves[label] = [[value for _, value in points] for points in lines]
     if curves:
         learning_curves(curves, steps, xlabel="environment steps", ylabel="return", ax=ax)
     else:
         ax.text(0.5, 0.5, "No episode has ended yet.", ha="center")
         ax.set_axis_off()
     ax.set_title(title, parse_math=False)
-    ax.figure.savefig(path, dpi=120)  # type: ignore[union-attr]
+    ax.figure.savefig(folder / CURVE, dpi=120)  # type: ignore[union-attr]
 
 
-def _in_groups(episodes: Sequence[Episode], groups: int = 60) -> list[tuple[int, float]]:
+def _logged(path: Path, column: str) -> list[tuple[int, float]]:
+    """Return each step and its value. A seed that was killed may have no log, or half a row."""
+    points = []
+    with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
+        for row in csv.DictReader(path.read_text("utf-8").splitlines()):
+            points.append((int(row["step"]), float(row[column])))
+    return points
+
+
+def _in_groups(points: list[tuple[int, float]], groups: int = 60) -> list[tuple[int, float]]:
     """Average the episodes that end in the same stretch of the run, to calm the curve."""
-    found: dict[int, list[Episode]] = {}
-    for episode in episodes:
-        found.setdefault((episode.step - 1) * groups // episodes[-1].step, []).append(episode)
-    return [(g[-1].step, sum(episode.reward for episode in g) / len(g)) for g in found.values()]
+    found: dict[int, list[tuple[int, float]]] = {}
+    for step, value in points:
+        found.setdefault((step - 1) * groups // points[-1][0], []).append((step, value))
+    return [(g[-1][0], sum(value for _, value in g) / len(g)) for g in found.values()]
