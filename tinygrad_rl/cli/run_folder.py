@@ -2,14 +2,14 @@
 
 import contextlib
 import csv
-import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tinygrad_rl.rl import DQN, Evaluation
 from tinygrad_rl.rl.agent_file import FILE_NAME
 from tinygrad_rl.rl.locks import LOCK, seeds_in
+from tinygrad_rl.training.checkpoint_file import replacing
 
 PLAN, LOG, SCORES, CURVE = "plan.json", "log.csv", "evaluations.csv", "curve.png"
 RUN_FILES = (FILE_NAME, LOG, SCORES, CURVE, PLAN)
@@ -50,14 +50,9 @@ def fetch(folder: Path) -> dict[str, bytes]:
 
 def store(folder: Path, files: Mapping[str, bytes]) -> None:
     """Put files into a folder, each one whole or not at all."""
-    folder.mkdir(parents=True, exist_ok=True)
     for name in files.keys() & RUN_FILES:
-        draft = folder / f".{name}.part"
-        with draft.open("wb") as file:
-            file.write(files[name])
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(folder / name)
+        with replacing(folder / name) as draft:
+            draft.write_bytes(files[name])
 
 
 class RunWriter:
@@ -69,17 +64,19 @@ class RunWriter:
         self.step = self.saved_step = agent.steps
         if not (folder / FILE_NAME).exists():
             agent.save(folder)
-        columns = ("step", "length", "return", "epsilon", "loss")
         self._logs = [
-            _Log(stack, folder / LOG, columns, agent.episodes),
-            _Log(stack, folder / SCORES, ("step", "mean_return", "episodes"), agent.scores),
+            _log(folder / LOG, ("step", "length", "return", "epsilon", "loss"), agent.episodes),
+            _log(folder / SCORES, ("step", "mean_return", "episodes"), agent.scores),
         ]
+        for log in self._logs:
+            stack.callback(log.close)
+        self.add_round()
 
     def add_round(self) -> None:
         """Log what has happened since the last round."""
         self.step = self.agent.steps
         for log in self._logs:
-            log.catch_up()
+            next(log)
 
     def save(self) -> None:
         """Write the checkpoint, unless it is up to date."""
@@ -88,22 +85,16 @@ class RunWriter:
             self.saved_step = self.step
 
 
-class _Log:
-    """A CSV file that follows a growing list."""
-
-    def __init__(
-        self, stack: contextlib.ExitStack, path: Path, header: Sequence[str], rows: Sequence[Any]
-    ) -> None:
-        self._file = stack.enter_context(path.open("w", newline="", encoding="utf-8"))
-        self._write: Callable[[Any], None] = csv.writer(self._file).writerows
-        self._rows, self._written = rows, 0
-        self._write([header])
-        self.catch_up()
-
-    def catch_up(self) -> None:
-        self._write(self._rows[self._written :])
-        self._written = len(self._rows)
-        self._file.flush()
+def _log(path: Path, header: Sequence[str], rows: Sequence[Any]) -> Generator[None, None, None]:
+    """Write a CSV file, and at each turn add the rows that a growing list has gained."""
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer, written = csv.writer(file), 0
+        writer.writerow(header)
+        while True:
+            writer.writerows(rows[written:])
+            written = len(rows)
+            file.flush()
+            yield
 
 
 def draw_curve(folder: Path, runs: Collection[Path], title: str) -> None:

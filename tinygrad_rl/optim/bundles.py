@@ -71,7 +71,7 @@ class Bundle:
         return zip(self.slots, views, strict=True)
 
 
-class Plan:
+class Bundling:
     """Which of the Parameters that have a gradient go into bundles, and which go alone."""
 
     def __init__(
@@ -99,7 +99,7 @@ class Plan:
         ]
 
     def fits(self, learning: list[Parameter]) -> bool:
-        """Tell whether the plan still holds."""
+        """Tell whether it still holds."""
         for first, other in self.in_step:
             if first.value != other.value:
                 return False

@@ -13,7 +13,7 @@ from tinygrad_rl.core import Parameter, Setting, Tensor
 from tinygrad_rl.core.parameter import parameter_list
 from tinygrad_rl.errors import ArgumentError, DTypeError, NoGraphError, ShapeError
 from tinygrad_rl.operation import Operand, Value
-from tinygrad_rl.optim.bundles import Changes, Plan, Rule, in_dtype
+from tinygrad_rl.optim.bundles import Bundling, Changes, Rule, in_dtype
 from tinygrad_rl.optim.clipping import clip_grad_norm_
 
 _FLUSH_EVERY = 32
@@ -78,7 +78,7 @@ class Optimizer:
             for p in self.params
         }
         self._steps = {p: Setting(0.0) for p in self.params if self.counts_steps}
-        self._plan: Plan | None = None
+        self._bundling: Bundling | None = None
         self._eager_steps = Setting(0)
 
     @property
@@ -183,10 +183,10 @@ class Optimizer:
                 self._rule_then_flush if flush else self._guarded_rule, learning
             )
         rule = self._rule_then_flush if flush else self.rule
-        if self._plan is None or not self._plan.fits(learning):
-            self._plan = Plan(learning, self.state, self._steps)
-        changes = self._one_by_one(rule, self._plan.alone) if self._plan.alone else []
-        for bundle in self._plan.bundles:
+        if self._bundling is None or not self._bundling.fits(learning):
+            self._bundling = Bundling(learning, self.state, self._steps)
+        changes = self._one_by_one(rule, self._bundling.alone) if self._bundling.alone else []
+        for bundle in self._bundling.bundles:
             changes += bundle.run(rule, *self._next_count(bundle.params[0]))
         return changes
 
@@ -200,7 +200,7 @@ class Optimizer:
         return w, *[m * (abs(m) > float(np.finfo(m.dtype).tiny) * _FLUSH_MARGIN) for m in kept]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plan": None}
+        return vars(self) | {"_bundling": None}
 
     def minimize(self, loss: Tensor, *, max_norm: float | None = None) -> None:
         """Do ``zero_grad()``, ``loss.backward()`` and ``step()``, and clip to a norm if given."""
@@ -210,10 +210,7 @@ class Optimizer:
             )
         self.zero_grad()
         loss.backward()
-        for parameter in self.params:
-            if parameter._grad is not None:
-                break
-        else:
+        if all(p._grad is None for p in self.params):
             raise NoGraphError(
                 "The loss depends on none of this optimizer's Parameters, so nothing would learn. "
                 "Were they frozen, or is it the optimizer of another network or an earlier copy?"

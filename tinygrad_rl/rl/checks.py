@@ -22,11 +22,6 @@ def finite_reward(reward: Any) -> float:
     return number
 
 
-def all_finite(array: Any) -> bool:
-    """Tell whether an array is free of inf and NaN. Counting is quicker than ``all()``."""
-    return bool(np.count_nonzero(np.isfinite(array)) == array.size)
-
-
 def flags(name: str, given: Any) -> Any:
     """Return bools. Any other number than 0 and 1 is a mistake, such as a misplaced discount."""
     values = given._plain() if isinstance(given, Tensor) else as_operand(given)

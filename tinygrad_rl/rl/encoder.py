@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tinygrad_rl.core import Tensor, no_grad
+from tinygrad_rl.core import Tensor, as_tensor, no_grad
 from tinygrad_rl.core.isolation import remember
 from tinygrad_rl.errors import ArgumentError, LimitError, ShapeError
 from tinygrad_rl.nn.module import Buffer, Module
 from tinygrad_rl.operation import Value
-from tinygrad_rl.rl import checks, spaces
+from tinygrad_rl.rl import spaces
 from tinygrad_rl.rl.qfunctions import QFunction, QTable
+from tinygrad_rl.training.examples import all_finite
 
 MAX_FEATURES = 1_000_000
 
@@ -82,7 +83,7 @@ class Encoder(Module):
             if (
                 observation.dtype == self._packed_dtype
                 and observation.shape == layout["low"].shape
-                and checks.all_finite(observation)
+                and all_finite(observation)
             ):
                 return observation.flatten()
         elif layout["kind"] == "Discrete" and isinstance(observation, (int, np.integer)):
@@ -95,9 +96,7 @@ class Encoder(Module):
             values = values - self._first_label
         with np.errstate(all="ignore"):
             packed = values.astype(self._packed_dtype)
-        if not (
-            checks.all_finite(packed) if packed.dtype.kind == "f" else (packed == values).all()
-        ):
+        if not (all_finite(packed) if packed.dtype.kind == "f" else (packed == values).all()):
             raise ArgumentError(
                 f"The observation {values!s:.60} does not fit its space's dtype, {packed.dtype}."
             )
@@ -125,18 +124,12 @@ class Encoder(Module):
 
     def pack_any(self, observations: Any) -> Value:
         """Pack one observation, or a batch of them where the space is not a Tuple or a Dict."""
-        if "parts" in self.layout:
+        if "parts" in self.layout or not isinstance(observations, (Tensor, list, np.ndarray)):
             return self.pack(observations)
         shape = self.layout["low"].shape
-        if not isinstance(observations, Tensor) and not isinstance(
-            observations, (list, np.ndarray)
-        ):
-            return self.pack(observations)
         batch = np.shape(observations)[: np.ndim(observations) - len(shape)]
-        if np.shape(observations) != (*batch, *shape):
-            return self.pack(
-                observations.data if isinstance(observations, Tensor) else observations
-            )
+        if np.shape(observations) != (*batch, *shape):  # for its error
+            return self.pack(as_tensor(observations).data)
         if isinstance(observations, Tensor):  # it stays on its graph, for ∂Q/∂s
             flat = observations.reshape(*batch, len(self._low))
             return flat - self._first_label if self._has_labels else flat

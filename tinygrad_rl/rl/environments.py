@@ -1,5 +1,6 @@
 """Making and checking Gymnasium environments."""
 
+import contextlib
 import copy
 import importlib
 import json
@@ -99,7 +100,8 @@ def make_again(recipe: Recipe | None, name: str | None, options: dict[str, Any])
         )
     name = name or recipe["id"]
     if ":" in name:
-        _import_for(name)
+        with contextlib.suppress(ImportError):  # make_env reports it
+            importlib.import_module(name.partition(":")[0])
     saved, missing = _exact_options(recipe, options)
     if lacking := [option for option in missing if option not in options]:
         raise ArgumentError(
@@ -108,13 +110,6 @@ def make_again(recipe: Recipe | None, name: str | None, options: dict[str, Any])
             f"{lacking[0]}=...))."
         )
     return make_env(name, **copy.deepcopy(saved) | options)
-
-
-def _import_for(name: str) -> None:
-    try:
-        importlib.import_module(name.partition(":")[0])
-    except ImportError as error:
-        raise ArgumentError(f"Cannot make the environment {name!r}. {error}") from None
 
 
 def _exact_options(recipe: Recipe, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -24,6 +24,7 @@ from tinygrad_rl.rl import checks
 from tinygrad_rl.rl.qfunctions import Inference, PerActionQ, QTable, VTable, as_q_function
 from tinygrad_rl.rl.stepping import Step
 from tinygrad_rl.rl.targets import q_target, td_loss, td_target
+from tinygrad_rl.training.examples import all_finite
 
 
 class OnlineLearner:
@@ -113,7 +114,7 @@ class OnlineLearner:
         if values.dtype.kind != "f":
             if self._table is not None:
                 checks.positions("A table's states", values, len(self._table))
-        elif not checks.all_finite(values):
+        elif not all_finite(values):
             raise ArgumentError(f"A state must be finite, and got {state!r:.80}.")
         return values
 

@@ -17,11 +17,8 @@ _PATIENCE = 1.0
 
 def seeds_in(folder: Path) -> dict[int, Path]:
     """Return the folder of each seed that a sweep has begun."""
-    return dict(sorted((int(p.name[5:]), p) for p in folder.glob("seed-*") if _is_a_seed(p)))
-
-
-def _is_a_seed(folder: Path) -> bool:
-    return re.fullmatch("seed-[0-9]+", folder.name) is not None and folder.is_dir()
+    found = [p for p in folder.glob("seed-*") if re.fullmatch("[0-9]+", p.name[5:]) and p.is_dir()]
+    return dict(sorted((int(p.name[5:]), p) for p in found))
 
 
 @contextlib.contextmanager

@@ -3,17 +3,13 @@
 docs/checkpoints.md describes the format. Every later release must read what this one writes.
 """
 
+import contextlib
 import os
 import stat
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from io import BufferedReader
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple, TypeAlias
 
 from tinygrad_rl.errors import ArgumentError, CheckpointError
 from tinygrad_rl.training.tagged_json import Arrays, decode, encode
@@ -23,13 +19,8 @@ FilePath: TypeAlias = str | os.PathLike[str]
 FORMAT = "tinygrad_rl"
 FORMAT_VERSION = 1
 
-_DTYPES = {"BOOL": "?"} | {
-    f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fiu" for size in (1, 2, 4, 8)
-}
 
-
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     """What a file held: the state, and the version of its kind's layout."""
 
     state: Any
@@ -54,6 +45,16 @@ def write_checkpoint(path: FilePath, state: Any, *, kind: str, version: int = 1)
     }
     metadata["crc32"] = _checksum(metadata, arrays)
 
+    try:
+        with replacing(path) as draft:
+            safetensors.numpy.save_file(arrays, draft, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Could not write {path}, and left it as it was. {error}") from None
+
+
+@contextlib.contextmanager
+def replacing(path: FilePath) -> Iterator[Path]:
+    """Yield a draft to write, which then takes the place of a file: whole, or not at all."""
     target = _as_path(path).resolve()  # a link stays a link, and its target is replaced
     if target.exists() and not target.is_file():
         raise ArgumentError(f"Cannot save to {path}, which is a folder or a device. Name a file.")
@@ -63,13 +64,11 @@ def write_checkpoint(path: FilePath, state: Any, *, kind: str, version: int = 1)
         draft.touch()  # to learn the user's usual permissions: safetensors makes private files
         mode = (target if target.exists() else draft).stat().st_mode
         draft.unlink()
-        safetensors.numpy.save_file(arrays, draft, metadata)
+        yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())  # or a power cut could leave the new name with no data
         draft.chmod(stat.S_IMODE(mode))
         draft.replace(target)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"Could not write {path}, and left it as it was. {error}") from None
     finally:
         draft.unlink(missing_ok=True)
 
@@ -81,9 +80,14 @@ def read_checkpoint(path: FilePath, *, kind: str, version: int = 1) -> Checkpoin
     """
     import safetensors
 
-    source = _as_path(path)
+    with (source := _as_path(path)).open("rb") as raw:
+        if raw.read(9)[8:] not in (b"", b"{"):  # the header's length, then JSON
+            raise CheckpointError(f"{path} is not a {FORMAT} checkpoint, nor any safetensors file.")
     try:
-        metadata, arrays = _read_safetensors(source)
+        with safetensors.safe_open(source, "np", backend="pread") as file:
+            metadata = file.metadata() or {}
+            _check_format(path, metadata)
+            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
         if _checksum(metadata, arrays) != metadata["crc32"]:
             raise CheckpointError(f"{path} is damaged: its contents do not match its checksum.")
         found = Checkpoint(decode(metadata["state"], arrays), int(metadata["kind_version"]))
@@ -99,33 +103,6 @@ def read_checkpoint(path: FilePath, *, kind: str, version: int = 1) -> Checkpoin
         )
     _check_version(path, f"{kind} layout", found.version, version)
     return found
-
-
-def _read_safetensors(path: Path) -> tuple[dict[str, str], Arrays]:
-    """Let safetensors check the header, and NumPy read the data, which it does much sooner."""
-    import safetensors
-
-    while True:
-        with path.open("rb") as raw:
-            start = raw.read(9)
-            if len(start) == 9 and not start.endswith(b"{"):  # the header's length, then JSON
-                raise CheckpointError(
-                    f"{path} is not a {FORMAT} checkpoint, nor any safetensors file."
-                )
-            with safetensors.safe_open(path, "np", backend="pread") as file:
-                if not os.path.samestat(os.fstat(raw.fileno()), path.stat()):
-                    continue  # another process has saved between the two openings
-                metadata = file.metadata() or {}
-                _check_format(path, metadata)
-                raw.seek(8 + int.from_bytes(start[:8], "little"))
-                parts = {name: file.get_slice(name) for name in file.offset_keys()}
-                return metadata, {name: _read_next(raw, part) for name, part in parts.items()}
-
-
-def _read_next(raw: BufferedReader, part: Any) -> NDArray[Any]:
-    array = np.empty(part.get_shape(), _DTYPES[part.get_dtype()])
-    raw.readinto(array.reshape(-1).data)
-    return array
 
 
 def _as_path(path: FilePath) -> Path:

@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,32 +17,24 @@ from tinygrad_rl.training.plain_data import is_plain, pack
 from tinygrad_rl.training.tagged_json import encode
 
 
-class CodeIdentity(NamedTuple):
-    """A name with no module in it, and for the user's code a digest, after its Python's version."""
-
-    name: str
-    digest: str | None = None
-
-    def same_code(self, other: "CodeIdentity") -> bool | None:
-        """Tell whether the two compute alike, or None where the digests cannot say."""
-        if self.digest and other.digest and self.digest.split()[0] == other.digest.split()[0]:
-            return self.digest == other.digest
-        return None
-
-
-def identity_of(value: Any) -> CodeIdentity:
-    """Identify a function by its code, and an object by the code that a call of it runs."""
+def identity_of(value: Any) -> tuple[str, str | None]:
+    """Return a name with no module in it, and a digest of the user's code that a call runs."""
     if isinstance(value, FunctionType) and is_users(value):
         name, used = value.__name__, ", ".join(sorted(set(names_in(value.__code__))))
         if name == "<lambda>":
             name = f"a lambda that uses {used}" if used else "a lambda"
-        return CodeIdentity(name, _digest((value.__code__,)))
+        return name, _digest((value.__code__,))
     kind = type(value)
     if not is_users(kind):
-        return CodeIdentity(str(getattr(value, "__name__", kind.__name__)))
+        return str(getattr(value, "__name__", kind.__name__)), None
     if methods := _called_methods([kind]):
-        return CodeIdentity(kind.__name__, _digest(tuple(method.__code__ for method in methods)))
-    return CodeIdentity(next(base for base in kind.__mro__ if not is_users(base)).__name__)
+        return kind.__name__, _digest(tuple(method.__code__ for method in methods))
+    return next(base for base in kind.__mro__ if not is_users(base)).__name__, None
+
+
+def same_code(first: str | None, second: str | None) -> bool | None:
+    """Compare two digests. Return None unless both are from one version of Python."""
+    return first == second if first and second and first.split()[0] == second.split()[0] else None
 
 
 def _called_methods(kinds: Iterable[type], also: Iterable[str] = ()) -> list[FunctionType]:

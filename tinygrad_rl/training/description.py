@@ -74,8 +74,6 @@ def describe(model: nn.Module) -> Node:
     seen: dict[int, tuple[str, Any]] = {}  # it holds each value, so that no id is used again
 
     def node(value: Any, path: str) -> Node:
-        if type(value) in contents.SCALARS:
-            return {"data": value}
         try:
             return {"data": pack(value)}
         except NotPlainError:
@@ -111,7 +109,8 @@ def describe(model: nn.Module) -> Node:
             del seen[id(value)]  # one ReLU used twice is as good as two
         if not (parts or callable(value) or contents.parts(value) is not None):
             return {}
-        described: Node = {**identity_of(value)._asdict(), "parts": parts}
+        name, digest = identity_of(value)
+        described: Node = {"name": name, "digest": digest, "parts": parts}
         if isinstance(value, nn.Module):
             described["late"] = sorted(vars(value).keys() - value._declared & parts.keys())
         if callable(value) and contents.is_users(type(value)):

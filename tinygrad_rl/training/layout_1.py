@@ -32,7 +32,7 @@ def restore_model(model: nn.Module, saved: Mapping[str, Any], undo: list[Any]) -
                         partial(contents.set_random_state, value, value.bit_generator.state)
                     )
                     value.bit_generator.state = generators[place]
-            elif not is_built_in(module) and _holds_arrays(value):
+            elif not is_built_in(module) and _has_plain_arrays(value):
                 doubts.append(f"it does not hold the arrays at {place!r}")
     return doubts
 
@@ -48,7 +48,7 @@ def _activations(model: nn.Module) -> Iterator[tuple[str, str]]:
                     yield joined(path, attribute), name.replace("_", "")
 
 
-def _holds_arrays(value: Any) -> bool:
+def _has_plain_arrays(value: Any) -> bool:
     held = contents.reachable(value, lambda x: None if callable(x) else contents.parts(x))
     return any(
         isinstance(x, (np.ndarray, Tensor)) and not isinstance(x, Parameter) for x in held.values()

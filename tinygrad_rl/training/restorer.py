@@ -12,7 +12,7 @@ import numpy as np
 from tinygrad_rl import nn, trees
 from tinygrad_rl.core import Tensor, contents
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.training.code_identity import CodeIdentity, names_used_by
+from tinygrad_rl.training.code_identity import names_used_by, same_code
 from tinygrad_rl.training.description import (
     CONTAINERS,
     Node,
@@ -91,17 +91,16 @@ class Restorer:
 
     def _check_code(self, own: Node, saved: Node, path: str) -> None:
         """A class or a function may have been moved, and either renamed or edited."""
-        ours, theirs = (CodeIdentity(n["name"], n.get("digest")) for n in (own, saved))
-        verdict = ours.same_code(theirs)
-        if not verdict and _spelling(ours.name) != _spelling(theirs.name):
+        title, verdict = own["name"], same_code(own.get("digest"), saved.get("digest"))
+        if not verdict and _spelling(title) != _spelling(saved["name"]):
             raise _mismatch(path, own, saved)
         if verdict is False:
-            if ours.name.startswith("a lambda"):
+            if title.startswith("a lambda"):
                 raise ArgumentError(f"It has another lambda at {path!r} than this model.")
-            self.doubts.append(f"the code of {ours.name} has changed")
+            self.doubts.append(f"the code of {title} has changed")
         for name, (is_array, crc) in saved.get("reads", {}).items():
             if own.get("reads", {}).get(name, (is_array, crc))[1] != crc:
-                change = f"{name}, which {ours.name} reads from outside itself, has changed"
+                change = f"{name}, which {title} reads from outside itself, has changed"
                 if is_array:
                     raise ArgumentError(f"The array {change}. An attribute would have been saved.")
                 self.doubts.append(change)
@@ -115,8 +114,6 @@ class Restorer:
                 if "late" in node
             ):
                 raise _mismatch(path, own, saved)
-            return value
-        if not (mine or theirs):
             return value
         members = {"items": value.tolist()} if isinstance(value, np.ndarray) else members_of(value)
         keys = keys_of(value, members)
@@ -133,7 +130,7 @@ class Restorer:
             mark = len(self._undo)
             try:
                 if key in theirs and (key in mine or "data" in node or "generator" in node):
-                    is_fixed = fixed or _is_setting(value, key, old, node)
+                    is_fixed = fixed or key == "the steps" or _is_setting(value, key, old, node)
                     old = self.restore(old, mine.get(key, {}), node, place, is_fixed)
                 elif isinstance(value, dict) and "data" in mine.get(key, {}) and not fixed:
                     continue
@@ -194,8 +191,8 @@ def _set(owner: Any, name: str, value: Any) -> None:
 def _is_setting(owner: Any, key: Any, value: Any, saved: Node) -> bool:
     """Tell whether a part says how a built-in layer was built, such as a stride."""
     if not is_built_in(owner) or isinstance(value, (np.ndarray, *contents.GENERATORS)):
-        return key == "the steps"
-    return key == "the steps" or (key in owner._declared and "data" in saved)
+        return False
+    return key in owner._declared and "data" in saved
 
 
 def _holds_weights(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """What a sweep returns."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,40 +28,35 @@ class Run:
         return ", ".join(f"{name}={_brief(value)}" for name, value in self.settings.items())
 
 
-class Runs(Sequence[Run]):
+class Runs(tuple[Run, ...]):
     """The runs of a sweep, in the order of the grid. It prints as a table."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self._runs = list(runs)
-
-    def __len__(self) -> int:
-        return len(self._runs)
-
     def __getitem__(self, index: Any) -> Any:
-        return Runs(self._runs[index]) if isinstance(index, slice) else self._runs[index]
+        found = super().__getitem__(index)
+        return Runs(found) if isinstance(index, slice) else found
 
     @property
     def successes(self) -> "Runs":
         """The runs that returned."""
-        return Runs([run for run in self._runs if run.error is None])
+        return Runs([run for run in self if run.error is None])
 
     @property
     def failures(self) -> "Runs":
         """The runs that raised an error, or whose process died."""
-        return Runs([run for run in self._runs if run.error is not None])
+        return Runs([run for run in self if run.error is not None])
 
     @property
     def values(self) -> list[Any]:
         """What each run returned. If one failed, this raises its error: see ``successes``."""
-        for run in self._runs:
+        for run in self:
             if run.error is not None:
                 raise run.error
-        return [run.value for run in self._runs]
+        return [run.value for run in self]
 
     def grouped(self, setting: str) -> dict[Any, "Runs"]:
         """Split the runs by the value of one setting."""
         groups: dict[Any, list[Run]] = {}
-        for run in self._runs:
+        for run in self:
             if setting not in run.settings:
                 raise ArgumentError(f"The run {run.label} has no setting {setting!r}.")
             value = run.settings[setting]
@@ -94,7 +89,7 @@ class Runs(Sequence[Run]):
         return (max if highest else min)(scored, key=lambda pair: pair[0])[1]
 
     def __repr__(self) -> str:
-        shown = self._runs[:_MOST_ROWS_SHOWN]
+        shown = self[:_MOST_ROWS_SHOWN]
         names = list(dict.fromkeys(name for run in shown for name in run.settings))
         rows = [[*names, "value"]]
         for run in shown:
