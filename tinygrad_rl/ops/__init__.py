@@ -1,6 +1,6 @@
 """The rules, by family. Importing this package fills the table of primitives."""
 
-from tinygrad_rl.ops import (
+from tinygrad_rl.ops import (  # noqa: F401
     activations,
     choices,
     elementwise,
@@ -18,22 +18,3 @@ from tinygrad_rl.ops import (
     shapes,
     spread,
 )
-
-__all__ = [
-    "activations",
-    "choices",
-    "elementwise",
-    "indexing",
-    "joining",
-    "linalg",
-    "losses",
-    "matmul",
-    "ordering",
-    "patterns",
-    "products",
-    "reductions",
-    "sampling",
-    "scans",
-    "shapes",
-    "spread",
-]

@@ -79,20 +79,14 @@ def clip(
     """Limit values to a range. On a bound, the gradient goes to the input."""
     a = as_operand(a)
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
-    if a.dtype.kind in "iu":
-        lowest, highest = _integer_range(a.dtype)
-    else:
-        lowest, highest = -np.inf, np.inf
+    lowest, highest = -np.inf, np.inf
+    if a.dtype.kind in "iu":  # an infinite bound would turn integers into floats
+        lowest, highest = np.iinfo(a.dtype).min, np.iinfo(a.dtype).max
     return clamp(
         a,
         lowest if low is None else as_weak_operand(low),
         highest if high is None else as_weak_operand(high),
     )
-
-
-def _integer_range(dtype: np.dtype[Any]) -> tuple[Any, Any]:
-    """Return bounds that clip no integer of a dtype, and do not turn it into a float."""
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 @implements(np.fmax)

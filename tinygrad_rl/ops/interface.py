@@ -201,8 +201,6 @@ class ArrayInterface(Operand):
     def reshape(self, *shape: Any, order: str = "C") -> Any:
         """Give the elements a new shape, as a tuple or as separate lengths."""
         wanted = shape[0] if len(shape) == 1 else shape
-        if order == "C":
-            return shapes.reshape(self, wanted)
         return self.__array_function__(np.reshape, (), (self, wanted), {"order": order})
 
     def transpose(self, *axes: Any) -> Any:

@@ -64,8 +64,7 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     """Shift elements along axes; those that fall off the end come back at the start."""
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
-    pairs = [(shift, axis)] if type(shift) is type(axis) is int else np.broadcast(shift, axis)
-    for steps, k in pairs:
+    for steps, k in np.broadcast(shift, axis):
         a = _roll(a, shift=int(steps), axis=normalize_axis_index(k, a.ndim))
     return a
 

@@ -123,8 +123,6 @@ def broadcast_to(array: Value, shape: Any) -> Value:
 
 def unbroadcast(a: Value, shape: Shape) -> Value:
     """Undo a broadcast from a shape, by adding up the copies."""
-    if a.ndim and a.shape[1:] == shape:  # a bias, over a batch
-        return total(a, (0,), False)
     if extra := a.ndim - len(shape):
         a = total(a, tuple(range(extra)), False)
     if a.shape != shape:

@@ -12,7 +12,7 @@ from tinygrad_rl.ops.shortcuts import total, total_of_squares
 
 
 def _minus_mean(x: Value, axis: Axes) -> Value:
-    return x - total(x, axis) / (layout_of(x.shape, axis).count_each or 1)
+    return x - total(x, axis) / (count_of(x, axis) or 1)
 
 
 def _deviations(x: Value, axis: Axes) -> Value:
