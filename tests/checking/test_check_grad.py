@@ -84,7 +84,8 @@ def test_a_fault_in_the_walk_itself_fails_the_check(monkeypatch):
     monkeypatch.setattr(
         "tinygrad_rl.core.backward.unbroadcast", lambda a, shape: 2 * shapes.unbroadcast(a, shape)
     )
-    assert failure(lambda x: x * np.ones(3), 1.0).fault is not None
+    fault = failure(lambda x: x * np.ones(3), 1.0).fault
+    assert (fault.expected, fault.actual) == pytest.approx((1, 2))
 
 
 # Cuts

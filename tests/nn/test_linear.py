@@ -106,3 +106,14 @@ def test_a_compiled_target_follows_the_weights():
     before = compiled().item()
     net.layers[1].bias.assign([10.0])
     assert compiled().item() == pytest.approx(before + 10)
+
+
+def test_an_mlp_with_a_wrapped_layer_gives_one_answer_for_an_array_and_a_list():
+    net, x = nn.MLP([2, 3, 1], "tanh", dtype=np.float64, rng=0), np.array([0.5, -1.0])
+    first, second = net.layers
+    forward = first.forward
+    first.forward = lambda x: 2 * forward(x)
+    expected = np.tanh(2 * (x @ first.weight.data)) @ second.weight.data  # the biases start at 0
+    with tg.no_grad():
+        for given in (x, x.tolist(), tg.Tensor(x)):
+            np.testing.assert_allclose(net(given).data, expected)

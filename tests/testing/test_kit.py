@@ -29,7 +29,7 @@ def test_a_failure_shrinks_to_the_simplest_input():
 
 def test_the_domain_limits_the_search():
     assert check_op(relu6, domain=(-5, 5), max_examples=30).passed
-    assert failure(relu6, domain=(0, np.inf)).fault is not None
+    assert 6 < failure(relu6, domain=(0, np.inf)).inputs[0] <= 1000
     assert failure(relu6, domain=st.just(8.5)).inputs[0] == 8.5
 
 

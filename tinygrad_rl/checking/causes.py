@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_rl import trees
 from tinygrad_rl.checking.comparison import Comparison, Mismatch, Probe
 from tinygrad_rl.checking.differences import ILL_CONDITIONED, offsets, slopes_from
-from tinygrad_rl.checking.graph_function import CallSite, GraphFunction, Recording, passes_gradient
+from tinygrad_rl.checking.graph_function import CallSite, GraphFunction, Recording, tracked_inputs
 from tinygrad_rl.checking.infinities import origin_of_inf
 from tinygrad_rl.core import Tensor, backpropagate
 from tinygrad_rl.core.graph import nodes_of
@@ -22,6 +22,7 @@ from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.elementwise import flat
 
 _BRANCH = "a kink inside: the function takes another branch beside the point"
+_NUMBERS = (int, float, np.ndarray, np.generic)
 _HOLD = "If that is meant, pass hold_detached=True."
 
 
@@ -50,22 +51,16 @@ class _Reading(NamedTuple):
     position: int | None = None
 
 
-def _numbers_in(setting: Any) -> Iterator[Value]:
-    if isinstance(setting, (tuple, list)):
-        for item in setting:
-            yield from _numbers_in(item)
-    elif isinstance(setting, (int, float, np.ndarray, np.generic)):
-        yield setting
-
-
 def _readings(run: Recording) -> list[_Reading]:
     found = []
     for node in nodes_of(run.root):
         if node.op is not None:
-            for k, value in enumerate(node.saved):
-                if not passes_gradient(node, k):
-                    found.append(_Reading(node, value, True, k))
-            found += [_Reading(node, x, True) for x in _numbers_in(list(node.params.values()))]
+            tracked = tracked_inputs(node)
+            found += [
+                _Reading(node, x, True, k) for k, x in enumerate(node.saved) if k not in tracked
+            ]
+            settings = trees.flatten(list(node.params.values()))
+            found += [_Reading(node, x, True) for x in settings if isinstance(x, _NUMBERS)]
             found.append(_Reading(node, node.data))
     return found or [_Reading(run.root, run.root.data, not run.root.requires_grad)]
 
@@ -125,11 +120,13 @@ def cause_of(comparison: Comparison[GraphFunction], mismatch: Mismatch) -> Cause
     if isinstance(found, Cause):
         return found
     (root, leaves, sites), moving = found
-    grads = backpropagate(root, mismatch.claim.seed[()], within=_float_nodes(root))
+    nodes = nodes_of(root)
+    floats = {node for node in nodes if node.dtype.kind == "f"}
+    grads = backpropagate(root, mismatch.claim.seed[()], within=floats)
     gap = abs(mismatch.actual - mismatch.expected)
     if not math.isfinite(gap):
         leaf = leaves[comparison.function.locate(mismatch.position)[0]]
-        return _source_of_inf(origin_of_inf(leaf, nodes_of(root), grads)[0], sites)
+        return _source_of_inf(origin_of_inf(leaf, nodes, grads)[0], sites)
 
     def flow(node: Any, slope: Value) -> Value:
         return _finite(grads.get(node, 0) * slope) if isinstance(node, Tensor) else 0
@@ -153,10 +150,6 @@ def cause_of(comparison: Comparison[GraphFunction], mismatch: Mismatch) -> Cause
     cuts = [entry for entry in moving if entry[0].is_constant]
     cause = _cut(max(cuts, key=weight)[0] if cuts else None)
     return cause._replace(site=sites.get(cause.node) if cause.node is not None else None)
-
-
-def _float_nodes(root: Tensor) -> set[Tensor]:
-    return {node for node in nodes_of(root) if node.dtype.kind == "f"}
 
 
 def _source(reading: _Reading) -> Any:

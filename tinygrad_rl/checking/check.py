@@ -13,19 +13,19 @@ from tinygrad_rl.checking.causes import Cause
 from tinygrad_rl.checking.comparison import Comparison, Mismatch
 from tinygrad_rl.checking.differences import RTOL
 from tinygrad_rl.checking.flat_function import element_name
-from tinygrad_rl.checking.graph_function import GradientFunction, GraphFunction
+from tinygrad_rl.checking.graph_function import GraphFunction
 from tinygrad_rl.checking.report import Fault, Report, Skip, at_order
-from tinygrad_rl.checking.rule_checks import blame, rule_tests, rule_without_derivative
+from tinygrad_rl.checking.rule_checks import (
+    blame,
+    rule_tests,
+    rule_without_derivative,
+    second_order,
+)
 from tinygrad_rl.checking.variables import function_of
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import dependents_of
 from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.errors import ArgumentError, UnsupportedError
-
-_ON_TENSORS = (
-    "cannot be differentiated again. Write it with NumPy functions of g, out and the inputs, "
-    "which are Tensors at second order: no .data, .item() or np.asarray."
-)
 
 
 def check_grad(
@@ -83,13 +83,12 @@ def check_grad(
 def _second_order(first: Comparison[GraphFunction], report: Report) -> None:
     culprit = functools.cache(lambda: rule_without_derivative(first.function, first.rtol))
     try:
-        gradient = GradientFunction(first.function, first.claim.seed, first.live)
-        second = Comparison[GraphFunction](gradient, first.rng, first.rtol)
+        second = second_order(first)
     except UnsupportedError as error:
-        if (node := culprit()) is None:
+        if (cause := culprit()) is None:
             raise
         report.failure = f"Its second derivative raised: {error}"
-        report.fault = Fault("wrong rule", _on_tensors(node).text, "", np.nan, np.nan, node)
+        report.fault = Fault("wrong rule", cause.text, "", np.nan, np.nan, cause.node)
     else:
         _tally(second, report, 2, culprit)
 
@@ -104,20 +103,15 @@ def _refuse_stale_graph(function: GraphFunction, started: int) -> None:
             )
 
 
-def _on_tensors(node: Tensor) -> Cause:
-    assert node.op is not None
-    return Cause("wrong rule", f"The rule of {node.op.name} {_ON_TENSORS}", node)
-
-
 def _tally(
     comparison: Comparison[GraphFunction],
     report: Report,
     order: int,
-    culprit: Callable[[], Tensor | None],
+    culprit: Callable[[], Cause | None],
 ) -> None:
     """Add the outcomes of one order to the report, up to the first fault.
 
-    ``culprit`` finds a node whose rule goes wrong on Tensors.
+    ``culprit`` finds a rule that goes wrong on Tensors.
     """
     function, test_rules = comparison.function, rule_tests(comparison)
     counted = function.starts[-order]  # the cotangent of order 2 is not one of the user's elements
@@ -125,8 +119,8 @@ def _tally(
     for positions, reason, mismatch in comparison.judgements():
         if mismatch is not None:
             cause = blame(comparison, mismatch, test_rules)
-            if isinstance(cause, Cause) and cause.may_be_a_rule and (node := culprit()) is not None:
-                cause = _on_tensors(node)
+            if isinstance(cause, Cause) and cause.may_be_a_rule:
+                cause = culprit() or cause
             if isinstance(cause, Fault) or cause.kind is not None:
                 _fail(report, comparison, mismatch, order, cause)
                 return

@@ -173,8 +173,9 @@ class Comparison(Generic[F]):
     def judgements(self, *, one_by_one: bool = True) -> Iterator[Judgement]:
         """Account for every element. With ``one_by_one``, small arrays skip the group probe."""
         groups: deque[Positions] = deque()
+        has_results = self.live.any() or not self.live.size
         for positions in self._first_groups():
-            finite = np.isfinite(self.function.point[positions]) & self._has_results()
+            finite = np.isfinite(self.function.point[positions]) & has_results
             if not finite.all():
                 yield Judgement(positions[~finite], UNDEFINED)
             if one_by_one and len(positions) <= self.budget:
@@ -193,9 +194,6 @@ class Comparison(Generic[F]):
             yield from map(self._try_element, positions[tried])
             if not tried.all():
                 yield Judgement(positions[~tried], _NOT_REACHED)
-
-    def _has_results(self) -> bool:
-        return bool(self.live.any()) or not self.live.size
 
     def _first_groups(self) -> list[Positions]:
         """Return the positions of each variable; of several together, where they are many."""

@@ -6,7 +6,6 @@ rounding. So a claim is tried against a ladder of steps.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tinygrad_rl.operation import Value
@@ -75,8 +74,7 @@ def slopes_from(changes: Sequence[Value], places: Sequence[float]) -> Slopes:
     )
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """A slope from one step size."""
 
     step: float

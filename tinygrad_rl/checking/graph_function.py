@@ -200,8 +200,10 @@ def _widened(operand: Value) -> Value:
     return cast(operand, dtype=_FLOAT64)
 
 
-def passes_gradient(node: Tensor, position: int) -> bool:
-    """Tell whether a gradient flows from a node to one of its inputs."""
-    source = node.inputs[position]
-    tracked = isinstance(source, Tensor) and source.requires_grad
-    return tracked and node.op is not None and node.op.has_rule(position)
+def tracked_inputs(node: Tensor) -> dict[int, Tensor]:
+    """Return, by position, the inputs that a gradient flows to from a node."""
+    return {
+        k: x
+        for k, x in enumerate(node.inputs)
+        if isinstance(x, Tensor) and x.requires_grad and node.op and node.op.has_rule(k)
+    }

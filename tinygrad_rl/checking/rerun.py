@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.operation import Value
+from tinygrad_rl.operation import Value, handler_of
 from tinygrad_rl.ops.elementwise import cast
 
 
@@ -26,6 +26,7 @@ def replay(
     ``in_float64`` leaves out the casts to narrower floats.
     """
     values, recorded = dict(changed), recorded or {}
+    on_arrays = handler_of(list(changed.values())) is None
     for node in nodes:
         op, inputs = node.op, None
         if op is None or node in changed:
@@ -35,9 +36,13 @@ def replay(
                 inputs = inputs or list(node.saved)
                 assigned = x in recorded and _differ(inputs[k], recorded[x])
                 inputs[k] = values[x] + (inputs[k] - recorded[x]) if assigned else values[x]
-        if inputs is not None:
+        if inputs is None:
+            continue
+        if node.params:
             skipped = in_float64 and op is cast and node.dtype.kind == "f"
             values[node] = inputs[0] if skipped else op(*inputs, **node.params)
+        else:
+            values[node] = op.forward(*inputs) if on_arrays else op(*inputs)
     return values
 
 

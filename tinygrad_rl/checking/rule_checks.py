@@ -9,7 +9,7 @@ from tinygrad_rl.checking.causes import Cause, cause_of
 from tinygrad_rl.checking.comparison import Comparison, Mismatch, random_weights
 from tinygrad_rl.checking.differences import RTOL
 from tinygrad_rl.checking.flat_function import Variable, element_name
-from tinygrad_rl.checking.graph_function import GradientFunction, GraphFunction, passes_gradient
+from tinygrad_rl.checking.graph_function import GradientFunction, GraphFunction, tracked_inputs
 from tinygrad_rl.checking.report import Fault
 from tinygrad_rl.core import Tensor, apply, backpropagate
 from tinygrad_rl.core.graph import nodes_of
@@ -20,6 +20,10 @@ from tinygrad_rl.ops.elementwise import flat
 
 #: How many uses of one primitive are tested, where a graph has more.
 SAMPLE = 32
+_ON_TENSORS = (
+    "cannot be differentiated again. Write it with NumPy functions of g, out and the inputs, "
+    "which are Tensors at second order: no .data, .item() or np.asarray."
+)
 _UNEXPLAINED = Cause("unexplained", "The gradient is wrong, but no single rule could be blamed.")
 
 
@@ -66,19 +70,24 @@ def blame(
     return next(iter(test_rules(builtins=True, sample=None)), _UNEXPLAINED)
 
 
-def rule_without_derivative(function: GraphFunction, rtol: float) -> Tensor | None:
-    """Return a node whose rule gives right values, but cannot itself be differentiated."""
+def second_order(first: Comparison[GraphFunction]) -> Comparison[GraphFunction]:
+    """Return the comparison that takes a function's gradient as the function."""
+    gradient = GradientFunction(first.function, first.claim.seed, first.live)
+    return Comparison(gradient, first.rng, first.rtol)
+
+
+def rule_without_derivative(function: GraphFunction, rtol: float) -> Cause | None:
+    """Find a rule that gives right values, but cannot itself be differentiated."""
     for node, live in _uses(function.base.root, True, SAMPLE):
-        first = _compare(node, live, rtol, function.isolation)
+        assert node.op is not None
+        blamed = Cause("wrong rule", f"The rule of {node.op.name} {_ON_TENSORS}", node)
         try:
-            gradient = GradientFunction(first.function, first.claim.seed, first.live)
-            mismatch = _first_mismatch(
-                second := Comparison[GraphFunction](gradient, first.rng, rtol)
-            )
+            second = second_order(_compare(node, live, rtol, function.isolation))
+            mismatch = _first_mismatch(second)
         except UnsupportedError:
-            return node
+            return blamed
         if mismatch and (cause := cause_of(second, mismatch)) and cause.may_be_a_rule:
-            return node
+            return blamed
     return None
 
 
@@ -103,19 +112,15 @@ def _uses(root: Tensor, builtins: bool, sample: int | None) -> Iterator[tuple[Te
             uses.sort(key=lambda node: float(np.sum(node.saved[0], dtype=np.float64)))
             uses = [uses[k] for k in np.linspace(0, len(uses) - 1, sample, dtype=int)]
         for node in uses:
-            if node.dtype.kind == "f" and _positions(node):
+            if node.dtype.kind == "f" and tracked_inputs(node):
                 yield node, True if grads is None else np.abs(grads.get(node, 0)) > 0
-
-
-def _positions(node: Tensor) -> list[int]:
-    return [k for k in range(len(node.inputs)) if passes_gradient(node, k)]
 
 
 def _compare(
     node: Tensor, live: Value, rtol: float, isolation: Isolation
 ) -> Comparison[GraphFunction]:
     """Set up one node as a function of its own tracked inputs."""
-    op, positions = node.op, _positions(node)
+    op, positions = node.op, tracked_inputs(node)
     assert op is not None
 
     def alone(leaves: Sequence[Tensor]) -> Tensor:
@@ -159,7 +164,7 @@ def _wrong_rule(
         slope, hint = f"∂{element_name('out', node.shape, mismatch.output)}/∂{element}", ""
     if _ignores_g(comparison.function.base.root):
         hint = ". It gives a gradient even where g is 0: multiply all of it by g"
-    which = f" for input {_positions(node)[k]}" if len(node.inputs) > 1 else ""
+    which = f" for input {list(tracked_inputs(node))[k]}" if len(node.inputs) > 1 else ""
     message = (
         f"The rule of {node.op.name}{which} is wrong: at {element} = {value:.6g} it gives "
         f"{slope} = {actual:.7g}, and finite differences give {expected:.7g}{hint}."

@@ -25,27 +25,6 @@ from tinygrad_rl.operation import Params, Primitive, Value
 MOST_OF_A_KIND = 10
 
 
-class _Recorder:
-    """Notes where each operation is called, and keeps those that record no graph of their own."""
-
-    def __init__(self, isolation: Isolation) -> None:
-        self.isolation = isolation
-        self.places: dict[Tensor, CallSite] = {}
-        #: For each untracked result, a node that shows how it was computed.
-        self.histories: dict[Tensor, Tensor] = {}
-
-    def __call__(self, op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
-        self.isolation.notice(op, operands, params)
-        result = apply(op, operands, params)
-        self.places[result] = call_site()
-        if result.op is None and op.kind != "random":
-            inputs = tuple(x if isinstance(x, (int, float)) else as_tensor(x) for x in operands)
-            saved = [x.data if isinstance(x, Tensor) else x for x in inputs]
-            history = self.histories[result] = new_node(result.data, op, inputs, saved, params)
-            history.name = result.name
-        return result
-
-
 def _examine(root: Tensor, histories: dict[Tensor, Tensor]) -> Iterator[Finding]:
     nodes = nodes_of(root)
     grads = backpropagate(root, np.ones(root.shape, root.dtype)[()]) if root.requires_grad else {}
@@ -73,13 +52,27 @@ def diagnose(loss: Tensor | Callable[..., Tensor], /, *args: Any, **kwargs: Any)
     """
     if isinstance(loss, Tensor) and not (args or kwargs):
         return _findings(loss, {}, {})
+    places: dict[Tensor, CallSite] = {}
+    histories: dict[Tensor, Tensor] = {}  # for each untracked result, how it was computed
+
+    def record(op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
+        isolation.notice(op, operands, params)
+        result = apply(op, operands, params)
+        places[result] = call_site()
+        if result.op is None and op.kind != "random":
+            inputs = tuple(x if isinstance(x, (int, float)) else as_tensor(x) for x in operands)
+            saved = [x.data if isinstance(x, Tensor) else x for x in inputs]
+            histories[result] = new_node(result.data, op, inputs, saved, params)
+            histories[result].name = result.name
+        return result
+
     root: Any = loss
     if callable(loss):
         with Isolation(loss, args, kwargs) as isolation:
-            with enable_grad(), intercept(recorder := _Recorder(isolation)):
+            with enable_grad(), intercept(record):
                 root = loss(*args, **kwargs)
             if isinstance(root, Tensor):
-                return _findings(root, recorder.histories, recorder.places)
+                return _findings(root, histories, places)
     raise ArgumentError(
         "diagnose needs a loss Tensor, or a function that returns one and its arguments, and "
         f"got {type(root).__name__}. Pass the loss itself, not its .item() or .data."

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tinygrad_rl.checking.graph_function import tracked_inputs
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.core.names import RESIDUAL_TARGET, LayerName
@@ -42,16 +43,12 @@ def _name(node: Tensor) -> str:
     return node.op.name if node.op else ""
 
 
-def _is_tracked(operand: object) -> bool:
-    return isinstance(operand, Tensor) and operand.requires_grad
-
-
 def _parts(term: _Term) -> list[_Term] | None:
     """Return the tracked terms that a term is a sum of, or None if it is no such sum."""
     node, name = term.node, _name(term.node)
     if node.op is None or isinstance(node.name, LayerName):
         return None
-    tracked = [(k, x) for k, x in enumerate(node.inputs) if _is_tracked(x)]
+    tracked = list(tracked_inputs(node).items())
     if name in _SIGNS:
         return [replace(term, node=x, scale=term.scale * _SIGNS[name][k]) for k, x in tracked]
     if name == "multiply" and len(tracked) == 1:
