@@ -3,7 +3,9 @@
 import ast
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from tinygrad_rl.derivation.jacobians import (
     Copy,
     Elementwise,
     MatrixProduct,
-    Reduction,
+    Termwise,
     identity_rows,
 )
 from tinygrad_rl.derivation.quantities import Element
@@ -42,10 +44,20 @@ _LONGEST, _MOST_TERMS, _MOST_STEPS = 64, 4, 60
 #: Their slope is 0 everywhere, so whatever follows them does not matter.
 _STEP_FUNCTIONS = ("sign", "floor", "ceil", "trunc", "rint")
 
+#: Slopes, as in ``Primitive.slopes``, that read an operation's settings or hold term by term.
+_TERM_SLOPES = {
+    "huber": ("clip({0}, −{delta}, {delta})",),
+    "huber_loss": tuple(sign + "{scale}·clip({0}−{1}, −{delta}, {delta})" for sign in ("", "−")),
+    "norm": ("{0}/{out}",),
+    "sum_of_squares": ("2·{0}/{divisor}",),
+}
+
 _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "add": plus,
+    "sum": plus,
     "subtract": lambda a, b: plus(a, negated(b)),
     "multiply": times,
+    "prod": times,
     "divide": lambda a, b: times(a, raised(b, Number(-1))),
     "power": raised,
     "negative": negated,
@@ -54,6 +66,7 @@ _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "identity": lambda x: x,
     "cast": lambda x: x,
 }
+_IN_PYTHON = str.maketrans({"^": "**", "·": "*", "−": "-", "{": "", "}": ""})
 _OPERATORS = {
     ast.Add: "add",
     ast.Sub: "subtract",
@@ -70,8 +83,8 @@ class NoFormulaError(Exception):
 
 @functools.cache
 def _parsed(template: str) -> ast.expr:
-    source = template.format("x0", "x1", "x2", out="out").replace("^", "**")
-    return ast.parse(source.replace("·", "*").replace("−", "-"), mode="eval").body
+    source = re.sub(r"{(?=\d)", "x", template)
+    return ast.parse(source.translate(_IN_PYTHON), mode="eval").body
 
 
 def _filled(tree: ast.expr, operand: Callable[[str], Formula]) -> Formula:
@@ -162,6 +175,9 @@ class Writer:
             return self._number(saved, flat)
         return self.value(source, int(flat))
 
+    def _terms(self, jacobian: Termwise, position: int, flat: int) -> list[Formula]:
+        return [self._input(jacobian.node, position, k) for k in jacobian.columns(position, flat)]
+
     def computed(self, node: Tensor, flat: int) -> Formula:
         """Return the formula by which an element of a node was computed."""
         self._step()
@@ -170,40 +186,31 @@ class Writer:
         if isinstance(jacobian, Copy):
             position, origin = jacobian.origin(flat)
             return ZERO if position < 0 else self._input(node, position, origin)
-        if isinstance(jacobian, Elementwise):
-            if name == "where":
-                self.particular = True
-                taken = 1 if np.broadcast_to(jacobian.saved[0], node.shape).flat[flat] else 2
-                return self._input(node, taken, jacobian.columns(taken, flat))
-            if self._in_slope and name in ("clip", "maximum", "minimum"):
-                self.particular = True
-                for k in positions:  # write the input that was taken
-                    column = jacobian.columns(k, flat)
-                    if np.ravel(jacobian.saved[k])[column] == np.ravel(node.data)[flat]:
-                        return self._input(node, k, column)
-            inputs = [self._input(node, k, jacobian.columns(k, flat)) for k in positions]
-            if name in _ARITHMETIC:
-                return _ARITHMETIC[name](*inputs)
-            return Call(jacobian.op.symbol, tuple(inputs))
-        if isinstance(jacobian, MatrixProduct) and jacobian.saved[0].shape[-1] <= _MOST_TERMS:
-            pairs = zip(jacobian.columns(0, flat), jacobian.columns(1, flat), strict=True)
-            order = -1 if isinstance(node.inputs[1], Parameter) else 1  # the weight comes first
-            terms = [(self._input(node, 0, i), self._input(node, 1, j))[::order] for i, j in pairs]
-            return plus(*(times(*term) for term in terms))
-        if isinstance(jacobian, MatrixProduct) and not self._in_slope:
-            return self._long_product(jacobian, flat)
-        if isinstance(jacobian, Reduction):
-            members = np.flatnonzero(jacobian.owners == flat)
-            if len(members) <= _MOST_TERMS:
-                parts = tuple(self._input(node, 0, int(member)) for member in members)
-                if name == "sum_of_squares":
-                    return _divided(plus(*(raised(part, Number(2)) for part in parts)), node)
-                if name in ("sum", "prod"):
-                    return plus(*parts) if name == "sum" else times(*parts)
-                return Call(jacobian.op.symbol, parts)
         if name in ("softmax", "log_softmax"):
             return self._entry(name, node, flat)
-        raise NoFormulaError
+        if not isinstance(jacobian, Termwise):
+            raise NoFormulaError
+        if len(jacobian.columns(0, flat)) > _MOST_TERMS:
+            if isinstance(jacobian, MatrixProduct) and not self._in_slope:
+                return self._long_product(jacobian, flat)
+            raise NoFormulaError
+        if name == "where" or (self._in_slope and name in ("clip", "maximum", "minimum")):
+            self.particular = True  # write only the input that was taken
+            read = [np.ravel(jacobian.saved[k])[jacobian.columns(k, flat)[0]] for k in positions]
+            if name == "where":
+                return self._terms(jacobian, 1 if read[0] else 2, flat)[0]
+            if (result := np.ravel(node.data)[flat]) in read:
+                return self._terms(jacobian, read.index(result), flat)[0]
+        lines = [self._terms(jacobian, k, flat) for k in positions]
+        if isinstance(jacobian, MatrixProduct):
+            return plus(*map(times, *_weight_first(node, lines)))
+        terms = [term for line in lines for term in line]
+        if name == "sum_of_squares":
+            divisor = Number(1 / node.params.get("divisor", 1))
+            return times(plus(*(raised(term, Number(2)) for term in terms)), divisor)
+        if name in _ARITHMETIC:
+            return _ARITHMETIC[name](*terms)
+        return Call(jacobian.op.symbol, tuple(terms))
 
     def _long_product(self, jacobian: MatrixProduct, flat: int) -> Formula:
         """Return an element of a product of two quantities as Σ_i w_1i2·y_0i."""
@@ -215,8 +222,7 @@ class Writer:
             labels: list[int | str] = [k + 1 for k in first.index]
             labels[-2 if position and source.ndim > 1 else -1] = "i"
             factors.append(first.quantity.labelled(labels))
-        order = -1 if isinstance(jacobian.node.inputs[1], Parameter) else 1
-        return Over(("i",), times(*factors[::order]))
+        return Over(("i",), times(*_weight_first(jacobian.node, factors)))
 
     def _entry(self, function: str, node: Tensor, flat: int) -> Formula:
         """Return softmax(z_2)_1. The vector needs a name, and must run along the last axis."""
@@ -259,10 +265,6 @@ class Writer:
         if op.selects and name != "relu":  # taken or not
             self.particular = True
             return Number(number)
-        if name == "sum_of_squares":
-            return _divided(times(Number(2), self._input(node, 0, column)), node)
-        if name == "norm" and number:
-            return times(self._input(node, 0, column), raised(self.value(node, flat), Number(-1)))
         if name == "logsumexp":
             return self._entry("softmax", node, column)
         if name in ("softmax", "log_softmax"):
@@ -274,28 +276,26 @@ class Writer:
 
             rest = plus(Number(float(column == flat)), negated(share(column)))
             return times(share(flat), rest) if name == "softmax" else rest
-        if name in ("huber", "huber_loss") and len(set(map(np.shape, jacobian.saved))) == 1:
-            return self._huber_slope(node, position, column)
-        if not isinstance(jacobian, Elementwise):
-            raise NoFormulaError
 
         def operand(key: str) -> Formula:
             if key == "out":
                 return self.value(node, flat)
-            return self._input(node, int(key[1]), jacobian.columns(int(key[1]), flat))
+            if key not in ("x0", "x1", "x2"):
+                return Number(node.params.get(key, 1))
+            if isinstance(jacobian, Elementwise):
+                return self._terms(jacobian, int(key[1]), flat)[0]
+            return self._input(node, int(key[1]), column)
 
+        at_origin = name == "norm" and not number
+        if name in _TERM_SLOPES and len(set(map(np.shape, jacobian.saved))) == 1 and not at_origin:
+            return _filled(_parsed(_TERM_SLOPES[name][position]), operand)
+        if not isinstance(jacobian, Elementwise):
+            raise NoFormulaError
         if name == "sigmoid" and self.graph.notation == "wiering" and node in self.graph.quantities:
             return _filled(_parsed("{out}·(1−{out})"), operand)
         if name == "exp" and node in self.graph.quantities:
             return operand("out")
         return elementwise_slope(node, position, operand)
-
-    def _huber_slope(self, node: Tensor, position: int, column: int) -> Formula:
-        """The node has either the error as its input, or the prediction and the target."""
-        error, *target = (self._input(node, k, column) for k in range(len(node.inputs)))
-        error, delta = plus(error, *map(negated, target)), node.params["delta"]
-        scale = Number(node.params.get("scale", 1.0) * (-1 if position else 1))
-        return times(scale, Call("clip", (error, Number(-delta), Number(delta))))
 
     @np.errstate(all="ignore")
     def slope_by(self, lower: Element) -> Formula | None:
@@ -328,7 +328,5 @@ def definition(graph: ElementGraph, element: Element) -> Formula | None:
     return formula if len(TEXT(formula)) <= 2 * _LONGEST else None
 
 
-def _divided(formula: Formula, node: Tensor) -> Formula:
-    """Apply the divisor of a ``sum_of_squares``, as in a variance."""
-    divisor = node.params.get("divisor", 1)
-    return formula if divisor == 1 else times(formula, raised(Number(divisor), Number(-1)))
+def _weight_first(product: Tensor, sides: list[Any]) -> list[Any]:
+    return sides[::-1] if isinstance(product.inputs[1], Parameter) else sides

@@ -6,6 +6,7 @@ rule they need: one for an elementwise operation, and one for each row where not
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -64,7 +65,7 @@ def summed(rows: Rows) -> Rows:
 
 
 def _positions(shape: tuple[int, ...]) -> Array:
-    return np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    return np.arange(math.prod(shape)).reshape(shape)
 
 
 class Jacobian:
@@ -125,35 +126,85 @@ class Jacobian:
         return stacked(parts)
 
 
-class Elementwise(Jacobian):
-    """Each output element has one slope by each input, and one call of the rule gives them all."""
+class Termwise(Jacobian):
+    """Each output element reads one line of terms from each input, with a slope by each term.
+
+    A subclass says only where the lines lie.
+    """
+
+    def lines(self, position: int, array: Array) -> Array:
+        """View an array shaped as one input so that it broadcasts to (*output's shape, terms)."""
+        raise NotImplementedError
 
     @cached_property
     def _slopes(self) -> dict[int, Array]:
         return {}
 
+    @cached_property
+    def _numbered(self) -> list[Array]:
+        return [self.lines(k, _positions(np.shape(value))) for k, value in enumerate(self.saved)]
+
     def slopes(self, position: int) -> Array:
-        """Return each output element's slope by one input, flattened."""
+        """Return the slope by each term. One call of the rule gives them all."""
         if position not in self._slopes:
-            self._slopes[position] = self.rule(position, np.ones(self.shape)).ravel()
+            self._slopes[position] = self.lines(position, self.rule(position, np.ones(self.shape)))
         return self._slopes[position]
 
-    def columns(self, position: int, elements: Any) -> Any:
-        """Return the elements of an input that were broadcast to some output elements."""
-        shape = np.shape(self.saved[position])
-        if shape == self.shape:
-            return elements
-        return np.broadcast_to(_positions(shape), self.shape).flat[elements]
+    def columns(self, position: int, element: int) -> Array:
+        """Return the elements of an input that one output element reads."""
+        return self._picked(self._numbered[position], element)
+
+    def _picked(self, lines: Array, elements: Any) -> Any:
+        if lines.shape[:-1] == self.shape:
+            return lines.reshape(self.node.size, lines.shape[-1])[elements]
+        lines = np.broadcast_to(lines, self.shape + lines.shape[-1:])
+        return lines[np.unravel_index(elements, self.shape)]
 
     def _spread(self, position: int, marked: Array) -> Any:
-        return marked & (self.slopes(position) != 0).reshape(self.shape) if self.prunes else marked
+        lines = self.lines(position, marked)
+        return (lines & (self.slopes(position) != 0) if self.prunes else lines).any(-1)
 
     def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
-        if self.prunes:
-            rows = rows.where(self.slopes(position)[rows.column] != 0)
-        columns = self.columns(position, rows.column)
-        slopes = rows.slope * self.slopes(position)[rows.column]
-        return Rows(rows.row, columns, slopes).where(marked.ravel()[columns])
+        columns, slopes = self._numbered[position], self.slopes(position)
+        if columns.shape[-1] > 1:  # keep only the terms that are marked in some line
+            terms = np.flatnonzero(self.lines(position, marked).any(tuple(range(columns.ndim - 1))))
+            entries = len(rows.row) * len(terms)
+            if entries > 1e5 and entries > 2 * len(np.unique(rows.row)) * marked.size:
+                return super().pull(position, rows, marked)  # few rows, and each of them dense
+            columns, slopes = columns[..., terms], slopes[..., terms]
+        columns, slopes = self._picked(columns, rows.column), self._picked(slopes, rows.column)
+        keep = marked.ravel()[columns] & (slopes != 0) if self.prunes else marked.ravel()[columns]
+        row, slopes = np.repeat(rows.row, columns.shape[-1]), rows.slope[:, None] * slopes
+        return Rows(row, columns.ravel(), slopes.ravel()).where(keep.ravel())
+
+
+class Reduction(Termwise):
+    """A line runs along the axes that are reduced, as in a sum or a max."""
+
+    def lines(self, position: int, array: Array) -> Array:
+        axes = sorted(self.node.params["axis"])
+        length = math.prod(array.shape[k] for k in axes)
+        return np.moveaxis(array, axes, range(-len(axes), 0)).reshape(*self.shape, length)
+
+
+class MatrixProduct(Termwise):
+    """A line is a row of a or a column of b, and its slopes are the line of the other side."""
+
+    def lines(self, position: int, array: Array) -> Array:
+        if array.ndim == 1:
+            return array
+        lines = array.swapaxes(-1, -2) if position else array
+        return np.expand_dims(lines, -2 - position) if self.saved[1 - position].ndim > 1 else lines
+
+    def slopes(self, position: int) -> Array:
+        return self.lines(1 - position, self.saved[1 - position])
+
+
+class Elementwise(Termwise):
+    """A line is the one element that was broadcast to that place."""
+
+    def lines(self, position: int, array: Array) -> Array:
+        return array[..., None]
 
 
 class Scalar(Elementwise):
@@ -205,78 +256,6 @@ class Copy(Jacobian):
         return rows.where(marked.ravel()[rows.column])
 
 
-class Reduction(Jacobian):
-    """Each input element counts toward one output element, as in a sum or a max."""
-
-    @cached_property
-    def owners(self) -> Array:
-        """For each input element, the output element that it counts toward."""
-        shape, axis = self.saved[0].shape, self.node.params["axis"]
-        kept = tuple(1 if k in axis else length for k, length in enumerate(shape))
-        return np.broadcast_to(_positions(kept), shape).ravel()
-
-    @cached_property
-    def slopes(self) -> Array:
-        return self.rule(0, np.ones(self.shape)).ravel()
-
-    def _counted(self, marked: Array) -> Array:
-        return marked & (self.slopes != 0).reshape(marked.shape) if self.prunes else marked
-
-    def _spread(self, position: int, marked: Array) -> Any:
-        return self._counted(marked).any(self.node.params["axis"]).reshape(self.shape)
-
-    def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
-        members = np.flatnonzero(self._counted(marked))
-        members = members[np.argsort(self.owners[members], kind="stable")]
-        first, last = (np.searchsorted(self.owners[members], rows.column + k) for k in (0, 1))
-        entry = np.repeat(np.arange(len(first)), last - first)
-        columns = members[np.arange(len(entry)) + (last - np.cumsum(last - first))[entry]]
-        return Rows(rows.row[entry], columns, rows.slope[entry] * self.slopes[columns])
-
-
-class MatrixProduct(Jacobian):
-    """The slope of a·b by an element of one side is the matching element of the other."""
-
-    @cached_property
-    def _numbered(self) -> list[Array]:
-        return [_positions(value.shape) for value in self.saved]
-
-    def _lines(self, position: int, array: Array) -> Array:
-        """View an operand as (..., line, k), where k is the axis that is summed over."""
-        if array.ndim == 1:
-            return array[None]
-        return array.swapaxes(-1, -2) if position else array
-
-    def line(self, position: int, array: Array, elements: Any, terms: Any = slice(None)) -> Array:
-        """Return, from an array shaped as one operand, the line behind each output element."""
-        a, b = (self._lines(k, value) for k, value in enumerate(self.saved))
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        *member, i, j = np.unravel_index(elements, (*batch, a.shape[-2], b.shape[-2]))
-        lines = self._lines(position, array)[..., terms]
-        lines = np.broadcast_to(lines, batch + lines.shape[-2:])
-        return lines[(*member, j if position else i)]  # type: ignore[no-any-return]
-
-    def columns(self, position: int, elements: Any, terms: Any = slice(None)) -> Array:
-        """Return the elements of one operand that each output element sums over."""
-        return self.line(position, self._numbered[position], elements, terms)
-
-    def _spread(self, position: int, marked: Array) -> Any:
-        if marked.ndim == 1:
-            return marked.any()
-        return marked.any(-1 - position, keepdims=self.saved[1 - position].ndim > 1)
-
-    def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
-        lines = self._lines(position, marked)
-        terms = np.flatnonzero(lines.any(tuple(range(lines.ndim - 1))))
-        entries = len(rows.row) * len(terms)
-        if entries > 1e5 and entries > 2 * len(np.unique(rows.row)) * marked.size:
-            return super().pull(position, rows, marked)  # few rows, and each of them dense
-        columns = self.columns(position, rows.column, terms).ravel()
-        others = self.line(1 - position, self.saved[1 - position], rows.column, terms)
-        slopes = (rows.slope[:, None] * others).ravel()
-        return Rows(np.repeat(rows.row, len(terms)), columns, slopes).where(marked.ravel()[columns])
-
-
 def jacobian_of(node: Tensor, prune: bool) -> Jacobian:
     """Return the quickest kind of Jacobian that is right for a node.
 
@@ -308,6 +287,6 @@ def _acts_elementwise(guess: Elementwise) -> bool:
         fits = all(n in (1, m) for n, m in zip(shape[::-1], guess.shape[::-1], strict=False))
         if part.shape != guess.shape or len(shape) > len(guess.shape) or not fits:
             return False
-        if not np.allclose(part.ravel(), g.ravel() * guess.slopes(position), 1e-6, 0, True):
+        if not np.allclose(part, g * guess.slopes(position)[..., 0], 1e-6, 0, True):
             return False
     return True

@@ -10,7 +10,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from tinygrad_rl.derivation.factors import Writer, slope_formula
 from tinygrad_rl.derivation.jacobians import Array, Rows
 from tinygrad_rl.derivation.paths import PathSums
 from tinygrad_rl.derivation.quantities import Quantity
+from tinygrad_rl.trees import flatten, map_leaves, unflatten
 from tinygrad_rl.typesetting.document import Equation, Phrase
 from tinygrad_rl.typesetting.formula import (
     ONE,
@@ -34,7 +35,6 @@ from tinygrad_rl.typesetting.formula import (
     Words,
     negated,
     replaced,
-    symbols_in,
 )
 
 Labels: TypeAlias = Sequence[Label]
@@ -276,37 +276,21 @@ class Recursion:
                 return None
             formulas.append(formula)
         letters = {tuple(positions[sample] + 1): label for label, positions in moving.items()}
-        general = _common_form(formulas, letters)
+        general: Formula | None = _common_form(formulas, letters)
         if general is not None:
             self.constants = writer.constants or {}
         return general
 
 
-def _positions_of(symbol: Symbol) -> list[Label | None]:
-    return [*symbol.subscript, *symbol.arguments, symbol.example]
-
-
-def _relabelled(symbol: Symbol, labels: Sequence[Label | None]) -> Symbol:
-    *written, example = labels
-    below, after = written[: len(symbol.subscript)], written[len(symbol.subscript) :]
-    return Symbol(symbol.base, tuple(below), tuple(after), example, symbol.scope, symbol.call)  # type: ignore[arg-type]
-
-
-def _common_form(
-    formulas: Sequence[Formula], letters: dict[tuple[int, ...], str]
-) -> Formula | None:
+def _common_form(formulas: Sequence[Formula], letters: dict[tuple[int, ...], str]) -> Any:
     """Merge formulas that differ only in positions, each of which follows one of the letters."""
-    shapes = {replaced(f, lambda s: _relabelled(s, [0] * len(_positions_of(s)))) for f in formulas}
-    if len(shapes) > 1:
+    bare = [replaced(formula, lambda x: dataclasses.replace(x, value=None)) for formula in formulas]
+    if len({map_leaves(type, formula) for formula in bare}) > 1:
         return None
     merged = []
-    for symbols in zip(*map(symbols_in, formulas), strict=True):
-        labels = []
-        for seen in zip(*map(_positions_of, symbols), strict=True):
-            if len(set(seen)) > 1 and seen not in letters:
-                return None
-            labels.append(letters[seen] if len(set(seen)) > 1 else seen[0])
-        merged.append(_relabelled(symbols[0], labels))
-    remaining = iter(merged)
-    general: Formula = replaced(formulas[0], lambda _: next(remaining))
-    return general
+    for seen in zip(*map(flatten, bare), strict=True):
+        moves = len(set(seen)) > 1
+        if moves and (type(seen[0]) is not int or seen not in letters):
+            return None
+        merged.append(letters[seen] if moves else seen[0])
+    return unflatten(bare[0], merged)
