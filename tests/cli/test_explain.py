@@ -105,16 +105,16 @@ def test_ascii_and_latex(explain):
     ("suffix", "mark"),
     [
         ("svg", b"<svg"),
-        ("png", b"PNG"),
+        ("png", b"\x89PNG"),
         ("pdf", b"%PDF"),
         ("dot", b"digraph"),
-        ("html", b"<script"),
+        ("html", b"<!"),
     ],
 )
 def test_draw_writes_each_format(explain, tmp_path, view, suffix, mark):
     path = tmp_path / f"q.{suffix}"
     assert "0.03808" in explain("--draw", path, "--view", view, "--diagnose")
-    assert mark in path.read_bytes()
+    assert path.read_bytes().startswith(mark)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_a_closed_pipe_ends_quietly():
 
 def test_no_command_prints_help(capsys):
     assert main([]) == 0
-    assert "explain" in capsys.readouterr().out
+    assert re.search(r"explain +derive the gradient of one weight", capsys.readouterr().out)
 
 
 def test_the_manuals_commands_run_and_print_what_it_shows(explain, tmp_path, monkeypatch):

@@ -83,6 +83,36 @@ def test_the_slope_of_a_norm_is_the_element_over_the_norm():
     assert (factor.symbol, factor.value) == ("x_1/r", pytest.approx(0.6))
 
 
+def test_a_delta_with_no_one_formula_is_shown_for_the_largest_path():
+    net = nn.MLP([2, 3, 2], "tanh", dtype=np.float64, rng=0)
+    loss = nn.cross_entropy(net([[1.0, 0.5], [0.0, 2.0]]), np.array([0, 0]))
+    shown = re.search(r"such as δ_2(.)⁽¹⁾ = (.*)", tg.explain(loss, "w_111").text())
+    expected = {"1": "(softmax(z_2⁽¹⁾)_1 − 1)/2", "2": "softmax(z_2⁽¹⁾)_2/2"}
+    assert shown[2] == expected[shown[1]]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x @ np.arange(8.0).reshape(4, 2),
+        lambda x: np.arange(3.0) @ x,
+        lambda x: np.arange(6.0).reshape(2, 3) @ x,
+        lambda x: x[0, 1] @ x.swapaxes(1, 2),
+        lambda x: x.prod((2, 0)),
+        lambda x: x.max(1, keepdims=True),
+        lambda x: x[:, :1] * x[0, :, :1],
+    ],
+)
+def test_paths_follow_products_reductions_and_broadcasts_along_any_axis(function):
+    x = tg.Parameter(np.random.default_rng(0).uniform(1, 2, (2, 3, 4)), name="x")
+    loss = np.sin(function(x).named("h")).sum()
+    for index in np.ndindex(x.shape):
+        step = np.zeros(x.shape)
+        step[index] = 1e-6
+        above, below = (np.sin(function(x.data + way * step)).sum() for way in (1, -1))
+        assert tg.explain(loss, (x, index)).value == pytest.approx((above - below) / 2e-6, abs=1e-5)
+
+
 def test_a_rule_on_whole_tensors_is_one_formula_for_every_medium():
     product = tg.Tensor(np.ones((3, 2))) @ tg.Parameter(np.ones((2, 4)))
     formula = vjp_formula(product, 1, [Symbol("X"), Symbol("W")], Symbol("δ"))

@@ -103,7 +103,8 @@ def test_nan_and_inf_draw(seen, view):
     with np.errstate(all="ignore"):
         output = nn.MLP([2, 2, 1], rng=0)([np.nan, np.inf])[0]
     drawing = tg.draw(output, view, highlight="w_111")
-    assert "NaN" in seen(drawing).text and "inf" in seen(drawing).text
+    inputs = ["y₀ = [NaN, inf]"] if view == "ops" else ["y₀₁ = NaN", "y₀₂ = inf"]
+    assert set(inputs) <= set(seen(drawing).text.splitlines())
     assert any("NaN" in sides[-1] for sides in backward_equations(drawing))
 
 

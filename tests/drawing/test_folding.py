@@ -43,10 +43,10 @@ def test_folds_hold_each_node_once_make_no_cycle_and_meet_the_budget(nodes, budg
     graphlib.TopologicalSorter(reads).prepare()  # raises on a cycle
 
 
-def test_thousands_of_leaves_share_a_box():
+def test_thousands_of_leaves_share_a_box(seen):
     total = np.stack([tg.Parameter(1.0) for _ in range(2000)]).sum()
-    groups = fold(nodes_of(total), {total}, 30)
-    assert [(len(g.nodes), g.reason) for g in groups] == [(2000, "leaves"), (1, None), (1, None)]
+    picture = seen(tg.draw(total))
+    assert len(picture.boxes()) == 3 and "2,000 leaves" in picture.text
 
 
 class Autoencoder(nn.Module):
@@ -57,16 +57,15 @@ class Autoencoder(nn.Module):
         return self.decoder(self.encoder(x))
 
 
-def test_each_call_of_a_module_becomes_one_box():
+def test_each_call_of_a_module_becomes_one_box(seen):
     net = Autoencoder()
     loss = (net(np.ones(2)) * net(np.zeros(2))).sum()
-    groups = fold(nodes_of(loss), {loss}, 30)
-    assert [g.module.name for g in groups if g.module] == ["encoder", "decoder"] * 2
-    source = tg.draw(loss).source
-    assert source.count("encoder: MLP") == 2 and "by module" in source
+    text = seen(tg.draw(loss)).text
+    assert (text.count("encoder: MLP"), text.count("decoder: MLP")) == (2, 2)
+    assert "by module" in text
 
 
-def test_a_lone_network_does_not_vanish_into_one_box():
+def test_a_lone_network_does_not_vanish_into_one_box(seen):
     output = nn.MLP([2] * 50, rng=0)(np.ones(2)).sum()
-    reasons = {group.reason for group in fold(nodes_of(output), {output}, 30)}
-    assert "module" not in reasons and {"layer", "repetition"} <= reasons
+    text = seen(tg.draw(output)).text
+    assert "by layer" in text and "by repetition" in text and "by module" not in text

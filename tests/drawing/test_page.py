@@ -102,7 +102,7 @@ def test_the_operations_view_adds_what_each_reader_sends_back(show):
     click_text(page, "∂y/∂y")
     assert words(page, "#derivation-text") == ""
     page.select_option("#weights", label="x")
-    assert "114" in words(page, "#derivation-text")
+    assert "backprop 114 ✓" in words(page, "#derivation-text")
 
 
 def test_clicking_a_weight_shows_its_derivation_and_its_path(show, q):

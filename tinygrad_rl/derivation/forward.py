@@ -17,6 +17,7 @@ from tinygrad_rl.typesetting.formula import (
     Formula,
     Number,
     Values,
+    Words,
     plus,
     times,
     with_numbers,
@@ -43,7 +44,8 @@ def values_of(array: Array) -> Formula:
         shown = array[:1]
     else:
         shown = array if len(array) <= 6 else array[:4]
-    return Values(tuple(map(values_of, shown)), len(array) - len(shown))
+    rest = [Words(f"… {len(array) - len(shown):,} more")] if len(shown) < len(array) else []
+    return Values((*map(values_of, shown), *rest))
 
 
 def _of_whole_tensor(graph: ElementGraph, quantity: Quantity) -> Formula | None:

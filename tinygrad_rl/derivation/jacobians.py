@@ -150,7 +150,7 @@ class Termwise(Jacobian):
             self._slopes[position] = self.lines(position, self.rule(position, np.ones(self.shape)))
         return self._slopes[position]
 
-    def columns(self, position: int, element: int) -> Array:
+    def columns(self, position: int, element: int) -> Any:
         """Return the elements of an input that one output element reads."""
         return self._picked(self._numbered[position], element)
 

@@ -105,10 +105,9 @@ class Infix(Formula):
 
 @dataclass(frozen=True)
 class Values(Formula):
-    """The first numbers or rows of an array, and how many more it has."""
+    """The numbers or rows of an array."""
 
     numbers: tuple[Formula, ...]
-    more: int = 0
 
 
 ZERO, ONE = Number(0.0), Number(1.0)

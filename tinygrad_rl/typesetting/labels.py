@@ -9,42 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.typesetting.formula import Infix, Number, Symbol
-from tinygrad_rl.typesetting.style import Style, joined
+from tinygrad_rl.typesetting.formula import Infix, Number
+from tinygrad_rl.typesetting.style import Style
 
 _LOWERED = str.maketrans("0123456789ijkln", "₀₁₂₃₄₅₆₇₈₉ᵢⱼₖₗₙ")
 _LONGEST_NAME = 60
 
 
-def _lowered(subscript: str) -> str:
-    if re.fullmatch(r"[0-9ijkln,]+", subscript):
-        return subscript.translate(_LOWERED)
-    return f"_{subscript}"
-
-
 class _Label(Style):
+    prime, separator = "′", ","
+
     def number(self, value: float) -> str:
         text = "NaN" if math.isnan(value) else super().number(value)
         return re.sub(r"e\+?(-?)0*", r"e\1", text).replace("-", "−")
 
-    def symbol(self, symbol: Symbol) -> str:
-        base = symbol.base
-        if len(base) > _LONGEST_NAME:
-            base = f"{base[: _LONGEST_NAME - 1]}…"
-        if symbol.subscript:
-            base += _lowered(joined(symbol.subscript, ","))
-        return super().symbol(
-            Symbol(base, (), symbol.arguments, symbol.example, symbol.scope, symbol.call)
-        )
+    def name(self, base: str) -> str:
+        return self.words(f"{base[: _LONGEST_NAME - 1]}…" if len(base) > _LONGEST_NAME else base)
 
-    def function(self, name: str, primed: bool) -> str:
-        return self.words(name) + "′" * primed
+    def lowered(self, text: str) -> str:
+        has_glyphs = re.fullmatch(r"[0-9ijkln,]+", text)
+        return text.translate(_LOWERED) if has_glyphs else super().lowered(text)
 
     def infix(self, formula: Infix, first: bool) -> str:
         return super().infix(formula, first and not isinstance(formula.operands[0], Number))
-
-    def sigma(self, letters: tuple[str, ...]) -> str:
-        return "Σ" + _lowered("".join(letters))
 
 
 write = _Label()

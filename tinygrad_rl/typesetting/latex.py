@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tinygrad_rl.typesetting.document import Block, Phrase, Prose, Table
 from tinygrad_rl.typesetting.formula import Formula, Symbol
 from tinygrad_rl.typesetting.line_breaking import equation_rows, table_parts, unbroken
-from tinygrad_rl.typesetting.style import BREAK, SIGNS, Style, greek_name, joined, superscript
+from tinygrad_rl.typesetting.style import BREAK, SIGNS, Style, greek_name, superscript
 
 DOCUMENT = r"""\documentclass[fleqn]{article}
 \usepackage[a4paper,margin=15mm]{geometry}
@@ -104,7 +104,7 @@ def _in_text(character: str) -> str:
 class Latex(Style):
     """A formula comes out for math mode, and words for text mode."""
 
-    dot, wide_dot, minus = r" \cdot ", r" \cdot ", "-"
+    dot, wide_dot, minus, separator = r" \cdot ", r" \cdot ", "-", ","
 
     def width(self, text: str) -> float:
         return _width(iter(_TOKEN.findall(text)))
@@ -118,7 +118,7 @@ class Latex(Style):
             return f"{{{command}}}"
         return rf"\text{{{self.words(text)}}}"
 
-    def _name(self, text: str) -> str:
+    def name(self, text: str) -> str:
         if re.fullmatch("Δ?[A-Za-z]?", text):
             return text.replace("Δ", r"\Delta ")
         return self.inline_words(text)
@@ -129,17 +129,14 @@ class Latex(Style):
         digits, _, exponent = super().number(value).partition("e")
         return rf"{digits}{{\times}}10^{{{int(exponent)}}}" if exponent else digits
 
-    def symbol(self, symbol: Symbol) -> str:
-        text = self.inline_words(f"{symbol.scope}.") if symbol.scope else ""
-        text += self._name(symbol.base)
-        if symbol.subscript:
-            text += f"_{{{joined(symbol.subscript, ',')}}}"
-        if marks := superscript(symbol):
-            text += f"^{{{marks}}}"
-        return text + (f"({','.join(map(str, symbol.arguments))})" if symbol.arguments else "")
+    def lowered(self, text: str) -> str:
+        return f"_{{{text}}}"
+
+    def ending(self, symbol: Symbol, arguments: str) -> str:
+        return (f"^{{{marks}}}" if (marks := superscript(symbol)) else "") + arguments
 
     def function(self, name: str, primed: bool) -> str:
-        return self._name(name) + "'" * primed
+        return self.name(name) + "'" * primed
 
     def partial(self, top: str, bottom: str) -> str:
         return rf"\frac{{\partial {top}}}{{\partial {bottom}}}"

@@ -4,7 +4,7 @@ import html
 
 from tinygrad_rl.typesetting.document import Block, Prose, Table
 from tinygrad_rl.typesetting.formula import Formula, Symbol
-from tinygrad_rl.typesetting.style import Style, joined, superscript
+from tinygrad_rl.typesetting.style import Style, superscript
 
 _CELL = "padding:.15em .3em;border:0;vertical-align:baseline"
 
@@ -12,26 +12,22 @@ _CELL = "padding:.15em .3em;border:0;vertical-align:baseline"
 class Html(Style):
     """Markup of <i>, <sub> and <sup> alone, which browsers and Graphviz labels both take."""
 
+    prime, separator = "′", ","
+
     def words(self, text: str) -> str:
         return html.escape(super().words(text)).replace("   ", "\u2003\u2003")
 
     def number(self, value: float) -> str:
         return super().number(value).replace("-", "−")
 
-    def symbol(self, symbol: Symbol) -> str:
-        text = self.words(f"{symbol.scope}.") if symbol.scope else ""
-        text += f"<i>{self.words(symbol.base)}</i>" if symbol.base.strip() else ""
-        if symbol.subscript:
-            text += f"<sub>{self.words(joined(symbol.subscript, ','))}</sub>"
-        if symbol.arguments:
-            text += f"({','.join(map(str, symbol.arguments))})"
-        return text + (f"<sup>{marks}</sup>" if (marks := superscript(symbol)) else "")
+    def name(self, base: str) -> str:
+        return f"<i>{self.words(base)}</i>" if base.strip() else ""
 
-    def function(self, name: str, primed: bool) -> str:
-        return self.words(name) + "′" * primed
+    def lowered(self, text: str) -> str:
+        return f"<sub>{self.words(text)}</sub>"
 
-    def sigma(self, letters: tuple[str, ...]) -> str:
-        return f"Σ<sub>{''.join(letters)}</sub>"
+    def ending(self, symbol: Symbol, arguments: str) -> str:
+        return arguments + (f"<sup>{marks}</sup>" if (marks := superscript(symbol)) else "")
 
     def power(self, base: str, exponent: Formula) -> str:
         return f"{base}<sup>{self(exponent)}</sup>"

@@ -2,6 +2,7 @@
 
 import math
 import unicodedata
+from typing import TypeGuard
 
 from tinygrad_rl.typesetting.formula import (
     Call,
@@ -96,7 +97,9 @@ def _is_negative(formula: Formula) -> bool:
 class Style:
     """Unicode text. The other styles change how the pieces are spelled, not how they nest."""
 
-    dot, wide_dot, minus = "·", " · ", "−"
+    dot, wide_dot, minus, prime = "·", " · ", "−", "'"
+    #: What stands between the positions of a subscript, where one has two digits.
+    separator = "_"
 
     def __init__(self, digits: int = 4, *, breaks: bool = False) -> None:
         self.digits = digits
@@ -116,9 +119,8 @@ class Style:
                 return self.function(name, primed) + self.brackets(", ".join(map(self, arguments)))
             case Joined(parts):
                 return "".join(map(self, parts))
-            case Values(numbers, more):
-                rest = [Words(f"… {more:,} more")] if more else []
-                return self.brackets(f", {self._break}".join(map(self, [*numbers, *rest])))
+            case Values(numbers):
+                return self.brackets(f", {self._break}".join(map(self, numbers)))
             case Partial(top, bottom):
                 return self.partial(self(top), self(bottom))
             case Over(letters, body):
@@ -155,7 +157,7 @@ class Style:
 
     def _product(self, coefficient: float, factors: tuple[Formula, ...], first: bool = True) -> str:
         above = [factor for factor in factors if not _divides(factor)]
-        below = [raised(f.base, Number(-split(f.exponent)[0])) for f in _divisors(factors)]
+        below = [raised(f.base, Number(-split(f.exponent)[0])) for f in factors if _divides(f)]
         size = abs(coefficient)
         if factors and 1e-9 < size < 1 and abs(1 / size - round(1 / size)) < 1e-9:
             below.insert(0, Number(round(1 / size)))  # the mean of 32 is x/32, not 0.03125·x
@@ -185,14 +187,24 @@ class Style:
         return f"{value:.0f}" if whole else f"{value + 0.0:.{self.digits}g}"
 
     def symbol(self, symbol: Symbol) -> str:
-        text = self.words(f"{symbol.scope}.{symbol.base}" if symbol.scope else symbol.base)
-        if symbol.subscript:
-            text += "_" + self.words(joined(symbol.subscript, "_"))
-        if symbol.arguments:
-            text += f"({','.join(map(str, symbol.arguments))})"
-        if symbol.example is not None:
-            text += self.example(symbol.example)
-        return text + (f"#{symbol.call}" if symbol.call else "")
+        text = self.inline_words(f"{symbol.scope}.") if symbol.scope else ""
+        text += self.name(symbol.base)
+        if parts := list(map(str, symbol.subscript)):
+            apart = any(len(part) != 1 for part in parts)  # 111, but 1_12_3
+            text += self.lowered((self.separator * apart).join(parts))
+        arguments = f"({','.join(map(str, symbol.arguments))})" if symbol.arguments else ""
+        return text + self.ending(symbol, arguments)
+
+    def name(self, base: str) -> str:
+        return self.words(base)
+
+    def lowered(self, text: str) -> str:
+        return f"_{self.words(text)}"
+
+    def ending(self, symbol: Symbol, arguments: str) -> str:
+        """Return what follows a symbol's subscript: its arguments, its example and its call."""
+        example = "" if symbol.example is None else self.example(symbol.example)
+        return arguments + example + (f"#{symbol.call}" if symbol.call else "")
 
     def example(self, label: Label) -> str:
         return (
@@ -200,7 +212,7 @@ class Style:
         )
 
     def function(self, name: str, primed: bool) -> str:
-        return self.words(name) + "'" * primed
+        return self.words(name) + self.prime * primed
 
     def brackets(self, inside: str) -> str:
         if BREAK in inside and self.width(inside) < _SHORT:
@@ -211,7 +223,7 @@ class Style:
         return f"{self.words('∂')}{top}/{self.words('∂')}{bottom}"
 
     def sigma(self, letters: tuple[str, ...]) -> str:
-        return f"{self.words('Σ')}_{''.join(letters)}"
+        return self.words("Σ") + self.lowered("".join(letters))
 
     def power(self, base: str, exponent: Formula) -> str:
         if exponent == Number(2):
@@ -220,19 +232,9 @@ class Style:
         return f"{base}^{self(exponent) if bare else self.brackets(self(exponent))}"
 
 
-def _divides(factor: Formula) -> bool:
-    return bool(_divisors((factor,)))
-
-
-def _divisors(factors: tuple[Formula, ...]) -> list[Power]:
-    powers = [factor for factor in factors if isinstance(factor, Power)]
-    return [p for p in powers if isinstance(p.exponent, Number) and p.exponent.value < 0]
-
-
-def joined(subscript: tuple[Label, ...], separator: str) -> str:
-    """Return 111, but 1_12_3 where the parts could not be told apart."""
-    parts = list(map(str, subscript))
-    return ("" if all(len(part) == 1 for part in parts) else separator).join(parts)
+def _divides(factor: Formula) -> TypeGuard[Power]:
+    exponent = factor.exponent if isinstance(factor, Power) else None
+    return isinstance(exponent, Number) and exponent.value < 0
 
 
 class Ascii(Style):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.arguments import whole
-from tinygrad_rl.derivation import Derivation, ElementGraph
+from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.chain_rule import use_of
 from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element
@@ -26,7 +26,7 @@ from tinygrad_rl.drawing.picture import (
 from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
 from tinygrad_rl.drawing.views.neuron_slides import neuron_slides
 from tinygrad_rl.drawing.views.salience import Bank, Selector
-from tinygrad_rl.drawing.views.view import CLICKABLE, SHOWN_PATHS, GraphView
+from tinygrad_rl.drawing.views.view import CLICKABLE, GraphView
 from tinygrad_rl.drawing.views.wiring import Connection, Wiring
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.typesetting.formula import Number, Partial
@@ -258,9 +258,6 @@ class NeuronView(GraphView):
             Row("value", f"{bank.name}, sum", number(total)),
             Row("note", "", meaning),
         ]
-
-    def derive(self, element: Element, **options: Any) -> Derivation:
-        return Derivation(self.graph, element, paths=SHOWN_PATHS, **options)
 
     def _box_holding(self, neuron: Neuron) -> Box | None:
         """Return a neuron's own box or its fold, or None if it belongs to another example."""

@@ -46,9 +46,9 @@ class GraphView(ABC):
     def boxes_for(self, finding: Finding) -> list[Box]:
         """Return the boxes on which to mark a finding."""
 
-    @abstractmethod
     def derive(self, element: Element, **options: Any) -> Derivation:
         """Return the derivation of a weight. The options are those of ``Derivation``."""
+        return Derivation(self.graph, element, paths=SHOWN_PATHS, **options)
 
     @property
     def has_gradients(self) -> bool:
