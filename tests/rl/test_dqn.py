@@ -53,8 +53,11 @@ def test_every_form_learns_the_values_of_the_corridor(form):
 
 def test_dropout_is_off_while_acting_and_on_afterwards():
     agent = quick(Corridor(), q=WithDropout())
-    assert len({agent._values(np.ones(1)).tobytes() for _ in range(20)}) == 1
+    states = np.linspace(-5, 5, 50, dtype=np.float32)[:, None]
+    actions = [agent.actions.index(agent.act(state)) for state in states]
     assert agent.q.net.drop.training
+    assert actions != agent.q(states).data.argmax(1).tolist()
+    assert actions == agent.q.eval()(states).data.argmax(1).tolist()
 
 
 QUIZZES = {

@@ -210,7 +210,7 @@ def test_what_forward_reads_from_outside_is_compared(path):
 
     tg.save(make(noise(0), 1), path)
     tg.load(path, into=make(noise(0), 1))
-    with pytest.raises(tg.CheckpointError, match="array features, which Net reads"):
+    with pytest.raises(tg.CheckpointError, match="features, which Net reads"):
         tg.load(path, into=make(noise(1), 1))
     with pytest.warns(UserWarning, match="scale, which Net reads"):
         tg.load(path, into=make(noise(0), 2))
@@ -419,3 +419,24 @@ def test_a_schedule_with_another_function_is_refused_and_nothing_changes(path):
     with pytest.raises(tg.CheckpointError, match="another lambda"):
         tg.load(path, into=(opt, schedule))
     assert opt.lr == 3
+
+
+def calling(definition):
+    scope = {"__name__": "__main__", "nn": nn, "np": np, "tg": tg}
+    exec(f"{definition}\nclass Net(nn.Module):\n def forward(self, x): return act(x)", scope)
+    return scope["Net"]()
+
+
+def test_an_activation_in_a_global_must_agree(path):
+    tg.save(calling("act = tg.relu"), path)
+    tg.load(path, into=calling("act = nn.ReLU()"))
+    with pytest.raises(tg.CheckpointError, match="the function act, which Net reads"):
+        tg.load(path, into=calling("act = np.tanh"))
+
+
+def test_an_edit_to_a_function_that_forward_reaches_is_noticed(path):
+    source = "def inner(x): return x * {}\ndef act(x): return inner(x)"
+    tg.save(calling(source.format(2)), path)
+    tg.load(path, into=calling(source.format(2)))
+    with pytest.warns(UserWarning, match="code of act, which Net reads"):
+        tg.load(path, into=calling(source.format(3)))

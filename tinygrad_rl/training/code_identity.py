@@ -32,6 +32,11 @@ def identity_of(value: Any) -> tuple[str, str | None]:
     return next(base for base in kind.__mro__ if not is_users(base)).__name__, None
 
 
+def spelling(name: str) -> str:
+    """Return one form for ``LeakyReLU`` and ``leaky_relu``."""
+    return name.lower().replace("_", "")
+
+
 def same_code(first: str | None, second: str | None) -> bool | None:
     """Compare two digests. Return None unless both are from one version of Python."""
     return first == second if first and second and first.split()[0] == second.split()[0] else None
@@ -51,25 +56,28 @@ def _called_methods(kinds: Iterable[type], also: Iterable[str] = ()) -> list[Fun
     return methods
 
 
+def _users_functions(root: Any) -> list[FunctionType]:
+    return [f for f in reachable(root).values() if isinstance(f, FunctionType) and is_users(f)]
+
+
 def names_used_by(model: Module) -> set[str]:
     """Return the attributes and globals that the user's code may touch in a call of a model."""
 
     def names(root: Any) -> set[str]:
-        held = reachable(root).values()
-        functions = [f for f in held if isinstance(f, FunctionType) and is_users(f)]
-        return {name for f in functions for name in names_in(f.__code__)}
+        return {name for f in _users_functions(root) for name in names_in(f.__code__)}
 
     kinds = {type(value) for value in reachable(model).values()}
     return names([model, *_called_methods(kinds, names(model))])
 
 
 def outside_data(kind: type) -> dict[str, tuple[bool, int]]:
-    """Return the data that a call reads from globals, outer variables and its class.
+    """Return what a call reads from globals, outer variables and its class.
 
-    Each has a CRC-32, after whether it is an array: anything else may be a counter or a log.
+    Each has a CRC-32, after whether it must agree, as an array or an activation must. Anything
+    else may be a counter or a log.
     """
     read: dict[str, Any] = {}
-    for method in _called_methods([kind]):
+    for method in (methods := _called_methods([kind])):
         read |= {n: getattr(kind, n) for n in names_in(method.__code__) if hasattr(kind, n)}
         read |= parts(method) or {}
     found = {}
@@ -80,6 +88,16 @@ def outside_data(kind: type) -> dict[str, tuple[bool, int]]:
             for array in arrays.values():
                 crc = zlib.crc32(array.reshape(-1).data, crc)
             found[name] = isinstance(value, (np.ndarray, Tensor)), crc
+        if isinstance(value, type) or not callable(value) or any(value is m for m in methods):
+            continue
+        if helpers := _users_functions(value):
+            version, digest = _digest(tuple(f.__code__ for f in helpers)).split()
+            found[f"the {version} code of {name}"] = False, int(digest, 16)
+        else:
+            module = str(getattr(value, "__module__", None))
+            must_agree = isinstance(value, np.ufunc) or module.startswith("tinygrad_rl")
+            title = spelling(identity_of(value)[0])
+            found[f"the function {name}"] = must_agree, zlib.crc32(title.encode())
     return found
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from tinygrad_rl import nn, trees
 from tinygrad_rl.core import Tensor, contents
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.training.code_identity import names_used_by, same_code
+from tinygrad_rl.training.code_identity import names_used_by, same_code, spelling
 from tinygrad_rl.training.description import (
     CONTAINERS,
     Node,
@@ -92,17 +92,17 @@ class Restorer:
     def _check_code(self, own: Node, saved: Node, path: str) -> None:
         """A class or a function may have been moved, and either renamed or edited."""
         title, verdict = own["name"], same_code(own.get("digest"), saved.get("digest"))
-        if not verdict and _spelling(title) != _spelling(saved["name"]):
+        if not verdict and spelling(title) != spelling(saved["name"]):
             raise _mismatch(path, own, saved)
         if verdict is False:
             if title.startswith("a lambda"):
                 raise ArgumentError(f"It has another lambda at {path!r} than this model.")
             self.doubts.append(f"the code of {title} has changed")
-        for name, (is_array, crc) in saved.get("reads", {}).items():
-            if own.get("reads", {}).get(name, (is_array, crc))[1] != crc:
+        for name, (must_agree, crc) in saved.get("reads", {}).items():
+            if own.get("reads", {}).get(name, (must_agree, crc))[1] != crc:
                 change = f"{name}, which {title} reads from outside itself, has changed"
-                if is_array:
-                    raise ArgumentError(f"The array {change}. An attribute would have been saved.")
+                if must_agree:
+                    raise ArgumentError(f"It was saved with another value: {change}.")
                 self.doubts.append(change)
 
     def _with_parts(self, value: Any, own: Node, saved: Node, path: str, fixed: bool) -> Any:
@@ -207,10 +207,6 @@ def _holds_arrays(packed: Any) -> bool:
 def _is_inert(node: Node) -> bool:
     """Tell whether a node is, say, a logger or a path, or the None or text in place of one."""
     return not node or isinstance(node.get("data", 0), (str, type(None)))
-
-
-def _spelling(name: str) -> str:
-    return name.lower().replace("_", "")
 
 
 def _default_parts(name: str) -> Node | None:
