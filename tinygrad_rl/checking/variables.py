@@ -39,9 +39,11 @@ def function_of(
             "one Parameter that is not frozen."
         )
 
+    # Telling a list of numbers from a tree means reading all of it, so do that only once.
+    nesting = [trees.map_leaves(lambda _: 0, array, is_array_like) for array in arrays]
+
     def function(leaves: Sequence[Tensor]) -> Tensor:
-        remaining = iter(leaves)
-        result = f(*[trees.unflatten(array, remaining, is_array_like) for array in arrays])
+        result = f(*trees.unflatten(nesting, leaves))
         parts = [as_tensor(part) for part in trees.flatten(result, is_array_like)]
         if not parts:
             raise ArgumentError(f"The function returned {result!r}. Return a number or an array.")
