@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tinygrad_rl as tg
-from tinygrad_rl.ops.indexing import scatter
+from tinygrad_rl.core.graph import nodes_of
 
 
 def leaf(value):
@@ -67,11 +67,10 @@ def test_a_deep_chain_is_built_differentiated_and_freed_without_the_cycle_collec
         gc.enable()
 
 
-def test_a_loop_over_rows_does_not_fill_a_whole_array_for_each(monkeypatch):
-    fills, forward = [], scatter.forward
-    monkeypatch.setattr(scatter, "forward", lambda *a, **k: fills.append(1) or forward(*a, **k))
-    x = leaf(np.arange(200.0).reshape(100, 2))
-    for source in (x, x * 1):
-        sum(row @ row for row in source).backward()
-    np.testing.assert_array_equal(x.grad, 4 * x.data)
-    assert len(fills) == 2  # one for each backward pass
+@pytest.mark.parametrize("source", [lambda x: x, lambda x: x * 1])
+def test_a_loop_over_rows_does_not_fill_a_whole_array_for_each(source):
+    x = tg.Parameter(np.arange(2000.0).reshape(1000, 2))
+    gradient = tg.grad(lambda x: sum(row @ row for row in source(x)))(x)
+    np.testing.assert_array_equal(gradient.data, 2 * x.data)
+    # This gradient has a graph, which holds every array of the backward pass.
+    assert 1000 < sum(node.size for node in nodes_of(gradient)) < 50 * x.size

@@ -65,7 +65,7 @@ def state_of(net):
     plain = {
         k: v
         for k, v in vars(net).items()
-        if k not in ("optimizer", "tally", "layer", "dropout", "mean", "frozen", "_scope")
+        if k not in ("optimizer", "tally", "layer", "dropout", "mean", "frozen") and k[0] != "_"
     }
     (inner,) = net.optimizer.params
     return repr(

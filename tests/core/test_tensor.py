@@ -141,7 +141,7 @@ def test_integers_become_float64_only_to_be_differentiated():
 @pytest.mark.parametrize("bad", [1j, [1j], np.ones(1, complex), "1", None, np.ma.ones(1)])
 def test_what_is_not_real_numbers_is_refused(bad):
     for call in (tg.Tensor, leaf([1.0]).__mul__, tg.sigmoid, tg.Parameter([1.0]).assign):
-        with pytest.raises(tg.DTypeError):
+        with pytest.raises(tg.DTypeError, match=r"Expected real numbers|would lose its mask"):
             call(bad)
 
 

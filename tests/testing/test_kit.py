@@ -64,11 +64,16 @@ def test_a_function_that_needs_other_shapes_is_told_how_to_get_them():
 
 
 @pytest.mark.parametrize(
-    "arguments",
-    [{"domain": (2, 1)}, {"domain": "positive"}, {"shapes": [(2,), (2,)]}, {"n_inputs": 0}],
+    ("arguments", "words"),
+    [
+        ({"domain": (2, 1)}, r"low < high.* got \(2, 1\)"),
+        ({"domain": "positive"}, "or a strategy, and got 'positive'"),
+        ({"shapes": [(2,), (2,)]}, "a shape and a domain for each of n_inputs=1"),
+        ({"n_inputs": 0}, "at least one input.* got n_inputs=0"),
+    ],
 )
-def test_bad_arguments_are_refused(arguments):
-    with pytest.raises(tg.ArgumentError):
+def test_bad_arguments_are_refused(arguments, words):
+    with pytest.raises(tg.ArgumentError, match=words):
         check_op(np.sin, **arguments)
 
 
