@@ -122,20 +122,14 @@ class Module(Composite, metaclass=_NamesAfterInit):
     def _walk(self, *, deep: bool = True) -> list[tuple[str, Parameter | Module]]:
         """Return each member once, by the first path that leads to it."""
         seen, found = {id(self)}, []
-
-        def visit(module: Module, prefix: str) -> Iterator[tuple[str, Parameter | Module]]:
-            return ((prefix + path, member) for path, member in module._direct_members())
-
-        unfinished = [visit(self, "")]
-        while unfinished:
-            path, member = next(unfinished[-1], ("", None))
-            if member is None:
-                unfinished.pop()
-            elif id(member) not in seen:
+        waiting = [*self._direct_members()][::-1]
+        while waiting:
+            path, member = waiting.pop()
+            if id(member) not in seen:
                 seen.add(id(member))
                 found.append((path, member))
                 if deep and isinstance(member, Module):
-                    unfinished.append(visit(member, f"{path}."))
+                    waiting += [(f"{path}.{key}", m) for key, m in member._direct_members()][::-1]
         return found
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
