@@ -174,3 +174,9 @@ def test_the_target_network_follows_running_values():
     agent.learn(400)
     behind = agent.updates - agent.settings.updates
     assert counts(agent.learner.target.net) == (behind, behind)
+
+
+def test_a_value_that_the_user_sets_between_calls_of_learn_stays():
+    agent = quick(Corridor(), q=Counting(), jit=False).learn(400)
+    agent.q.net.calls = -5
+    assert agent.learn(0).q.net.calls == -5

@@ -84,6 +84,7 @@ class Selection:
                     k: v for k, v in state.read_plain().items() if not same(v, best.get(k, v))
                 }
                 state.write(self.latest_weights | edited)
+                self.best_weights = best | edited
             else:
                 self.best = self.best_weights = None
         self.latest_weights = None
