@@ -28,6 +28,8 @@ from tinygrad_rl.core.tensor import Tensor
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 SCALARS = frozenset({type(None), bool, int, float, str})
+#: Set on types that are written in C or Cython, which may name no module file.
+_IMMUTABLE_TYPE = 1 << 8
 
 
 class Composite:
@@ -59,6 +61,8 @@ def is_users(code: type | FunctionType | ModuleType) -> bool:
     """Tell whether a class, function or module is the user's: not ours, nor a library's."""
     if isinstance(code, FunctionType):
         return not code.__code__.co_filename.startswith(_library_folders())
+    if isinstance(code, type) and code.__flags__ & _IMMUTABLE_TYPE:
+        return False
     name = code.__name__ if isinstance(code, ModuleType) else code.__module__
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     return not (name in sys.builtin_module_names or file.startswith(_library_folders()))
