@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tinygrad_rl as tg
 from tests.primitive_cases import CASES
 from tinygrad_rl import nn
-from tinygrad_rl.core.graph import pull_back
+from tinygrad_rl.core.graph import share_of
 from tinygrad_rl.operation import PRIMITIVES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -129,5 +129,5 @@ def test_an_input_is_chosen_just_where_its_slope_is_not_zero(name, data):
     # Rounded, so that ties and bounds come up.
     y = call(*[tg.Tensor(np.round(x), requires_grad=True) for x in call.arrays])
     for position in call.positions:
-        slopes = pull_back(y, np.ones(y.shape), position)
+        slopes = share_of(y, np.ones(y.shape), position)
         assert_array_equal(np.broadcast_to(y.op.chosen(position, *y.saved), y.shape), slopes != 0)

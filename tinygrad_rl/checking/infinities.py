@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.graph import pull_back
+from tinygrad_rl.core.graph import share_of
 from tinygrad_rl.operation import Value
 
 
@@ -51,7 +51,7 @@ def origin_of_inf(
 def _harmful_share(node: Tensor, position: int, grads: Mapping[Tensor, Value]) -> Value:
     """Return the infs and NaNs that a node puts into the gradient of one input, and 0 elsewhere."""
     assert node.op is not None
-    if (share := pull_back(node, grads[node], position)) is None:
+    if (share := share_of(node, grads[node], position)) is None:
         return 0
     harmful = not_finite(share) & not_finite(grads[node.inputs[position]])
     if node.op.chosen is not None:

@@ -59,7 +59,7 @@ def reaches_tracked_leaf(root: Tensor) -> bool:
     return False
 
 
-def pull_back(node: Tensor, g: Value, position: int) -> Value:
+def share_of(node: Tensor, g: Value, position: int) -> Value:
     """Return what a node's rule gives one input for the gradient g, or None if it has no rule.
 
     The result still has the shape that broadcasting gave it.

@@ -104,7 +104,7 @@ class _Call:
             _result(grads[x] if x in grads else np.zeros(x.shape, x.dtype)) for x in self.variables
         ]
 
-    def pull_back(self, cotangents: Sequence[Any]) -> list[Value]:
+    def vector_jacobian(self, cotangents: Sequence[Any]) -> list[Value]:
         """Return vᵀJ for each variable, given the part of v for each output."""
         parts = [Tensor(v, dtype=y.dtype) for y, v in zip(self.outputs, cotangents, strict=True)]
         for y, v in zip(self.outputs, parts, strict=True):
@@ -172,7 +172,7 @@ def vjp(f: Function, *primals: Any) -> tuple[Value, Callable[[Any], tuple[Any, .
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
         parts = trees.flatten_like(call.returned, cotangent, _is_one_result)
-        return call.like_primals(call.pull_back(parts))
+        return call.like_primals(call.vector_jacobian(parts))
 
     return call.value(), pull_back
 
@@ -201,7 +201,7 @@ def jvp(f: Function, primals: Any, tangents: Any) -> tuple[Value, Value]:
             )
 
     def slope(*v: Tensor) -> Value:  # vᵀJ·tangents is linear in v, so its gradient is J·tangents
-        return sum((g * t).sum() for g, t in zip(call.pull_back(v), directions, strict=True))
+        return sum((g * t).sum() for g, t in zip(call.vector_jacobian(v), directions, strict=True))
 
     with np.errstate(all="ignore"):
         by_v = grad(slope, range(len(call.outputs)))

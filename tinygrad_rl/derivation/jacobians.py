@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.graph import pull_back
+from tinygrad_rl.core.graph import share_of
 from tinygrad_rl.ops.custom import CustomPrimitive
 from tinygrad_rl.ops.matmul import matmul
 from tinygrad_rl.ops.shapes import unbroadcast
@@ -89,7 +89,7 @@ class Jacobian:
 
     def rule(self, position: int, g: Array) -> Array:
         """Run the operation's VJP for one input."""
-        return np.asarray(pull_back(self.node, g if g.ndim else g[()], position))
+        return np.asarray(share_of(self.node, g if g.ndim else g[()], position))
 
     def spread(self, cone: Cone) -> Array:
         """Mark the output elements that may depend on the marked input elements."""
@@ -214,7 +214,7 @@ class Scalar(Elementwise):
         return ~MARKED if cone.keys().isdisjoint(self.sources.values()) else MARKED
 
     def pull(self, position: int, rows: Rows, marked: Array) -> Rows:
-        slope = pull_back(self.node, _ONE, position)
+        slope = share_of(self.node, _ONE, position)
         return rows if slope == 1 else Rows(rows.row, rows.column, rows.slope * slope)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_rl.checking.infinities import is_elementwise, not_finite, origin_of_inf
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.graph import pull_back
+from tinygrad_rl.core.graph import share_of
 from tinygrad_rl.diagnosis.findings import Finding, at_element, label
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.shapes import unbroadcast
@@ -55,7 +55,7 @@ def _culprits(node: Tensor, affected: Value, position: int) -> Value:
     if op.chosen is not None:
         affected = affected & op.chosen(position, *node.saved)
     if op.kind == "move":
-        affected = pull_back(node, affected.astype(float), position)
+        affected = share_of(node, affected.astype(float), position)
     elif op.kind != "elementwise":
         return bad
     return bad & (unbroadcast(affected, value.shape) != 0)
