@@ -30,7 +30,7 @@ def _inverse(order: Sequence[int]) -> Shape:
 
 _reshape = builtin(
     "reshape",
-    lambda x, shape: x.reshape(shape),
+    lambda x, shape: x.reshape(shape) if shape else x.reshape(())[()],  # a scalar is quicker
     lambda g, y, x, shape: g.reshape(x.shape),
     kind="move",
 )
