@@ -1,6 +1,10 @@
-"""Stage 2: find what a step reads from outside, and check it on each call."""
+"""Stage 2: find what a step touches outside itself, and check it on each call.
 
+Read in this order: ``links``, ``bytecode``, ``allowlist``, ``reads``, ``watcher``, ``changes``,
+``guarded``, ``checks``.
+"""
+
+from tinygrad_rl.compiler.guards.checks import guard_value, write_guards
 from tinygrad_rl.compiler.guards.guarded import guarded_trace
-from tinygrad_rl.compiler.guards.guards import guard_value, write_guards
 
 __all__ = ["guard_value", "guarded_trace", "write_guards"]

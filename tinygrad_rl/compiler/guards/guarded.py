@@ -1,11 +1,12 @@
-"""Tracing a step under watch."""
+"""Tracing a step under watch: the result is its program and its reads, or the reason for neither."""
 
 from collections.abc import Callable
 from typing import Any
 
 from tinygrad_rl import trees
-from tinygrad_rl.compiler.guards import guards
-from tinygrad_rl.compiler.guards.watching import Seen, Watcher
+from tinygrad_rl.compiler.guards.changes import undo_changes
+from tinygrad_rl.compiler.guards.reads import Seen
+from tinygrad_rl.compiler.guards.watcher import Watcher
 from tinygrad_rl.compiler.tracing import refusals
 from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.compiler.tracing.trace import Call, Trace, trace
@@ -13,21 +14,27 @@ from tinygrad_rl.compiler.tracing.trace import Call, Trace, trace
 
 def guarded_trace(
     function: Callable[..., Any], call: Call, *, own_only: bool = False, **options: Any
-) -> tuple[Trace, list[tuple[str, Seen]]]:
-    """Return a step's program, and what it has read from outside."""
-    earlier, programs = None, []
+) -> tuple[Trace, list[Seen]]:
+    """Return a step's program, and what it has read from outside. Nothing there has changed.
+
+    Raises ``RunEagerly`` if only an eager run would do all that the step says, and with
+    ``own_only`` also before any code of the user's runs. Other ``TraceError``s are refusals.
+    """
+    fixed = [leaf for leaf in trees.flatten(call, is_leaf) if not is_input(leaf)]
+    reads, programs = None, []
     for _ in range(2):
-        watcher = Watcher([function, *[x for x in trees.flatten(call, is_leaf) if not is_input(x)]])
+        watcher = Watcher(function, fixed, reads, own_only=own_only)
+        reads = watcher.reads
         try:
             programs.append(trace(function, call, watcher, **options))
         finally:
-            reads = guards.outside_reads(watcher, earlier)
-            changes = guards.undo_changes(reads)
+            outside = reads.outside()
+            changes = undo_changes(outside)
         if changes:
             raise refusals.changed_state(" and ".join(dict.fromkeys(changes)))
-        if any(seen.has_graph for _, seen in reads):
+        if any(seen.has_graph for seen in outside):
             raise refusals.outside_graph()
-        earlier = watcher
+    # The second run is a net beneath the allow-list, for a listed function that is not repeatable.
     if programs[0].fingerprint() != programs[1].fingerprint():
         raise refusals.changed_state("two runs on the same arguments computed different things")
-    return programs[1], reads
+    return programs[1], outside

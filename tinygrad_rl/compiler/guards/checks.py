@@ -1,0 +1,96 @@
+"""Writing the guards: quick checks, run on each call, that all which a step read is as it was."""
+
+import keyword
+import types
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.compiler.guards.changes import changeable_links, same, same_contents
+from tinygrad_rl.compiler.guards.links import (ATOMS, GENERATORS, MAPPINGS, MISSING, Link, class_attribute)
+from tinygrad_rl.compiler.guards.reads import Seen
+from tinygrad_rl.compiler.script import Script
+
+#: Up to this length, a container is checked item by item in the generated code.
+_UNROLLED = 64
+#: Equal values of these types are the same object.
+_UNIQUE = (bool, type(None), np.ufunc)
+
+
+def write_guards(script: Script, reads: list[Seen]) -> None:
+    """Add the lines that leave the script unless all that the step read is as it was."""
+    conditions = [_condition(script, seen.value, *x) for seen in reads for x in changeable_links(seen)]
+    for condition in dict.fromkeys(conditions):
+        script.require(condition)
+    for seen in reads:
+        if seen.contents is not None and not isinstance(seen.value, GENERATORS):
+            _guard_contents(script, seen.value, seen.contents)
+
+
+def guard_value(script: Script, expression: str, value: Any) -> None:
+    """Require an expression to give the same value."""
+    script.require(_is_same(script, expression, value))
+
+
+def _is_same(script: Script, expression: str, value: Any) -> str:
+    condition = f"{expression} is {script.name(value)}"
+    if isinstance(value, (*ATOMS, tuple, types.MethodType)) and not isinstance(value, _UNIQUE):
+        condition += f" or {script.name(same)}({expression}, {script.name(value)})"
+    return condition
+
+
+def _guard_contents(script: Script, value: Any, contents: Any) -> None:
+    owner = script.name(value)
+    if isinstance(value, np.ndarray):
+        content = script.name(contents.tobytes())
+        equal = f"{owner}.tobytes() == {content}"
+        if type(value) is np.ndarray and value.flags.c_contiguous and value.dtype.kind in "fiub":
+            equal = f"{content}.startswith({owner})"  # compares with no copy
+        dtype = script.name(value.dtype)
+        script.require(f"{owner}.shape == {value.shape} and {owner}.dtype is {dtype} and {equal}")
+    elif not contents:
+        script.require(f"not {owner}")
+    elif len(contents) > _UNROLLED:
+        script.require(f"{script.name(same_contents)}({owner}, {script.name(contents)})")
+    else:
+        _guard_items(script, owner, list(contents))
+        if isinstance(value, MAPPINGS):
+            _guard_items(script, f"{owner}.values()", list(contents.values()))
+
+
+def _guard_items(script: Script, container: str, items: list[Any]) -> None:
+    names = [f"item_{k}" for k in range(len(items))]
+    script.add(f"{', '.join(names)}, = {container}")
+    for name, item in zip(names, items, strict=True):
+        guard_value(script, name, item)
+
+
+def _condition(script: Script, owner: Any, link: Link, target: Any) -> str:
+    """Return the quickest test that a link leads where it did. It must run no code of the user's."""
+    name, key, cls = script.name(owner), link.key, type(owner)
+    if link.how == "item":
+        if target is MISSING:
+            return f"{key!r} not in {name}"
+        if cls is dict:
+            return _is_same(script, f"{name}[{key!r}]", target)
+    elif key.isidentifier() and not keyword.iskeyword(key) and not _has_hook(cls, target):
+        is_inherited = isinstance(owner, type) or class_attribute(cls, key) is target
+        is_function = isinstance(target, types.FunctionType)
+        if target is MISSING:
+            return f"not hasattr({name}, {key!r})"
+        if not (is_inherited and hasattr(type(target), "__get__")):
+            return _is_same(script, f"{name}.{key}", target)
+        if isinstance(owner, type) and (is_function or isinstance(target, property)):
+            return _is_same(script, f"{name}.{key}", target)
+        if is_function:
+            return _is_same(script, f"{name}.{key}.__func__", target)
+        if isinstance(target, property):
+            return _is_same(script, f"{script.name(cls)}.{key}", target)
+    return _is_same(script, f"{script.name(link.follow)}({name})", target)
+
+
+def _has_hook(cls: type, target: Any) -> bool:
+    """Tell whether reading an attribute would run Python code."""
+    hook = "__getattr__" if target is MISSING else "__getattribute__"
+    is_lazy = target is MISSING and issubclass(cls, types.ModuleType)
+    return is_lazy or isinstance(class_attribute(cls, hook), types.FunctionType) or (target is MISSING and hasattr(cls, hook))
