@@ -10,11 +10,32 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.guards.links import (ATOMS, GENERATORS, LAYOUT, MAPPINGS, MISSING, SEQUENCES, Link, attribute, class_attribute, contents_of, is_immutable)
+from tinygrad_rl.compiler.guards.links import (
+    ATOMS,
+    GENERATORS,
+    LAYOUT,
+    MAPPINGS,
+    MISSING,
+    SEQUENCES,
+    Link,
+    attribute,
+    class_attribute,
+    contents_of,
+    is_immutable,
+)
 from tinygrad_rl.compiler.guards.reads import Seen
 from tinygrad_rl.core.names import LayerName
 
-_SEALED = (tuple, np.ndarray, functools.partial, types.MethodType, types.BuiltinFunctionType, *GENERATORS, *MAPPINGS, *SEQUENCES)
+_SEALED = (
+    tuple,
+    np.ndarray,
+    functools.partial,
+    types.MethodType,
+    types.BuiltinFunctionType,
+    *GENERATORS,
+    *MAPPINGS,
+    *SEQUENCES,
+)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -103,7 +124,9 @@ def undo_changes(reads: list[Seen]) -> list[str]:
 def changeable_links(seen: Seen) -> Iterator[tuple[Link, Any]]:
     """Leave out the attributes that cannot change, or that an object's contents decide."""
     value = seen.value
-    is_sealed = isinstance(value, _SEALED) and (is_immutable(type(value)) or type(value) in GENERATORS)
+    is_sealed = isinstance(value, _SEALED) and (
+        is_immutable(type(value)) or type(value) in GENERATORS
+    )
     for link, target in seen.links.items():
         is_layout = isinstance(value, np.ndarray) and link.key in LAYOUT
         is_derived = isinstance(value, np.ndarray) and hasattr(np.ndarray, link.key)

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.compiler.guards.changes import changeable_links, same, same_contents
-from tinygrad_rl.compiler.guards.links import (ATOMS, GENERATORS, MAPPINGS, MISSING, Link, class_attribute)
+from tinygrad_rl.compiler.guards.links import (
+    ATOMS,
+    GENERATORS,
+    MAPPINGS,
+    MISSING,
+    Link,
+    class_attribute,
+)
 from tinygrad_rl.compiler.guards.reads import Seen
 from tinygrad_rl.compiler.script import Script
 
@@ -19,7 +26,9 @@ _UNIQUE = (bool, type(None), np.ufunc)
 
 def write_guards(script: Script, reads: list[Seen]) -> None:
     """Add the lines that leave the script unless all that the step read is as it was."""
-    conditions = [_condition(script, seen.value, *x) for seen in reads for x in changeable_links(seen)]
+    conditions = [
+        _condition(script, seen.value, *x) for seen in reads for x in changeable_links(seen)
+    ]
     for condition in dict.fromkeys(conditions):
         script.require(condition)
     for seen in reads:
@@ -66,7 +75,7 @@ def _guard_items(script: Script, container: str, items: list[Any]) -> None:
 
 
 def _condition(script: Script, owner: Any, link: Link, target: Any) -> str:
-    """Return the quickest test that a link leads where it did. It must run no code of the user's."""
+    """Return the quickest test that a link leads where it did, and runs no code of the user."""
     name, key, cls = script.name(owner), link.key, type(owner)
     if link.how == "item":
         if target is MISSING:
@@ -93,4 +102,8 @@ def _has_hook(cls: type, target: Any) -> bool:
     """Tell whether reading an attribute would run Python code."""
     hook = "__getattr__" if target is MISSING else "__getattribute__"
     is_lazy = target is MISSING and issubclass(cls, types.ModuleType)
-    return is_lazy or isinstance(class_attribute(cls, hook), types.FunctionType) or (target is MISSING and hasattr(cls, hook))
+    return (
+        is_lazy
+        or isinstance(class_attribute(cls, hook), types.FunctionType)
+        or (target is MISSING and hasattr(cls, hook))
+    )

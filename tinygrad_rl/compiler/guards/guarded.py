@@ -1,4 +1,4 @@
-"""Tracing a step under watch: the result is its program and its reads, or the reason for neither."""
+"""Tracing a step under watch, for its program and its reads, or the reason why there is none."""
 
 from collections.abc import Callable
 from typing import Any

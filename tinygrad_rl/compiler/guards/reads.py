@@ -210,7 +210,9 @@ class Reads:
                     self.use(self.read(value, attribute(name)))
         elif isinstance(value, Tensor) and not isinstance(value, Parameter):
             seen.links[attribute("requires_grad")] = value.requires_grad
-        is_plain = is_immutable(type(value)) and isinstance(value, (np.ndarray, tuple, *MAPPINGS, *SEQUENCES))
+        is_plain = is_immutable(type(value)) and isinstance(
+            value, (np.ndarray, tuple, *MAPPINGS, *SEQUENCES)
+        )
         if not is_plain:
             self._used.append(value)
             for link, how in list(self._loose):

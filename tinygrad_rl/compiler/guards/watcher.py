@@ -293,7 +293,9 @@ class Watcher:
             return
         # Our own code does nothing with what it is given but to compute with it or call it.
         is_called = is_outside and callable(value) and not isinstance(value, type)
-        if self._origin == "user" or (is_called if self._origin == "ours" else bool(seen and seen.name)):
+        if self._origin == "user" or (
+            is_called if self._origin == "ours" else bool(seen and seen.name)
+        ):
             objection = allowlist.objection_to(value, is_outside=is_outside)
             if objection and not (is_direct or isinstance(objection, refusals.RunEagerly)):
                 objection = refusals.run_eagerly(f"may use a {type(value).__name__} from outside")

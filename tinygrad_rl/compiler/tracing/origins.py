@@ -15,7 +15,9 @@ from typing import Any, Literal, TypeAlias
 Origin: TypeAlias = Literal["ours", "numpy", "standard", "user"]
 
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
-_STANDARD = tuple(os.path.dirname(vars(x).get("__file__", os.__file__)) + os.sep for x in (os, math))
+_STANDARD = tuple(
+    os.path.dirname(vars(x).get("__file__", os.__file__)) + os.sep for x in (os, math)
+)
 _INSTALLED = (_PACKAGE, "<jit", "<frozen ", *_STANDARD, sysconfig.get_path("purelib") + os.sep)
 
 

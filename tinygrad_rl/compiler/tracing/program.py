@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +103,10 @@ class Tape:
     nodes: list[Node] = field(default_factory=list)
     #: The primitives whose ``forward`` is being traced through.
     opened: set[Primitive] = field(default_factory=set)
+    #: What was refused so far. Whether or not the step has caught it, the program is then wrong.
+    refusals: list[TraceError] = field(default_factory=list)
+    #: The code that called the step. Frames beyond it are no part of the step.
+    caller: CodeType | None = None
 
     def add(self, node: Node) -> None:
         """Add a node, unless the program has grown past what can be compiled in good time."""
@@ -144,6 +149,6 @@ def fingerprint(value: Any, numbers: Mapping[Node, int]) -> Hashable:
         return Type.of(value), hashlib.blake2b(value.tobytes()).digest()
     if isinstance(value, np.random.Generator):
         return (id(value),)
-    if isinstance(value, (*NUMBERS, str, slice)):
+    if isinstance(value, (*NUMBERS, str, bytes, slice)):
         return repr(value)
     return name_of(value)

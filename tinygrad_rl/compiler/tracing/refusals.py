@@ -2,35 +2,25 @@
 
 import os
 import sys
-import sysconfig
 import warnings
-from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
+from typing import TypeVar
 
+from tinygrad_rl.compiler.tracing.origins import is_users, outward
+from tinygrad_rl.compiler.tracing.program import TAPE
 from tinygrad_rl.errors import TraceError
 
-PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
-LIBRARIES = ("<frozen ", *{sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")})
-#: These have to see a traced value for what it is. Any other package may be the user's own.
-_OWN_LIBRARIES = ("numpy", "tinygrad_rl")
+_Error = TypeVar("_Error", bound=TraceError)
 
 
 class RunEagerly(TraceError):
     """The step is sound, but only an eager run does all that it says. Nothing has changed yet."""
 
 
-def is_users(code: CodeType) -> bool:
-    """Tell whether code is in no library."""
-    return not code.co_filename.startswith((PACKAGE, "<jit", *LIBRARIES))
-
-
 def _users_frame() -> tuple[FrameType | None, int]:
     """Return the innermost frame that is in no library, and how far out from our caller it is."""
-    frame: FrameType | None = sys._getframe(2)
-    depth = 1
-    while frame is not None and not is_users(frame.f_code):
-        frame, depth = frame.f_back, depth + 1
-    return frame, depth
+    frames = enumerate(outward(sys._getframe(2)), 1)
+    return next(((x, depth) for depth, x in frames if is_users(x.f_code)), (None, 1))
 
 
 def users_line() -> str:
@@ -41,32 +31,26 @@ def users_line() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
-def is_user_asking() -> bool:
-    """Tell whether our caller was called by the user's code, perhaps through a type test."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code.co_name in ("__instancecheck__", "isscalar"):
-        frame = frame.f_back
-    return frame is not None and not (is_standard(frame) or _library_of(frame) in _OWN_LIBRARIES)
-
-
-def is_standard(frame: FrameType) -> bool:
-    """Tell the standard library's code. A user's file may have the name of one of its modules."""
-    named_so = _library_of(frame) in sys.stdlib_module_names
-    return named_so and frame.f_code.co_filename.startswith(LIBRARIES)
-
-
-def _library_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
 def warn(message: str) -> None:
     """Give a warning at the user's line."""
     warnings.warn(message, stacklevel=_users_frame()[1] + 1)
 
 
+def _noted(error: _Error) -> _Error:
+    """Make an error spoil the running trace, even if the step catches it."""
+    if (tape := TAPE.get()) is not None:
+        tape.refusals.append(error)
+    return error
+
+
+def run_eagerly(what: str, advice: str = "") -> RunEagerly:
+    """Return the reason for not compiling a step, from something that the running line does."""
+    return _noted(RunEagerly(f"At {users_line()}, the step {what}. {advice}".rstrip()))
+
+
 def refusal(what: str, advice: str) -> TraceError:
     """Return the error for something that the running line does."""
-    return TraceError(f"At {users_line()}, the step {what}. {advice}")
+    return _noted(TraceError(f"At {users_line()}, the step {what}. {advice}"))
 
 
 def branch() -> TraceError:

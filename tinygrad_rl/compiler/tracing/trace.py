@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -12,7 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.tracing import nested, refusals, state
+from tinygrad_rl import trees
+from tinygrad_rl.compiler.tracing import refusals, state
+from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
+from tinygrad_rl.compiler.tracing.origins import origin_of
 from tinygrad_rl.compiler.tracing.program import TAPE, Node, Tape, Type, fingerprint
 from tinygrad_rl.compiler.tracing.state import Slot
 from tinygrad_rl.compiler.tracing.traced import (
@@ -61,7 +65,7 @@ class Trace:
     #: What the step returned, and the leaves of that which the program computes.
     returned: Any = None
     results: list[Result] = dataclasses.field(default_factory=list)
-    #: For each of ``nested.leaves(returned)``, whether it is one of the results.
+    #: For each of the leaves of ``returned``, whether it is one of the results.
     computed: list[bool] = dataclasses.field(default_factory=list)
 
     def fingerprint(self) -> Hashable:
@@ -69,7 +73,7 @@ class Trace:
         numbers = {node: k for k, node in enumerate(self.nodes)}
         calls = [(node.name, node.args, node.kwargs) for node in self.nodes]
         slots = [(slot.key, content) for slot, content in self.reads + self.writes]
-        texts = [x for x in nested.leaves(self.returned) if isinstance(x, str)]
+        texts = [x for x in trees.flatten(self.returned, is_leaf) if isinstance(x, (str, bytes))]
         return fingerprint([calls, slots, [x.node for x in self.results], texts], numbers)
 
 
@@ -218,29 +222,29 @@ def _argument_names(function: Callable[..., Any], call: Call) -> Iterator[str]:
         names = []
     names += ["argument"] * len(call[0])
     for name, value in [*zip(names, call[0], strict=False), *call[1].items()]:
-        yield from [name] * len(nested.leaves(value))
+        yield from [name] * len(trees.flatten(value, is_leaf))
 
 
 def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
     """Return the program of ``function(*args, **kwargs)``. It runs in the context ``watch``."""
-    tape = Tape()
+    tape = Tape(caller=trace.__code__)
     result = Trace(tape.nodes)
     tracer = _Tracer(result)
     names = _argument_names(function, call)
 
     def stand_in(value: Any) -> Any:
         name = next(names)
-        if not nested.is_input(value):
+        if not is_input(value):
             return value
         is_tensor = isinstance(value, Tensor)
-        traced = new_input(value._array if is_tensor else value, name)
+        traced = new_input(value.data if is_tensor else value, name)
         result.arguments.append(traced.node)
         return Tensor(traced) if is_tensor else traced
 
     token = TAPE.set(tape)
     try:
-        given = nested.mapped(stand_in, call)
-        before = nested.leaves(given)
+        given = trees.map_leaves(stand_in, call, is_leaf)
+        before = trees.flatten(given, is_leaf)
         with (
             state.observed(tracer),
             _hidden_calls(),
@@ -248,25 +252,49 @@ def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
             np.errstate(all="ignore"),
         ):
             with watch or contextlib.nullcontext():
-                result.returned = function(*given[0], **given[1])
+                # In a context of its own, a step that is cut short leaves no mode switched.
+                result.returned = contextvars.copy_context().run(function, *given[0], **given[1])
+            if tape.refusals:
+                raise _caught(tape.refusals[0])
             _collect_results(result, tracer)
-        if list(map(id, before)) != list(map(id, nested.leaves(given))):
+        if list(map(id, before)) != list(map(id, trees.flatten(given, is_leaf))):
             raise refusals.changed_state("it edits a list or dict that it was given")
         result.writes = tracer.writes()
-    except ValueError as error:
-        if isinstance(error.__cause__, TraceError):  # NumPy wraps it, as in array[0] = x
-            raise error.__cause__ from None
+    except TraceError as error:
+        if tape.refusals and _is_caught_by_user(tape.refusals[0], error):
+            raise _caught(tape.refusals[0]) from None
         raise
+    except Exception as error:
+        if not tape.refusals:
+            raise
+        if isinstance(error.__cause__, TraceError) and not _is_caught_by_user(
+            error.__cause__, error
+        ):
+            raise error.__cause__ from None  # NumPy wraps it, as in array[0] = x
+        raise _caught(tape.refusals[0]) from None
     finally:
         TAPE.reset(token)
     return result
+
+
+def _is_caught_by_user(refusal: BaseException, raised: BaseException) -> bool:
+    """A traceback starts at the frame that caught the error. If C code did, it has none."""
+    start = refusal.__traceback__
+    return refusal is not raised and bool(start and origin_of(start.tb_frame.f_globals) == "user")
+
+
+def _caught(refusal: TraceError) -> TraceError:
+    """Return the error for a step that went on after a refusal, as it would not have eagerly."""
+    if isinstance(refusal, refusals.RunEagerly):
+        return refusal
+    return refusals.RunEagerly(f"The step catches an error that only tracing raises: {refusal}")
 
 
 def _collect_results(trace: Trace, tracer: _Tracer) -> None:
     def collect(leaf: Any) -> Any:
         if isinstance(leaf, Parameter) and tracer.is_local(leaf):
             raise refusals.changed_state("it makes and returns a new Parameter")
-        computed = isinstance(leaf, Traced) or nested.is_input(leaf)
+        computed = isinstance(leaf, Traced) or is_input(leaf)
         trace.computed.append(computed)
         if not computed:
             if not (leaf is None or isinstance(leaf, (str, bytes, Parameter))):
@@ -282,7 +310,7 @@ def _collect_results(trace: Trace, tracer: _Tracer) -> None:
         trace.results.append(result)
         return _PLACEHOLDER
 
-    trace.returned = nested.mapped(collect, trace.returned)
+    trace.returned = trees.map_leaves(collect, trace.returned, is_leaf)
 
 
 #: Stands for a result. It is an array, so that a dataclass that holds it is still a container.

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,7 +14,9 @@ import numpy as np
 
 from tinygrad_rl.compiler.tracing import refusals
 from tinygrad_rl.compiler.tracing.calls import cast, identity_of, item, require, with_item
+from tinygrad_rl.compiler.tracing.origins import is_in_try, is_user_asking, origin_of, outward
 from tinygrad_rl.compiler.tracing.program import NUMBERS, TAPE, Node, Tape, Type, replaced
+from tinygrad_rl.compiler.tracing.python_numbers import require_ordinary
 from tinygrad_rl.compiler.tracing.speculation import CAREFUL, MispredictionError
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import TraceError
@@ -50,6 +54,20 @@ def _python_operator(name: str, function: Callable[..., Any] | None = None) -> C
     return method
 
 
+def _checked(name: str, method: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """Return an operator that holds the user's arithmetic on Python numbers to Python's rules."""
+    usual = method or getattr(ArrayInterface, f"__{name}__")
+    reflected = name.startswith("r") and name not in ("round", "rshift")
+
+    def operator_of_tracer(self: Traced, *other: Any) -> Any:
+        operands = (*other, self) if reflected else (self, *other)
+        if all(map(_is_weak, operands)) and is_user_asking("in_place"):
+            require_ordinary(name[reflected:], operands, sample_of(operands))
+        return usual(self, *other)
+
+    return operator_of_tracer
+
+
 def _shifts(name: str, ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Return the methods behind ``x << n`` and ``n << x``, which Tensors do not have."""
 
@@ -62,14 +80,14 @@ def _shifts(name: str, ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..
 
 
 def _in_place(name: str) -> Callable[..., Any]:
-    def method(self: Traced, other: Any) -> Any:
+    def in_place(self: Traced, other: Any) -> Any:
         result = getattr(self, f"__{name}__")(other)
         if not isinstance(self.sample, np.ndarray) or isinstance(result, Tensor):
             return result  # a number is rebound, not edited
         getattr(self.sample.copy(), f"__i{name}__")(sample_of(other))  # fails where NumPy would
         return self._become(result.astype(self.dtype))
 
-    return method
+    return in_place
 
 
 class Traced(ArrayInterface):
@@ -98,6 +116,8 @@ class Traced(ArrayInterface):
         if isinstance(handler, Tensor):
             return handler._apply(op, operands, params)
         operands = tuple(map(as_weak_operand, operands))
+        if op is PRIMITIVES["clip"]:
+            operands = _with_bounds_in_range(*operands)
         if op.kind not in ("elementwise", "custom") or op.name == "cast":
             operands = tuple([x._plain() if _is_traced_number(x) else x for x in operands])
         if PRIMITIVES.get(op.name) is op:
@@ -147,7 +167,12 @@ class Traced(ArrayInterface):
             raise refusals.varying_shape(f"np.{function.__name__}")
         if (out := kwargs.get("out")) is not None:
             (out,) = out if isinstance(out, tuple) else (out,)
-            if not isinstance(out, Traced) or "where" in kwargs:
+            if not isinstance(out, Traced):
+                raise refusals.run_eagerly(
+                    "writes a value that changes from call to call into a plain array",
+                    "Write o = o + x for o += x, or start from np.zeros_like(x).",
+                )
+            if "where" in kwargs:
                 raise refusals.edit_in_place()
             result = function(*args, **{k: v for k, v in kwargs.items() if k != "out"})
             return out._become(np.broadcast_to(result, out.shape).astype(out.dtype))
@@ -188,15 +213,24 @@ class Traced(ArrayInterface):
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__, __invert__, __pos__ = map(
         _python_operator, ("lt", "le", "gt", "ge", "eq", "ne", "invert", "pos")
     )
-    __floordiv__, __mod__, __and__, __or__, __xor__ = map(
-        _python_operator, ("floordiv", "mod", "and", "or", "xor")
+    __and__, __or__, __xor__, __rand__, __ror__, __rxor__ = map(
+        _python_operator, ("and", "or", "xor", "rand", "ror", "rxor")
     )
-    __rfloordiv__, __rmod__, __rand__, __ror__, __rxor__ = map(
-        _python_operator, ("rfloordiv", "rmod", "rand", "ror", "rxor")
+    __add__, __sub__, __mul__, __truediv__, __pow__, __neg__, __divmod__ = map(
+        _checked, ("add", "sub", "mul", "truediv", "pow", "neg", "divmod")
     )
-    __lshift__, __rlshift__ = _shifts("lshift", np.left_shift)
-    __rshift__, __rrshift__ = _shifts("rshift", np.right_shift)
-    __abs__, __round__ = _python_operator("abs", abs), _python_operator("round", round)
+    __radd__, __rsub__, __rmul__, __rtruediv__, __rpow__, __rdivmod__ = map(
+        _checked, ("radd", "rsub", "rmul", "rtruediv", "rpow", "rdivmod")
+    )
+    __floordiv__, __rfloordiv__, __mod__, __rmod__ = (
+        _checked(name, _python_operator(name)) for name in ("floordiv", "rfloordiv", "mod", "rmod")
+    )
+    __lshift__, __rlshift__ = map(_checked, ("lshift", "rlshift"), _shifts("lshift", np.left_shift))
+    __rshift__, __rrshift__ = map(
+        _checked, ("rshift", "rrshift"), _shifts("rshift", np.right_shift)
+    )
+    __abs__ = _checked("abs", _python_operator("abs", abs))
+    __round__ = _checked("round", _python_operator("round", round))
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__, __ifloordiv__, __imod__ = map(
         _in_place, ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod")
     )
@@ -208,7 +242,22 @@ class Traced(ArrayInterface):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Make ``isinstance`` in the user's code answer as it does eagerly."""
-        return type(self.sample) if refusals.is_user_asking() else Traced
+        if not is_user_asking("__instancecheck__", "isscalar"):
+            return Traced
+        # An abstract class, such as Iterable, also looks at the methods of the real class.
+        if (caller := sys._getframe(1)).f_code.co_name == "__instancecheck__":
+            asked = caller.f_locals.get("cls", object)
+            if issubclass(Traced, asked) and not issubclass(type(self.sample), asked):
+                raise refusals.run_eagerly(f"asks whether a tracer is {asked.__name__}")
+        return type(self.sample)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        is_public = not name.startswith("_") and name not in Traced.__slots__
+        if is_public and is_user_asking() and hasattr(self.sample, name):
+            raise refusals.run_eagerly(f"uses .{name}, which a tracer does not have")
+        raise AttributeError(
+            f"A traced {self.node.type} has no attribute {name!r}." if is_public else name
+        )
 
     def __bool__(self) -> NoReturn:
         raise refusals.branch()
@@ -230,12 +279,32 @@ class Traced(ArrayInterface):
         return repr(self)
 
     def __repr__(self) -> str:
+        if TAPE.get() is not None and is_user_asking("__format__", "__repr__", "__str__"):
+            raise refusals.run_eagerly(
+                "makes text of a value that changes from call to call", "Return the value itself."
+            )
         return f"<traced {self.node.type}>"
 
     def __deepcopy__(self, memo: Any = None) -> Traced:
         return Traced(node_of(self), self.sample, editable=True)
 
     __copy__ = __deepcopy__
+
+
+def _with_bounds_in_range(x: Value, low: Value, high: Value) -> tuple[Value, ...]:
+    """``np.clip`` ignores a Python integer as a bound that no element of the array can pass."""
+    if _is_weak(x) or x.dtype.kind not in "iu":
+        return x, low, high
+    limits = np.iinfo(x.dtype)
+
+    def limited(bound: Value, limit: int, function: Any) -> Value:
+        if type(sample_of(bound)) is not int:
+            return bound
+        if type(bound) is int:
+            return function(bound, limit)
+        return (np.maximum if function is max else np.minimum)(bound, min(limit, 2**63 - 1)).item()
+
+    return x, limited(low, limits.min, max), limited(high, limits.max, min)
 
 
 def _is_traced_number(value: Any) -> bool:
@@ -302,6 +371,7 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params =
             forward = cast
         elif function.kind == "move" and any(x.dtype.kind == "b" for x in traced_in(call[1])):
             raise refusals.varying_shape("a mask as an index")
+    _check_error_handling(function, call)
     token = TAPE.set(None)  # what a function does to its samples is no part of the program
     try:
         result = forward(*samples, **settings)
@@ -323,6 +393,24 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params =
     return Traced(node, result, editable=not viewed)
 
 
+def _check_error_handling(function: Callable[..., Any], call: Any) -> None:
+    """A program has no ``except`` clauses, and raises nothing for a NaN or an overflow."""
+    if not {"raise", "call"}.isdisjoint(np.geterr().values()):
+        raise refusals.run_eagerly("asks NumPy to raise floating-point errors")
+    if isinstance(function, Primitive):
+        is_safe = function.name in BASIC and function.name not in ("solve", "inv")
+        is_safe = (is_safe or function.name == "matmul") and not traced_in(call[1])
+    else:
+        is_safe = isinstance(function, np.ufunc) or function in (identity_of, item)
+        is_safe |= function is require and isinstance(call[0][1], MispredictionError)
+    if is_safe and not any(type(x.sample) is int for x in traced_in(call[0])):
+        return
+    caller = _tape().caller
+    for frame in itertools.takewhile(lambda x: x.f_code is not caller, outward(sys._getframe(1))):
+        if origin_of(frame.f_globals) == "user" and is_in_try(frame):
+            raise refusals.run_eagerly("may catch an error that only some values raise")
+
+
 def _part(function: Callable[..., Any], position: int) -> Callable[..., Any]:
     @functools.wraps(function, assigned=("__name__",), updated=())
     def part(*args: Any, **kwargs: Any) -> Any:
@@ -339,13 +427,16 @@ def traced_or_opaque(
     whole: Callable[..., Any] | None = None,
 ) -> Any:
     """Trace through a rule. If it needs real arrays, make it one NumPy call of the program."""
-    nodes = _tape().nodes
-    start = len(nodes)
+    nodes, refused = _tape().nodes, _tape().refusals
+    start, refused_before = len(nodes), len(refused)
     frozen = replaced(args, Traced, lambda x: Traced(node_of(x), x.sample))
     try:
-        return function(*frozen, **kwargs)
+        result = function(*frozen, **kwargs)
+        if len(refused) == refused_before or isinstance(handler_of(args), Tensor | None):
+            return result
     except (TraceError, TypeError, AttributeError, ValueError, IndexError):
         if handler_of(args) is None or isinstance(handler_of(args), Tensor):
             raise
+    del refused[refused_before:]
     nodes[start:] = [node for node in nodes[start:] if node.function is None]
     return record(whole or function, args, kwargs)
