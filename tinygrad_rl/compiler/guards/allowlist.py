@@ -21,7 +21,7 @@ import numpy as np
 
 from tinygrad_rl.compiler.guards import links
 from tinygrad_rl.compiler.tracing import refusals
-from tinygrad_rl.compiler.tracing.origins import Origin, origin_of
+from tinygrad_rl.compiler.tracing.origins import origin_of
 from tinygrad_rl.errors import TraceError
 
 
@@ -31,11 +31,11 @@ def _words(text: str) -> frozenset[str]:
 
 #: Standard modules that compute from their arguments alone.
 PURE_MODULES = _words(
-    "abc array bisect cmath heapq itertools keyword math numbers operator re typing weakref"
+    "abc array bisect cmath copyreg heapq itertools keyword math numbers operator re typing weakref"
 )
 #: Standard modules that read the objects which they are given, and so are watched as they run.
 WATCHED_MODULES = _words(
-    "argparse collections contextlib copy copyreg dataclasses enum functools types"
+    "argparse collections contextlib copy dataclasses enum functools reprlib types"
 )
 _EXCEPTIONS_TO_THEM = _words("chdir redirect_stderr redirect_stdout suppress")
 _BUILTINS = _words(
@@ -108,7 +108,7 @@ def _hidden_bases(cls: type) -> Iterator[type]:
     for base in cls.__mro__[:-1]:
         members = vars(base).values()
         is_c = any(isinstance(x, _C_METHODS) and x.__objclass__ is base for x in members)
-        if (is_c or links.is_immutable(base) or _origin(base) == "numpy") and (
+        if (is_c or links.is_immutable(base) or origin_of(_home(base)) == "numpy") and (
             base is not typing.Generic  # type: ignore[comparison-overlap]
         ):
             yield base
@@ -128,18 +128,21 @@ def _is_listed_function(function: Any) -> bool:
 
 def _is_listed(member: Any) -> bool:
     """Tell whether a library's function or class is known to be safe."""
-    origin, name = _origin(member), member.__name__
+    origin, name = origin_of(_home(member)), member.__name__
     if origin != "standard":
         return origin == "ours" or (origin == "numpy" and name not in _IMPURE_NUMPY)
-    module = module_name(member.__module__)
+    module = module_name(_home(member)["__name__"])
     if module == "builtins":
         return name in _BUILTINS or member in (types.FunctionType, types.MethodType)
     return module in PURE_MODULES | WATCHED_MODULES and name not in _EXCEPTIONS_TO_THEM
 
 
-def _origin(member: Any) -> Origin:
+def _home(member: Any) -> dict[str, Any]:
+    """Return the globals of the module that defines a function or a class."""
+    if isinstance(member, types.FunctionType):
+        return member.__globals__  # its __module__ may be that of a function which it wraps
     module = sys.modules.get(str(getattr(member, "__module__", None)))
-    return origin_of(vars(module) if module else {})
+    return vars(module) if module else {}
 
 
 def _name(member: Any) -> str:
