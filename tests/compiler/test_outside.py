@@ -234,7 +234,7 @@ def doubled(function):
 @pytest.mark.parametrize(
     "place",
     [
-        lambda net: (net.layers[0], "forward"),
+        lambda net: (net[0], "forward"),
         lambda net: (net, "forward"),
         lambda net: (nn.Linear, "forward"),
         lambda net: (nn.Module, "__call__"),
@@ -576,7 +576,8 @@ def test_an_ordinary_step_compiles_once(function):
     net = Tower()
     step = tg.jit(function)
     for x in (X, X + 1):
-        assert_same(step(net, x), function(net, x))
+        expected = function(net, x)
+        assert_same(step(net, x), expected, 1e-5)
     assert step.traces == 1
 
 

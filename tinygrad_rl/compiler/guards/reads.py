@@ -74,7 +74,7 @@ def is_fixed(value: Any) -> bool:
         return is_immutable(value)
     if cls is Primitive:
         return PRIMITIVES.get(value.name) is value
-    return cls is Traced or cls is types.CodeType or value is MISSING
+    return cls in (Traced, types.CodeType, np.finfo, np.iinfo) or value is MISSING
 
 
 class Reads:
@@ -141,8 +141,7 @@ class Reads:
             self.entry(owner).links.setdefault(link, owner.name)
         member = class_attribute(type(owner), link.key)
         if isinstance(member, types.FunctionType):
-            home = next(x for x in type(owner).__mro__ if link.key in vars(x))
-            self.use(self.read_root(home, link))
+            self.use(self.read_root(type(owner), link))
 
     def read_all(self, owner: Any) -> list[Any]:
         """Note that the step may read any attribute of an object, and return them."""

@@ -44,7 +44,8 @@ _ENGINE = tuple(f"tinygrad_rl.{x}." for x in ("core", "ops", "compiler", "operat
 _BY_NAME = (getattr, hasattr, setattr, delattr)
 #: A line that uses one of these methods can reach any attribute of the objects on it.
 _REFLECTION = {"__getattribute__", "__setattr__", "__delattr__", "__getstate__", "__reduce_ex__"}
-_PART_OF_AN_IMPORT = ("_handle_fromlist", "parent")
+#: C code calls these on its own: for an import, a new generator, a value that is kept anyway.
+_INCIDENTAL = ("_handle_fromlist", "ModuleSpec.parent", "RLock", "cached_property.__get__")
 _NAMES_AN_ATTRIBUTE = re.compile(r"\{[^{}:!]*\.")
 
 
@@ -137,13 +138,15 @@ class Watcher:
         if origin == "numpy" or code.co_filename.startswith("<jit") or "namedtuple_" in module:
             return False
         if origin == "standard":
+            if code.co_qualname in _INCIDENTAL:
+                return False
             name = allowlist.module_name(module)
             is_watched = caller is not None and caller.f_trace == self._on_line
             if name in allowlist.WATCHED_MODULES:
                 return is_watched
             by_user = caller and is_watched and origin_of(caller.f_globals) != "ours"
-            is_safe = name in allowlist.PURE_MODULES or code.co_name in _PART_OF_AN_IMPORT
-            if (by_user and not is_safe) or code.co_qualname.startswith("SystemRandom."):
+            is_unseeded = is_watched and code.co_qualname.startswith("SystemRandom.")
+            if (by_user and name not in allowlist.PURE_MODULES) or is_unseeded:
                 self._stop(allowlist.objection_to_module(name, f"{module}.{code.co_qualname}"))
             return False
         if origin == "user" and self._own_only:
