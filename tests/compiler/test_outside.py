@@ -114,7 +114,9 @@ def attribute_that_comes_later():
 
 def cached_getter():
     settings_of = functools.cache(lambda: {"gamma": 2.0})
-    return lambda: settings_of()["gamma"], functools.partial(operator.setitem, settings_of(), "gamma")
+    return lambda: settings_of()["gamma"], functools.partial(
+        operator.setitem, settings_of(), "gamma"
+    )
 
 
 def environment():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import reprlib
 import textwrap
-from abc import ABCMeta
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -14,6 +13,7 @@ from tinygrad_rl.arguments import flag
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.core.contents import Composite
 from tinygrad_rl.core.names import LayerName, Scope
+from tinygrad_rl.core.patches import CountsPatches, Patchable
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
 
 _CONTAINERS: Any = (list, tuple, deque, dict)
@@ -38,7 +38,7 @@ def _members(value: Any, path: str) -> Iterator[tuple[str, Parameter | Module]]:
                 yield from _members(item, f"{path}.{key}")
 
 
-class _NamesAfterInit(ABCMeta):
+class _NamesAfterInit(CountsPatches):
     """Names a module's members once ``__init__`` has set them all, and filled its lists."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ class _NamesAfterInit(ABCMeta):
         return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
-class Module(Composite, metaclass=_NamesAfterInit):
+class Module(Patchable, Composite, metaclass=_NamesAfterInit):
     """A function with Parameters. Set them as attributes in ``__init__``, and write ``forward``.
 
     >>> class Scale(Module):

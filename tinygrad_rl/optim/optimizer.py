@@ -11,6 +11,7 @@ import numpy as np
 from tinygrad_rl.arguments import check_keys, number
 from tinygrad_rl.core import Parameter, Setting, Tensor
 from tinygrad_rl.core.parameter import parameter_list
+from tinygrad_rl.core.patches import Patchable
 from tinygrad_rl.errors import ArgumentError, DTypeError, NoGraphError, ShapeError
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.optim.bundles import Bundling, Changes, Rule, in_dtype
@@ -47,7 +48,7 @@ def _unwrapped(names: list[str]) -> list[str]:
     return names
 
 
-class Optimizer:
+class Optimizer(Patchable):
     """Changes Parameters by their gradients.
 
     All that changes between steps is held in a Parameter or a Setting, where ``jit`` can see it.

@@ -17,6 +17,7 @@ from tinygrad_rl.compiler.guards.links import (
 )
 from tinygrad_rl.compiler.guards.reads import Seen
 from tinygrad_rl.compiler.script import Script
+from tinygrad_rl.core.patches import PATCHES, CountsPatches, Patchable
 
 #: Up to this length, a container is checked item by item in the generated code.
 _UNROLLED = 64
@@ -26,14 +27,55 @@ _UNIQUE = (bool, type(None), np.ufunc)
 
 def write_guards(script: Script, reads: list[Seen]) -> None:
     """Add the lines that leave the script unless all that the step read is as it was."""
-    conditions = [
-        _condition(script, seen.value, *x) for seen in reads for x in changeable_links(seen)
-    ]
+    counted: list[tuple[Any, Link, Any]] = []
+    conditions = []
+    for seen in reads:
+        owner = seen.value
+        for link, target in changeable_links(seen):
+            is_own = isinstance(owner, Patchable) and link.key in vars(owner)
+            if is_own and link.follow(owner) is vars(owner)[link.key]:
+                item = f"{script.name(vars(owner))}[{link.key!r}]"
+                conditions.append(_is_same(script, item, target))
+            elif not _is_counted(owner, link):
+                conditions.append(_condition(script, owner, link, target))
+                continue
+            counted.append((owner, link, target))
+    if counted:
+        _guard_counted(script, counted)
     for condition in dict.fromkeys(conditions):
         script.require(condition)
     for seen in reads:
         if seen.contents is not None and not isinstance(seen.value, GENERATORS):
             _guard_contents(script, seen.value, seen.contents)
+
+
+def _is_counted(owner: Any, link: Link) -> bool:
+    """Tell an attribute that comes from a class whose changes ``PATCHES`` counts."""
+    for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
+        if not isinstance(base, CountsPatches) or link.key in ("__dict__", "__class__"):
+            break
+        if link.key in vars(base):
+            return not isinstance(vars(base)[link.key], types.MemberDescriptorType)
+    return False
+
+
+def _guard_counted(script: Script, links: list[tuple[Any, Link, Any]]) -> None:
+    """Follow some links only after a class has changed, or an object has gained an attribute."""
+    objects = {id(x): (x, vars(x)) for x, _, _ in links if not isinstance(x, type)}.values()
+    checked = [-1]
+
+    def recheck(total: int) -> bool:
+        holds = all(vars(owner) is attributes for owner, attributes in objects)
+        if holds := holds and all(same(link.follow(x), target) for x, link, target in links):
+            checked[0] = total
+        return holds
+
+    sizes = [f"len({script.name(attributes)})" for _, attributes in objects]
+    # A flat sum of a thousand terms would be too deep for Python's compiler.
+    if len(sizes) > _UNROLLED:
+        sizes = [f"sum(map(len, {script.name([attributes for _, attributes in objects])}))"]
+    script.add(f"total = {' + '.join([*sizes, f'{script.name(PATCHES)}.count'])}")
+    script.require(f"total == {script.name(checked)}[0] or {script.name(recheck)}(total)")
 
 
 def guard_value(script: Script, expression: str, value: Any) -> None:

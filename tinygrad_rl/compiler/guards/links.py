@@ -47,11 +47,17 @@ class Link(NamedTuple):
         if isinstance(owner, type):
             own = class_attribute(owner, self.key)
             return found if own is MISSING else own
-        if not isinstance(found, property):
-            found = attributes_of(owner).get(self.key, found)
-        if found is MISSING and isinstance(owner, FORWARDING):
-            return getattr(owner, self.key, MISSING)
-        return found
+        if hasattr(type(found), "__get__") and type(found) is not types.FunctionType:
+            is_first = hasattr(type(found), "__set__")
+            return found if is_first else attributes_of(owner).get(self.key, found)
+        # Not through __dict__: once that is asked for, Python reads the attributes more slowly.
+        get = getattr if isinstance(owner, FORWARDING) else object.__getattribute__
+        try:
+            value = get(owner, self.key)
+        except AttributeError:
+            return MISSING
+        is_bound = type(value) is types.MethodType and value.__self__ is owner
+        return found if is_bound and value.__func__ is found else value
 
 
 def attribute(name: str) -> Link:
@@ -123,4 +129,4 @@ def items_of(value: Any, contents: Any) -> Iterable[Any]:
     if isinstance(value, types.FunctionType):
         keyword_defaults = (value.__kwdefaults__ or {}).values()
         return *(value.__closure__ or ()), value.__defaults__, *keyword_defaults
-    return (attributes_of(value).get("__wrapped__"),)  # as in another compiled step
+    return (attribute("__wrapped__").follow(value),)  # as in another compiled step

@@ -71,7 +71,7 @@ def is_fixed(value: Any) -> bool:
     if issubclass(cls, ATOMS):
         return is_immutable(cls) or cls is LayerName
     if issubclass(cls, type):
-        return is_immutable(value)
+        return is_immutable(value) or value is Traced
     if cls is Primitive:
         return PRIMITIVES.get(value.name) is value
     return cls in (Traced, types.CodeType, np.finfo, np.iinfo) or value is MISSING
@@ -141,7 +141,7 @@ class Reads:
             self.entry(owner).links.setdefault(link, owner.name)
         member = class_attribute(type(owner), link.key)
         if isinstance(member, types.FunctionType):
-            self.use(self.read_root(type(owner), link))
+            self.read_root(type(owner), link)
 
     def read_all(self, owner: Any) -> list[Any]:
         """Note that the step may read any attribute of an object, and return them."""

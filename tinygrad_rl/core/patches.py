@@ -1,0 +1,36 @@
+"""A count of the changes to the classes of modules and optimizers.
+
+A compiled step must notice a method that is replaced. While this count stands still, it need not
+look at each method on each call.
+"""
+
+from abc import ABCMeta
+from types import SimpleNamespace
+from typing import Any
+
+PATCHES = SimpleNamespace(count=0)
+
+
+class CountsPatches(ABCMeta):
+    """The metaclass of a class whose changes are counted."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        PATCHES.count += 1
+
+    def __delattr__(cls, name: str) -> None:
+        super().__delattr__(name)
+        PATCHES.count += 1
+
+
+class Patchable(metaclass=CountsPatches):
+    """Also counts the changes to an object that its number of attributes would not show."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("__class__", "__dict__"):
+            PATCHES.count += 1
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        PATCHES.count += 2  # one more than the attribute that has gone
