@@ -298,6 +298,9 @@ def test_own_only_stops_before_any_code_of_the_users_runs():
 # Effects.
 
 
+SAY = {"to": functools.partial(print, end="")}
+
+
 def prints_in_a_finally_block(x):
     try:
         print("a", end="")
@@ -313,7 +316,7 @@ def prints_in_a_finally_block(x):
         lambda x: print("ab", end=""),
         lambda x: sys.stdout.write("ab"),
         lambda x: list(map(functools.partial(print, end=""), "ab")),
-        lambda x, say={"to": functools.partial(print, end="")}: say.get("to")("ab"),
+        lambda x: SAY.get("to")("ab"),
         prints_in_a_finally_block,
     ],
 )

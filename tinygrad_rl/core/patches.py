@@ -5,10 +5,10 @@ look at each method on each call.
 """
 
 from abc import ABCMeta
-from types import SimpleNamespace
 from typing import Any
 
-PATCHES = SimpleNamespace(count=0)
+#: The count, in a list, where generated code reads it most quickly.
+PATCHES = [0]
 
 
 class CountsPatches(ABCMeta):
@@ -16,11 +16,11 @@ class CountsPatches(ABCMeta):
 
     def __setattr__(cls, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        PATCHES.count += 1
+        PATCHES[0] += 1
 
     def __delattr__(cls, name: str) -> None:
         super().__delattr__(name)
-        PATCHES.count += 1
+        PATCHES[0] += 1
 
 
 class Patchable(metaclass=CountsPatches):
@@ -29,8 +29,8 @@ class Patchable(metaclass=CountsPatches):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in ("__class__", "__dict__"):
-            PATCHES.count += 1
+            PATCHES[0] += 1
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        PATCHES.count += 2  # one more than the attribute that has gone
+        PATCHES[0] += 2  # one more than the attribute that has gone

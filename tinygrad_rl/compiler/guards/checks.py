@@ -74,7 +74,7 @@ def _guard_counted(script: Script, links: list[tuple[Any, Link, Any]]) -> None:
     # A flat sum of a thousand terms would be too deep for Python's compiler.
     if len(sizes) > _UNROLLED:
         sizes = [f"sum(map(len, {script.name([attributes for _, attributes in objects])}))"]
-    script.add(f"total = {' + '.join([*sizes, f'{script.name(PATCHES)}.count'])}")
+    script.add(f"total = {' + '.join([*sizes, f'{script.name(PATCHES)}[0]'])}")
     script.require(f"total == {script.name(checked)}[0] or {script.name(recheck)}(total)")
 
 

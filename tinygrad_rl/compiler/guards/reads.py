@@ -164,7 +164,7 @@ class Reads:
         """Follow a link from every object that the step has used or will use.
 
         ``how`` is "present" if an object that lacks it would raise, "optional" if that would give
-        a default, and "store" if the step sets it.
+        a default, and "store" if the step sets it. "library" is "present" on a library's line.
         """
         if link.how == "attribute" and (link, how) not in self._loose:
             self._loose[link, how] = None
@@ -173,7 +173,8 @@ class Reads:
 
     def _read_loosely(self, owner: Any, link: Link, how: str) -> None:
         if isinstance(owner, (Tensor, Setting)) and not attributes_of(owner):
-            self._read_tensor(owner, link)
+            if how != "library":
+                self._read_tensor(owner, link)
             return
         found = link.follow(owner)
         if how == "store":

@@ -239,7 +239,8 @@ class Watcher:
                 value = MISSING
         for link in links:
             is_set = chain.is_store and link is chain.links[-1]
-            reads.read_loose(link, "store" if is_set else "present")
+            how = "present" if self._origin == "user" else "library"
+            reads.read_loose(link, "store" if is_set else how)
             if link.key in allowlist.UNSAFE_METHODS and self._origin == "user":
                 self._stop(refusals.run_eagerly(f"calls .{link.key}, which jit cannot follow"))
         if not chain.is_store:
