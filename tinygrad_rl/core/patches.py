@@ -24,13 +24,10 @@ class CountsPatches(ABCMeta):
 
 
 class Patchable(metaclass=CountsPatches):
-    """Also counts the changes to an object that its number of attributes would not show."""
+    """Also counts an attribute of one object that comes to hide one of its class."""
 
     def __setattr__(self, name: str, value: Any) -> None:
+        size = len(self.__dict__)
         super().__setattr__(name, value)
-        if name in ("__class__", "__dict__"):
-            PATCHES[0] += 1
-
-    def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        PATCHES[0] += 2  # one more than the attribute that has gone
+        if name in ("__class__", "__dict__") or len(self.__dict__) != size:
+            PATCHES[0] += hasattr(type(self), name)

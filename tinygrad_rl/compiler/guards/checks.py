@@ -60,22 +60,30 @@ def _is_counted(owner: Any, link: Link) -> bool:
 
 
 def _guard_counted(script: Script, links: list[tuple[Any, Link, Any]]) -> None:
-    """Follow some links only after a class has changed, or an object has gained an attribute."""
-    objects = {id(x): (x, vars(x)) for x, _, _ in links if not isinstance(x, type)}.values()
+    """Follow some links only after ``PATCHES`` has counted a change."""
+    objects = {id(x): (x, vars(x), set[str]()) for x, _, _ in links if not isinstance(x, type)}
     checked = [-1]
 
-    def recheck(total: int) -> bool:
-        holds = all(vars(owner) is attributes for owner, attributes in objects)
+    def recheck() -> bool:
+        count = PATCHES[0]
+        holds = all(vars(owner) is attributes for owner, attributes, _ in objects.values())
         if holds := holds and all(same(link.follow(x), target) for x, link, target in links):
-            checked[0] = total
+            checked[0] = count
         return holds
 
-    sizes = [f"len({script.name(attributes)})" for _, attributes in objects]
-    # A flat sum of a thousand terms would be too deep for Python's compiler.
-    if len(sizes) > _UNROLLED:
-        sizes = [f"sum(map(len, {script.name([attributes for _, attributes in objects])}))"]
-    script.add(f"total = {' + '.join([*sizes, f'{script.name(PATCHES)}[0]'])}")
-    script.require(f"total == {script.name(checked)}[0] or {script.name(recheck)}(total)")
+    script.require(
+        f"{script.name(PATCHES)}[0] is {script.name(checked)}[0] or {script.name(recheck)}()"
+    )
+    for owner, link, _ in links:
+        if id(owner) in objects and link.key not in vars(owner):
+            objects[id(owner)][2].add(link.key)
+    # What is written straight into an object's __dict__ is not counted.
+    for _, attributes, inherited in objects.values():
+        name = script.name(attributes)
+        if inherited:
+            script.require(
+                f"len({name}) == {len(attributes)} or {name}.keys().isdisjoint({script.name(inherited)})"
+            )
 
 
 def guard_value(script: Script, expression: str, value: Any) -> None:
