@@ -22,6 +22,7 @@ import time
 import types
 import typing
 import warnings
+import weakref
 from collections.abc import Iterable
 
 import numpy as np
@@ -158,6 +159,9 @@ WATCHED = {
     "key of a dict": lambda: by_setattr(
         key := argparse.Action([], ""), lambda _, d={key: 0}: getattr(next(iter(d)), "gamma", 2.0)
     ),
+    "WeakKeyDictionary": lambda: by_setitem(
+        weakref.WeakKeyDictionary({Config: 2.0}), Config, lambda x: x[Config]
+    ),
     "list": lambda: by_setitem([2.0], 0, lambda x: functools.reduce(max, itertools.chain(x))),
     "array": lambda: by_setitem(np.array([2.0]), 0, lambda x: math.fsum(x)),
     "ChainMap": lambda: by_setitem(collections.ChainMap({"g": 2.0}), "g", lambda x: x["g"]),
@@ -166,6 +170,7 @@ WATCHED = {
     "descriptor": descriptor,
     "attribute that comes later": attribute_that_comes_later,
 }
+GET = collections.UserDict(by=functools.partial(getattr))
 HIDDEN = {
     "functools.cache": cached_getter,
     "os.getenv": environment,
@@ -176,6 +181,7 @@ HIDDEN = {
     "poly1d": polynomial,
     "memoryview": lambda: by_setitem(np.array([2.0]).data, 0, lambda x: x[0]),
     "str.format": lambda: by_setattr(Config(), lambda c: float("{0.gamma}".format(c))),  # noqa: UP030, UP032
+    "partial of getattr": lambda: by_setattr(Config(), lambda c: GET["by"](c, "gamma") * 1),
     "eval": lambda: by_setattr(Config(), lambda c: eval("c.gamma")),
 }
 
@@ -267,6 +273,30 @@ def test_an_optimizers_rule_that_is_replaced_is_used():
     opt.rule = lambda w, g: (w - 10 * g,)
     step()
     assert w.item() == -9.5
+
+
+@pytest.mark.parametrize("put", [setattr, object.__setattr__])
+def test_a_method_of_one_layer_can_be_replaced_and_put_back(put):
+    layer = nn.Linear(3, 1, rng=0)
+    step, expected = tg.jit(layer), layer(X).data
+    assert_same(step(X).data, expected)
+    put(layer, "forward", doubled(layer.forward))
+    assert_same(step(X).data, 2 * expected)
+    del layer.forward
+    layer.note = "an attribute that the step does not read"
+    assert_same(step(X).data, expected)
+    assert step.traces == 2
+
+
+def test_a_batch_that_holds_more_than_its_fields_runs_eagerly():
+    @dataclasses.dataclass
+    class Batch:
+        x: np.ndarray
+
+        def __post_init__(self):
+            self.size = float(self.x.sum())
+
+    assert eagerly(lambda batch: batch.size, *[(Batch(*x),) for x in ARRAYS]) == [3, 4]
 
 
 def test_a_learner_uses_a_forward_that_is_replaced_once_it_has_compiled():

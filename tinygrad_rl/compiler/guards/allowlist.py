@@ -31,11 +31,11 @@ def _words(text: str) -> frozenset[str]:
 
 #: Standard modules that compute from their arguments alone.
 PURE_MODULES = _words(
-    "abc array bisect cmath copyreg heapq itertools keyword math numbers operator re typing weakref"
+    "abc array bisect cmath copyreg heapq itertools keyword math numbers operator re typing"
 )
 #: Standard modules that read the objects which they are given, and so are watched as they run.
 WATCHED_MODULES = _words(
-    "argparse collections contextlib copy dataclasses enum functools reprlib types"
+    "argparse collections contextlib copy dataclasses enum functools reprlib types weakref"
 )
 _EXCEPTIONS_TO_THEM = _words("chdir redirect_stderr redirect_stdout suppress")
 _BUILTINS = _words(

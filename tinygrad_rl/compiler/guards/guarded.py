@@ -1,5 +1,6 @@
 """Tracing a step under watch, for its program and its reads, or the reason why there is none."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ def guarded_trace(
     ``own_only`` also before any code of the user's runs. Other ``TraceError``s are refusals.
     """
     fixed = [leaf for leaf in trees.flatten(call, is_leaf) if not is_input(leaf)]
+    _check_containers(call)
     reads, programs = None, []
     for _ in range(2):
         watcher = Watcher(function, fixed, reads, own_only=own_only)
@@ -38,3 +40,18 @@ def guarded_trace(
     if programs[0].fingerprint() != programs[1].fingerprint():
         raise refusals.changed_state("two runs on the same arguments computed different things")
     return programs[1], outside
+
+
+def _check_containers(tree: Any) -> None:
+    """A program is given the items of a batch. What else the batch holds would be left behind."""
+    members = trees.children(tree, is_leaf)
+    if members is None:
+        return
+    fields = members if dataclasses.is_dataclass(tree) else ()
+    attributes = getattr(tree, "__dict__", {})
+    if attributes is not tree and (extra := [name for name in attributes if name not in fields]):
+        raise refusals.run_eagerly(
+            f"is given a {type(tree).__name__} that holds .{extra[0]} besides its fields or items"
+        )
+    for member in members.values():
+        _check_containers(member)

@@ -42,6 +42,8 @@ from tinygrad_rl.errors import TraceError
 #: The engine reads nothing but its arguments, and what the trace itself sees.
 _ENGINE = tuple(f"tinygrad_rl.{x}." for x in ("core", "ops", "compiler", "operation", "trees"))
 _BY_NAME = (getattr, hasattr, setattr, delattr)
+#: These are safe only where a line calls them itself, so that their arguments can be seen.
+_PROBES = (*_BY_NAME, vars, type, id, operator.attrgetter, operator.methodcaller)
 #: A line that uses one of these methods can reach any attribute of the objects on it.
 _REFLECTION = {"__getattribute__", "__setattr__", "__delattr__", "__getstate__", "__reduce_ex__"}
 #: C code calls these on its own: for an import, a new generator, a value that is kept anyway.
@@ -76,10 +78,11 @@ class Watcher:
     def __init__(
         self, step: Any, arguments: Iterable[Any], earlier: Reads | None, *, own_only: bool
     ) -> None:
-        self.reads = Reads(self._vet, earlier)
+        self.reads = Reads(self._vet_held, earlier)
         self._own_only = own_only
         self._objection: TraceError | None = None
         self._vetted: dict[tuple[int, bool, bool], Any] = {}
+        self._opened: dict[int, Any] = {}
         self._methods: set[tuple[type, types.CodeType]] = set()
         #: Whose line is being read.
         self._origin = "ours"
@@ -277,14 +280,26 @@ class Watcher:
 
     def _read_all(self, owner: Any) -> None:
         for value in self.reads.read_all(owner):
-            self._vet(value, is_direct=False)
+            self._vet_held(value)
 
     def _read_namespace(self, value: Any) -> None:
         """C code formats and compares a SimpleNamespace by all its attributes."""
-        if type(value) is types.SimpleNamespace and not self.reads.entry(vars(value)).whole:
-            self._read_all(value)
-            for inner in vars(value).values():
+        if (
+            type(value) in (types.SimpleNamespace, list, tuple, dict)
+            and id(value) not in self._opened
+        ):
+            self._opened[id(value)] = value
+            if type(value) is types.SimpleNamespace:
+                self._read_all(value)
+                value = vars(value)
+            for inner in value.values() if type(value) is dict else value:
                 self._read_namespace(inner)
+
+    def _vet_held(self, value: Any, *, is_direct: bool = False) -> None:
+        """Vet a value that no chain ends at, but that the step may get from one which it uses."""
+        if self._origin == "user" and any(value is probe for probe in _PROBES):
+            self._stop(refusals.run_eagerly(f"may call {value.__name__} where jit cannot follow"))
+        self._vet(value, is_direct=is_direct)
 
     def _vet(self, value: Any, *, is_direct: bool = True) -> None:
         """Stop unless a value is on the allow-list, with all that C code can take out of it."""
@@ -308,7 +323,7 @@ class Watcher:
         if seen and seen.whole and not isinstance(value, types.FunctionType):
             is_wrapper = is_direct and callable(value)
             for item in items_of(value, seen.contents):
-                self._vet(item, is_direct=is_wrapper)
+                self._vet_held(item, is_direct=is_wrapper)
 
 
 def _is_computed(owner: Any, link: Link, value: Any) -> bool:

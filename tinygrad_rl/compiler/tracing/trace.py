@@ -82,7 +82,7 @@ def kind_of(content: Content) -> Type | bool | None:
     return content.type if isinstance(content, Node) else content
 
 
-class _Tracer:
+class _Observer:
     """Holds the slots' values for the length of a trace."""
 
     def __init__(self, trace: Trace) -> None:
@@ -148,8 +148,8 @@ class _Tracer:
         result = apply(op if is_basic or op in _AS_IS else _dispatching(op), operands, params)
         if result.op is not None and result.op is not op:
             result.op = op if op.kind == "move" else _with_fallback(op)
-        if isinstance(result._array, Traced):
-            result._array.editable = False
+        if isinstance(value := result.data, Traced):
+            value.editable = False
         return result
 
 
@@ -229,7 +229,7 @@ def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
     """Return the program of ``function(*args, **kwargs)``. It runs in the context ``watch``."""
     tape = Tape(caller=trace.__code__)
     result = Trace(tape.nodes)
-    tracer = _Tracer(result)
+    observer = _Observer(result)
     names = _argument_names(function, call)
 
     def stand_in(value: Any) -> Any:
@@ -246,9 +246,9 @@ def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
         given = trees.map_leaves(stand_in, call, is_leaf)
         before = trees.flatten(given, is_leaf)
         with (
-            state.observed(tracer),
+            state.observed(observer),
             _hidden_calls(),
-            intercept(tracer.operation),
+            intercept(observer.operation),
             np.errstate(all="ignore"),
         ):
             with watch or contextlib.nullcontext():
@@ -256,10 +256,10 @@ def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
                 result.returned = contextvars.copy_context().run(function, *given[0], **given[1])
             if tape.refusals:
                 raise _caught(tape.refusals[0])
-            _collect_results(result, tracer)
+            _collect_results(result, observer)
         if list(map(id, before)) != list(map(id, trees.flatten(given, is_leaf))):
             raise refusals.changed_state("it edits a list or dict that it was given")
-        result.writes = tracer.writes()
+        result.writes = observer.writes()
     except TraceError as error:
         if tape.refusals and _is_caught_by_user(tape.refusals[0], error):
             raise _caught(tape.refusals[0]) from None
@@ -290,9 +290,9 @@ def _caught(refusal: TraceError) -> TraceError:
     return refusals.RunEagerly(f"The step catches an error that only tracing raises: {refusal}")
 
 
-def _collect_results(trace: Trace, tracer: _Tracer) -> None:
+def _collect_results(trace: Trace, observer: _Observer) -> None:
     def collect(leaf: Any) -> Any:
-        if isinstance(leaf, Parameter) and tracer.is_local(leaf):
+        if isinstance(leaf, Parameter) and observer.is_local(leaf):
             raise refusals.changed_state("it makes and returns a new Parameter")
         computed = isinstance(leaf, Traced) or is_input(leaf)
         trace.computed.append(computed)
@@ -304,7 +304,7 @@ def _collect_results(trace: Trace, tracer: _Tracer) -> None:
                 )
             return leaf
         if isinstance(leaf, Tensor):
-            result = Result(node_of(lifted(leaf._array)), True, leaf.requires_grad, leaf.name)
+            result = Result(node_of(lifted(leaf.data)), True, leaf.requires_grad, leaf.name)
         else:
             result = Result(node_of(lifted(leaf)), False)
         trace.results.append(result)

@@ -1,4 +1,4 @@
-"""The stand-in for an array while a step is traced. It records what is done to it."""
+"""The tracer: what stands for an array while a step is traced. It records what is done to it."""
 
 from __future__ import annotations
 
