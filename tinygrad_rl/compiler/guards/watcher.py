@@ -297,7 +297,7 @@ class Watcher:
 
     def _vet_held(self, value: Any, *, is_direct: bool = False) -> None:
         """Vet a value that no chain ends at, but that the step may get from one which it uses."""
-        if self._origin == "user" and any(value is probe for probe in _PROBES):
+        if self._origin != "ours" and any(value is probe for probe in _PROBES):
             self._stop(refusals.run_eagerly(f"may call {value.__name__} where jit cannot follow"))
         self._vet(value, is_direct=is_direct)
 
