@@ -602,6 +602,7 @@ def with_an_import(net, x):
         lambda net, x: x + np.random.default_rng(0).normal(size=3),
         lambda net, x: tg.grad(lambda y: net(y).sum())(x),
         lambda net, x: (x, f"{type(net).__name__} {{}}".upper(), "{}".format(x.shape)),  # noqa: UP032
+        lambda net, x: nn.MaxPool2d(2)(x[None]),
         in_a_with_block,
         under_try,
         with_an_import,

@@ -58,7 +58,7 @@ UNSAFE_METHODS = _words("dump tofile format format_map")
 _CHANGING = {"time": "reads a clock", "random": "draws random numbers"}
 
 #: The C types whose instances cannot change, or change only where ``links`` can look.
-_TRANSPARENT = (
+_TRANSPARENT: tuple[type, ...] = (
     *(*links.ATOMS, *links.MAPPINGS, *links.SEQUENCES, *links.GENERATORS, *links.FORWARDING),
     *(tuple, frozenset, range, slice, np.ndarray, re.Pattern, BaseException, weakref.ref),
     *(collections.abc.MappingView, functools.partial, property, staticmethod, classmethod),
@@ -86,8 +86,9 @@ def objection_to_module(module: str, what: str) -> TraceError:
 def objection_to(value: Any, *, is_outside: bool) -> TraceError | None:
     """Return why a step that uses a value cannot be compiled, or None if it can."""
     if isinstance(value, type):
-        unknown = next((x for x in _hidden_bases(value) if not _is_listed(x)), None)
-        return unknown and refusals.run_eagerly(f"uses {_name(value)}, whose code jit cannot see")
+        if all(map(_is_listed, _hidden_bases(value))):
+            return None
+        return refusals.run_eagerly(f"uses {_name(value)}, whose code jit cannot see")
     if isinstance(value, _TRANSPARENT) and type(value) is not random.SystemRandom:
         return None
     if not any(_hidden_bases(type(value))):
@@ -109,7 +110,7 @@ def _hidden_bases(cls: type) -> Iterator[type]:
         members = vars(base).values()
         is_c = any(isinstance(x, _C_METHODS) and x.__objclass__ is base for x in members)
         if (is_c or links.is_immutable(base) or origin_of(_home(base)) == "numpy") and (
-            base is not typing.Generic  # type: ignore[comparison-overlap]
+            base is not typing.Generic
         ):
             yield base
 

@@ -90,9 +90,11 @@ class _Reader:
             for k, root in enumerate(roots):
                 self._variable("LOAD" if k and "LOAD" in name else name, root)
         elif name in _ATTRIBUTES:
-            chain = self._extend(*self._pop(1), attribute(argument))
+            chain = self._extend(self._pop(1)[0], attribute(argument))
             chain.is_store = not name.startswith("LOAD")
-            self._stack.clear() if chain.is_store else push(chain)
+            push(chain)
+            if chain.is_store:
+                self._stack.clear()
         elif name == "LOAD_SUPER_ATTR":
             self._pop(3)
             push(self._extend(Chain(), attribute(argument)))
@@ -118,8 +120,8 @@ class _Reader:
             self._start(Chain("module", module))
             self._stack.clear()
         elif name == "MATCH_CLASS":
-            for key in (*self._pop(1)[0].root, "__match_args__"):
-                self._extend(Chain(), attribute(key))
+            for taken in (*self._pop(1)[0].root, "__match_args__"):
+                self._extend(Chain(), attribute(taken))
             self._stack.clear()
         elif name.startswith(("BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_", "COMPARE_")):
             self._pop(1 - dis.stack_effect(instruction.opcode, instruction.arg))

@@ -81,9 +81,8 @@ def _guard_counted(script: Script, links: list[tuple[Any, Link, Any]]) -> None:
     for _, attributes, inherited in objects.values():
         name = script.name(attributes)
         if inherited:
-            script.require(
-                f"len({name}) == {len(attributes)} or {name}.keys().isdisjoint({script.name(inherited)})"
-            )
+            hides_none = f"{name}.keys().isdisjoint({script.name(inherited)})"
+            script.require(f"len({name}) == {len(attributes)} or {hides_none}")
 
 
 def guard_value(script: Script, expression: str, value: Any) -> None:

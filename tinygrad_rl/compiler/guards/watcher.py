@@ -253,7 +253,7 @@ class Watcher:
 
     def _read_call(self, function: Any, given: list[Any] | None) -> None:
         """Record the attributes that a call of ``getattr`` or its kin will reach."""
-        owner, name, *_ = *(given or ()), MISSING, MISSING
+        owner, name = [*(given or []), MISSING, MISSING][:2]
         if function is type and len(given or ()) == 1 and owner is not MISSING:
             self.reads.add_root(type(owner))
             self.reads.use(type(owner))
