@@ -179,6 +179,8 @@ class Reads:
                 self._read_tensor(owner, link)
             return
         found = link.follow(owner)
+        if isinstance(found, types.WrapperDescriptorType):
+            return  # an operator of a C type is as safe as the object itself
         if how == "store":
             if link not in (seen := self.entry(owner)).links:
                 seen.stores.setdefault(link, found)
