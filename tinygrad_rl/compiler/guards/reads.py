@@ -172,8 +172,8 @@ class Reads:
                 self._read_loosely(owner, link, how)
 
     def _read_loosely(self, owner: Any, link: Link, how: str) -> None:
-        if how == "library" and (owner is Tensor or owner is Parameter):
-            return
+        if isinstance(owner, type) and issubclass(owner, (Tensor, Setting)):
+            return  # its instances answer for it
         if isinstance(owner, (Tensor, Setting)) and not attributes_of(owner):
             if how != "library":
                 self._read_tensor(owner, link)
