@@ -1,7 +1,7 @@
 """Stage 2: find what a step touches outside itself, and check it on each call.
 
-Read in this order: ``links``, ``bytecode``, ``allowlist``, ``reads``, ``watcher``, ``changes``,
-``guarded``, ``checks``.
+Read in this order: ``links``, ``bytecode``, ``allowlist``, ``probes``, ``reads``, ``lines``,
+``watcher``, ``changes``, ``guarded``, ``checks``.
 """
 
 from tinygrad_rl.compiler.guards.checks import guard_value, write_guards

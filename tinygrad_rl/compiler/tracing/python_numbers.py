@@ -50,3 +50,20 @@ def _require(holds: Any, error: Exception) -> None:
         holds._require(error)
     elif not holds:
         raise error
+
+
+def with_bounds_in_range(operands: tuple[Any, ...], samples: tuple[Any, ...]) -> tuple[Any, ...]:
+    """``np.clip`` ignores a Python integer as a bound that no element of the array can pass."""
+    x, low, high = operands
+    if not hasattr(samples[0], "dtype") or x.dtype.kind not in "iu":
+        return operands
+    lowest, highest = np.iinfo(x.dtype).min, min(np.iinfo(x.dtype).max, 2**63 - 1)
+    if type(samples[1]) is int:
+        low = max(low, lowest) if type(low) is int else np.maximum(low, lowest).item()
+    if type(samples[2]) is int:
+        high = (
+            min(high, np.iinfo(x.dtype).max)
+            if type(high) is int
+            else np.minimum(high, highest).item()
+        )
+    return x, low, high

@@ -16,7 +16,7 @@ from tinygrad_rl.compiler.tracing import refusals
 from tinygrad_rl.compiler.tracing.calls import cast, identity_of, item, require, with_item
 from tinygrad_rl.compiler.tracing.origins import is_in_try, is_user_asking, origin_of, outward
 from tinygrad_rl.compiler.tracing.program import NUMBERS, TAPE, Node, Tape, Type, replaced
-from tinygrad_rl.compiler.tracing.python_numbers import require_ordinary
+from tinygrad_rl.compiler.tracing.python_numbers import require_ordinary, with_bounds_in_range
 from tinygrad_rl.compiler.tracing.speculation import CAREFUL, MispredictionError
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import TraceError
@@ -117,7 +117,7 @@ class Traced(ArrayInterface):
             return handler._apply(op, operands, params)
         operands = tuple(map(as_weak_operand, operands))
         if op is PRIMITIVES["clip"]:
-            operands = _with_bounds_in_range(*operands)
+            operands = with_bounds_in_range(operands, sample_of(operands))
         if op.kind not in ("elementwise", "custom") or op.name == "cast":
             operands = tuple([x._plain() if _is_traced_number(x) else x for x in operands])
         if PRIMITIVES.get(op.name) is op:
@@ -289,22 +289,6 @@ class Traced(ArrayInterface):
         return Traced(node_of(self), self.sample, editable=True)
 
     __copy__ = __deepcopy__
-
-
-def _with_bounds_in_range(x: Value, low: Value, high: Value) -> tuple[Value, ...]:
-    """``np.clip`` ignores a Python integer as a bound that no element of the array can pass."""
-    if _is_weak(x) or x.dtype.kind not in "iu":
-        return x, low, high
-    limits = np.iinfo(x.dtype)
-
-    def limited(bound: Value, limit: int, function: Any) -> Value:
-        if type(sample_of(bound)) is not int:
-            return bound
-        if type(bound) is int:
-            return function(bound, limit)
-        return (np.maximum if function is max else np.minimum)(bound, min(limit, 2**63 - 1)).item()
-
-    return x, limited(low, limits.min, max), limited(high, limits.max, min)
 
 
 def _is_traced_number(value: Any) -> bool:
