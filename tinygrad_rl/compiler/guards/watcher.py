@@ -78,13 +78,8 @@ class Watcher:
             raise self._lines.objection from None
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
-        module, caller = str(frame.f_globals.get("__name__")), frame.f_back
-        if f"{module}.".startswith(_ENGINE):
-            if caller and caller.f_trace and origin_of(caller.f_globals) == "user":
-                self._read_method(frame)
-            return None
         try:
-            return self._on_line if self._enter(frame, module) else None
+            return self._on_line if self._enter(frame) else None
         except (Stop, TraceError):
             frame.f_trace = _Resume(frame)  # type: ignore[assignment]
             raise
@@ -98,9 +93,14 @@ class Watcher:
                 raise
         return self._on_line
 
-    def _enter(self, frame: types.FrameType, module: str) -> bool:
+    def _enter(self, frame: types.FrameType) -> bool:
         """Tell whether the lines of a call need watching."""
-        origin, code, caller = origin_of(frame.f_globals), frame.f_code, frame.f_back
+        module, caller = str(frame.f_globals.get("__name__")), frame.f_back
+        if f"{module}.".startswith(_ENGINE):
+            if caller and caller.f_trace and origin_of(caller.f_globals) == "user":
+                self._read_method(frame)
+            return False
+        origin, code = origin_of(frame.f_globals), frame.f_code
         if origin == "numpy" or code.co_filename.startswith("<jit") or "namedtuple_" in module:
             return False
         if origin == "standard":
