@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 
 import tinygrad_rl as tg
-from tinygrad_rl.compiler.tracing.nested import leaves
+from tinygrad_rl import trees
+from tinygrad_rl.compiler.tracing.leaves import is_leaf
 
 
 def assert_same(compiled, eager, tolerance=None):
     """Kinds, shapes and dtypes are equal, and so are the values, to rounding."""
-    for ours, expected in zip(leaves(compiled), leaves(eager), strict=True):
+    for ours, expected in zip(
+        trees.flatten(compiled, is_leaf), trees.flatten(eager, is_leaf), strict=True
+    ):
         assert isinstance(ours, tg.Tensor) == isinstance(expected, tg.Tensor)
         if isinstance(expected, tg.Tensor):
             ours, expected = ours.data, expected.data

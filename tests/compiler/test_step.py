@@ -127,15 +127,78 @@ def test_steps_and_weights_are_freed_with_their_object():
     assert weight() is None
 
 
-def test_a_parameter_is_ordinary_again_once_its_steps_have_gone():
-    w = tg.Parameter(1.0, name="w")
-    step = tg.jit(lambda: (w * 3).backward())
+class Scale(tg.Parameter):
+    pass
+
+
+class Forwarding(tg.Parameter):
+    def __getattr__(self, name):
+        raise AttributeError(name)
+
+
+@pytest.mark.parametrize("kind", [tg.Parameter, Scale, Forwarding])
+def test_a_parameter_keeps_its_class_and_outlives_its_steps(kind):
+    w = kind(1.0, name="w")
+    opt = optim.SGD([w], lr=1.0)
+    step = tg.jit(lambda: opt.minimize(w * 3))
     step()
-    assert repr(w) == repr(tg.Parameter(1.0, name="w"))
+    assert type(w) is kind
+    assert repr(w) == repr(kind(-2.0, name="w"))
+    step()
     del step
     gc.collect()
-    w.assign(2.0)
-    assert (type(w), w.item(), w.grad) == (tg.Parameter, 2, 3)
+    assert (w.item(), w.grad, hasattr(w, "misspelt")) == (-5, 3, False)
+
+
+class Slotted:
+    __slots__ = ("freed", "rate", "w")
+
+    def __init__(self, freed):
+        self.w, self.rate, self.freed = tg.Parameter(0.0), 1.0, freed
+
+    def scaled(self, x):
+        return self.rate * x
+
+    @tg.jit
+    def add(self, x):
+        self.w.assign(self.w.data + self.scaled(x))
+
+    def __del__(self):
+        self.freed.append(self.w.item())
+
+
+class SlottedWithWeakref(Slotted):
+    __slots__ = ("__weakref__",)
+
+
+@pytest.mark.parametrize("kind", [Slotted, SlottedWithWeakref])
+def test_a_method_does_not_keep_an_object_with_slots_alive(kind):
+    freed = []
+    for start in (1.0, 2.0):
+        instance = kind(freed)
+        instance.add(start)
+        instance.rate = 10.0
+        instance.add.scan([1.0, 2.0])
+        assert instance.add.traces >= 2
+        del instance
+        gc.collect()
+    assert freed == [31, 32]
+
+
+def test_an_integer_past_64_bits_is_computed_exactly():
+    step = tg.jit(lambda n: n // 2)
+    assert [step(6), step(2**80), step(8)] == [3, 2**79, 4]
+
+
+def test_a_thread_that_reads_a_weight_takes_no_step_away():
+    w = tg.Parameter(np.zeros(5000))
+    step = tg.jit(lambda: w.assign(w.data + 1))
+    step()
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(lambda: [step() for _ in range(20_000)])
+        while not training.done():
+            assert np.ptp(w.data) == 0
+    assert set(w.tolist()) == {20_001}
 
 
 def test_threads_get_their_own_results():

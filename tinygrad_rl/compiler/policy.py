@@ -27,8 +27,6 @@ _SAVING_PER_ELEMENT = 1 / 1300
 _SAVING_PER_CALL = 10
 #: How often a step is traced at once for shapes that it knows, after something else has changed.
 FREE_TRACES = 32
-#: An error that is no refusal may be the input's fault, which the eager call then reports.
-_MOST_FAILURES = 3
 #: The counts of this many sets of shapes are kept. The oldest makes room.
 _KEPT_SHAPES = 4096
 
@@ -43,6 +41,8 @@ class Usage:
     #: After this many calls compiled code has repaid its making. None until a call is measured.
     break_even: float | None = None
     is_compiled: bool = False
+    #: Whether the latest trace gave no program. The step may take another path on later calls.
+    has_failed: bool = False
 
 
 class Policy:
@@ -56,7 +56,7 @@ class Policy:
         #: Whether calls of any shapes are sure to be many.
         self._expects_many = False
         self._usage: dict[Hashable, Usage] = {}
-        self._traces = self._failures = 0
+        self._traces = 0
         self._has_warned = False
 
     def usage(self, shapes: Hashable) -> Usage:
@@ -84,12 +84,12 @@ class Policy:
         """Return how many of the coming calls, which fit no program, are to run eagerly."""
         if self.jit is False:
             return coming
-        is_free = self._traces < FREE_TRACES
+        is_free = self._traces < FREE_TRACES and not usage.has_failed
         is_first = self.jit and not self._traces
         is_endless = self._expects_many or usage.expected == math.inf
         if is_free and (is_first or is_endless or usage.is_compiled):
             return 0
-        if usage.is_compiled and self.jit:
+        if usage.is_compiled and self.jit and not usage.has_failed:
             self._warn(
                 f"A compiled step has been traced {self._traces} times, so calls that fit none of "
                 "its programs now mostly run eagerly. Pass the numbers and arrays that change as "
@@ -97,7 +97,7 @@ class Policy:
             )
         if usage.break_even is None:
             return min(1, coming)
-        if usage.is_compiled and not is_free:  # its programs do not last, whatever was announced
+        if usage.has_failed or usage.is_compiled:  # traces have not paid, whatever was announced
             return min(coming, max(0, math.ceil(4 * usage.break_even) - usage.calls))
         if max(usage.expected - usage.calls, coming) >= usage.break_even:
             return 0
@@ -128,14 +128,20 @@ class Policy:
     def note_trace(self, usage: Usage) -> None:
         """Count a new program."""
         self._traces += 1
-        usage.calls, usage.is_compiled = 0, True
+        usage.calls, usage.is_compiled, usage.has_failed = 0, True, False
+
+    def note_failed_trace(self, usage: Usage) -> None:
+        """Put off the next attempt."""
+        usage.calls, usage.has_failed = 0, True
 
     def forgives(self, error: Exception) -> bool:
         """Tell whether a call that could not be traced or run is to be made eagerly instead."""
         if self.jit:
-            return False
-        self._failures += 1
-        if isinstance(error, (TraceError, LimitError)) or self._failures == _MOST_FAILURES:
+            if isinstance(error, refusals.RunEagerly):
+                self._warn(f"tg.jit is running this step eagerly. {error}")
+            return isinstance(error, refusals.RunEagerly)
+        # Any other error may be the input's fault, which the eager call then reports.
+        if isinstance(error, (TraceError, LimitError)):
             self.jit = False
             self._warn(f"Training goes on without jit, more slowly. {error}")
         return True

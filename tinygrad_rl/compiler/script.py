@@ -33,6 +33,12 @@ class Script:
             self._objects[self._names[id(value)]] = value
         return self._names[id(value)]
 
+    def borrow(self, value: Any, expression: str) -> None:
+        """Reach an object through an expression, so that the script does not keep it alive."""
+        self.require(f"id({expression}) == {id(value)}")
+        self.require(f"type({expression}) is {self.name(type(value))}")
+        self._names[id(value)] = expression
+
     def add(self, line: str) -> None:
         """Add a line to the checks."""
         self._checks.append(line)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+from tinygrad_rl import trees
 from tinygrad_rl.compiler.policy import Policy, Usage
 from tinygrad_rl.compiler.runtime import inputs
 from tinygrad_rl.compiler.runtime.results import Stack
 from tinygrad_rl.compiler.runtime.variant import Variant, native_obstacle
 from tinygrad_rl.compiler.script import MISS
-from tinygrad_rl.compiler.tracing import nested, refusals, speculation
+from tinygrad_rl.compiler.tracing import refusals, speculation
+from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.compiler.tracing.speculation import MispredictionError
 from tinygrad_rl.compiler.tracing.state import OBSERVER
 from tinygrad_rl.compiler.tracing.trace import Call
@@ -36,7 +39,7 @@ class Step:
     def __init__(self, function: Callable[..., Any], jit: bool | None = True) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.traces = function, 0
-        self._policy = Policy(jit)
+        self._policy, self._is_method = Policy(jit), False
         self._variants: list[Variant] = []
         self._latest: Callable[..., Any] = _miss
 
@@ -67,16 +70,16 @@ class Step:
                 if (result := variant.call(*call)) is not MISS:
                     self._put_first(variant)
                     return result
-            call = nested.mapped(inputs.checked, call)
-            if _has_tracked(nested.leaves(call)):
+            call = trees.map_leaves(inputs.checked, call, is_leaf)
+            if _needs_python(trees.flatten(call, is_leaf)):
                 return MISS
             if (found := self._variant_for(usage, call, 1)) is None:
                 return MISS
             variant = found
             result = variant.call(*call)
         except MispredictionError:
-            call = nested.mapped(inputs.checked, call)
-            if (found := self._careful(variant, call)) is None:
+            call = trees.map_leaves(inputs.checked, call, is_leaf)
+            if (found := self._careful(usage, variant, call)) is None:
                 return MISS
             result = found.call(*call)
         if result is MISS:
@@ -95,26 +98,29 @@ class Step:
         """Return a program that fits a call, unless there is none and making one would not pay."""
         variant = next((known for known in self._variants if known.fits(call)), None)
         is_due = variant is None and not self._policy.eager_calls(usage, coming)
-        if is_due and (variant := self._traced(call)):
+        if is_due and (variant := self._traced(usage, call)):
             self._policy.note_trace(usage)
         if variant is not None:
             self._put_first(variant)
         return variant
 
-    def _careful(self, variant: Variant, call: Call) -> Variant | None:
+    def _careful(self, usage: Usage, variant: Variant, call: Call) -> Variant | None:
         """Return the program for a call that needs a branch which a variant leaves out."""
         if variant.careful is None or not variant.careful.fits(call):
             with speculation.careful():
-                variant.careful = self._traced(call)
+                variant.careful = self._traced(usage, call)
         return variant.careful
 
-    def _traced(self, call: Call) -> Variant | None:
+    def _traced(self, usage: Usage, call: Call) -> Variant | None:
         if self._policy.jit and native_obstacle():
             _warn_once(f"tg.jit is running each operation with NumPy. {native_obstacle()}")
         try:
-            variant = Variant(self.function, call)
+            variant = Variant(
+                self.function, call, own_only=not self._policy.jit, is_method=self._is_method
+            )
         except Exception as error:
             self._fall_back(error)
+            self._policy.note_failed_trace(usage)
             return None
         self.traces += 1
         return variant
@@ -148,12 +154,12 @@ class Step:
             tuple(map(inputs.as_rows, args)),
             {key: inputs.as_rows(x) for key, x in kwargs.items()},
         )
-        given = nested.leaves(call)
+        given = trees.flatten(call, is_leaf)
         count = inputs.count_rows(given)
-        if _is_followed() or _has_tracked(given):
+        if _is_followed() or _needs_python(given):
             rows = (inputs.one_row(call, row) for row in range(count))
             return inputs.stacked([self.function(*a, **k) for a, k in rows])
-        columns = [inputs.every_row(leaf, count) for leaf in given if nested.is_input(leaf)]
+        columns = [inputs.every_row(leaf, count) for leaf in given if is_input(leaf)]
         stack, done, one = Stack(count), 0, inputs.one_row(call, 0)
         usage = self._policy.usage(inputs.shapes_of(one))
         if not count and (variant := self._variant_for(usage, one, 0)):
@@ -166,7 +172,7 @@ class Step:
                 outputs = stack.arrays_for(variant.example, done)
                 done, error = variant.run_rows(columns, outputs, done, count)
                 if isinstance(error, MispredictionError):
-                    variant, error = self._careful(variant, inputs.one_row(call, done)), None
+                    variant, error = self._careful(usage, variant, inputs.one_row(call, done)), None
                     if variant:
                         done, error = variant.run_rows(columns, outputs, done, done + 1)
             else:
@@ -195,11 +201,26 @@ class Step:
             return self
         steps = getattr(instance, "__dict__", None)
         if steps is None:
-            steps = self.__dict__.setdefault("_bound", {}).setdefault(id(instance), {})
+            return _Method(self._step_for(instance), instance)
         bound = steps.get(self._key)
         if bound is None or getattr(bound.function, "__self__", None) is not instance:
             bound = steps[self._key] = Step(types.MethodType(self.function, instance))
         return bound
+
+    def _step_for(self, instance: Any) -> Step:
+        """Return the step for an object with ``__slots__``, which has nowhere to keep one.
+
+        It takes the object as an argument and does not hold it. Objects whose end cannot be
+        noticed share one step, which keeps the weights of the latest few.
+        """
+        steps: dict[int, Step] = self.__dict__.setdefault("_steps_by_object", {})
+        key = id(instance) if type(instance).__weakrefoffset__ else 0
+        if key not in steps:
+            steps[key] = Step(self.function)
+            steps[key]._is_method = True
+            if key:
+                weakref.finalize(instance, steps.pop, key)
+        return steps[key]
 
     @functools.cached_property
     def _key(self) -> str:
@@ -221,6 +242,24 @@ class Step:
         return f"jit({getattr(self.function, '__qualname__', type(self.function).__name__)})"
 
 
+class _Method:
+    """A step, and the object that is its first argument."""
+
+    def __init__(self, step: Step, instance: Any) -> None:
+        self._step, self._instance = step, instance
+        self.function = types.MethodType(step.function, instance)
+        self.scan = functools.partial(step.scan, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._step(self._instance, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._step, name)
+
+    def __reduce__(self) -> Any:
+        return getattr, (self._instance, self._step.function.__name__)
+
+
 def _miss(args: Any, kwargs: Any) -> Any:
     return MISS
 
@@ -233,10 +272,13 @@ def _is_followed() -> bool:
     return INTERCEPTOR.get() is not None or OBSERVER.get() is not None
 
 
-def _has_tracked(given: list[Any]) -> bool:
-    """Tell whether a gradient has to flow back to the arguments, as under tg.grad."""
-    return RECORDING.get() and any(
-        isinstance(leaf, Tensor) and leaf.requires_grad and nested.is_input(leaf) for leaf in given
+def _needs_python(given: list[Any]) -> bool:
+    """Tell an argument that a gradient has to reach, as under tg.grad, or a huge integer."""
+    return any(
+        leaf not in inputs.INT64_RANGE
+        if type(leaf) is int
+        else isinstance(leaf, Tensor) and is_input(leaf) and leaf.requires_grad and RECORDING.get()
+        for leaf in given
     )
 
 

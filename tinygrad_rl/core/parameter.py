@@ -22,7 +22,7 @@ class Parameter(Tensor):
     array([0.6, 1. ])
     """
 
-    __slots__ = {"_cells": "Set by ``jit``: where compiled code keeps the value and the gradient."}
+    __slots__ = {"_lent": "Set by ``jit``: how to fetch each value that compiled code keeps."}
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Setting:
     ``jit`` reads it afresh on each call, where a change of any other number would mean a new trace.
     """
 
-    __slots__ = ("__weakref__", "_cells", "value")
+    __slots__ = ("__weakref__", "_lent", "value")
 
     def __init__(self, value: float) -> None:
         self.value: Value = value
@@ -101,6 +101,11 @@ def parameter_list(params: Any) -> list[Parameter]:
     if hasattr(params, "parameters") or not isinstance(params, Iterable):
         raise ArgumentError(
             f"Expected Parameters, such as net.parameters(), and got a {type(params).__name__}."
+        )
+    if isinstance(params, (set, frozenset)):
+        raise ArgumentError(
+            "Expected Parameters in some order, and got a set, whose order differs from run to "
+            "run. Pass a list, or net.parameters()."
         )
     found = list(params)
     for item in found:

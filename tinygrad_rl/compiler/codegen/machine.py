@@ -12,7 +12,8 @@ import llvmlite.binding as llvm
 
 from tinygrad_rl.compiler.codegen import cache
 
-#: What a step returns if a NumPy call has raised, and what ``enter`` does if a cell is not ready.
+#: What a step returns if a NumPy call has raised. ``enter`` returns BEHIND - k if the kth of its
+#: expectations fails.
 RAISED, BEHIND = -1, -2
 #: That of llvmlite 0.45.
 _OLDEST_LLVM = (20,)

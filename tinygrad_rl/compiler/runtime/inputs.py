@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.tracing import nested
+from tinygrad_rl import trees
+from tinygrad_rl.compiler.tracing.leaves import is_array, is_input, is_leaf
 from tinygrad_rl.compiler.tracing.program import NUMBERS
 from tinygrad_rl.compiler.tracing.trace import Call
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import DTypeError, ShapeError
 from tinygrad_rl.ops.operands import as_operand, real_array
+
+#: The Python integers that a program can take.
+INT64_RANGE = range(-(2**63), 2**63)
 
 
 def checked(leaf: Any) -> Any:
@@ -34,7 +38,7 @@ class _Numbers(np.ndarray[Any, Any]):
 def as_rows(argument: Any) -> Any:
     """Return an argument of ``scan``, with a list or a range as an array."""
     if not isinstance(argument, (list, range)):
-        return nested.mapped(checked, argument)
+        return trees.map_leaves(checked, argument, is_leaf)
     rows = as_operand(argument)
     return rows.view(_Numbers) if len(argument) and type(argument[0]) in NUMBERS else rows
 
@@ -45,12 +49,12 @@ def shapes_of(value: Any) -> Hashable:
         return value.shape
     if type(value) is tuple or type(value) is list:
         return tuple([shapes_of(item) for item in value])
-    members = None if type(value) in NUMBERS else nested.members_of(value)
+    members = None if type(value) in NUMBERS else trees.children(value, is_leaf)
     return shapes_of(list(members.values())) if members else ()
 
 
 def _has_rows(leaf: Any) -> bool:
-    return nested.is_array(leaf) and leaf.ndim > 0
+    return is_array(leaf) and leaf.ndim > 0
 
 
 def count_rows(given: list[Any]) -> int:
@@ -75,7 +79,7 @@ def one_row(call: Call, row: int) -> Call:
             return value.item()
         return as_tensor(value) if isinstance(leaf, Tensor) else value
 
-    return nested.mapped(pick, call)  # type: ignore[no-any-return]
+    return trees.map_leaves(pick, call, is_leaf)  # type: ignore[no-any-return]
 
 
 def every_row(leaf: Any, count: int) -> Any:
@@ -88,10 +92,10 @@ def stacked(results: list[Any]) -> Any:
     """Return the results of eager calls as ``scan`` gives them."""
     if not results:
         return None
-    columns = zip(*map(nested.leaves, results), strict=True)
+    columns = zip(*[trees.flatten(x, is_leaf) for x in results], strict=True)
 
     def stack(leaf: Any) -> Any:
         column = next(columns)
-        return np.stack(column) if nested.is_array(leaf) or nested.is_input(leaf) else leaf
+        return np.stack(column) if is_array(leaf) or is_input(leaf) else leaf
 
-    return nested.mapped(stack, results[0])
+    return trees.map_leaves(stack, results[0], is_leaf)

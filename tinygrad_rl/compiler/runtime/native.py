@@ -1,11 +1,12 @@
-"""Running machine code on a step's arguments, its results and the cells of its Parameters."""
+"""Running machine code on a step's arguments, its results and the buffers of its Parameters."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,19 @@ import numpy as np
 from tinygrad_rl.compiler.codegen import machine
 from tinygrad_rl.compiler.codegen.source import Source
 from tinygrad_rl.compiler.loops.planning import Buffer, Plan
+from tinygrad_rl.compiler.runtime.buffers import (
+    FACTORED,
+    SOURCE,
+    TAG,
+    SlotBuffer,
+    aligned,
+    buffer_for,
+    tag_of,
+)
 from tinygrad_rl.compiler.runtime.callbacks import NumPyCalls
 from tinygrad_rl.compiler.runtime.interpreter import Progress
 from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.tracing.program import Node
-from tinygrad_rl.compiler.tracing.state import (
-    AHEAD,
-    FACTORED,
-    READY,
-    TAG,
-    Cell,
-    Slot,
-    aligned,
-    tag_of,
-)
 from tinygrad_rl.compiler.tracing.trace import Trace, kind_of
 
 #: A scan comes back to Python after about this many elements' work, so that Ctrl-C is heard.
@@ -51,7 +51,6 @@ class Native:
     """A compiled program and its memory. ``Interpreter`` documents the methods."""
 
     def __init__(self, trace: Trace) -> None:
-        self._leases: list[Cell] = []
         self._trace, plan = trace, Plan(trace)
         source = Source(plan, machine.processor())
         self.source = source.text
@@ -60,13 +59,18 @@ class Native:
         self._ports = [port.type for port in plan.ports]
         self._lock = _quick_lock()
 
-        self._cells: dict[Hashable, tuple[Slot, Cell]] = {}
-        for slot, content in trace.reads + trace.writes:
-            cell = slot.cell(content.type if isinstance(content, Node) else None)
-            self._cells[slot.key] = slot, cell
-            self._leases.append(cell)
-        # The user can edit in place the array that .grad gave, and no property would see it.
-        self._lent = [s for s, x in trace.reads if s.name == "_grad" and isinstance(x, Node)]
+        self._buffers = {
+            slot.key: buffer_for(slot, content.type if isinstance(content, Node) else None)
+            for slot, content in trace.reads + trace.writes
+        }
+        # The user can edit in place the array that .grad gave, and its address would not change.
+        self._gradients = [
+            self._buffers[slot.key]
+            for slot, content in trace.reads
+            if slot.name == "_grad" and isinstance(content, Node)
+        ]
+        self._mends: list[Callable[[], Any] | None] = []
+        self._numbers = _words(range(8))
         self._scratch, self._fault = aligned(plan.scratch_bytes), _words([]).view(np.int64)
         self._arrays = {
             x: self._array_of(x) for x in source.names if x.role not in ("port", "control")
@@ -80,7 +84,10 @@ class Native:
         self._strides = _words([0] * len(self._ports)).view(np.int64)
         self._blocks = (table, self._expected(), self._marks(plan), self._strides, last)
         self._addresses = [self._code.address, *map(_address, self._blocks)]
-        self._ask, self._once = self._entry(rows=0), self._entry(rows=1)
+        self._ask, self._once = (
+            machine.entry_for(_words([*self._addresses, 0])),
+            self._entry(rows=1),
+        )
 
         left = {slot.key: kind_of(content) for slot, content in trace.writes}
         repeats = all(left.get(slot.key, kind_of(x)) == kind_of(x) for slot, x in trace.reads)
@@ -88,58 +95,66 @@ class Native:
         if repeats and not self._calls.use_ports:
             self.rows_at_once = max(1, _WORK_BETWEEN_SIGNALS // _work_of(plan))
 
-    def __del__(self) -> None:
-        for cell in self._leases:
-            cell.users -= 1
-
     def _entry(self, rows: int) -> Callable[..., int]:
         """Return the function that runs the program on some rows. See ``entry.template``."""
         return self._calls.around(machine.entry_for(_words([*self._addresses, rows])))
 
     def _array_of(self, buffer: Buffer) -> Any:
         if buffer.role == "slot":
-            return self._cells[buffer.place.key][1].view(buffer.type)
+            return self._buffers[buffer.place.key].view(buffer.type)
         if buffer.role == "constant":
             return buffer.place
         return np.ndarray(buffer.type.shape, buffer.type.dtype, self._scratch, buffer.place)
 
-    def _pairs(self, entries: Iterable[tuple[Any, int, int]]) -> Any:
-        """Return (address, value) pairs for words of the cells' headers."""
-        return _words(
-            number
-            for slot, word, value in entries
-            for number in (self._cells[slot.key][1].header_address + 8 * word, value)
-        )
-
     def _expected(self) -> Any:
-        ready = [(slot, READY, 1) for slot, _ in self._cells.values()]
-        tags = [(slot, TAG, tag_of(kind_of(x))) for slot, x in self._trace.reads]
-        return self._pairs([*ready, *tags, *[(slot, FACTORED, 0) for slot in self._lent]])
+        """Return the pairs of addresses that must hold equal words. Note how to mend each."""
+        addresses: list[int] = []
+
+        def expect(buffer: SlotBuffer, word: int, other: int, mend: Any = None) -> None:
+            addresses.extend((buffer.header_address + 8 * word, other))
+            self._mends.append(mend)
+
+        zero, written = _address(self._numbers), {slot.key for slot, _ in self._trace.writes}
+        for key, buffer in self._buffers.items():
+            sync = functools.partial(buffer.sync, key in written)
+            expect(buffer, SOURCE, buffer.slot_address, sync)
+            if key in written:
+                expect(buffer, SOURCE, zero, sync)
+        for slot, content in self._trace.reads:
+            expect(self._buffers[slot.key], TAG, zero + 8 * tag_of(kind_of(content)))
+        return _words(addresses)
 
     def _marks(self, plan: Plan) -> Any:
-        entries = []
+        """Return (address, value) pairs for the words of the headers that a call changes."""
+        marks: list[int] = []
         for slot, content in self._trace.writes:
-            entries += [(slot, AHEAD, 1), (slot, TAG, tag_of(kind_of(content)))]
+            header = self._buffers[slot.key].header_address
+            marks += header + 8 * TAG, tag_of(kind_of(content))
             if slot.name == "_grad":
-                entries.append((slot, FACTORED, plan.factored.get(slot.key, 0)))
-        return self._pairs(entries)
+                marks += header + 8 * FACTORED, plan.factored.get(slot.key, 0)
+        return _words(marks)
 
-    def _sync(self) -> bool:
-        for slot in self._lent:
-            self._cells[slot.key][1].expand()
-        return all(cell.header[READY] or slot.sync(cell) for slot, cell in self._cells.values())
+    def _sync(self, status: int) -> bool:
+        """Mend the expectations that fail. Tell whether all then hold."""
+        while status:
+            mend = self._mends[machine.BEHIND - status]
+            if mend is None or not mend():
+                return False
+            status = self._ask()
+        return True
 
     def fits_state(self) -> bool:
-        return self._ask() == 0 or (self._sync() and self._ask() == 0)
+        with self._lock:
+            return self._sync(self._ask())
 
-    def _take_back_gradients(self) -> None:
-        for slot in self._lent:
-            if not self._cells[slot.key][1].header[AHEAD]:
-                slot.set(slot.get())
+    def _refresh_gradients(self) -> None:
+        for buffer in self._gradients:
+            buffer.distrust()
+            buffer.expand()
 
     def _recover(self, status: int, enter: Callable[..., int], *ports: Any) -> bool:
         """Deal with a status other than 0. Tell whether the program has run after all."""
-        if status == machine.BEHIND and self._sync():
+        while status <= machine.BEHIND and self._sync(status):
             status = enter(*ports)
         if status > 0:
             length, axis, line, error = self._checks[status - 1]
@@ -170,8 +185,8 @@ class Native:
                     before.append(f"result_{k} = {name(np.empty)}({shape}, {name(dtype)})")
                 else:
                     after.append(f"result_{k} = {name(holder.data if weak else holder)}[()]")
-        if self._lent:
-            inside.append(f"{name(self._take_back_gradients)}()")
+        if self._gradients:
+            inside.append(f"{name(self._refresh_gradients)}()")
         enter, listed = name(self._once), ", ".join(ports)
         inside += [
             f"status = {enter}({listed})",
@@ -187,7 +202,7 @@ class Native:
         ports = [x[start:stop] for x in (*inputs, *outputs)]
         ports = [x if x[:1].flags.c_contiguous else np.ascontiguousarray(x) for x in ports]
         with self._lock:
-            self._take_back_gradients()
+            self._refresh_gradients()
             self._strides[:-1] = [port.strides[0] for port in ports]
             enter = self._entry(rows=stop - start)
             self._last[1] = 0

@@ -4,7 +4,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tinygrad_rl.compiler.tracing import nested
+from tinygrad_rl import trees
+from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.tensor import _next_order
 from tinygrad_rl.errors import NoGraphError, ShapeError
@@ -69,17 +70,17 @@ class Stack:
         arrays = iter(self._arrays or ())
 
         def stacked(leaf: Any) -> Any:
-            if not nested.is_input(leaf):
+            if not is_input(leaf):
                 return leaf
             if isinstance(leaf, Tensor):
                 return result_tensor(next(arrays), leaf.requires_grad, None)
             return next(arrays)
 
-        return nested.mapped(stacked, self._first)
+        return trees.map_leaves(stacked, self._first, is_leaf)
 
 
 def _values_in(returned: Any) -> list[Any]:
-    leaves = filter(nested.is_input, nested.leaves(returned))
+    leaves = filter(is_input, trees.flatten(returned, is_leaf))
     return [np.asarray(x.data if isinstance(x, Tensor) else x) for x in leaves]
 
 

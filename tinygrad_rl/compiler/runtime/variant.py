@@ -9,15 +9,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tinygrad_rl.compiler.guards import guards
-from tinygrad_rl.compiler.guards.watching import Seen, Watcher
+from tinygrad_rl import trees
+from tinygrad_rl.compiler.guards import guard_value, guarded_trace, write_guards
 from tinygrad_rl.compiler.runtime.draws import Draws
+from tinygrad_rl.compiler.runtime.inputs import INT64_RANGE
 from tinygrad_rl.compiler.runtime.interpreter import Interpreter, Progress
 from tinygrad_rl.compiler.runtime.results import result_tensor
 from tinygrad_rl.compiler.script import Script
-from tinygrad_rl.compiler.tracing import nested, refusals
+from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.compiler.tracing.program import Node
-from tinygrad_rl.compiler.tracing.trace import Call, Result, Trace, trace
+from tinygrad_rl.compiler.tracing.trace import Call, Result, Trace
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
 from tinygrad_rl.errors import install_advice
@@ -50,7 +51,9 @@ def native_obstacle() -> str | None:
 
 
 def _can_be_native(program: Trace) -> bool:
-    """Half and extended precision have no native code, and a cell holds one type only."""
+    """Half and extended precision have no native code, and a buffer holds one type only."""
+    if not all(slot.can_lend() for slot, _ in program.writes):
+        return False
     dtypes = {node.type.dtype for node in program.nodes}
     found = {slot.key: x.type for slot, x in program.reads if isinstance(x, Node)}
     changes = [
@@ -69,47 +72,27 @@ def _runner_for(program: Trace) -> Runner:
     return Native(program)
 
 
-def _watched_trace(
-    function: Callable[..., Any], call: Call, earlier: Watcher | None
-) -> tuple[Trace, Watcher, list[tuple[str, Seen]]]:
-    """Trace a step, and return also what it has read from outside. Refuse a change there."""
-    watcher = Watcher([function, *[x for x in nested.leaves(call) if not nested.is_input(x)]])
-    try:
-        program = trace(function, call, watcher)
-    finally:
-        reads = guards.outside_reads(watcher, earlier)
-        changes = guards.undo_changes(reads)
-    if changes:
-        raise refusals.changed_state(" and ".join(dict.fromkeys(changes)))
-    if any(seen.has_graph for _, seen in reads):
-        raise refusals.outside_graph()
-    return program, watcher, reads
-
-
 class Variant:
     """The program of one trace. ``call`` runs it, or returns MISS if it does not fit the call."""
 
-    def __init__(self, function: Callable[..., Any], call: Call) -> None:
-        first, watcher, _ = _watched_trace(function, call, None)
-        self.trace, _, reads = _watched_trace(function, call, watcher)
-        # A clock, an iterator or an unseeded generator changes where no watcher can look.
-        if first.fingerprint() != self.trace.fingerprint():
-            raise refusals.changed_state(
-                "two runs on the same arguments computed different things, as with a random draw, "
-                "a clock or an iterator"
-            )
+    def __init__(
+        self, function: Callable[..., Any], call: Call, *, own_only: bool, is_method: bool
+    ) -> None:
+        self.trace, reads = guarded_trace(function, call, own_only=own_only)
         self.runner, self._draws = _runner_for(self.trace), Draws(self.trace)
         #: The program with the rare branches too, once a call has needed it.
         self.careful: Variant | None = None
 
         script, inputs = Script(), list[str]()
+        if is_method:
+            script.borrow(call[0][0], "args[0]")
         script.require(
             f"{script.name(INTERCEPTOR.get)}() is None "
             f"and {script.name(RECORDING.get)}() is {RECORDING.get()}"
         )
         _check_argument(script, "args", call[0], inputs, known=True)
         _check_argument(script, "kwargs", call[1], inputs, known=True)
-        guards.write_guards(script, reads)
+        write_guards(script, reads)
         self._script = script
         lines, results = self.runner.write_call(script, inputs)
         if self._draws.generators:
@@ -143,12 +126,12 @@ class Variant:
         computed = iter(self.trace.computed)
 
         def expression(part: Any) -> str:
-            members = nested.members_of(part)
+            members = trees.children(part, is_leaf)
             if members is not None:
                 items = "".join(f"{expression(item)}, " for item in members.values())
                 if type(part) is tuple:
                     return f"({items})"
-                return f"{script.name(nested.refilled)}({script.name(part)}, [{items}])"
+                return f"{script.name(trees.with_children)}({script.name(part)}, [{items}])"
             if not next(computed):
                 return script.name(part)
             result, value = next(remaining)
@@ -168,16 +151,18 @@ class Variant:
             return result_tensor(array, result.tracked, None) if result.is_tensor else array
 
         results, computed = map(placeholder, self.trace.results), iter(self.trace.computed)
-        return nested.mapped(lambda x: next(results) if next(computed) else x, self.trace.returned)
+        return trees.map_leaves(
+            lambda x: next(results) if next(computed) else x, self.trace.returned, is_leaf
+        )
 
 
 def _check_argument(
     script: Script, name: str, value: Any, inputs: list[str], *, known: bool = False
 ) -> None:
     """Add the checks that a variable is like an argument, and note the variables of its inputs."""
-    members = nested.members_of(value)
-    if members is None and not nested.is_input(value):
-        guards.guard_value(script, name, value)
+    members = trees.children(value, is_leaf)
+    if members is None and not is_input(value):
+        guard_value(script, name, value)
         return
     if isinstance(value, Tensor):
         tracked = f" and not {name}.requires_grad" if RECORDING.get() else ""
@@ -193,6 +178,8 @@ def _check_argument(
             if value.ndim == 1:  # quicker, as it makes no tuple
                 shape = f"{name}.ndim == 1 and len({name}) == {len(value)}"
             script.require(f"{shape} and ({name}.dtype is {dtype} or {name}.dtype == {dtype})")
+        elif type(value) is int:
+            script.require(f"{INT64_RANGE.start} <= {name} < {INT64_RANGE.stop}")
         inputs.append(name)
         return
 
