@@ -1,9 +1,14 @@
 """``jit``: trace a step, simplify it, fuse its loops, and run it as native code.
 
-In the order of their work: ``step`` is what the user calls. ``tracing`` records the program, while
-``watching`` notes what the step reads from outside. ``lowering`` turns each operation into loops,
-``fusion`` groups the loops, ``planning`` gives them memory, ``source`` writes them out, and
-``translation`` gives them to LLVM. ``native`` runs the result on the weights, kept in ``state``.
+``step`` is what the user calls, and ``policy`` decides when it is compiled. Then, in order:
+
+1. ``tracing`` records the program.
+2. ``guards`` notes what the step reads from outside, to check it on each call.
+3. ``loops`` turns the operations into fused loops, and gives them memory.
+4. ``codegen`` writes the loops out, and has LLVM make machine code of them.
+5. ``runtime`` runs that on the arguments and weights, or runs the program on NumPy.
+
+A stage imports only from earlier ones.
 """
 
 from tinygrad_rl.compiler.step import Step, auto_jit, jit

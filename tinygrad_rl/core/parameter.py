@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_rl.core.modes import RECORDING, no_grad
 from tinygrad_rl.core.tensor import Tensor
+from tinygrad_rl.core.unrecorded import note_copy
 from tinygrad_rl.errors import ArgumentError, UnsupportedError
 from tinygrad_rl.operation import Value
 
@@ -35,6 +36,7 @@ class Parameter(Tensor):
         with no_grad():
             super().__init__(data, requires_grad, name, dtype=dtype)
         self.stopped = None
+        note_copy(self, data, self.order)
 
     def assign(self, value: Any) -> None:
         """Replace the value by one of the same shape. The dtype stays."""

@@ -7,9 +7,9 @@ import numpy as np
 from tinygrad_rl import trees
 from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.tensor import _next_order
+from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.errors import NoGraphError, ShapeError
-from tinygrad_rl.operation import NO_PARAMS, Primitive, Value
+from tinygrad_rl.operation import Primitive, Value
 
 
 def _no_gradient(*values: Value) -> NoReturn:
@@ -86,14 +86,6 @@ def _values_in(returned: Any) -> list[Any]:
 
 def result_tensor(data: Value, tracked: bool, name: str | None) -> Tensor:
     """Return a Tensor that holds an array which nothing else does."""
-    # Not through core's constant(): the detour adds a tenth to the time of a small step.
-    tensor = _new(_Tracked if tracked else Tensor)
-    tensor._array = data
+    tensor = new_node(data, _JIT, into=_new(_Tracked)) if tracked else new_node(data)
     tensor.name = name
-    tensor.order = _next_order()
-    tensor.requires_grad = tracked
-    tensor.op = _JIT if tracked else None
-    tensor._grad = tensor.stopped = None
-    tensor.inputs = tensor._saved = ()
-    tensor.params = NO_PARAMS
     return tensor
