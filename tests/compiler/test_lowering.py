@@ -11,8 +11,8 @@ from hypothesis.extra import numpy as hnp
 
 import tinygrad_rl as tg
 from tests.compiler.comparing import assert_same, check, normal, sampled, with_gradients
+from tinygrad_rl import trees
 from tinygrad_rl.compiler.codegen import machine
-from tinygrad_rl.compiler.tracing.nested import leaves
 
 FLOATS = [np.float32, np.float64]
 SIDES = st.sampled_from([1, 2, 3, 5, 8, 15, 16, 17, 33, 70, 130])
@@ -142,7 +142,9 @@ def test_large_arguments_and_results_go_to_numpy_as_they_are(function):
     step = check(function, xs[0])
     results = [step(x) for x in xs]
     assert_same(results, [function(x) for x in xs])
-    assert_same(step.scan(xs), [np.stack(x) for x in zip(*map(leaves, results), strict=True)])
+    assert_same(
+        step.scan(xs), [np.stack(x) for x in zip(*map(trees.flatten, results), strict=True)]
+    )
     assert function is not np.sin or "def loop" not in step.source
 
 

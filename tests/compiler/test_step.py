@@ -17,6 +17,7 @@ import pytest
 import tinygrad_rl as tg
 from tests.compiler.comparing import assert_same, check, normal
 from tinygrad_rl import nn, optim
+from tinygrad_rl.compiler.tracing.trace import trace
 
 
 class Pair(NamedTuple):
@@ -221,9 +222,9 @@ def test_other_threads_run_eagerly_as_usual_while_a_step_is_traced():
         w.assign(w * x)
 
     eagerly()
-    tg.jit(run_beside)(3.0)
-    assert (results.qsize(), w.tolist()) == (3, [3, 6])
-    assert results.get() == results.get() == results.get()
+    assert trace(run_beside, ((3.0,), {})).writes  # with no guards, which would not allow a thread
+    assert (results.qsize(), w.tolist()) == (2, [1, 2])
+    assert results.get() == results.get()
 
 
 def test_scan_shares_numbers_and_stacks_results():
