@@ -677,3 +677,35 @@ def test_compiled_equals_eager_whatever_a_step_reads_and_changes(examples):
         assert outcome(tg.jit, *scenario) == outcome(lambda function: function, *scenario)
 
     holds()
+
+
+# Through fit and the learners.
+
+
+@pytest.mark.filterwarnings("ignore:.*without jit")
+def test_fit_follows_a_loss_that_counts_its_calls():
+    def weights(jit):
+        net, counter = nn.Linear(3, 3, dtype=np.float64, rng=0), itertools.count()
+        x, opt = np.tile(X, (25, 1)), optim.SGD(net.parameters(), lr=0.01)
+
+        def loss(prediction, target):
+            return nn.mse_loss(prediction, target) + (next(counter) > 1000) * prediction.sum()
+
+        tg.fit(net, x, x, loss=loss, optimizer=opt, epochs=80, batch_size=1, shuffle=False, jit=jit)
+        return net.state_dict(), next(counter)
+
+    np.testing.assert_equal(weights(None), weights(False))
+
+
+def test_an_agent_uses_a_loss_that_is_replaced_after_learning_began():
+    pytest.importorskip("gymnasium")
+    agent = rl.DQN("CartPole-v1", seed=0, jit=True)
+    agent.learn(1500)
+    usual = agent.learner.loss
+
+    def mine(*batch):
+        raise LookupError(usual)
+
+    agent.learner.loss = mine
+    with pytest.raises(LookupError):
+        agent.learn(200)

@@ -58,7 +58,7 @@ UNSAFE_METHODS = _words("dump tofile format format_map")
 _CHANGING = {"time": "reads a clock", "random": "draws random numbers"}
 
 #: The C types whose instances cannot change, or change only where ``links`` can look.
-_TRANSPARENT: tuple[type, ...] = (
+_TRANSPARENT: tuple[Any, ...] = (
     *(*links.ATOMS, *links.MAPPINGS, *links.SEQUENCES, *links.GENERATORS, *links.FORWARDING),
     *(tuple, frozenset, range, slice, np.ndarray, re.Pattern, BaseException, weakref.ref),
     *(collections.abc.MappingView, functools.partial, property, staticmethod, classmethod),
