@@ -1,6 +1,8 @@
 import copy
 import pickle
+import signal
 
+import gymnasium
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn, optim, rl
-from tinygrad_rl.rl import stepping
+from tinygrad_rl.compiler import policy
 
 STATES = np.eye(3)
 
@@ -186,6 +188,12 @@ class Branching(nn.Module):
         return self.w[0] if x[0] > 0 else self.w[1]
 
 
+@pytest.fixture
+def compiles_early(monkeypatch):
+    monkeypatch.setattr(policy, "COMPILING_COST", 50)
+    monkeypatch.setattr(policy, "COMPILING_COST_PER_OPERATION", 0)
+
+
 def learn_two_values():
     v = Branching()
     learner = rl.TDLearner(v, optim.SGD(v.parameters(), lr=0.5))
@@ -194,8 +202,7 @@ def learn_two_values():
     return v.w.data
 
 
-def test_a_module_that_cannot_be_traced_still_learns(monkeypatch):
-    monkeypatch.setattr(stepping, "EAGER_CALLS", 3)
+def test_a_module_that_cannot_be_traced_still_learns(compiles_early):
     with pytest.warns(UserWarning, match="without jit"):
         np.testing.assert_allclose(learn_two_values(), [1, -1], atol=1e-6)
 
@@ -264,3 +271,73 @@ def test_every_form_gives_the_same_values_singly_and_in_batches(form):
     np.testing.assert_allclose(q(STATES, actions).data, singly[range(3), actions])
     np.testing.assert_allclose(q(STATES, 1).data, singly[:, 1])
     tg.check_grad(lambda: q(STATES, actions).sum(), wrt=q.parameters())
+
+
+class Pixels(nn.Linear):
+    def forward(self, x):
+        x /= 255
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [rl.TDLearner, rl.QLearner, rl.SarsaLearner])
+def test_a_model_that_scales_in_place_sees_each_state_once_and_leaves_it_alone(kind):
+    net = Pixels(1, 1, bias=False, dtype=np.float64)
+    net.weight.assign([[1.0]])
+    learner = kind(net, optim.SGD(net.parameters(), lr=0.5), 1.0, trace_decay=0.5)
+    state, following = np.array([255.0]), np.array([510.0])
+    experience = {
+        rl.TDLearner: (state, 3.0, following),
+        rl.QLearner: (state, 0, 3.0, following),
+        rl.SarsaLearner: (state, 0, 3.0, following, 0),
+    }[kind]
+    assert (learner.update(*experience, False), net.weight.item()) == (3 + 2 - 1, 1 + 0.5 * 4)
+    assert (state.tolist(), following.tolist()) == ([255], [510])
+
+
+@pytest.mark.filterwarnings("ignore:.*without jit")
+def test_a_forward_that_is_replaced_after_compiling_is_used(compiles_early):
+    v = nn.Linear(1, 1, bias=False, dtype=np.float64)
+    v.weight.assign([[1.0]])
+    learner = rl.TDLearner(v, optim.SGD(v.parameters(), lr=0.0))
+    assert {learner.update([1.0], 5.0, None, True) for _ in range(30)} == {4}
+    v.forward = lambda x: 3 * nn.Linear.forward(v, x)
+    assert learner.update([1.0], 5.0, None, True) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*without jit")
+def test_a_dqn_uses_a_loss_that_is_replaced_after_learning_began():
+    agent = rl.DQN("CartPole-v1", hidden=(4,), warmup=64, evaluations=0).learn(200)
+    agent.learner.loss = lambda *batch: 0 * agent.q.net.layers[0].bias.sum() + 7
+    assert agent.learn(128).loss == 7
+
+
+@pytest.mark.filterwarnings("ignore:.*without jit")
+def test_a_dqn_whose_step_stops_being_traceable_applies_each_batch_once():
+    agent = rl.DQN("CartPole-v1", hidden=(4,), warmup=64, evaluations=0)
+    usual = agent.learner.loss
+
+    def by_rarity(states, actions, *rest):
+        return usual(states, actions, *rest) / np.bincount(actions)[actions].mean()
+
+    twin = rl.DQN("CartPole-v1", hidden=(4,), warmup=64, evaluations=0, jit=False).learn(320)
+    agent.learner.loss = by_rarity
+    counts = [
+        {int(n) for key, n in a.learner.optimizer.state_dict().items() if key.endswith(".steps")}
+        for a in (agent.learn(320), twin)
+    ]
+    assert counts[0] == counts[1] != {0}
+
+
+def test_ctrl_c_leaves_an_online_agent_with_an_update_for_each_step():
+    class Pressing(gymnasium.Wrapper):
+        def step(self, action):
+            if agent.steps == 4:
+                signal.raise_signal(signal.SIGINT)
+            return super().step(action)
+
+    q = rl.QTable(48, 4)
+    learner = rl.QLearner(q, optim.SGD(q.parameters(), lr=0.5))
+    agent = rl.OnlineAgent(Pressing(gymnasium.make("CliffWalking-v1")), learner)
+    with pytest.raises(KeyboardInterrupt):
+        agent.learn(100)
+    assert (agent.steps, learner.updates) == (5, 5)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.arguments import whole
+from tinygrad_rl.compiler import auto_jit
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.operation import Value
 from tinygrad_rl.rl import checks, spaces
@@ -14,7 +15,6 @@ from tinygrad_rl.rl.encoder import EncodedQ, Encoder
 from tinygrad_rl.rl.environments import actions_of
 from tinygrad_rl.rl.evaluation import new_seed
 from tinygrad_rl.rl.qfunctions import Inference, QFunction
-from tinygrad_rl.rl.stepping import Step
 
 
 class Episode(NamedTuple):
@@ -62,7 +62,7 @@ class Agent:
         self.episodes: list[Episode] = []
         self._episode: OpenEpisode | None = None
         self._inference = Inference(form)
-        self._values = Step(self._action_values, jit)
+        self._values = auto_jit(self._action_values, jit)
         self._check_outputs()
 
     def act(self, observation: Any) -> int:

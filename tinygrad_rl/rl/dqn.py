@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -206,7 +207,7 @@ class DQN(Agent):
             self._rejoin()
 
     def _rejoin(self) -> None:
-        self._values.compile_now()
+        self._values.expect(math.inf)
         if not self._return_to_episode():
             self.replay.end_episode()
             self.exploration.steps_left = 0

@@ -5,6 +5,7 @@ With prediction P, target d and δ = d − P, each learner does
     e ← γ λ e + ∇P        w ← w + lr · δ · e
 
 by handing −δ·e to its optimizer as the gradient. With λ = 0 this is the lecture's w ← w + lr·δ·∇P.
+Each call of the model gets a copy of the state, since it may scale its input in place.
 """
 
 import functools
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.arguments import fraction
+from tinygrad_rl.compiler import auto_jit
 from tinygrad_rl.core import Parameter, Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, DivergenceError, ShapeError
 from tinygrad_rl.nn import Module
@@ -22,7 +24,6 @@ from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.rl import checks
 from tinygrad_rl.rl.qfunctions import Inference, PerActionQ, QTable, VTable, as_q_function
-from tinygrad_rl.rl.stepping import Step
 from tinygrad_rl.rl.targets import q_target, td_loss, td_target
 from tinygrad_rl.training.examples import all_finite
 
@@ -167,7 +168,7 @@ class TDLearner(OnlineLearner):
     ) -> None:
         super().__init__(v, optimizer, discount, trace_decay, semi_gradient)
         self.v = v
-        self._step = Step(self._update, jit)
+        self._step = auto_jit(self._update, jit)
 
     def update(
         self, state: Any, reward: Any, next_state: Any, terminated: Any, truncated: Any = False
@@ -180,11 +181,11 @@ class TDLearner(OnlineLearner):
         self, state: Value, reward: Value, next_state: Value, terminated: Value, ended: Value
     ) -> Value:
         with self._inference(record=not self.semi_gradient):
-            next_value = _one_value(self.v(next_state), "V(s)")
+            next_value = _one_value(self.v(next_state.copy()), "V(s)")
         target = td_target(
             reward, next_value, terminated, self._discount, semi_gradient=self.semi_gradient
         )
-        return self._learn(_one_value(self.v(state), "V(s)"), target, ended, True)
+        return self._learn(_one_value(self.v(state.copy()), "V(s)"), target, ended, True)
 
 
 class ControlLearner(OnlineLearner):
@@ -204,11 +205,11 @@ class ControlLearner(OnlineLearner):
         super().__init__(self.q, optimizer, discount, trace_decay, semi_gradient)
         self.jit = jit
         self._n_actions: int | None = None
-        self._step = Step(self._update, jit)
+        self._step = auto_jit(self._update, jit)
         # With a step for each action, the other networks get no gradient, not even one of zeros
         # that momentum would act on.
         actions = range(self.q.n_actions if isinstance(self.q, PerActionQ) else 0)
-        self._action_steps = [Step(functools.partial(self._update, a), jit) for a in actions]
+        self._action_steps = [auto_jit(functools.partial(self._update, a), jit) for a in actions]
 
     def _update(self, action: Value, *transition: Value) -> Value:
         raise NotImplementedError
@@ -216,7 +217,7 @@ class ControlLearner(OnlineLearner):
     def _action(self, action: Any, state: Value) -> np.int64:
         if self._n_actions is None:
             with self._inference():
-                values = self.q(state)
+                values = self.q(state.copy())
             _one_value(values[..., 0], "Q(s, a)")
             self._n_actions = values.shape[-1]
         index = action if type(action) is int else _one_value(action, "An action").data
@@ -256,13 +257,15 @@ class QLearner(ControlLearner):
     def _update(self, action: Value, *transition: Value) -> Value:
         state, reward, next_state, terminated, ended = transition
         with self._inference(record=not self.semi_gradient):
-            next_q = self.q(next_state).reshape(-1)
-            values = self.q(state).reshape(-1) if self.traces else None
+            next_q = self.q(next_state.copy()).reshape(-1)
+            values = self.q(state.copy()).reshape(-1) if self.traces else None
         greedy = values is None or values[action] == values.max()
         target = q_target(
             reward, next_q, terminated, self._discount, semi_gradient=self.semi_gradient
         )
-        return self._learn(_one_value(self.q(state, action), "Q(s, a)"), target, ended, greedy)
+        return self._learn(
+            _one_value(self.q(state.copy(), action), "Q(s, a)"), target, ended, greedy
+        )
 
 
 class SarsaLearner(ControlLearner):
@@ -286,8 +289,8 @@ class SarsaLearner(ControlLearner):
     def _update(self, action: Value, *transition: Value) -> Value:
         state, reward, next_state, terminated, ended, next_action = transition
         with self._inference(record=not self.semi_gradient):
-            next_value = _one_value(self.q(next_state, next_action), "Q(s, a)")
+            next_value = _one_value(self.q(next_state.copy(), next_action), "Q(s, a)")
         target = td_target(
             reward, next_value, terminated, self._discount, semi_gradient=self.semi_gradient
         )
-        return self._learn(_one_value(self.q(state, action), "Q(s, a)"), target, ended, True)
+        return self._learn(_one_value(self.q(state.copy(), action), "Q(s, a)"), target, ended, True)

@@ -10,6 +10,7 @@ from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.rl import spaces
 from tinygrad_rl.rl.agent import Agent
 from tinygrad_rl.rl.environments import actions_of, make_env
+from tinygrad_rl.rl.interrupts import deferred_interrupt
 from tinygrad_rl.rl.learners import QLearner, SarsaLearner
 
 
@@ -38,27 +39,28 @@ class OnlineAgent(Agent):
         self._next_action: int | None = None  # SARSA has learned from it, so it must be taken
 
     def learn(self, steps: int) -> Self:
-        """Take more steps, going on with the open episode."""
+        """Take more steps, going on with the open episode. Ctrl-C waits for the step's update."""
         end = self.steps + whole("steps", steps, 0)
         fraction("epsilon", self.epsilon)
         if not self._return_to_episode():
             self.learner.reset_traces()
             self._next_action = None
-        learner, following, next_inputs = self.learner, None, None
-        while self.steps < end:
-            state = self._state()
-            action = self._choose(state) if self._next_action is None else self._next_action
-            inputs = next_inputs if state is following else self.q.inputs(state)
-            reward, following, terminated, truncated = self._take(action)
-            next_inputs = self.q.inputs(following)
-            experience = inputs, action, reward, next_inputs
-            if isinstance(learner, SarsaLearner):
-                next_action = self._choose(following)
-                self._next_action = None if terminated or truncated else next_action
-                delta = learner.update(*experience, next_action, terminated, truncated)
-            else:
-                delta = learner.update(*experience, terminated, truncated)
-            self.loss = 0.5 * delta * delta
+        with deferred_interrupt() as interrupted:
+            following = inputs = None
+            while self.steps < end and not interrupted.is_set():
+                state = self._state()
+                action = self._choose(state) if self._next_action is None else self._next_action
+                before = inputs if state is following else self.q.inputs(state)
+                reward, following, terminated, truncated = self._take(action)
+                inputs = self.q.inputs(following)
+                experience = before, action, reward, inputs
+                if isinstance(self.learner, SarsaLearner):
+                    next_action = self._choose(following)
+                    self._next_action = None if terminated or truncated else next_action
+                    delta = self.learner.update(*experience, next_action, terminated, truncated)
+                else:
+                    delta = self.learner.update(*experience, terminated, truncated)
+                self.loss = 0.5 * delta * delta
         return self
 
     def _choose(self, state: NDArray[Any]) -> int:

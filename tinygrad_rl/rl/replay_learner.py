@@ -1,11 +1,15 @@
 """DQN's update: one step on a batch from replay."""
 
 import copy
+import math
+import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygrad_rl.compiler import auto_jit
+from tinygrad_rl.compiler.runtime.variant import native_obstacle
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.nn import huber_loss
 from tinygrad_rl.operation import Value
@@ -15,7 +19,6 @@ from tinygrad_rl.rl.network_state import NetworkState
 from tinygrad_rl.rl.qfunctions import Inference
 from tinygrad_rl.rl.replay import Batch
 from tinygrad_rl.rl.settings import DQNSettings
-from tinygrad_rl.rl.stepping import Step
 from tinygrad_rl.rl.targets import double_q_target, q_target
 
 
@@ -31,16 +34,17 @@ class ReplayLearner:
         self._pairs = list(
             zip(self.target._stored().values(), q.form._stored().values(), strict=True)
         )
-        self._step = Step(self.update, jit)
-        self._step.compile_now()
+        self._step = auto_jit(self.update, jit)
+        self._step.expect(math.inf)
+        self._owes_advice = jit is None  # auto_jit is quiet where native code is not to be had
 
     def loss(self, *batch: Value) -> Tensor:
         """Return the loss on the columns of a ``Batch``."""
         states, actions, rewards, next_states, terminated, discounts = batch
-        q, following = self.q.form, self.q.inputs(next_states)
+        q = self.q.form
         with self._inference():
-            next_q = self.target(following)
-            chooser_q = q(following) if self.settings.double else None
+            next_q = self.target(self.q.inputs(next_states))
+            chooser_q = q(self.q.inputs(next_states)) if self.settings.double else None
         if chooser_q is None:
             target = q_target(rewards, next_q, terminated, discounts)
         else:
@@ -60,6 +64,9 @@ class ReplayLearner:
         """Take a step on each of some batches, and return their losses."""
         if self.settings.target_every is None:
             self._copy_plain_values()
+        if self._owes_advice and (obstacle := native_obstacle()):
+            warnings.warn(f"DQN is learning on NumPy, more slowly. {obstacle}", stacklevel=2)
+        self._owes_advice = False
         return np.asarray(self._step.scan(*batches))
 
     def copy_to_target(self) -> None:

@@ -208,7 +208,7 @@ def _floats(values: Any, semi_gradient: bool) -> Value:
     if not isinstance(values, Tensor):
         values = as_operand(values)
     if semi_gradient and isinstance(values, Tensor):
-        values = values._array
+        values = values.data
     return values if values.dtype.kind == "f" else _in_dtype(values, np.dtype(float))
 
 

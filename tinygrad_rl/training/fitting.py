@@ -1,19 +1,25 @@
-"""``fit``: its arguments, and the checks on them. ``loop.py`` does the training."""
+"""``fit``: the training loop, and the checks on its arguments."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.arguments import Rng, finite, flag, generator, positive, whole
-from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.core import enable_grad
+from tinygrad_rl.errors import ArgumentError, DivergenceError, ShapeError
 from tinygrad_rl.nn import Module, Perceptron, mse_loss
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.optim.lr_scheduler import LRScheduler
-from tinygrad_rl.training.evaluation import Measure, Model
 from tinygrad_rl.training.examples import Dealer, Examples, checked_examples
 from tinygrad_rl.training.history import History
-from tinygrad_rl.training.loop import Loop
+from tinygrad_rl.training.inference import Measure, Model, in_mode
+from tinygrad_rl.training.monitor import Monitor
+from tinygrad_rl.training.progress import progress_bar
+from tinygrad_rl.training.snapshots import TrainingState
+from tinygrad_rl.training.trainer import Trainer
 
 
 def fit(
@@ -44,7 +50,7 @@ def fit(
     target_loss: stop once an epoch's loss is this or less.
     validation: ``(x, y)``, measured after each epoch.
     patience: stop after so many epochs with no better validation loss, and keep the best weights.
-    metrics: ``{name: f(prediction, target)}``, each a mean over examples.
+    metrics: ``{name: f(prediction, target)}``, each given all the examples at once.
     record: ``{name: f()}``, called before training and after each epoch.
     schedule: stepped after each epoch.
     max_norm: clip each gradient to this length.
@@ -54,6 +60,7 @@ def fit(
     jit: whether to compile the step. By default, if the job is long and the model can be traced.
 
     A loss that stops being finite raises ``DivergenceError``, and leaves the last good weights.
+    That error, Ctrl-C and any other leave only whole steps, and have the epochs as ``.history``.
 
     >>> from tinygrad_rl import nn, optim
     >>> net = nn.Linear(1, 1, rng=0)
@@ -63,31 +70,89 @@ def fit(
     '5.000'
     """
     _check_parts(model, optimizer, loss, schedule, callback)
-    dtypes = {p.dtype for p in (model.parameters() if isinstance(model, Module) else [])}
-    dtypes |= {p.dtype for p in optimizer.params}
-    dtype = dtypes.pop() if len(dtypes) == 1 else None
+    dtype = _dtype_of(model, optimizer)
     data = checked_examples(x, y, dtype)
+    held_out = None if validation is None else _held_out(validation, data, dtype)
     if patience is not None and validation is None:
         raise ArgumentError("patience watches the validation loss. Give validation=(x, y) too.")
-    order = _own_stream(rng) if flag("shuffle", shuffle) else None
-    size = len(data) if batch_size is None else whole("batch_size", batch_size)
-    return Loop(
-        model=model,
-        optimizer=optimizer,
-        loss=loss,
-        data=data,
-        dealer=Dealer(len(data), size, order),
-        epochs=whole("epochs", epochs),
-        target_loss=None if target_loss is None else finite("target_loss", target_loss),
-        validation=None if validation is None else _held_out(validation, data, dtype),
-        patience=None if patience is None else whole("patience", patience),
-        metrics=_functions_by_name("metrics", metrics),
-        record=_functions_by_name("record", record),
-        schedule=schedule,
-        max_norm=None if max_norm is None else positive("max_norm", max_norm),
-        callback=callback,
-        jit=None if jit is None else flag("jit", jit),
-    ).run(progress)
+    epochs = whole("epochs", epochs)
+    batch_size = len(data) if batch_size is None else whole("batch_size", batch_size)
+    patience = None if patience is None else whole("patience", patience)
+    target_loss = None if target_loss is None else finite("target_loss", target_loss)
+    max_norm = None if max_norm is None else positive("max_norm", max_norm)
+    metrics, record = _functions_by_name("metrics", metrics), _functions_by_name("record", record)
+
+    dealer = Dealer(len(data), batch_size, _own_stream(rng) if flag("shuffle", shuffle) else None)
+    state = TrainingState(model, optimizer, schedule)
+    trainer = Trainer(model, loss, optimizer, data, dealer, state, max_norm=max_norm, jit=jit)
+    monitor = Monitor(model, loss, metrics, record, data, held_out, batch_size=dealer.size)
+    monitor.evaluate()  # a fault in a metric or in the validation data should not wait an epoch
+    history = History(trainer.losses, metrics={name: [] for name in metrics})
+    history.recorded = {name: [value] for name, value in monitor.record().items()}
+    may_stop = target_loss is not None or patience is not None
+    is_watched = may_stop or held_out or metrics or record or schedule or callback
+    trainer.expect(0 if may_stop else epochs)
+    restore_best = None
+
+    own_modules = model.modules() if isinstance(model, Module) else []
+    bar = progress_bar(progress, epochs, "epoch")
+    with closing(bar), in_mode(own_modules, training=True), enable_grad():
+        try:
+            while history.stopped is None:
+                count = (
+                    1 if is_watched else min(trainer.epochs_in_a_chunk(), epochs - history.epochs)
+                )
+                trainer.train(count)
+                validation_loss, scores = monitor.evaluate()
+                if validation_loss is not None and not math.isfinite(validation_loss):
+                    trainer.undo_epoch(validation_loss)
+                history._add(validation_loss, scores, monitor.record())
+                if schedule:
+                    schedule.step()
+                if patience and history.best_epoch == history.epochs:
+                    restore_best = state.remember()
+                answer = callback(history) if callback else None
+
+                if target_loss is not None and history.loss[-1] <= target_loss:
+                    history.stopped = "target_loss"
+                elif patience and history.epochs - (history.best_epoch or 0) >= patience:
+                    history.stopped = "patience"
+                elif answer is True or answer is np.True_:
+                    history.stopped = "callback"
+                elif history.epochs == epochs:
+                    history.stopped = "epochs"
+                bar.set_postfix_str(history.latest(), refresh=False)
+                bar.update(count)
+            if not restore_best:
+                trainer.check_last_step()
+        except BaseException as error:
+            history._drop_unmeasured(has_validation=held_out is not None)
+            _hand_over(history, error, keeps_best=restore_best is not None)
+            raise
+        finally:
+            if restore_best:
+                restore_best()
+    return history
+
+
+def _hand_over(history: History, error: BaseException, *, keeps_best: bool) -> None:
+    """Put the finished epochs on the error that ends training."""
+    error.history = history  # type: ignore[attr-defined]
+    if isinstance(error, DivergenceError):
+        history.stopped = "divergence"
+        if keeps_best:
+            cause = str(error).partition(" The weights are ")[0]
+            best = f"back at the best ones, from epoch {history.best_epoch}"
+            error.args = (f"{cause} The weights are {best}.",)
+    else:
+        history.stopped = "interrupt" if isinstance(error, KeyboardInterrupt) else "error"
+
+
+def _dtype_of(model: Model, optimizer: Optimizer) -> np.dtype[Any] | None:
+    """Return the dtype of the weights, if they have just one."""
+    weights = [*(model.parameters() if isinstance(model, Module) else []), *optimizer.params]
+    dtypes = {p.dtype for p in weights}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _own_stream(rng: Rng) -> np.random.Generator:

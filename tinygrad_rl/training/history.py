@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-Reason: TypeAlias = Literal["epochs", "target_loss", "patience", "callback", "divergence"]
+Reason: TypeAlias = Literal[
+    "epochs", "target_loss", "patience", "callback", "divergence", "interrupt", "error"
+]
 
 
 @dataclass(repr=False)
@@ -27,6 +29,25 @@ class History:
     def epochs(self) -> int:
         """The number of epochs done."""
         return len(self.loss)
+
+    def _add(
+        self, validation_loss: float | None, scores: dict[str, float], values: dict[str, Any]
+    ) -> None:
+        """Add what was measured after the latest epoch."""
+        for series, latest in ((self.metrics, scores), (self.recorded, values)):
+            for name, value in latest.items():
+                series[name].append(value)
+        if validation_loss is not None:
+            self.validation_loss.append(validation_loss)
+            if not self.best_epoch or validation_loss < self.validation_loss[self.best_epoch - 1]:
+                self.best_epoch = self.epochs
+
+    def _drop_unmeasured(self, *, has_validation: bool) -> None:
+        """Forget an epoch that was trained, if training ended before it was measured."""
+        lengths = [len(self.validation_loss)] * has_validation
+        lengths += [len(scores) for scores in self.metrics.values()]
+        lengths += [len(values) - 1 for values in self.recorded.values()]
+        del self.loss[min(lengths, default=self.epochs) :]
 
     def latest(self) -> str:
         """Return the last epoch's figures as one line."""

@@ -1,63 +1,65 @@
 """Going back to an earlier moment of training."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from tinygrad_rl.core import Parameter
+from tinygrad_rl.core import Parameter, Setting
+from tinygrad_rl.core.contents import GENERATORS, random_state, reachable, set_random_state
+from tinygrad_rl.core.isolation import remember
 from tinygrad_rl.nn import Module
 from tinygrad_rl.optim import Optimizer
+from tinygrad_rl.optim.lr_scheduler import LRScheduler
 from tinygrad_rl.training.examples import all_finite
+from tinygrad_rl.training.inference import Model
 
-
-def generators_of(model: Any) -> dict[str, np.random.Generator]:
-    """Return the generators that a model's modules hold as attributes, by path: ``2.rng``."""
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, module in (model.named_modules() if isinstance(model, Module) else [])
-        for name, value in vars(module).items()
-        if isinstance(value, np.random.Generator)
-    }
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """One moment. Values never change, so it holds them and needs no copies."""
-
-    values: list[Any]
-    optimizer: dict[str, Any]
-    random_states: list[Any]
+#: The values of the Parameters, the Settings and the generators. None of them needs a copy.
+Snapshot: TypeAlias = tuple[list[Any], list[Any], list[Any]]
 
 
 class TrainingState:
-    """All that a step changes: weights, buffers, the optimizer and Dropout's generators."""
+    """All that a step changes: weights, buffers, the optimizer and random generators."""
 
-    def __init__(self, model: Any, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        stored = model._stored() if isinstance(model, Module) else {}
-        self.names: dict[Parameter, str] = {
-            p: str(p.name or f"parameter {k}") for k, p in enumerate(optimizer.params)
-        } | {p: path for path, p in stored.items()}
+    def __init__(self, model: Model, optimizer: Optimizer, schedule: LRScheduler | None) -> None:
+        self._model, self._optimizer, self._schedule = model, optimizer, schedule
+        held = list(reachable([model, vars(optimizer)]).values())
+        self._parameters = [value for value in held if isinstance(value, Parameter)]
+        self._settings = [value for value in held if isinstance(value, Setting)]
+        self._generators = [value for value in held if isinstance(value, GENERATORS)]
         # A mask that holds −inf from the start is no sign of divergence.
         self._watched = [p for p in optimizer.params if all_finite(p.data)]
-        self._generators = [rng.bit_generator for rng in generators_of(model).values()]
 
     def snapshot(self) -> Snapshot:
-        """Return the present moment."""
-        return Snapshot(
-            [p._array for p in self.names],
-            self._optimizer.state_dict(),
-            [generator.state for generator in self._generators],
+        """Return the present moment, cheaply enough to do so before every step."""
+        return (
+            [p._array for p in self._parameters],  # .data would add a tenth to a small step
+            [setting.value for setting in self._settings],
+            [random_state(generator) for generator in self._generators],
         )
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Go back to a moment."""
-        self._optimizer.load_state_dict(snapshot.optimizer)
-        for parameter, value in zip(self.names, snapshot.values, strict=True):
-            parameter._array = value
-        for generator, state in zip(self._generators, snapshot.random_states, strict=True):
-            generator.state = state
+        """Go back to a moment, and forget the gradients."""
+        arrays, numbers, random_states = snapshot
+        for parameter, array in zip(self._parameters, arrays, strict=True):
+            parameter.adopt(array)
+        for setting, number in zip(self._settings, numbers, strict=True):
+            setting.value = number
+        for generator, state in zip(self._generators, random_states, strict=True):
+            set_random_state(generator, state)
+        self._optimizer.zero_grad()
+
+    def remember(self) -> Callable[[], None]:
+        """Return a function that goes back to now, also in what changes only between epochs."""
+        snapshot = self.snapshot()
+        restore_model = remember(self._model if isinstance(self._model, Module) else None)
+        states = [(part, part.state_dict()) for part in (self._optimizer, self._schedule) if part]
+
+        def go_back() -> None:
+            restore_model()
+            for part, state in states:
+                part.load_state_dict(state)
+            self.restore(snapshot)
+
+        return go_back
 
     def is_finite(self) -> bool:
         """Tell whether no weight has become inf or NaN."""

@@ -12,7 +12,7 @@ from tinygrad_rl.core import Tensor, enable_grad
 from tinygrad_rl.core.transforms import grad
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.activations import activation_for
-from tinygrad_rl.training.evaluation import evaluating
+from tinygrad_rl.training.inference import evaluating, modules_of
 from tinygrad_rl.training.plots.canvas import axes, legend, numbers, padded
 
 if TYPE_CHECKING:
@@ -83,7 +83,8 @@ def decision_boundary(
     classes = classes[:, 0] if classes.shape[1] == 1 else classes.argmax(axis=1)
     resolution = whole("resolution", resolution, least=2)
     grid = np.meshgrid(*(np.linspace(*padded(column, 0.2), resolution) for column in points.T))
-    with evaluating(model):  # a row at a time, so that a wide network needs little memory
+    with evaluating(modules_of(model)):
+        # A row at a time, so that a wide network needs little memory.
         rows = [numbers(model(row)) for row in np.stack(grid, axis=-1)]
     outputs = np.reshape(rows, (resolution, resolution, -1))
 
