@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.codegen.nests import Code, Nest, dtype_name, position
-from tinygrad_rl.compiler.codegen.tiles import Sum, Tile
-from tinygrad_rl.compiler.loops import formulas, language
+from tinygrad_rl.compiler.codegen.nests import KernelWriter, Nest, dtype_name, position
+from tinygrad_rl.compiler.codegen.tiles import Accumulator, Tile
+from tinygrad_rl.compiler.loops import language, math_library
 from tinygrad_rl.compiler.loops.fusion import Kernel
-from tinygrad_rl.compiler.loops.loops import DType, Op, View, row_major, whole
-from tinygrad_rl.compiler.loops.planning import Buffer
+from tinygrad_rl.compiler.loops.ir import DType, Op, View, row_major, whole
+from tinygrad_rl.compiler.loops.planning import Allocation
 
 _INFIX = {
     "add": "+",
@@ -37,7 +37,10 @@ _SHORT = 44
 
 
 def write_kernel(
-    code: Code, kernel: Kernel, buffers: Mapping[Op, Buffer], control: Mapping[str, Buffer]
+    code: KernelWriter,
+    kernel: Kernel,
+    buffers: Mapping[Op, Allocation],
+    control: Mapping[str, Allocation],
 ) -> None:
     """Write the body of a kernel's function."""
     root = kernel.root
@@ -65,7 +68,7 @@ def _element(nest: Nest, view: View) -> str:
     return f"{nest.code.buffer(view.op)}[{nest.at(view.strides, view.offset)}]"
 
 
-def _fill(code: Code, op: Op, value: str) -> None:
+def _fill(code: KernelWriter, op: Op, value: str) -> None:
     nest = Nest(code, op.shape, [row_major(op.shape)], op.dtype.itemsize)
     nest.open()
     code.add(f"{_element(nest, whole(op))} = {value}")
@@ -110,7 +113,7 @@ class _FusedLoop:
     """Maps over one shape, which may end in a reduction. Each turn loads, computes, then stores."""
 
     def __init__(
-        self, code: Code, kernel: Kernel, buffers: Mapping[Op, Buffer], last: Buffer
+        self, code: KernelWriter, kernel: Kernel, buffers: Mapping[Op, Allocation], last: Allocation
     ) -> None:
         assert kernel.shape is not None
         self.code, self.root, self.buffers, self.last = code, kernel.root, buffers, last
@@ -131,7 +134,7 @@ class _FusedLoop:
         itemsize = min((dtype.itemsize for dtype in dtypes if dtype.kind == "f"), default=8)
         self.nest = Nest(code, kernel.shape, strides, itemsize)
         turns = self.nest.loops[-1][0] // self.nest.width if self.nest.loops else 0
-        if turns >= 4 and any(op.detail in formulas.LONG for op in self.maps):
+        if turns >= 4 and any(op.detail in math_library.LONG for op in self.maps):
             self.nest.width *= 2  # two chains at a time keep the processor busier
         elif turns >= 16 and self.root.kind == "reduce" and len(self.maps) <= 2:
             self.nest.width *= 4  # each running total waits for its last update
@@ -210,13 +213,13 @@ class _FusedLoop:
         return _mapped(op, [self._operand(view) for view in op.inputs])
 
 
-def _write_tiles(code: Code, kernel: Kernel, buffers: Mapping[Op, Buffer]) -> None:
+def _write_tiles(code: KernelWriter, kernel: Kernel, buffers: Mapping[Op, Allocation]) -> None:
     """Write a product, and the maps that take each of its sums from a register."""
     product, *maps = kernel.ops
     tile = Tile(code, product)
     loaded: dict[str, str] = {}
 
-    def operand(view: View, total: Sum) -> str:
+    def operand(view: View, total: Accumulator) -> str:
         if view.op.kind == "literal":
             return _number(view.op.detail, view.dtype)
         element = tile.element(view, total)
@@ -237,7 +240,7 @@ def _write_tiles(code: Code, kernel: Kernel, buffers: Mapping[Op, Buffer]) -> No
                 tile.store(op, total, value)
 
 
-def _write_check(code: Code, op: Op, fault: Buffer) -> None:
+def _write_check(code: KernelWriter, op: Op, fault: Allocation) -> None:
     (indices,), length = op.inputs, op.detail.length
     nest = Nest(code, op.shape, [indices.strides, row_major(op.shape)], None)
     nest.open()
@@ -251,7 +254,7 @@ def _write_check(code: Code, op: Op, fault: Buffer) -> None:
     code.add("return False")
 
 
-def _write_assemble(code: Code, op: Op) -> None:
+def _write_assemble(code: KernelWriter, op: Op) -> None:
     mode, pieces = op.detail
     if mode == "add":
         _fill(code, op, _number(0, op.dtype))
@@ -270,7 +273,7 @@ def _write_assemble(code: Code, op: Op) -> None:
         code.close(len(nest.loops))
 
 
-def _write_transpose(code: Code, op: Op) -> None:
+def _write_transpose(code: KernelWriter, op: Op) -> None:
     (source,), (*batch, rows, columns) = op.inputs, op.shape
     fits = min(rows, columns, code.processor.vector_bytes // max(op.dtype.itemsize, 4))
     size = 1 << (fits.bit_length() - 1)

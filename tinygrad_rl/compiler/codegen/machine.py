@@ -64,7 +64,7 @@ _emitter = functools.cache(_target)
 @functools.cache
 def _toolchain() -> bytes:
     """Return all that machine code depends on, besides its source."""
-    files = ("translation.py", "instructions.py", "formulas.py", "language.py", "machine.py")
+    files = ("translation.py", "instructions.py", "math_library.py", "language.py", "machine.py")
     system = (processor(), llvm.llvm_version_info, llvm.get_process_triple())
     return b"".join(
         [
@@ -74,7 +74,7 @@ def _toolchain() -> bytes:
     )
 
 
-class Code:
+class Executable:
     """One function in executable memory, which lasts as long as this object."""
 
     def __init__(self, name: str, source: str, to_assembly: Callable[[str], str]) -> None:
@@ -101,9 +101,9 @@ def _translate(source: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def compiled(source: str) -> Code:
+def compiled(source: str) -> Executable:
     """Return the function ``step`` of generated source."""
-    return Code("step", source, _translate)
+    return Executable("step", source, _translate)
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -124,7 +124,7 @@ _METH_FASTCALL = 0x80
 def _entry() -> _MethodDefinition:
     template = string.Template((_HERE / "entry.template").read_text("utf-8"))
     source = template.substitute(header_bytes=object.__basicsize__, raised=RAISED, behind=BEHIND)
-    code = Code("enter", source, str)
+    code = Executable("enter", source, str)
     definition = _MethodDefinition(b"enter", code.address, _METH_FASTCALL, None)
     definition.code = code
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions read it until they die

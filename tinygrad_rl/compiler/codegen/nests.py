@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tinygrad_rl.compiler.loops.loops import DType, Op, Shape
+from tinygrad_rl.compiler.loops.ir import DType, Op, Shape
 
 if TYPE_CHECKING:
     from tinygrad_rl.compiler.codegen.machine import Processor
@@ -47,7 +47,7 @@ def merged_axes(shape: Shape, all_strides: Sequence[Shape]) -> list[tuple[int, i
     return loops
 
 
-class Code:
+class KernelWriter:
     """The body of a function, and the buffers that it takes."""
 
     def __init__(self, processor: Processor, buffer_of: Callable[[Op], Any]) -> None:
@@ -91,7 +91,7 @@ class Nest:
     """Loops over a shape. The innermost runs on vectors, unless ``itemsize`` is None."""
 
     def __init__(
-        self, code: Code, shape: Shape, all_strides: Sequence[Shape], itemsize: int | None
+        self, code: KernelWriter, shape: Shape, all_strides: Sequence[Shape], itemsize: int | None
     ) -> None:
         self.code, self.loops = code, merged_axes(shape, all_strides)
         self.names = [f"i{k}" for k in range(len(self.loops))]

@@ -12,32 +12,34 @@ import numpy as np
 
 from tinygrad_rl.compiler.codegen.kernels import write_kernel
 from tinygrad_rl.compiler.codegen.machine import RAISED, Processor
-from tinygrad_rl.compiler.codegen.nests import Code, dtype_name
-from tinygrad_rl.compiler.loops import formulas, language
+from tinygrad_rl.compiler.codegen.nests import KernelWriter, dtype_name
+from tinygrad_rl.compiler.loops import language, math_library
 from tinygrad_rl.compiler.loops.fusion import Kernel
-from tinygrad_rl.compiler.loops.loops import Op
-from tinygrad_rl.compiler.loops.planning import Buffer, Plan
+from tinygrad_rl.compiler.loops.ir import Op
+from tinygrad_rl.compiler.loops.planning import Allocation, MemoryPlan
 from tinygrad_rl.compiler.tracing.program import Type
 
 _HEADER = """\
-from tinygrad_rl.compiler.loops.formulas import *
+from tinygrad_rl.compiler.loops.math_library import *
 from tinygrad_rl.compiler.loops.language import *
 """
-_RESERVED = {*vars(formulas), *vars(language), *keyword.kwlist, "step", "range", "min", "abs"}
+_RESERVED = {*vars(math_library), *vars(language), *keyword.kwlist, "step", "range", "min", "abs"}
 
 
 class Source:
     """The generated text, and what its function ``step`` has to be given."""
 
-    def __init__(self, plan: Plan, processor: Processor) -> None:
+    def __init__(self, plan: MemoryPlan, processor: Processor) -> None:
         self._plan, self._processor = plan, processor
         word = Type((), np.dtype(np.int64))
-        self.control = {name: Buffer("control", name, word) for name in ("calls", "fault", "last")}
+        self.control = {
+            name: Allocation("control", name, word) for name in ("calls", "fault", "last")
+        }
         #: The NumPy calls by number, and the checks by the status that each returns, less 1.
         self.calls: list[Op] = []
         self.checks: list[Op] = []
         #: The parameters of ``step``, ports first.
-        self.names: dict[Buffer, str] = {}
+        self.names: dict[Allocation, str] = {}
         self._taken = set(_RESERVED)
         self._counts: collections.Counter[str] = collections.Counter()
         self._functions: dict[str, str] = {}
@@ -63,7 +65,7 @@ class Source:
         self._taken.add(name)
         return name
 
-    def _name(self, buffer: Buffer) -> str:
+    def _name(self, buffer: Allocation) -> str:
         if buffer not in self.names:
             numbered = buffer.role in ("scratch", "constant") or buffer.label in (
                 "memory",
@@ -82,7 +84,7 @@ class Source:
             test = f"numpy_call({self._name(self.control['calls'])}, {len(self.calls) - 1})"
             return [f"if {test}:  # {call}", f"    return {RAISED}"]
 
-        code = Code(self._processor, buffers.__getitem__)
+        code = KernelWriter(self._processor, buffers.__getitem__)
         write_kernel(code, kernel, buffers, self.control)
         if not code.lines:
             return []
@@ -117,6 +119,6 @@ def _title(kernel: Kernel) -> str:
     return "loop" if math.prod(kernel.root.shape) > 1 else "scalars"
 
 
-def _remark(buffer: Buffer) -> str:
+def _remark(buffer: Allocation) -> str:
     role = {"port": "argument or result", "slot": "state"}.get(buffer.role, buffer.role)
     return f"{role}, shape {buffer.type.shape}" if buffer.type.shape else role

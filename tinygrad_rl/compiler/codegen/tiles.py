@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from tinygrad_rl.compiler.codegen.nests import Code, position, vector_width
-from tinygrad_rl.compiler.loops.loops import Op, View, whole
+from tinygrad_rl.compiler.codegen.nests import KernelWriter, position, vector_width
+from tinygrad_rl.compiler.loops.ir import Op, View, whole
 
 
-class Sum(NamedTuple):
+class Accumulator(NamedTuple):
     """One register of a tile. It holds part of a row, or the last few columns of several rows."""
 
     name: str
@@ -36,7 +36,7 @@ def _best_tile(m: int, vectors: int, registers: int) -> tuple[int, int]:
 class Tile:
     """The code of one product. A tile at an edge overlaps its neighbour, and is not cut."""
 
-    def __init__(self, code: Code, op: Op) -> None:
+    def __init__(self, code: KernelWriter, op: Op) -> None:
         self._code, self._op = code, op
         *batch, m, n = op.shape
         self._outer = [f"n{axis}" for axis in range(len(batch))]
@@ -53,9 +53,9 @@ class Tile:
         for r in range(rows):
             for v, shift in enumerate(shifts):
                 if not shares or v < across - 1:
-                    self.sums.append(Sum(f"c{r}_{v}", range(r, r + 1), shift))
+                    self.sums.append(Accumulator(f"c{r}_{v}", range(r, r + 1), shift))
                 elif r % 4 == 3:
-                    self.sums.append(Sum(f"c{r}_{v}", range(r - 3, r + 1), n - self._group))
+                    self.sums.append(Accumulator(f"c{r}_{v}", range(r - 3, r + 1), n - self._group))
 
     def write_sums(self) -> None:
         """Write the loops, up to where a tile is complete."""
@@ -83,11 +83,11 @@ class Tile:
                     code.add(f"{name} = multiply_add({factor}, b{column}, {name})")
         code.close()
 
-    def element(self, view: View, total: Sum) -> str:
+    def element(self, view: View, total: Accumulator) -> str:
         """Return the expression for what a view of the result's shape has in a sum's place."""
         return self._by_row([self._along(view, "i", row, total) for row in total.rows])
 
-    def store(self, op: Op, total: Sum, value: str) -> None:
+    def store(self, op: Op, total: Accumulator, value: str) -> None:
         """Write a value to a sum's place in an array of the result's shape."""
         code, out = self._code, whole(op)
         if len(total.rows) == 1:
@@ -101,7 +101,7 @@ class Tile:
         offset = view.offset + down * view.strides[-2] + right * view.strides[-1]
         return position([*self._outer, row, column], view.strides, offset)
 
-    def _along(self, view: View, row: str, down: int, total: Sum) -> str:
+    def _along(self, view: View, row: str, down: int, total: Accumulator) -> str:
         """Return the expression for a sum's columns in one row of a view."""
         buffer = self._code.buffer(view.op)
         if len(total.rows) == 1 or not view.strides[-1]:

@@ -20,7 +20,7 @@ from tinygrad_rl.compiler.codegen.instructions import (
     Register,
     constant,
 )
-from tinygrad_rl.compiler.loops import formulas, language
+from tinygrad_rl.compiler.loops import language, math_library
 
 _FOLDED: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
@@ -48,14 +48,14 @@ class Lanes(NamedTuple):
 
 @functools.cache
 def _formulas() -> dict[str, ast.FunctionDef]:
-    tree = ast.parse(inspect.getsource(formulas))
+    tree = ast.parse(inspect.getsource(math_library))
     return {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
 
 
 def _is_light(body: list[ast.stmt]) -> bool:
     nodes = [node for statement in body for node in ast.walk(statement)]
     called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
-    return len(nodes) <= 150 and not called & {*formulas.LONG, "library"}
+    return len(nodes) <= 150 and not called & {*math_library.LONG, "library"}
 
 
 def translate(source: str) -> str:
@@ -226,7 +226,7 @@ class _Function:
                     return self.variables[name]
                 if name in self.table:
                     return self.code.table_entry(*self.table[name])
-                return getattr(formulas if hasattr(formulas, name) else language, name)
+                return getattr(math_library if hasattr(math_library, name) else language, name)
             case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]):
                 return self.operate(type(op).__name__, self.value(a), self.value(b))
             case ast.UnaryOp(ast.Invert(), operand):

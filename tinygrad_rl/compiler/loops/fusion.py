@@ -7,15 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tinygrad_rl.compiler.loops import formulas, language
-from tinygrad_rl.compiler.loops.loops import SOURCES, Op, Shape, View
+from tinygrad_rl.compiler.loops import language, math_library
+from tinygrad_rl.compiler.loops.ir import SOURCES, Op, Shape, View
 
 #: LLVM's time grows faster than the length of a function, so a longer chain is cut.
 _LONGEST_KERNEL = 120
 #: A product's tile has a copy of its maps for each register. That takes time to compile, so the
 #: maps must be few and light, and the product must have enough elements to repay it.
 _MOST_MAPS_IN_TILE, _SMALLEST_FUSED_PRODUCT = 4, 4096
-_HEAVY = {*formulas.LONG, *language.C_LIBRARY, "take"}
+_HEAVY = {*math_library.LONG, *language.C_LIBRARY, "take"}
 
 
 @dataclass(eq=False)

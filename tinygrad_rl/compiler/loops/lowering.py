@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops import functions, products, selection
-from tinygrad_rl.compiler.loops.loops import BOOL, INT64, DType, Op, Program, View, value_of, whole
+from tinygrad_rl.compiler.loops import gathering, matmuls, ufuncs
+from tinygrad_rl.compiler.loops.ir import BOOL, INT64, DType, LoopProgram, Op, View, value_of, whole
 from tinygrad_rl.compiler.tracing.program import NUMBERS, Node, replaced
 from tinygrad_rl.operation import PRIMITIVES
 
@@ -34,18 +34,18 @@ class Lowering:
     """Builds the loops of a trace, node by node."""
 
     def __init__(self, nodes: list[Node]) -> None:
-        self.program = Program()
+        self.program = LoopProgram()
         self.views: dict[Node, View] = {}
         self._constants: dict[Node, Any] = {}
         for node in nodes:
             self.views[node] = self._lower(node)
-        products.stack_rows(self.program)
+        matmuls.stack_rows(self.program)
 
     def _lower(self, node: Node) -> View:
         shape, dtype, _ = node.type
         if node.function is None:
             return self.program.add(Op("given", shape, dtype, (), node))
-        name = functions.known_name(node)
+        name = ufuncs.known_name(node)
         if name not in (None, "uniform_like") and all(x in self._constants for x in node.sources()):
             with np.errstate(all="ignore"):
                 self._constants[node] = node.run(self._constants.__getitem__)
@@ -71,12 +71,12 @@ class Lowering:
         if not all(isinstance(x, (Node, np.ndarray, np.generic, *NUMBERS)) for x in node.args):
             return None
         dtype = node.type.dtype
-        if name in functions.COMPARISONS or name in functions.TESTS:
-            dtype = functions.common_dtype(node.args)
-            if functions.mixes_signs(node.args):
+        if name in ufuncs.COMPARISONS or name in ufuncs.TESTS:
+            dtype = ufuncs.common_dtype(node.args)
+            if ufuncs.mixes_signs(node.args):
                 return None
-        elif name in functions.LOGICAL:
-            name, dtype = functions.LOGICAL[name], BOOL
+        elif name in ufuncs.LOGICAL:
+            name, dtype = ufuncs.LOGICAL[name], BOOL
         if dtype.kind == "f" and dtype.itemsize not in (4, 8):
             return None
         for x in node.args:
@@ -93,10 +93,10 @@ class Lowering:
             return power.broadcast(node.type.shape)
         if name == "reciprocal" and dtype.kind == "f":
             name, inputs = "divide", [self.view(1, dtype), *inputs]
-        native = functions.native_name(name, dtype, math.prod(node.type.shape))
+        native = ufuncs.native_name(name, dtype, math.prod(node.type.shape))
         if native is not None:
             return self.program.map(native, node.type.dtype, *inputs)
-        if name in functions.ONE_BY_ONE and dtype.kind == "f":
+        if name in ufuncs.ONE_BY_ONE and dtype.kind == "f":
             return self._numpy_function(getattr(np, name), node, inputs)
         return None
 
@@ -112,7 +112,7 @@ class Lowering:
         self._refuse_if(program.map("not_equal", BOOL, kept, x), user, error)
 
     def _refuse_if(self, flag: View, node: Node, error: Exception) -> None:
-        check = selection.Check(1, 0, node.label, error)
+        check = gathering.RangeCheck(1, 0, node.label, error)
         self.program.add(Op("check", (), INT64, (self.program.cast(flag, INT64),), check))
 
     def _small_power(self, x: View, exponent: View) -> View | None:
@@ -155,7 +155,7 @@ class Lowering:
     _lower_windows = _lower_transpose
 
     def _lower_index(self, node: Node, x: Any, index: Any) -> View | None:
-        found = selection.locate(self.program, self.view(x), self._index(index), node.label)
+        found = gathering.locate(self.program, self.view(x), self._index(index), node.label)
         if found is None or found.offsets is None:
             return found and found.view
         return self.program.map("take", node.type.dtype, *found)  # type: ignore[arg-type]
@@ -178,7 +178,7 @@ class Lowering:
     def _assemble(self, node: Node, mode: str, parts: Any, indices: Any) -> View | None:
         shape, dtype, _ = node.type
         values = [self.view(part, dtype) for part in parts]
-        return selection.assemble(self.program, shape, mode, values, indices, node.label)
+        return gathering.assemble(self.program, shape, mode, values, indices, node.label)
 
     # Reductions and products.
 
@@ -194,9 +194,9 @@ class Lowering:
         rank = len(x.shape)
         axes = range(rank) if axis is None else [k % rank for k in np.atleast_1d(axis).tolist()]
         if name in ("argmax", "argmin"):
-            if x.size >= 2**14 and x.shape[-1] >= functions.NUMPY_FROM and rank - 1 in axes:
+            if x.size >= 2**14 and x.shape[-1] >= ufuncs.NUMPY_FROM and rank - 1 in axes:
                 return self._numpy_search(node, name, x, axis)
-            return selection.first_extreme(program, _REDUCTIONS[name[3:]], x, axes, shape)
+            return gathering.first_extreme(program, _REDUCTIONS[name[3:]], x, axes, shape)
         result = program.reduce(_REDUCTIONS[name], program.cast(x, dtype), axes, shape)
         if initial is None:
             return result
@@ -204,8 +204,8 @@ class Lowering:
 
     def _lower_matmul(self, node: Node, a: Any, b: Any) -> View:
         a, b = self.view(a, node.type.dtype), self.view(b, node.type.dtype)
-        if not products.suits_blas(a, b):
-            return products.lower_product(self.program, a, b, node.type.shape)
+        if not matmuls.suits_blas(a, b):
+            return matmuls.lower_product(self.program, a, b, node.type.shape)
         inputs = [x if 1 in x.strides[-2:] else self.program.contiguous(x) for x in (a, b)]
         return self._numpy_function(np.matmul, node, inputs)
 

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import numpy as np
 
 from tinygrad_rl.compiler.loops.fusion import Kernel, fuse, in_step
-from tinygrad_rl.compiler.loops.loops import SOURCES, Op, View, whole
+from tinygrad_rl.compiler.loops.ir import SOURCES, Op, View, whole
 from tinygrad_rl.compiler.loops.lowering import Lowering
-from tinygrad_rl.compiler.loops.products import factors_of
+from tinygrad_rl.compiler.loops.matmuls import factors_of
 from tinygrad_rl.compiler.tracing.program import Node, Type
 from tinygrad_rl.compiler.tracing.state import label_of
 from tinygrad_rl.compiler.tracing.trace import Trace
@@ -23,7 +23,7 @@ _LARGE = 2**16
 
 
 @dataclass(eq=False)
-class Buffer:
+class Allocation:
     """Memory that the generated function is given."""
 
     #: A port is an argument or a result, whose address changes from call to call.
@@ -42,24 +42,24 @@ class Buffer:
         return 8 if size <= 8 else -(-size // 64) * 64
 
 
-class Plan:
+class MemoryPlan:
     """A trace's kernels in order, and the buffer of each op that is kept in memory."""
 
     def __init__(self, trace: Trace) -> None:
         lowering = Lowering(trace.nodes)
         self._program, views = lowering.program, lowering.views
-        self.buffers: dict[Op, Buffer] = {}
-        self.ports = [Buffer("port", node.label, node.type) for node in trace.arguments]
+        self.buffers: dict[Op, Allocation] = {}
+        self.ports = [Allocation("port", node.label, node.type) for node in trace.arguments]
         for argument, port in zip(trace.arguments, self.ports, strict=True):
             self.buffers[views[argument].op] = port
         given: dict[Hashable, Op] = {}
         for slot, node in trace.reads:
             if isinstance(node, Node):
                 given[slot.key] = views[node].op
-                self.buffers[views[node].op] = Buffer("slot", node.label, node.type, slot)
+                self.buffers[views[node].op] = Allocation("slot", node.label, node.type, slot)
         self._keep_ports_from_numpy(math.inf if trace.writes else _LARGE)
 
-        targets: dict[Op, Buffer] = {}
+        targets: dict[Op, Allocation] = {}
         #: For each gradient that is kept as a column and a row, the length of the column.
         self.factored: dict[Hashable, int] = {}
         updated = {id(slot.owner) for slot, _ in trace.writes if slot.name == "_array"}
@@ -73,11 +73,13 @@ class Plan:
                     and (factors := factors_of(self._program, view))
                 ):
                     self.factored[slot.key], view = view.op.shape[0], factors
-                buffer = Buffer("slot", label_of(slot), node.type._replace(shape=view.shape), slot)
+                buffer = Allocation(
+                    "slot", label_of(slot), node.type._replace(shape=view.shape), slot
+                )
                 targets[self._maker_of(view, targets)] = buffer
         taken = {*targets, *self._shared}
         for result in trace.results:
-            self.ports.append(Buffer("port", "result", result.node.type))
+            self.ports.append(Allocation("port", "result", result.node.type))
             maker = self._maker_of(views[result.node], taken)
             targets[maker] = self.ports[-1]
             taken.add(maker)
@@ -124,7 +126,7 @@ class Plan:
             return copy if is_new else self._program.copy(view).op
         return op
 
-    def _place_targets(self, targets: dict[Op, Buffer], given: dict[Hashable, Op]) -> None:
+    def _place_targets(self, targets: dict[Op, Allocation], given: dict[Hashable, Op]) -> None:
         """Write a slot in place if no later kernel can fail or needs the old value; else copy."""
         number_of = {op: number for number, kernel in enumerate(self.kernels) for op in kernel.ops}
         safe_from = max((k + 1 for k, x in enumerate(self.kernels) if x.may_fail()), default=0)
@@ -149,19 +151,21 @@ class Plan:
     def _place_others(self) -> int:
         """Give scratch memory to what passes between kernels, and reuse it. Return the total."""
         free: dict[int, list[int]] = defaultdict(list)
-        ending: dict[int, list[Buffer]] = defaultdict(list)
+        ending: dict[int, list[Allocation]] = defaultdict(list)
         total = 0
         for number, kernel in enumerate(self.kernels):
             for op in kernel.ops:
                 for source in (view.op for view in op.inputs):
                     if source.kind in ("constant", "literal") and source not in self.buffers:
                         like = Type(source.shape, source.dtype)
-                        self.buffers[source] = Buffer("constant", "constant", like, source.detail)
+                        self.buffers[source] = Allocation(
+                            "constant", "constant", like, source.detail
+                        )
                 last = max((reader for reader, _ in self._readers.get(op, ())), default=number)
                 is_passed_on = op.kind == "map" or op is not kernel.root
                 if op in self.buffers or (is_passed_on and last == number):
                     continue
-                buffer = self.buffers[op] = Buffer("scratch", "t", Type(op.shape, op.dtype))
+                buffer = self.buffers[op] = Allocation("scratch", "t", Type(op.shape, op.dtype))
                 if free[buffer.size]:
                     buffer.place = free[buffer.size].pop()
                 else:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops.loops import Op
-from tinygrad_rl.compiler.loops.planning import Buffer, Plan
+from tinygrad_rl.compiler.loops.ir import Op
+from tinygrad_rl.compiler.loops.planning import Allocation, MemoryPlan
 
 
 class NumPyCalls:
     """A function of no arguments for each call. One that uses a port is bound anew each time."""
 
-    def __init__(self, ops: list[Op], plan: Plan, arrays: Mapping[Buffer, Any]) -> None:
+    def __init__(self, ops: list[Op], plan: MemoryPlan, arrays: Mapping[Allocation, Any]) -> None:
         self._ports, self._arrays = plan.ports, dict(arrays)
         self.functions: list[Callable[[], Any]] = []
         #: If so, the program can run only one row at a time.
@@ -42,7 +42,9 @@ class NumPyCalls:
         return np.errstate(all="ignore")(lending if self.use_ports else enter)
 
 
-def _bound(op: Op, buffers: list[Buffer], arrays: Mapping[Buffer, Any]) -> Callable[[], Any]:
+def _bound(
+    op: Op, buffers: list[Allocation], arrays: Mapping[Allocation, Any]
+) -> Callable[[], Any]:
     *sources, out = [arrays[buffer] for buffer in buffers]
     inputs = [view.on(source) for view, source in zip(op.inputs, sources, strict=True)]
     return op.detail.bind(inputs, out.reshape(op.shape))  # type: ignore[no-any-return]

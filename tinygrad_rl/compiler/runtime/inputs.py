@@ -46,7 +46,7 @@ def as_rows(argument: Any) -> Any:
 def shapes_of(value: Any) -> Hashable:
     """Return a key for the shapes of the arrays in some arguments. Eager calls pay for it."""
     if isinstance(value, (np.ndarray, Tensor)):
-        return value.shape
+        return tuple(value.shape)
     if type(value) is tuple or type(value) is list:
         return tuple([shapes_of(item) for item in value])
     members = None if type(value) in NUMBERS else trees.children(value, is_leaf)

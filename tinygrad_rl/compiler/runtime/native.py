@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_rl.compiler.codegen import machine
 from tinygrad_rl.compiler.codegen.source import Source
-from tinygrad_rl.compiler.loops.planning import Buffer, Plan
+from tinygrad_rl.compiler.loops.planning import Allocation, MemoryPlan
 from tinygrad_rl.compiler.runtime.buffers import (
     FACTORED,
     SOURCE,
@@ -51,7 +51,7 @@ class Native:
     """A compiled program and its memory. ``Interpreter`` documents the methods."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, plan = trace, Plan(trace)
+        self._trace, plan = trace, MemoryPlan(trace)
         source = Source(plan, machine.processor())
         self.source = source.text
         self._code = machine.compiled(source.text)
@@ -99,7 +99,7 @@ class Native:
         """Return the function that runs the program on some rows. See ``entry.template``."""
         return self._calls.around(machine.entry_for(_words([*self._addresses, rows])))
 
-    def _array_of(self, buffer: Buffer) -> Any:
+    def _array_of(self, buffer: Allocation) -> Any:
         if buffer.role == "slot":
             return self._buffers[buffer.place.key].view(buffer.type)
         if buffer.role == "constant":
@@ -124,7 +124,7 @@ class Native:
             expect(self._buffers[slot.key], TAG, zero + 8 * tag_of(kind_of(content)))
         return _words(addresses)
 
-    def _marks(self, plan: Plan) -> Any:
+    def _marks(self, plan: MemoryPlan) -> Any:
         """Return (address, value) pairs for the words of the headers that a call changes."""
         marks: list[int] = []
         for slot, content in self._trace.writes:
@@ -214,7 +214,7 @@ class Native:
         return (stop if has_run else start), None
 
 
-def _work_of(plan: Plan) -> int:
+def _work_of(plan: MemoryPlan) -> int:
     """Return a rough measure of one call's time, in which an elementwise operation counts 1."""
     work = 100
     for op in (op for kernel in plan.kernels for op in kernel.ops):

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops.loops import SMALLEST_BLOCK, SOURCES, Op, Program, View
-from tinygrad_rl.compiler.loops.selection import assemble
+from tinygrad_rl.compiler.loops.gathering import assemble
+from tinygrad_rl.compiler.loops.ir import SMALLEST_BLOCK, SOURCES, LoopProgram, Op, View
 
 
 def suits_blas(a: View, b: View) -> bool:
@@ -21,7 +21,7 @@ def suits_blas(a: View, b: View) -> bool:
     return k > 1 and m * k * n > (2**21 if thinnest == 1 else 2**22 if thinnest >= 128 else 2**23)
 
 
-def lower_product(program: Program, a: View, b: View, shape: tuple[int, ...]) -> View:
+def lower_product(program: LoopProgram, a: View, b: View, shape: tuple[int, ...]) -> View:
     """Return ``a @ b``, which has a given shape."""
     if len(b.shape) == 1:
         b = program.reshape(b, (*b.shape, 1))
@@ -37,7 +37,7 @@ def _flipped(x: View) -> View:
     return x.axes([*range(rank - 2), rank - 1, rank - 2])
 
 
-def _product(program: Program, a: View, b: View) -> View:
+def _product(program: LoopProgram, a: View, b: View) -> View:
     (m, k), n = a.shape[-2:], b.shape[-1]
     if k == 1:
         return program.map("multiply", a.dtype, a, b)
@@ -56,7 +56,7 @@ def _product(program: Program, a: View, b: View) -> View:
     return _tiled(program, a, b)
 
 
-def _dots(program: Program, rows: View, columns: View) -> View:
+def _dots(program: LoopProgram, rows: View, columns: View) -> View:
     """Return the dot product of each row with each column, both given along the last axis."""
     (*batch, m, k), n = rows.shape, columns.shape[-2]
     rows, columns = (
@@ -67,14 +67,14 @@ def _dots(program: Program, rows: View, columns: View) -> View:
     return program.reduce("add", terms, [len(batch) + 2], (*batch, m, n))
 
 
-def _tiled(program: Program, a: View, b: View) -> View:
+def _tiled(program: LoopProgram, a: View, b: View) -> View:
     if b.strides[-1] != 1:
         b = program.contiguous(b)
     shape = (*a.shape[:-1], b.shape[-1])
     return program.add(Op("matmul", shape, a.dtype, (a, b)), ())
 
 
-def stack_rows(program: Program) -> None:
+def stack_rows(program: LoopProgram) -> None:
     """Make one product of those that multiply single rows by the same matrix.
 
     It reads the matrix once, and no sum waits for its last update. A later product can join the
@@ -103,7 +103,7 @@ def stack_rows(program: Program) -> None:
         program.ops.append(op)
 
 
-def factors_of(program: Program, x: View) -> View | None:
+def factors_of(program: LoopProgram, x: View) -> View | None:
     """Return a column and a row, end to end, if a large array is their outer product.
 
     The gradient of a weight on one example is such an array. Few read it once the weight has been

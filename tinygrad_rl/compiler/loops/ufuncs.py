@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops import formulas, language
-from tinygrad_rl.compiler.loops.loops import BOOL, INT64, DType
+from tinygrad_rl.compiler.loops import language, math_library
+from tinygrad_rl.compiler.loops.ir import BOOL, INT64, DType
 from tinygrad_rl.compiler.tracing import calls
 from tinygrad_rl.compiler.tracing.program import Node
 from tinygrad_rl.operation import PRIMITIVES, Primitive
@@ -80,4 +80,4 @@ def native_name(name: str, dtype: DType, size: int) -> str | None:
         return name if name in _ON_INTEGERS else None
     if name in ONE_BY_ONE:
         return name if size < NUMPY_FROM else None
-    return name if name in _ON_FLOATS or hasattr(formulas, name) else None
+    return name if name in _ON_FLOATS or hasattr(math_library, name) else None

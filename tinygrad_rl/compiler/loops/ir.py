@@ -115,7 +115,7 @@ def value_of(view: View) -> Any:
     return view.op.detail[()] if known else None
 
 
-class Program:
+class LoopProgram:
     """Ops in the order of their making. Asked for the same op twice, it makes one."""
 
     def __init__(self) -> None:

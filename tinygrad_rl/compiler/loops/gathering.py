@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops.loops import BOOL, INT64, Op, Program, Shape, View, whole
+from tinygrad_rl.compiler.loops.ir import BOOL, INT64, LoopProgram, Op, Shape, View, whole
 
 
 class Located(NamedTuple):
@@ -19,7 +19,7 @@ class Located(NamedTuple):
     offsets: View | None
 
 
-class Check(NamedTuple):
+class RangeCheck(NamedTuple):
     """The detail of an op that refuses an index out of range."""
 
     length: int
@@ -41,7 +41,7 @@ def _is_basic(part: Any) -> bool:
     return part is None or part is Ellipsis or isinstance(part, slice)
 
 
-def locate(program: Program, x: View, index: Sequence[Any], line: str) -> Located | None:
+def locate(program: LoopProgram, x: View, index: Sequence[Any], line: str) -> Located | None:
     """Return where ``x[index]`` is, by NumPy's rules, or None for a form that has no loop."""
     parts: list[Any] = []
     for part in index:
@@ -64,7 +64,7 @@ def locate(program: Program, x: View, index: Sequence[Any], line: str) -> Locate
     axis = added = 0
     for part in closed:
         if not _is_basic(part):
-            check = Check(view.shape[axis], axis - added, line)
+            check = RangeCheck(view.shape[axis], axis - added, line)
             picked[axis] = _offsets(program, part, check, view.strides[axis])
         axis += len(view.shape) - len(closed) + 1 if part is Ellipsis else 1
         added += part is None
@@ -84,7 +84,7 @@ def locate(program: Program, x: View, index: Sequence[Any], line: str) -> Locate
     )
 
 
-def _offsets(program: Program, positions: Any, check: Check, stride: int) -> View:
+def _offsets(program: LoopProgram, positions: Any, check: RangeCheck, stride: int) -> View:
     if not isinstance(positions, View):
         return program.constant(np.asarray(positions, INT64) % check.length * stride, INT64)
     op = Op("check", positions.shape, INT64, (program.cast(positions, INT64),), check)
@@ -93,7 +93,7 @@ def _offsets(program: Program, positions: Any, check: Check, stride: int) -> Vie
 
 
 def assemble(
-    program: Program, shape: Shape, mode: str, values: list[View], indices: Any, line: str
+    program: LoopProgram, shape: Shape, mode: str, values: list[View], indices: Any, line: str
 ) -> View | None:
     """Return the array in which each value is set at its index, or added there to zeros."""
     dtype = values[0].dtype
@@ -113,7 +113,7 @@ def assemble(
 
 
 def first_extreme(
-    program: Program, function: str, x: View, axes: Sequence[int], shape: Shape
+    program: LoopProgram, function: str, x: View, axes: Sequence[int], shape: Shape
 ) -> View:
     """Return argmax or argmin: the first position that holds the extreme, or a NaN."""
     kept = tuple([1 if k in axes else n for k, n in enumerate(x.shape)])
