@@ -1,5 +1,7 @@
 """Shapes, layers and losses of many kinds, compiled against eager. Part of the compiled suite."""
 
+import time
+
 import numpy as np
 
 import tinygrad_rl as tg
@@ -150,3 +152,21 @@ def compare(name):
 
 def against_eager():
     return map(compare, WORK)
+
+
+def reinforce(wrap):
+    """Return the time of 150 updates on episodes of different lengths, and the last loss."""
+    net = nn.MLP([4, 64, 2], rng=0)
+    opt = optim.Adam(net.parameters(), lr=1e-3)
+
+    def update(states, actions, returns):
+        chosen = tg.log_softmax(net(states))[np.arange(len(actions)), actions]
+        loss = -(chosen * returns).mean()
+        opt.minimize(loss)
+        return loss
+
+    lengths = np.random.default_rng(0).permutation(np.arange(10, 160))
+    episodes = [(normal(n, 4), integers(2, n), normal(n)) for n in lengths]
+    start, step = time.perf_counter(), wrap(update)
+    losses = [step(*episode).item() for episode in episodes]
+    return time.perf_counter() - start, losses[-1]

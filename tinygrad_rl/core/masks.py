@@ -55,7 +55,7 @@ def _needs_care(grads: dict[AnyNode, Value], within: Container[Any] | None, mask
     total = 0.0
     for g in ends:  # NaN if g holds one. argmax points at it, and is the quickest way to look.
         total = total + (
-            abs(g.item(g.argmax())) if type(g) is np.ndarray and g.size else (g * g).sum()
+            abs(g.item(g.argmax())) if type(g) is np.ndarray and g.size else (g * 0).sum()
         )
     return _rarely(total != total)
 

@@ -197,7 +197,14 @@ class LoopProgram:
         count = math.prod([x.shape[k] for k in axes])
         if count == 1:
             return self.reshape(x, shape)
-        if function == "add" and x.dtype == np.float32 and count > 4096:  # or rounding piles up
+        zeroed = _times_zero(x) if function == "add" and count == x.size else None
+        if zeroed is not None and (factors := outer_factors(zeroed)):
+            zero = self.constant(0, x.dtype)
+            parts = [self.map("multiply", x.dtype, factor, zero) for factor in factors]
+            sums = [self.reduce("add", part, [0], shape) for part in parts]
+            return self.map("multiply", x.dtype, *sums)
+        is_long = count > 4096 and zeroed is None
+        if function == "add" and x.dtype == np.float32 and is_long:  # or rounding piles up
             total = self.reduce(function, self.cast(x, np.dtype(np.float64)), axes, shape)
             return self.cast(total, x.dtype)
         order = [k for k, n in enumerate(x.shape) if n != 1]
@@ -205,6 +212,28 @@ class LoopProgram:
         kept = tuple([x.shape[k] for k in order if k not in axes])
         op = Op("reduce", kept, x.dtype, (self._along_rows(x.axes(order)),), (function, reduced))
         return whole(self.add(op, op.detail).op, shape)
+
+
+def _factors(x: View) -> tuple[View, ...]:
+    is_product = x.op.kind == "map" and x.op.detail == "multiply" and x.is_whole()
+    return x.op.inputs if is_product else ()
+
+
+def outer_factors(x: View) -> list[View]:
+    """Return a column and a row if an array is their outer product, or else nothing."""
+    if not _factors(x) or len(x.op.shape) != 2:
+        return []
+    column, row = sorted(_factors(x), key=lambda view: view.strides[1] != 0)
+    return [] if column.strides[1] or row.strides[0] else [column.axes([0]), row.axes([1])]
+
+
+def _times_zero(x: View) -> View | None:
+    """Return g if x is g·0. Its sum is how the backward pass asks whether g is finite.
+
+    That sum never rounds, and an outer product need not be written out for it.
+    """
+    factors = _factors(x)
+    return factors[0] if factors and value_of(factors[1]) == 0 else None
 
 
 def _head(op: Op) -> tuple[Hashable, ...]:

@@ -5,7 +5,14 @@ import math
 import numpy as np
 
 from tinygrad_rl.compiler.loops.gathering import assemble
-from tinygrad_rl.compiler.loops.ir import SMALLEST_BLOCK, SOURCES, LoopProgram, Op, View
+from tinygrad_rl.compiler.loops.ir import (
+    SMALLEST_BLOCK,
+    SOURCES,
+    LoopProgram,
+    Op,
+    View,
+    outer_factors,
+)
 
 
 def suits_blas(a: View, b: View) -> bool:
@@ -109,11 +116,7 @@ def factors_of(program: LoopProgram, x: View) -> View | None:
     The gradient of a weight on one example is such an array. Few read it once the weight has been
     updated, and writing it out would take as long as the update.
     """
-    op = x.op
-    if op.kind != "map" or op.detail != "multiply" or len(op.shape) != 2 or x.size < 1024:
+    if x.size < 1024 or not (parts := outer_factors(x)):
         return None
-    column, row = sorted(op.inputs, key=lambda view: view.strides[1] != 0)
-    if not x.is_whole() or column.strides[1] or row.strides[0]:
-        return None
-    (m, n), parts = op.shape, [column.axes([0]), row.axes([1])]
+    m, n = x.op.shape
     return assemble(program, (m + n,), "set", parts, [(slice(m),), (slice(m, None),)], "")
