@@ -11,7 +11,7 @@ from tinygrad_rl.checking.flat_function import FlatFunction, Variable, joined, l
 from tinygrad_rl.checking.graph_function import ReplayedFunction
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core.graph import nodes_of
-from tinygrad_rl.core.isolation import Isolation
+from tinygrad_rl.state.isolation import Isolation
 
 RNG = np.random.default_rng(0)
 

@@ -8,7 +8,7 @@ import pytest
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn
-from tinygrad_rl.core.isolation import remember
+from tinygrad_rl.state.isolation import remember
 
 X = np.float32([1, 2])
 

@@ -24,8 +24,8 @@ from tinygrad_rl.checking.rule_checks import (
 from tinygrad_rl.checking.variables import function_of
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import dependents_of
-from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.errors import ArgumentError, UnsupportedError
+from tinygrad_rl.state.isolation import Isolation
 
 
 def check_grad(

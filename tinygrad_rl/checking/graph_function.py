@@ -13,10 +13,10 @@ from tinygrad_rl.checking.flat_function import Array, FlatFunction, Variable, jo
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Parameter, Tensor, apply, backpropagate, enable_grad, intercept
 from tinygrad_rl.core.graph import dependents_of, nodes_of
-from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.core.names import TD_TARGET
 from tinygrad_rl.operation import Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import cast, stop_gradient
+from tinygrad_rl.state.isolation import Isolation
 
 Function: TypeAlias = Callable[[Sequence[Tensor]], Tensor]
 #: A file and a line in it.

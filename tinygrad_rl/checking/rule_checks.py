@@ -13,10 +13,10 @@ from tinygrad_rl.checking.graph_function import GradientFunction, GraphFunction,
 from tinygrad_rl.checking.report import Fault
 from tinygrad_rl.core import Tensor, apply, backpropagate
 from tinygrad_rl.core.graph import nodes_of
-from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.operation import PRIMITIVES, Primitive, Value
 from tinygrad_rl.ops.elementwise import flat
+from tinygrad_rl.state.isolation import Isolation
 
 #: How many uses of one primitive are tested, where a graph has more.
 SAMPLE = 32

@@ -25,6 +25,7 @@ The other files stand around those three:
 - ``conversions.py``: the ways out of a graph, such as ``.data`` and ``float``.
 - ``transforms.py``: ``grad`` and its relatives. ``lost.py``: their refusal to lose a gradient.
 - ``graph.py``, ``names.py`` and ``unrecorded.py``: for the parts that explain and draw graphs.
+- ``patches.py``: lets ``jit`` notice a method that is replaced.
 """
 
 from tinygrad_rl.core.masks import backpropagate

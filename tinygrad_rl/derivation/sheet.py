@@ -13,7 +13,6 @@ import numpy as np
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.derivation.derivation import require_graph
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.forward import forward_pass, is_small, values_of
@@ -22,6 +21,7 @@ from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.derivation.recursion import Deltas, Recursion
 from tinygrad_rl.errors import ArgumentError, LimitError
 from tinygrad_rl.optim import SGD, Optimizer
+from tinygrad_rl.state.isolation import Isolation
 from tinygrad_rl.typesetting.document import (
     Block,
     Equation,

@@ -15,9 +15,9 @@ from tinygrad_rl.checking.graph_function import GraphFunction, ReplayedFunction
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.checking.rule_checks import blame, rule_tests
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.quantities import Element
+from tinygrad_rl.state.isolation import Isolation
 
 #: What may be left of paths that cancel, as a share of their size.
 _CANCELLATION = 1e-9

@@ -10,7 +10,6 @@ from tinygrad_rl.checking import wrong_rules
 from tinygrad_rl.checking.graph_function import CallSite, call_site
 from tinygrad_rl.core import Tensor, apply, as_tensor, backpropagate, enable_grad, intercept
 from tinygrad_rl.core.graph import nodes_of
-from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.diagnosis.broadcasts import accidental_broadcasts
 from tinygrad_rl.diagnosis.findings import Finding, Findings, Kind
@@ -20,6 +19,7 @@ from tinygrad_rl.diagnosis.td_errors import gradients_through_targets
 from tinygrad_rl.diagnosis.units import idle_units
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Params, Primitive, Value
+from tinygrad_rl.state.isolation import Isolation
 
 #: A fault in a loop repeats. Only this many findings of one kind are reported.
 MOST_OF_A_KIND = 10

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.core.isolation import remember
 from tinygrad_rl.errors import ArgumentError, CheckpointError, TinygradError
 from tinygrad_rl.nn import Module
 from tinygrad_rl.rl.agent import Episode, OpenEpisode
@@ -17,6 +16,7 @@ from tinygrad_rl.rl.exploration import Exploration
 from tinygrad_rl.rl.locks import one_writer, seeds_in
 from tinygrad_rl.rl.model_selection import Score, Selection
 from tinygrad_rl.rl.settings import DQNSettings
+from tinygrad_rl.state.isolation import remember
 from tinygrad_rl.training.checkpoint_file import FilePath, read_checkpoint, write_checkpoint
 from tinygrad_rl.training.plain_data import pack, unpack
 from tinygrad_rl.training.saving import descriptions, set_all

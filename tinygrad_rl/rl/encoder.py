@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tinygrad_rl.core import Tensor, as_tensor, no_grad
-from tinygrad_rl.core.isolation import remember
 from tinygrad_rl.errors import ArgumentError, LimitError, ShapeError
 from tinygrad_rl.nn.module import Buffer, Module
 from tinygrad_rl.operation import Value
 from tinygrad_rl.rl import spaces
 from tinygrad_rl.rl.qfunctions import QFunction, QTable
+from tinygrad_rl.state.isolation import remember
 from tinygrad_rl.training.examples import all_finite
 
 MAX_FEATURES = 1_000_000

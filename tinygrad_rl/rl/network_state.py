@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.core import Tensor, contents
+from tinygrad_rl.core import Tensor
 from tinygrad_rl.nn import Module
+from tinygrad_rl.state import contents
 from tinygrad_rl.training.code_identity import names_used_by
 from tinygrad_rl.training.description import CONTAINERS, is_built_in, joined, members_of
 from tinygrad_rl.training.plain_data import is_plain, pack, same, unpack

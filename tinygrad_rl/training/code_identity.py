@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.contents import is_users, names_in, parts, reachable
 from tinygrad_rl.nn import Module
+from tinygrad_rl.state.contents import is_users, names_in, parts, reachable
 from tinygrad_rl.training.plain_data import is_plain, pack
 from tinygrad_rl.training.tagged_json import encode
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from tinygrad_rl import trees
 from tinygrad_rl.core import Tensor, no_grad
-from tinygrad_rl.core.contents import reachable
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn import Module
+from tinygrad_rl.state.contents import reachable
 
 Model: TypeAlias = Callable[[Any], Any]
 #: ``measure(prediction, target)``: a loss or a metric.

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl import nn
-from tinygrad_rl.core import Parameter, Tensor, contents
+from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.nn.activations import ACTIVATIONS
+from tinygrad_rl.state import contents
 from tinygrad_rl.training.description import is_built_in, joined, members_of
 
 

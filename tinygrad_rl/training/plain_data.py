@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
-from tinygrad_rl.core.contents import SCALARS
+from tinygrad_rl.state.contents import SCALARS
 from tinygrad_rl.training.tagged_json import is_storable
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl import nn, trees
-from tinygrad_rl.core import Tensor, contents
+from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.state import contents
 from tinygrad_rl.training.code_identity import names_used_by, same_code, spelling
 from tinygrad_rl.training.description import (
     CONTAINERS,

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from tinygrad_rl.core import Parameter, Setting
-from tinygrad_rl.core.contents import GENERATORS, random_state, reachable, set_random_state
-from tinygrad_rl.core.isolation import remember
 from tinygrad_rl.nn import Module
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.optim.lr_scheduler import LRScheduler
+from tinygrad_rl.state.contents import GENERATORS, random_state, reachable, set_random_state
+from tinygrad_rl.state.isolation import remember
 from tinygrad_rl.training.examples import all_finite
 from tinygrad_rl.training.inference import Model
 

@@ -12,7 +12,7 @@ import pytest
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn, optim, testing
-from tinygrad_rl.core.isolation import Isolation, remember
+from tinygrad_rl.state.isolation import Isolation, remember
 
 X = np.array([[0.5, -1.0], [2.0, 0.3]])
 CALLS = 0

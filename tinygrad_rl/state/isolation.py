@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tinygrad_rl.core import Parameter, Setting, Tensor, contents
+from tinygrad_rl.core import Parameter, Setting, Tensor
 from tinygrad_rl.operation import Params, Primitive, Value
+from tinygrad_rl.state import contents
 
 #: A larger array, in bytes, is made read-only for the while instead of being copied.
 _MOST_COPIED = 2**26

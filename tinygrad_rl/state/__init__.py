@@ -1,0 +1,1 @@
+"""All that a model holds: finding it (``contents``), and putting it back (``isolation``)."""
