@@ -196,16 +196,30 @@ def time_first_call(tool, name):
     return time.perf_counter() - start
 
 
-def first_calls(name):
-    def in_new_process(tool, cache):
-        command = [sys.executable, "-m", __name__, tool, name]
-        environment = os.environ | {"TINYGRAD_RL_CACHE": cache}
-        return float(subprocess.check_output(command, env=environment))
+def in_new_process(cache, *arguments):
+    """Return the numbers that this module prints for some arguments."""
+    command = [sys.executable, "-m", __name__, *arguments]
+    output = subprocess.check_output(command, env=os.environ | {"TINYGRAD_RL_CACHE": cache})
+    return [float(word) for word in output.split()]
 
+
+def episodes_of_many_lengths():
+    runs = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as cache:
+            runs.append([in_new_process(cache, tool, "reinforce") for tool in ("ours", "eager")])
+    (ours, our_loss), (eager, eager_loss) = np.median(runs, axis=0)
+    assert_same(our_loss, eager_loss, 1e-3)
+    work = "150 REINFORCE updates, each episode of another length, cold"
+    return Row(work, ours, "eager", eager, 0.8)
+
+
+def first_calls(name):
     times = []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
-            times.append([in_new_process(tool, cache) for tool in ("ours", "ours", "jax")])
+            tools = ("ours", "ours", "jax")
+            times.append([in_new_process(cache, tool, name)[0] for tool in tools])
     cold, cached, theirs = np.median(times, axis=0)
     work = FIRST_CALLS[name]().name
     yield Row(f"First call: {work}", cold, "jax.jit, compiling", theirs, 0.33)
@@ -226,8 +240,13 @@ def rows():
     yield against_jax(Classifier([784, 512, 512, 10], 256), 1)
     for name in FIRST_CALLS:
         yield from first_calls(name)
+    yield episodes_of_many_lengths()
     yield from compiled_untuned.against_eager()
 
 
 if __name__ == "__main__":
-    print(time_first_call(*sys.argv[1:]))
+    tool, name = sys.argv[1:]
+    if name == "reinforce":
+        print(*compiled_untuned.reinforce(tg.jit if tool == "ours" else lambda step: step))
+    else:
+        print(time_first_call(tool, name))

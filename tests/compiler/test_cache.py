@@ -81,3 +81,23 @@ def test_without_the_extra_steps_work_and_one_warning_gives_the_command():
     assert output == "30.0 2.0 False\n"
     assert errors.count('pip install ".[jit]"') == 1
     assert errors.startswith("<string>:6:")
+
+
+OBSTACLES = {
+    "too old": "import llvmlite.binding as llvm; llvm.llvm_version_info = (15, 0, 7)",
+    "not loadable": (
+        "import ctypes; ctypes.CDLL = lambda *_, load=ctypes.CDLL, **__: load('no such library')"
+    ),
+    # PR_SET_MDWE: memory that was writable may never become executable.
+    "not allowed to execute": "import ctypes; assert not ctypes.CDLL(None).prctl(65, 1, 0, 0, 0)",
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_steps_run_on_numpy_where_llvmlite_cannot_be_used(obstacle):
+    setup = "import numpy; " + OBSTACLES[obstacle]
+    if "prctl" in setup and subprocess.run([sys.executable, "-c", setup], check=False).returncode:
+        pytest.skip("This system cannot forbid executable memory.")
+    output, errors = start(setup + PROGRAM).communicate()
+    assert output == "30.0 2.0 False\n"
+    assert errors.count("running each operation with NumPy") == 1

@@ -32,7 +32,9 @@ def test_random_graphs_and_their_gradients(examples):
     @settings(max_examples=examples)
     @given(testing.expression_graphs())
     def compare(graph):
-        check(with_gradients(graph), *graph.inputs, tolerance=1e-9)
+        names = {"np": np, "tg": tg}
+        exec(repr(graph), names)  # calling the graph itself uses eval, and so runs eagerly
+        assert check(with_gradients(names["f"]), *graph.inputs, tolerance=1e-9).traces == 1
 
     compare()
 

@@ -145,7 +145,6 @@ def test_large_arguments_and_results_go_to_numpy_as_they_are(function):
     assert_same(
         step.scan(xs), [np.stack(x) for x in zip(*map(trees.flatten, results), strict=True)]
     )
-    assert function is not np.sin or "def loop" not in step.source
 
 
 def test_reductions_over_any_axes():

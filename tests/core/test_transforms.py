@@ -181,6 +181,11 @@ def test_a_gradient_through_load_state_dict_or_by_unused_parameters_is_refused()
         grad(lambda parameters: net([1.0, 2.0]).sum())(net.parameters())
 
 
+def test_a_gradient_is_not_lost_in_a_new_parameter():
+    with pytest.raises(tg.UnsupportedError, match="Parameter"):
+        grad(lambda x: tg.Parameter(x) ** 2)(3.0)
+
+
 def test_a_function_may_store_a_statistic_of_its_argument():
     mean = tg.Parameter(0.0, requires_grad=False)
 

@@ -48,8 +48,8 @@ def _needs_care(grads: dict[AnyNode, Value], within: Container[Any] | None, mask
     for node in grads:
         if node.op is None or (within is not None and not _goes_on(node, within)):
             ends.append(grads[node])
-        elif node.op.selects:
-            masked = True
+        elif node.op.selects and not masked:  # but y[0] leaves nothing out of a lone element
+            masked = node.op.kind != "move" or not node._saved[0].size == node._array.size == 1
     if not masked:
         return False
     total = 0.0

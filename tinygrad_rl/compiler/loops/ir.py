@@ -198,6 +198,11 @@ class LoopProgram:
         if count == 1:
             return self.reshape(x, shape)
         zeroed = _times_zero(x) if function == "add" and count == x.size else None
+        if zeroed is not None and not zeroed.is_whole():
+            order = sorted(range(len(zeroed.shape)), key=lambda k: -zeroed.strides[k])
+            if (stored := zeroed.axes(order)).is_whole():  # a transpose is quicker read as stored
+                product = self.map("multiply", x.dtype, stored, self.constant(0, x.dtype))
+                return self.reduce("add", product, order, shape)
         if zeroed is not None and (factors := outer_factors(zeroed)):
             zero = self.constant(0, x.dtype)
             parts = [self.map("multiply", x.dtype, factor, zero) for factor in factors]

@@ -9,7 +9,7 @@ from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.errors import NoGraphError, ShapeError
-from tinygrad_rl.operation import Primitive, Value
+from tinygrad_rl.operation import NO_PARAMS, Primitive, Value
 
 
 def _no_gradient(*values: Value) -> NoReturn:
@@ -86,6 +86,6 @@ def _values_in(returned: Any) -> list[Any]:
 
 def result_tensor(data: Value, tracked: bool, name: str | None) -> Tensor:
     """Return a Tensor that holds an array which nothing else does."""
-    tensor = new_node(data, _JIT, into=_new(_Tracked)) if tracked else new_node(data)
+    tensor = new_node(data, _JIT, (), (), NO_PARAMS, _new(_Tracked)) if tracked else new_node(data)
     tensor.name = name
     return tensor

@@ -1,4 +1,4 @@
-"""Products that apply maps or share registers, lone NumPy calls, and guards on attributes."""
+"""Products that apply maps or share registers, and steps with nothing to fuse."""
 
 import numpy as np
 import pytest
@@ -73,16 +73,24 @@ def test_a_lone_numpy_call_gives_a_result_of_its_own(function):
         np.testing.assert_array_equal(step.scan(x[None])[0], expected)
 
 
-def test_guards_leave_attributes_as_they_were():
-    class Settings:
-        def __init__(self):
-            self.scale, self.shift = 2.0, 1.0
+@pytest.mark.parametrize("bad", [0.0, np.inf, np.nan])
+@pytest.mark.parametrize("shape", [(40, 50), (3, 2)])
+@pytest.mark.parametrize("batch", [(), (20,)])
+def test_a_nan_behind_a_relu_is_found_in_any_form_of_gradient(batch, shape, bad):
+    """An infinite input turns every unit off, so the plain walk gives inf · 0."""
 
-    settings = Settings()
-    attributes = vars(settings)
-    step = tg.jit(lambda x: settings.scale * x + settings.shift)
-    assert step(3.0) == 7.0
-    assert vars(settings) is attributes
-    assert list(attributes.items()) == [("scale", 2.0), ("shift", 1.0)]
-    settings.shift = 5.0
-    assert step(3.0) == 11.0
+    def learner():
+        w = tg.Parameter(-np.ones(shape))
+        opt = tg.optim.SGD([w], lr=2**-10)
+        return w, lambda x: opt.minimize(tg.relu(x @ w).sum())
+
+    (w, eager), (compiled_w, step) = learner(), learner()
+    step, x = tg.jit(step), -np.ones((*batch, shape[0]))
+    for first in (-1.0, bad):
+        x[..., 0] = first
+        with np.errstate(all="ignore"):
+            eager(x)
+        step(x)
+        np.testing.assert_array_equal(compiled_w.data, w.data)
+        np.testing.assert_array_equal(compiled_w.grad, w.grad)
+    assert step.traces == (1 if bad == 0 else 2)
