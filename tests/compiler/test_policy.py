@@ -42,3 +42,11 @@ def test_a_scan_that_meets_a_refusal_applies_each_row_once(monkeypatch):
         warnings.simplefilter("always")
         step.scan(np.array([[0, 1]] * 5 + [[0, 0]] + [[0, 1]] * 4))
     assert (total.item(), step.traces, len(said)) == (20, 1, 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_eager_call_is_as_quiet_as_a_compiled_one_unless_asked_to_raise():
+    step = auto_jit(np.log, False)
+    assert step(np.zeros(1)) == -np.inf
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        step(np.zeros(1))

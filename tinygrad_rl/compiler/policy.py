@@ -104,14 +104,14 @@ class Policy:
         # Calls whose end is unknown are expected to go on for twice as long as they have lasted.
         return min(coming, max(0, math.ceil(usage.break_even / 2) - usage.calls))
 
-    @np.errstate(all="ignore")  # as in compiled code
     def run_eagerly(
         self, usage: Usage, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """Make a call and count it. Shapes that are met only once are not worth measuring."""
         usage.calls += 1
         if usage.break_even is not None or self.jit is False or usage.calls + usage.expected < 2:
-            return function(*args, **kwargs)
+            with _without_warnings():
+                return function(*args, **kwargs)
         sizes: list[int] = []
 
         def counted(op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
@@ -119,7 +119,7 @@ class Policy:
             sizes.append(result.size)
             return result
 
-        with intercept(counted):
+        with intercept(counted), _without_warnings():
             result = function(*args, **kwargs)
         cost = COMPILING_COST + COMPILING_COST_PER_OPERATION * len(sizes)
         usage.break_even = cost / (_SAVING_PER_CALL + len(sizes) + _SAVING_PER_ELEMENT * sum(sizes))
@@ -150,3 +150,9 @@ class Policy:
         if not self._has_warned:
             self._has_warned = True
             refusals.warn(message)
+
+
+def _without_warnings() -> np.errstate:
+    """Silence NumPy's warnings, as compiled code does. A request to raise or call still holds."""
+    kinds: dict[str, Any] = {kind: "ignore" for kind, how in np.geterr().items() if how == "warn"}
+    return np.errstate(**kinds)
