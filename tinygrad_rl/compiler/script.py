@@ -7,7 +7,7 @@ from typing import Any
 MISS = object()
 
 _TEMPLATE = """\
-def run(args, kwargs):
+def run(args, kwargs, {objects}):
     try:
         {checks}
     except (AttributeError, LookupError, ValueError):
@@ -49,6 +49,10 @@ class Script:
 
     def function(self, body: list[str]) -> Callable[..., Any]:
         """Return ``run(args, kwargs)``, which makes the checks and then runs a body."""
-        source = _TEMPLATE.format(checks="\n        ".join(self._checks), body="\n    ".join(body))
+        source = _TEMPLATE.format(
+            objects=", ".join(f"{name}={name}" for name in self._objects),  # locals are quickest
+            checks="\n        ".join(self._checks),
+            body="\n    ".join(body),
+        )
         exec(compile(source, "<jit call>", "exec"), self._objects)
         return self._objects.pop("run")  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tinygrad_rl import trees
+from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.tensor import new_node
@@ -89,3 +90,12 @@ def result_tensor(data: Value, tracked: bool, name: str | None) -> Tensor:
     tensor = new_node(data, _JIT, (), (), NO_PARAMS, _new(_Tracked)) if tracked else new_node(data)
     tensor.name = name
     return tensor
+
+
+def result_expression(script: Script, data: str, tracked: bool, name: str | None) -> str:
+    """Return the code for ``result_tensor``. A loss, the usual result, is spared that call."""
+    known = script.name
+    if not tracked or name is not None:
+        return f"{known(result_tensor)}({data}, {tracked}, {known(name)})"
+    into = f"{known(_new)}({known(_Tracked)})"
+    return f"{known(new_node)}({data}, {known(_JIT)}, (), (), {known(NO_PARAMS)}, {into})"

@@ -14,7 +14,7 @@ from tinygrad_rl.compiler.guards import guard_value, guarded_trace, write_guards
 from tinygrad_rl.compiler.runtime.draws import Draws
 from tinygrad_rl.compiler.runtime.inputs import INT64_RANGE
 from tinygrad_rl.compiler.runtime.interpreter import Interpreter, Progress
-from tinygrad_rl.compiler.runtime.results import result_tensor
+from tinygrad_rl.compiler.runtime.results import result_expression, result_tensor
 from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.compiler.tracing.program import Node
@@ -137,8 +137,7 @@ class Variant:
             result, value = next(remaining)
             if not result.is_tensor:
                 return value
-            make = script.name(result_tensor)
-            return f"{make}({value}, {result.tracked}, {script.name(result.name)})"
+            return result_expression(script, value, result.tracked, result.name)
 
         return expression(self.trace.returned)
 
