@@ -6,6 +6,7 @@ The lists are for what cannot be watched, which is C code and the insides of lib
 
 import builtins
 import collections
+import enum
 import functools
 import operator
 import random
@@ -31,13 +32,14 @@ def _words(text: str) -> frozenset[str]:
 
 #: Standard modules that compute from their arguments alone.
 PURE_MODULES = _words(
-    "abc array bisect cmath copyreg heapq itertools keyword math numbers operator re typing"
+    """abc array bisect cmath copyreg heapq itertools keyword math numbers operator re statistics
+    typing"""
 )
 #: Standard modules that read the objects which they are given, and so are watched as they run.
 WATCHED_MODULES = _words(
     "argparse collections contextlib copy dataclasses enum functools reprlib types weakref"
 )
-_EXCEPTIONS_TO_THEM = _words("chdir redirect_stderr redirect_stdout suppress")
+_EXCEPTIONS_TO_THEM = _words("NormalDist chdir kde_random redirect_stderr redirect_stdout suppress")
 _BUILTINS = _words(
     """abs all any ascii bin bool bytearray bytes callable chr classmethod complex delattr dict
     divmod enumerate filter float format frozenset getattr hasattr hash hex id int isinstance
@@ -65,7 +67,7 @@ _TRANSPARENT: tuple[Any, ...] = (
     *(operator.attrgetter, operator.itemgetter, type(vars(links.Link)["key"])),
     *(types.SimpleNamespace, types.ModuleType, types.CellType, types.CodeType, types.MethodType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
-    *(types.EllipsisType, types.NotImplementedType, np.finfo, np.iinfo, np.errstate),
+    *(types.EllipsisType, types.NotImplementedType, np.finfo, np.iinfo, np.errstate, enum.Enum),
     *map(type, (np.s_, np.r_, np.c_, np.mgrid, np.ogrid)),
 )
 _C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)

@@ -17,6 +17,7 @@ from tinygrad_rl.compiler.guards.links import (
 )
 from tinygrad_rl.compiler.guards.reads import Seen
 from tinygrad_rl.compiler.script import Script
+from tinygrad_rl.compiler.tracing.float_errors import ERROR_STATE, are_ignored
 from tinygrad_rl.core.patches import PATCHES, CountsPatches, Patchable
 
 #: Up to this length, a container is checked item by item in the generated code.
@@ -28,18 +29,19 @@ _UNIQUE = (bool, type(None), np.ufunc)
 def write_guards(script: Script, reads: list[Seen]) -> None:
     """Add the lines that leave the script unless all that the step read is as it was."""
     counted: list[tuple[Any, Link, Any]] = []
-    conditions = []
+    state = f"{script.name(ERROR_STATE.get)}()"
+    conditions = [
+        f"{state} is {script.name(ERROR_STATE.get())} or {script.name(are_ignored)}({state})"
+    ]
     for seen in reads:
         owner = seen.value
         for link, target in changeable_links(seen):
-            is_own = isinstance(owner, Patchable) and link.key in vars(owner)
-            if is_own and link.follow(owner) is vars(owner)[link.key]:
-                item = f"{script.name(vars(owner))}[{link.key!r}]"
-                conditions.append(_is_same(script, item, target))
-            elif not _is_counted(owner, link):
-                conditions.append(_condition(script, owner, link, target))
+            if isinstance(owner, Patchable) and link.key in vars(owner):
+                _unshare_keys(vars(owner))
+            elif _is_counted(owner, link):
+                counted.append((owner, link, target))
                 continue
-            counted.append((owner, link, target))
+            conditions.append(_condition(script, owner, link, target))
     if counted:
         _guard_counted(script, counted)
     for condition in dict.fromkeys(conditions):
@@ -47,6 +49,16 @@ def write_guards(script: Script, reads: list[Seen]) -> None:
     for seen in reads:
         if seen.contents is not None and not isinstance(seen.value, GENERATORS):
             _guard_contents(script, seen.value, seen.contents)
+
+
+def _unshare_keys(attributes: dict[str, Any]) -> None:
+    """Make an object's attributes quick to read, and leave them as they are.
+
+    CPython 3.11 reads them slowly from a ``__dict__`` that shares its keys with other instances.
+    ``popitem`` ends the sharing. No Python code runs before the item is back, so neither another
+    thread nor Ctrl-C can come between.
+    """
+    attributes.update(map(dict.popitem, [attributes]))
 
 
 def _is_counted(owner: Any, link: Link) -> bool:

@@ -152,6 +152,9 @@ class LineReader:
             self.reads.add_root(type(owner))
             self.reads.use(type(owner))
             return
+        if function is isinstance and self._origin == "user":  # __class__ can be assigned
+            self._follow(owner, Chain(links=[attribute("__class__")]))
+            return
         if function is operator.attrgetter or function is operator.methodcaller:
             names = (given or [MISSING])[: 1 if function is operator.methodcaller else None]
             if is_known := all(isinstance(x, str) for x in names):

@@ -14,6 +14,11 @@ from typing import Any, Literal, TypeAlias
 #: Any other installed package counts as the user's: its code is watched like theirs.
 Origin: TypeAlias = Literal["ours", "numpy", "standard", "user"]
 
+#: These parts of SciPy compute from their arguments alone, and so count as NumPy.
+_NUMERICAL = (
+    "numpy.",
+    *[f"scipy.{x}." for x in ("special", "linalg", "fft", "signal", "ndimage", "_lib")],
+)
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _STANDARD = tuple(
     os.path.dirname(vars(x).get("__file__", os.__file__)) + os.sep for x in (os, math)
@@ -23,9 +28,12 @@ _INSTALLED = (_PACKAGE, "<jit", "<frozen ", *_STANDARD, sysconfig.get_path("pure
 
 def origin_of(namespace: Mapping[str, Any]) -> Origin:
     """Return the origin of a module, from its globals."""
-    package = str(namespace.get("__name__")).partition(".")[0]
-    if package in ("tinygrad_rl", "numpy"):
-        return "numpy" if package == "numpy" else "ours"
+    module = f"{namespace.get('__name__')}."
+    package = module.partition(".")[0]
+    if package == "tinygrad_rl":
+        return "ours"
+    if module.startswith(_NUMERICAL):
+        return "numpy"
     if package not in sys.stdlib_module_names:
         return "user"
     # A user's file may have the name of a standard module, such as profile.py.

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tinygrad_rl.compiler.tracing import refusals
+from tinygrad_rl.compiler.tracing import float_errors, refusals
 from tinygrad_rl.compiler.tracing.calls import cast, identity_of, item, require, with_item
 from tinygrad_rl.compiler.tracing.origins import is_in_try, is_user_asking, origin_of, outward
 from tinygrad_rl.compiler.tracing.program import NUMBERS, TAPE, Node, Tape, Type, replaced
@@ -379,8 +379,7 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params =
 
 def _check_error_handling(function: Callable[..., Any], call: Any) -> None:
     """A program has no ``except`` clauses, and raises nothing for a NaN or an overflow."""
-    if not {"raise", "call"}.isdisjoint(np.geterr().values()):
-        raise refusals.run_eagerly("asks NumPy to raise floating-point errors")
+    float_errors.require_ignored()
     if isinstance(function, Primitive):
         is_safe = function.name in BASIC and function.name not in ("solve", "inv")
         is_safe = (is_safe or function.name == "matmul") and not traced_in(call[1])
