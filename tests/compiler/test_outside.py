@@ -1,5 +1,6 @@
 """Steps that touch what is outside them. Each compiles and stays right, or runs eagerly."""
 
+import abc
 import argparse
 import collections
 import contextlib
@@ -709,3 +710,82 @@ def test_an_agent_uses_a_loss_that_is_replaced_after_learning_began():
     agent.learner.loss = mine
     with pytest.raises(LookupError):
         agent.learn(200)
+
+
+def test_isinstance_follows_an_object_whose_class_is_assigned():
+    class Plain:
+        pass
+
+    class Doubling(Plain):
+        pass
+
+    mode = Plain()
+    step = tg.jit(lambda x: 2 * x if isinstance(mode, Doubling) else x)
+    assert step(3.0) == 3
+    mode.__class__ = Doubling
+    assert (step(3.0), step.traces) == (6, 2)
+
+
+def test_errstate_around_a_call_runs_it_eagerly_only_while_it_asks_for_errors():
+    step = tg.jit(lambda x: np.log(x))
+    step(np.ones(2))
+    with np.errstate(all="ignore"):
+        assert np.isnan(step(-np.ones(2))).all()
+    with np.errstate(all="raise"), pytest.warns(UserWarning, match="floating-point errors"):
+        assert step(np.ones(2)).tolist() == [0, 0]
+    assert np.isnan(step(-np.ones(2))).all()
+    assert step.traces == 1
+
+
+def test_scipy_in_a_primitive_compiles_and_follows_what_the_primitive_reads():
+    special, linalg = pytest.importorskip("scipy.special"), pytest.importorskip("scipy.linalg")
+    config = Config()
+
+    def forward(x):
+        return linalg.solve(config.gamma * np.eye(2), special.softmax(x)) + special.logsumexp(x)
+
+    step = tg.jit(tg.primitive("mixed", forward, lambda g, out, x: g))
+    for config.gamma, level in [(2.0, 0.0), (2.0, 1.0), (4.0, 1.0)]:
+        expected = 0.5 / config.gamma + level + math.log(2)
+        np.testing.assert_allclose(step(np.full(2, level)), [expected] * 2)
+    assert step.traces == 2
+
+
+def test_an_optimizer_can_also_be_an_abstract_class():
+    class Halving(optim.SGD, abc.ABC):
+        pass
+
+    w = tg.Parameter(8.0)
+    opt = Halving([w], lr=0.25)
+    step = tg.jit(lambda: opt.minimize(w**2))
+    step(), step()
+    assert w.item() == 2
+
+
+@pytest.mark.parametrize("on_class", [True, False])
+def test_what_a_subclass_adds_to_a_parameter_is_watched(on_class):
+    class Scaled(tg.Parameter):
+        scale = 1.0
+
+    weights = [Scaled(2.0)]
+    w = weights[0]
+    steps = tg.jit(lambda x: x * w * w.scale), tg.jit(lambda x: x * w * weights[0].scale)
+    assert [step(3.0).item() for step in steps] == [6, 6]
+    (Scaled if on_class else w).scale = 5.0
+    assert [step(3.0).item() for step in steps] == [30, 30]
+
+
+def test_a_method_that_is_replaced_by_that_of_another_object_is_noticed():
+    class Gain(Config):
+        def apply(self, x):
+            return self.gamma * x
+
+    first = Gain(2.0)
+    step = tg.jit(lambda x: first.apply(x))
+    assert step(3.0) == 6
+    first.apply = Gain(5.0).apply
+    assert step(3.0) == 15
+
+
+def test_an_element_of_an_input_has_no_length():
+    assert eagerly(lambda x: hasattr(x[0], "__len__"), (np.ones(2),)) == [False]

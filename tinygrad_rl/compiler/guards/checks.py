@@ -17,7 +17,7 @@ from tinygrad_rl.compiler.guards.links import (
 )
 from tinygrad_rl.compiler.guards.reads import Seen
 from tinygrad_rl.compiler.script import Script
-from tinygrad_rl.compiler.tracing.float_errors import ERROR_STATE, are_ignored
+from tinygrad_rl.compiler.tracing.error_handling import ERROR_STATE, are_ignored
 from tinygrad_rl.core.patches import PATCHES, CountsPatches, Patchable
 
 #: Up to this length, a container is checked item by item in the generated code.
@@ -153,7 +153,8 @@ def _condition(script: Script, owner: Any, link: Link, target: Any) -> str:
         if isinstance(owner, type) and (is_function or isinstance(target, property)):
             return _is_same(script, f"{name}.{key}", target)
         if is_function:
-            return _is_same(script, f"{name}.{key}.__func__", target)
+            is_same = _is_same(script, f"(method := {name}.{key}).__func__", target)
+            return f"{is_same} and method.__self__ is {name}"
         if isinstance(target, property):
             return _is_same(script, f"{script.name(cls)}.{key}", target)
     return _is_same(script, f"{script.name(link.follow)}({name})", target)

@@ -8,7 +8,7 @@ from tinygrad_rl import trees
 from tinygrad_rl.compiler.guards.changes import undo_changes
 from tinygrad_rl.compiler.guards.reads import Seen
 from tinygrad_rl.compiler.guards.watcher import Watcher
-from tinygrad_rl.compiler.tracing import float_errors, refusals
+from tinygrad_rl.compiler.tracing import error_handling, refusals
 from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.compiler.tracing.trace import Call, Trace, trace
 
@@ -23,7 +23,7 @@ def guarded_trace(
     """
     fixed = [leaf for leaf in trees.flatten(call, is_leaf) if not is_input(leaf)]
     _check_containers(call)
-    float_errors.require_ignored()
+    error_handling.require_float_errors_ignored()
     reads, programs = None, []
     for _ in range(2):
         watcher = Watcher(function, fixed, reads, own_only=own_only)

@@ -30,7 +30,8 @@ def check_probe(function: Any, given: list[Any] | None) -> None:
         if type(value) is Traced:
             differs = has_default and has_it and not hasattr(value.sample, str(name))
         else:
-            differs = value is MISSING and has_default and has_it and _has_python_number(None)
+            may_lack = str(name) in ("__len__", "__iter__") or _has_python_number(None)
+            differs = value is MISSING and has_default and has_it and may_lack
     else:
         return
     if differs:

@@ -77,6 +77,15 @@ def is_fixed(value: Any) -> bool:
     return cls in (Traced, types.CodeType, np.finfo, np.iinfo) or value is MISSING
 
 
+def _is_engines(owner: Any, name: str) -> bool:
+    """Tell an attribute of a Tensor or a Setting, unless the user or a subclass has added it."""
+    if not issubclass(type(owner), (Tensor, Setting)) or name in attributes_of(owner):
+        return False
+    classes = type(owner).__mro__
+    home = next((cls for cls in classes if name in vars(cls)), classes[0])
+    return home is object or home.__module__.startswith("tinygrad_rl.")
+
+
 class Reads:
     """All that one run of a step has read.
 
@@ -114,7 +123,7 @@ class Reads:
     def read(self, owner: Any, link: Link) -> Any:
         """Follow a link, and remember where it led the first time."""
         cls = type(owner)
-        if issubclass(cls, (Tensor, Setting)) and link.key not in attributes_of(owner):
+        if _is_engines(owner, link.key):
             uses_graph = link.key in ("grad", "backward") and not isinstance(owner, Parameter)
             self.entry(owner).has_graph |= uses_graph
             self._read_tensor(owner, link)
@@ -174,7 +183,7 @@ class Reads:
     def _read_loosely(self, owner: Any, link: Link, how: str) -> None:
         if isinstance(owner, type) and issubclass(owner, (Tensor, Setting)):
             return  # its instances answer for it
-        if isinstance(owner, (Tensor, Setting)) and not attributes_of(owner):
+        if _is_engines(owner, link.key):
             if how != "library":
                 self._read_tensor(owner, link)
             return

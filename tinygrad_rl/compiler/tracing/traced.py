@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
 import operator
-import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.tracing import float_errors, refusals
+from tinygrad_rl.compiler.tracing import error_handling, refusals
 from tinygrad_rl.compiler.tracing.calls import cast, identity_of, item, require, with_item
-from tinygrad_rl.compiler.tracing.origins import is_in_try, is_user_asking, origin_of, outward
+from tinygrad_rl.compiler.tracing.conversions import Conversions
+from tinygrad_rl.compiler.tracing.operators import Operators, is_traced_number, is_weak
 from tinygrad_rl.compiler.tracing.program import NUMBERS, TAPE, Node, Tape, Type, replaced
-from tinygrad_rl.compiler.tracing.python_numbers import require_ordinary, with_bounds_in_range
+from tinygrad_rl.compiler.tracing.python_numbers import with_bounds_in_range
 from tinygrad_rl.compiler.tracing.speculation import CAREFUL, MispredictionError
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import TraceError
 from tinygrad_rl.operation import NO_PARAMS, PRIMITIVES, Params, Primitive, Value, handler_of
-from tinygrad_rl.ops.interface import ArrayInterface
 from tinygrad_rl.ops.operands import as_weak_operand
 
 #: These primitives are recorded as they are. Of any other, we try to record what it is made of.
@@ -40,45 +38,6 @@ _SORTING = {np.sort, np.partition, np.median}
 _EDITING = {np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
 
 
-def _python_operator(name: str, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """Return an operator under which Python numbers stay Python numbers, as they do eagerly."""
-    usual = getattr(ArrayInterface, f"__{name}__")
-    reflected = function is None and name.startswith("r")
-    on_numbers = function or getattr(operator, f"__{name[reflected:]}__")
-
-    def method(self: Traced, *other: Any) -> Any:
-        if all(map(_is_weak, (self, *other))):
-            return record(on_numbers, (*other, self) if reflected else (self, *other))
-        return usual(self, *other)
-
-    return method
-
-
-def _checked(name: str, method: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """Return an operator that holds the user's arithmetic on Python numbers to Python's rules."""
-    usual = method or getattr(ArrayInterface, f"__{name}__")
-    reflected = name.startswith("r") and name not in ("round", "rshift")
-
-    def operator_of_tracer(self: Traced, *other: Any) -> Any:
-        operands = (*other, self) if reflected else (self, *other)
-        if all(map(_is_weak, operands)) and is_user_asking("in_place"):
-            require_ordinary(name[reflected:], operands, sample_of(operands))
-        return usual(self, *other)
-
-    return operator_of_tracer
-
-
-def _shifts(name: str, ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Return the methods behind ``x << n`` and ``n << x``, which Tensors do not have."""
-
-    def shift(a: Any, b: Any) -> Any:
-        return (
-            record(getattr(operator, name), (a, b)) if _is_weak(a) and _is_weak(b) else ufunc(a, b)
-        )
-
-    return shift, lambda b, a: shift(a, b)
-
-
 def _in_place(name: str) -> Callable[..., Any]:
     def in_place(self: Traced, other: Any) -> Any:
         result = getattr(self, f"__{name}__")(other)
@@ -90,7 +49,7 @@ def _in_place(name: str) -> Callable[..., Any]:
     return in_place
 
 
-class Traced(ArrayInterface):
+class Traced(Conversions, Operators):
     """A node of the program, with the value that it has on the call that is being traced.
 
     That sample is what gives each result NumPy's own shape, dtype and errors.
@@ -119,7 +78,7 @@ class Traced(ArrayInterface):
         if op is PRIMITIVES["clip"]:
             operands = with_bounds_in_range(operands, sample_of(operands))
         if op.kind not in ("elementwise", "custom") or op.name == "cast":
-            operands = tuple([x._plain() if _is_traced_number(x) else x for x in operands])
+            operands = tuple([x._plain() if is_traced_number(x) else x for x in operands])
         if PRIMITIVES.get(op.name) is op:
             if op.name in ("identity", "stop_gradient"):
                 return operands[0]._plain(editable=True)
@@ -134,6 +93,9 @@ class Traced(ArrayInterface):
         finally:
             tape.opened.remove(op)
 
+    def _record(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return record(function, args)
+
     def _plain(self, *, editable: bool = False) -> Traced:
         """Return a private copy, which is a NumPy value even if this is a Python number."""
         if self.node.type.weak:
@@ -141,7 +103,7 @@ class Traced(ArrayInterface):
         return Traced(node_of(self), self.sample, editable=editable)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if all(map(_is_weak, inputs)):
+        if all(map(is_weak, inputs)):
             inputs = tuple([x._plain() if x is self else x for x in inputs])
         return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
@@ -210,93 +172,15 @@ class Traced(ArrayInterface):
         """Return nested lists of traced Python numbers."""
         return [row.tolist() for row in self] if self.ndim else self.item()
 
-    __lt__, __le__, __gt__, __ge__, __eq__, __ne__, __invert__, __pos__ = map(
-        _python_operator, ("lt", "le", "gt", "ge", "eq", "ne", "invert", "pos")
-    )
-    __and__, __or__, __xor__, __rand__, __ror__, __rxor__ = map(
-        _python_operator, ("and", "or", "xor", "rand", "ror", "rxor")
-    )
-    __add__, __sub__, __mul__, __truediv__, __pow__, __neg__, __divmod__ = map(
-        _checked, ("add", "sub", "mul", "truediv", "pow", "neg", "divmod")
-    )
-    __radd__, __rsub__, __rmul__, __rtruediv__, __rpow__, __rdivmod__ = map(
-        _checked, ("radd", "rsub", "rmul", "rtruediv", "rpow", "rdivmod")
-    )
-    __floordiv__, __rfloordiv__, __mod__, __rmod__ = (
-        _checked(name, _python_operator(name)) for name in ("floordiv", "rfloordiv", "mod", "rmod")
-    )
-    __lshift__, __rlshift__ = map(_checked, ("lshift", "rlshift"), _shifts("lshift", np.left_shift))
-    __rshift__, __rrshift__ = map(
-        _checked, ("rshift", "rrshift"), _shifts("rshift", np.right_shift)
-    )
-    __abs__ = _checked("abs", _python_operator("abs", abs))
-    __round__ = _checked("round", _python_operator("round", round))
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__, __ifloordiv__, __imod__ = map(
         _in_place, ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod")
     )
     __iand__, __ior__, __ixor__ = map(_in_place, ("and", "or", "xor"))
 
-    def __hash__(self) -> NoReturn:
-        raise refusals.conversion("a key of a dict or set")
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Make ``isinstance`` in the user's code answer as it does eagerly."""
-        if not is_user_asking("__instancecheck__", "isscalar"):
-            return Traced
-        # An abstract class, such as Iterable, also looks at the methods of the real class.
-        if (caller := sys._getframe(1)).f_code.co_name == "__instancecheck__":
-            asked = caller.f_locals.get("cls", object)
-            if issubclass(Traced, asked) and not issubclass(type(self.sample), asked):
-                raise refusals.run_eagerly(f"asks whether a tracer is {asked.__name__}")
-        return type(self.sample)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        is_public = not name.startswith("_") and name not in Traced.__slots__
-        if is_public and is_user_asking() and hasattr(self.sample, name):
-            raise refusals.run_eagerly(f"uses .{name}, which a tracer does not have")
-        raise AttributeError(
-            f"A traced {self.node.type} has no attribute {name!r}." if is_public else name
-        )
-
-    def __bool__(self) -> NoReturn:
-        raise refusals.branch()
-
-    def __float__(self) -> NoReturn:
-        raise refusals.conversion("a Python float")
-
-    def __int__(self) -> NoReturn:
-        raise refusals.conversion("a Python int")
-
-    __index__ = __int__
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise refusals.conversion("a plain array")
-
-    def __format__(self, spec: str) -> str:
-        if spec:
-            raise refusals.conversion("text")
-        return repr(self)
-
-    def __repr__(self) -> str:
-        if TAPE.get() is not None and is_user_asking("__format__", "__repr__", "__str__"):
-            raise refusals.run_eagerly(
-                "makes text of a value that changes from call to call", "Return the value itself."
-            )
-        return f"<traced {self.node.type}>"
-
     def __deepcopy__(self, memo: Any = None) -> Traced:
         return Traced(node_of(self), self.sample, editable=True)
 
     __copy__ = __deepcopy__
-
-
-def _is_traced_number(value: Any) -> bool:
-    return isinstance(value, Traced) and value.node.type.weak
-
-
-def _is_weak(value: Any) -> bool:
-    return type(value) in NUMBERS or _is_traced_number(value)
 
 
 def _tape() -> Tape:
@@ -355,7 +239,9 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params =
             forward = cast
         elif function.kind == "move" and any(x.dtype.kind == "b" for x in traced_in(call[1])):
             raise refusals.varying_shape("a mask as an index")
-    _check_error_handling(function, call)
+    error_handling.require_float_errors_ignored()
+    if _can_fail(function, call):
+        error_handling.require_no_handler(_tape().caller)
     token = TAPE.set(None)  # what a function does to its samples is no part of the program
     try:
         result = forward(*samples, **settings)
@@ -377,21 +263,15 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params =
     return Traced(node, result, editable=not viewed)
 
 
-def _check_error_handling(function: Callable[..., Any], call: Any) -> None:
-    """A program has no ``except`` clauses, and raises nothing for a NaN or an overflow."""
-    float_errors.require_ignored()
+def _can_fail(function: Callable[..., Any], call: Any) -> bool:
+    """Tell whether a call may raise an error for some values and not for others."""
     if isinstance(function, Primitive):
         is_safe = function.name in BASIC and function.name not in ("solve", "inv")
         is_safe = (is_safe or function.name == "matmul") and not traced_in(call[1])
     else:
         is_safe = isinstance(function, np.ufunc) or function in (identity_of, item)
         is_safe |= function is require and isinstance(call[0][1], MispredictionError)
-    if is_safe and not any(type(x.sample) is int for x in traced_in(call[0])):
-        return
-    caller = _tape().caller
-    for frame in itertools.takewhile(lambda x: x.f_code is not caller, outward(sys._getframe(1))):
-        if origin_of(frame.f_globals) == "user" and is_in_try(frame):
-            raise refusals.run_eagerly("may catch an error that only some values raise")
+    return not is_safe or any(type(x.sample) is int for x in traced_in(call[0]))
 
 
 def _part(function: Callable[..., Any], position: int) -> Callable[..., Any]:

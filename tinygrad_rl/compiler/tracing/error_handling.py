@@ -1,12 +1,16 @@
-"""NumPy's handling of floating-point errors. Compiled code can only ignore them."""
+"""The handling of errors that a program lacks: ``except`` clauses, and ``np.errstate``."""
 
 import contextvars
 import functools
+import itertools
+import sys
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.compiler.tracing import refusals
+from tinygrad_rl.compiler.tracing.origins import is_in_try, origin_of, outward
 
 
 def _find_state() -> contextvars.ContextVar[Any]:
@@ -24,7 +28,14 @@ def are_ignored(state: Any) -> bool:
     return set(np.geterr().values()) <= {"ignore", "warn"}
 
 
-def require_ignored() -> None:
+def require_float_errors_ignored() -> None:
     """Refuse to compile where a floating-point error has to be raised or reported."""
     if not are_ignored(ERROR_STATE.get()):
         raise refusals.run_eagerly("runs where NumPy is to raise or report floating-point errors")
+
+
+def require_no_handler(caller: CodeType | None) -> None:
+    """Refuse to compile inside a ``try`` of the step's. Frames from ``caller`` on are not its."""
+    for frame in itertools.takewhile(lambda x: x.f_code is not caller, outward(sys._getframe(1))):
+        if origin_of(frame.f_globals) == "user" and is_in_try(frame):
+            raise refusals.run_eagerly("may catch an error that only some values raise")
