@@ -281,3 +281,33 @@ def test_the_step_that_a_pytorch_user_writes_compiles():
         return net([1, 2]).item()
 
     assert learn(tg.jit) == pytest.approx(learn(lambda f: f), rel=1e-4)
+
+
+@dataclasses.dataclass
+class Pair:
+    first: object
+    second: object = None
+
+
+class Box:
+    def __init__(self, item):
+        self.item = item
+
+
+class Holding(nn.Module):
+    def __init__(self, held):
+        self.layer, self.held = nn.Linear(1, 1, rng=0), held
+
+
+@pytest.mark.parametrize("hide", [Pair, Box, lambda x: {x}, lambda x: [Box({"a": Pair(x)})]])
+@pytest.mark.parametrize("make", [lambda: tg.Parameter(1.0), lambda: nn.Linear(1, 1, rng=0)])
+def test_a_parameter_that_would_never_learn_is_refused_with_its_place(hide, make):
+    with pytest.raises(tg.UnsupportedError, match=r"at \.0\.held.* would never learn"):
+        nn.Sequential(Holding(hide(make()))).parameters()
+
+
+def test_a_plain_object_may_hold_members_frozen_networks_or_the_owner():
+    net = Holding(Box(nn.Linear(1, 1, rng=0).freeze()))
+    net.same = {net.layer.weight}
+    net.agent = Pair(net, nn.Linear(1, 1, rng=0))
+    assert [path for path, _ in net.named_parameters()] == ["layer.weight", "layer.bias"]

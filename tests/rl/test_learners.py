@@ -341,3 +341,22 @@ def test_ctrl_c_leaves_an_online_agent_with_an_update_for_each_step():
     with pytest.raises(KeyboardInterrupt):
         agent.learn(100)
     assert (agent.steps, learner.updates) == (5, 5)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("trace_decay", [0.0, 0.5])
+@pytest.mark.parametrize("bad_state", [-1.0, 0.0], ids=["NaN value", "NaN gradient"])
+def test_an_update_that_diverges_changes_nothing(jit, trace_decay, bad_state):
+    def learner():
+        w = tg.Parameter(4.0)
+        optimizer = optim.SGD([w], lr=0.1, momentum=0.9)
+        return w, rl.TDLearner(lambda s: np.sqrt(w * s), optimizer, 0.9, trace_decay, jit=jit)
+
+    (w, disturbed), (expected, undisturbed) = learner(), learner()
+    for each in (disturbed, undisturbed):
+        each.update(1.0, 1.0, 2.0, False)
+    with pytest.raises(tg.DivergenceError, match="at update 2"), np.errstate(all="ignore"):
+        disturbed.update(bad_state, 1.0, 2.0, False)
+    for each in (disturbed, undisturbed):
+        each.update(2.0, 1.0, 1.0, False)
+    assert w.item() == expected.item() != 4.0

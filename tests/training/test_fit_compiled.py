@@ -176,3 +176,16 @@ def test_a_bad_label_gets_the_same_error_as_in_eager_training(compiled):
     labels = np.array([0, 1] * 5 + [0, 2])
     with pytest.raises(tg.ArgumentError, match="from 0 to 1, and got 2"):
         train(nn.Linear(3, 2, rng=0), labels, loss=nn.cross_entropy, shuffle=False)
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_a_compiled_fit_ends_on_the_very_epoch_that_reaches_the_target(batch_size):
+    def run(**settings):
+        net, x = nn.Linear(1, 1, rng=0), np.arange(4.0)[:, None]
+        optimizer = optim.Adam(net.parameters(), lr=0.01)
+        history = tg.fit(net, x, 2 * x, optimizer, batch_size=batch_size, jit=True, **settings)
+        return history.loss, net.weight.tolist(), optimizer.state_dict()["0.steps"]
+
+    stopped = run(epochs=5000, target_loss=0.01)
+    assert stopped[0][-1] <= 0.01 < min(stopped[0][:-1])
+    assert stopped == run(epochs=len(stopped[0]))

@@ -15,6 +15,7 @@ from tinygrad_rl.core.names import LayerName, Scope
 from tinygrad_rl.core.patches import CountsPatches, Patchable
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
 from tinygrad_rl.state.contents import Composite
+from tinygrad_rl.nn.strays import refuse_strays
 
 _CONTAINERS: Any = (list, tuple, deque, dict)
 _MAY_HOLD_MEMBERS: Any = (Parameter, Composite, *_CONTAINERS)
@@ -134,6 +135,7 @@ class Module(Patchable, Composite, metaclass=_NamesAfterInit):
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Return each Parameter once, frozen or not, with its path: ``layers.0.weight``."""
+        refuse_strays([("", self), *self._walk()])
         return [(path, p) for path, p in self._stored().items() if not isinstance(p, Buffer)]
 
     def parameters(self) -> list[Parameter]:
@@ -233,7 +235,7 @@ class Module(Patchable, Composite, metaclass=_NamesAfterInit):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients, or set those that exist to 0."""
-        for parameter in self.parameters():
+        for parameter in self._stored().values():
             parameter.grad = None if set_to_none or parameter.grad is None else 0
 
     # Saving and restoring

@@ -205,6 +205,12 @@ class Optimizer(Patchable):
 
     def minimize(self, loss: Tensor, *, max_norm: float | None = None) -> None:
         """Do ``zero_grad()``, ``loss.backward()`` and ``step()``, and clip to a norm if given."""
+        self._find_gradients(loss)
+        if max_norm is not None:
+            clip_grad_norm_(self.params, max_norm)
+        self.step()
+
+    def _find_gradients(self, loss: Tensor) -> None:
         if not isinstance(loss, Tensor):
             raise ArgumentError(
                 f"minimize needs the loss as a Tensor, with its graph, and got {loss!r:.60}."
@@ -216,9 +222,6 @@ class Optimizer(Patchable):
                 "The loss depends on none of this optimizer's Parameters, so nothing would learn. "
                 "Were they frozen, or is it the optimizer of another network or an earlier copy?"
             )
-        if max_norm is not None:
-            clip_grad_norm_(self.params, max_norm)
-        self.step()
 
     def _slots(self) -> dict[str, Parameter]:
         return {

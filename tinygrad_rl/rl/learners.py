@@ -20,7 +20,7 @@ from tinygrad_rl.compiler import auto_jit
 from tinygrad_rl.core import Parameter, Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, DivergenceError, ShapeError
 from tinygrad_rl.nn import Module
-from tinygrad_rl.operation import Value
+from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.rl import checks
 from tinygrad_rl.rl.qfunctions import Inference, PerActionQ, QTable, VTable, as_q_function
@@ -81,17 +81,17 @@ class OnlineLearner:
     def _learn(self, prediction: Tensor, target: Tensor, ended: Value, follows: Value) -> Value:
         """Change the weights, and return δ. Older traces count only where ``follows`` is true."""
         delta = target.data - prediction.data
-        if not self.traces:
-            self.optimizer.minimize(td_loss(prediction, target))
-            return delta
-        self.optimizer.zero_grad()
-        prediction.backward()
+        traces = []
+        self.optimizer._find_gradients(prediction if self.traces else td_loss(prediction, target))
         for parameter, trace in self.traces.items():
             e = np.where(follows, self._discount * self._trace_decay * trace.data, 0)
             if parameter.grad is not None:
                 e = e + parameter.grad
             parameter.grad = -delta * e
-            trace.assign(np.where(ended, 0, e))
+            traces.append((trace, np.where(ended, 0, e)))
+        _refuse_overflow(delta, [p._grad for p in self.optimizer.params if p._grad is not None])
+        for trace, e in traces:
+            trace.assign(e)
         self.optimizer.step()
         return delta
 
@@ -119,16 +119,28 @@ class OnlineLearner:
             raise ArgumentError(f"A state must be finite, and got {state!r:.80}.")
         return values
 
-    def _report(self, delta: Value) -> float:
-        self.updates += 1
-        number = float(delta)
-        if not math.isfinite(number):
+    def _take(self, step: Callable[..., Value], *transition: Value) -> float:
+        try:
+            delta = step(*transition)
+        except DivergenceError:
+            self.optimizer.zero_grad()
             raise DivergenceError(
-                f"Learning diverged: δ is {number} at update {self.updates}, since the values have "
-                f"overflowed. Lower the step size (lr={self.optimizer.lr:g}) or scale the inputs. "
-                "Off-policy updates with a network can diverge at any step size."
-            )
-        return number
+                f"Learning diverged at update {self.updates + 1}: δ or its gradient has overflowed "
+                "or is NaN. The weights and traces are those from before it. Lower the step size "
+                f"(lr={self.optimizer.lr:g}) or scale the inputs. Off-policy updates with a "
+                "network can diverge at any step size."
+            ) from None
+        self.updates += 1
+        return float(delta)
+
+
+def _refuse_overflow(delta: Value, gradients: list[Value]) -> None:
+    """Stop before the weights change. Squares overflow first, as they would in Adam's memory."""
+    if isinstance(delta, Operand):
+        total = delta * delta + sum((g * g).sum() for g in gradients)
+        (total < math.inf)._require(DivergenceError())
+    elif not math.isfinite(sum(map(np.vdot, gradients, gradients), delta * delta)):
+        raise DivergenceError
 
 
 def _one_value(output: Any, subject: str) -> Tensor:
@@ -175,7 +187,7 @@ class TDLearner(OnlineLearner):
     ) -> float:
         """Learn from one transition. Return δ = target − prediction, from before the change."""
         transition = self._transition(state, reward, next_state, terminated, truncated)
-        return self._report(self._step(*transition))
+        return self._take(self._step, *transition)
 
     def _update(
         self, state: Value, reward: Value, next_state: Value, terminated: Value, ended: Value
@@ -227,8 +239,8 @@ class ControlLearner(OnlineLearner):
     def _run(self, action: Any, state: Value, *rest: Value) -> float:
         index = self._action(action, state)
         if self._action_steps:
-            return self._report(self._action_steps[index](state, *rest))
-        return self._report(self._step(index, state, *rest))
+            return self._take(self._action_steps[index], state, *rest)
+        return self._take(self._step, index, state, *rest)
 
 
 class QLearner(ControlLearner):

@@ -83,14 +83,14 @@ def fit(
     metrics, record = _functions_by_name("metrics", metrics), _functions_by_name("record", record)
 
     dealer = Dealer(len(data), batch_size, _own_stream(rng) if flag("shuffle", shuffle) else None)
-    state = TrainingState(model, optimizer, schedule)
+    state = TrainingState(model, loss, optimizer, schedule)
     trainer = Trainer(model, loss, optimizer, data, dealer, state, max_norm=max_norm, jit=jit)
     monitor = Monitor(model, loss, metrics, record, data, held_out, batch_size=dealer.size)
     monitor.evaluate()  # a fault in a metric or in the validation data should not wait an epoch
     history = History(trainer.losses, metrics={name: [] for name in metrics})
     history.recorded = {name: [value] for name, value in monitor.record().items()}
     may_stop = target_loss is not None or patience is not None
-    is_watched = may_stop or held_out or metrics or record or schedule or callback
+    is_watched = held_out or metrics or record or schedule or callback
     trainer.expect(0 if may_stop else epochs)
     restore_best = None
 
@@ -99,10 +99,9 @@ def fit(
     with closing(bar), in_mode(own_modules, training=True), enable_grad():
         try:
             while history.stopped is None:
-                count = (
-                    1 if is_watched else min(trainer.epochs_in_a_chunk(), epochs - history.epochs)
-                )
-                trainer.train(count)
+                done = history.epochs
+                count = 1 if is_watched else min(trainer.epochs_in_a_chunk(), epochs - done)
+                trainer.train(count, target_loss)
                 validation_loss, scores = monitor.evaluate()
                 if validation_loss is not None and not math.isfinite(validation_loss):
                     trainer.undo_epoch(validation_loss)
@@ -121,8 +120,9 @@ def fit(
                     history.stopped = "callback"
                 elif history.epochs == epochs:
                     history.stopped = "epochs"
-                bar.set_postfix_str(history.latest(), refresh=False)
-                bar.update(count)
+                if not bar.disable:
+                    bar.set_postfix_str(history.latest(), refresh=False)
+                    bar.update(history.epochs - done)
             if not restore_best:
                 trainer.check_last_step()
         except BaseException as error:

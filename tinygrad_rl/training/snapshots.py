@@ -10,7 +10,7 @@ from tinygrad_rl.optim.lr_scheduler import LRScheduler
 from tinygrad_rl.state.contents import GENERATORS, random_state, reachable, set_random_state
 from tinygrad_rl.state.isolation import remember
 from tinygrad_rl.training.examples import all_finite
-from tinygrad_rl.training.inference import Model
+from tinygrad_rl.training.inference import Measure, Model
 
 #: The values of the Parameters, the Settings and the generators. None of them needs a copy.
 Snapshot: TypeAlias = tuple[list[Any], list[Any], list[Any]]
@@ -19,9 +19,11 @@ Snapshot: TypeAlias = tuple[list[Any], list[Any], list[Any]]
 class TrainingState:
     """All that a step changes: weights, buffers, the optimizer and random generators."""
 
-    def __init__(self, model: Model, optimizer: Optimizer, schedule: LRScheduler | None) -> None:
+    def __init__(
+        self, model: Model, loss: Measure, optimizer: Optimizer, schedule: LRScheduler | None
+    ) -> None:
         self._model, self._optimizer, self._schedule = model, optimizer, schedule
-        held = list(reachable([model, vars(optimizer)]).values())
+        held = list(reachable([model, loss, vars(optimizer)]).values())
         self._parameters = [value for value in held if isinstance(value, Parameter)]
         self._settings = [value for value in held if isinstance(value, Setting)]
         self._generators = [value for value in held if isinstance(value, GENERATORS)]

@@ -94,8 +94,8 @@ class Trainer:
         return max(1, self._chunk_length() // len(self._dealer.sizes))
 
     @np.errstate(all="ignore")  # divergence is reported with its cause
-    def train(self, epochs: int) -> None:
-        """Take a step on each batch of the next epochs."""
+    def train(self, epochs: int, target_loss: float | None) -> None:
+        """Take a step on each batch of the next epochs, up to the first that reaches a target."""
         plan = self._dealer.deal(epochs)
         losses: list[float] = []
         predictions: list[Any] = []
@@ -105,6 +105,8 @@ class Trainer:
             self._verified = self._verified if losses else chunk
             try:
                 latest = self._run(batches, predictions)
+                if epochs > 1 and target_loss is not None:
+                    latest = self._cut_at(target_loss, chunk, latest)
             except BaseException:  # it may have come in the middle of a step
                 self._state.restore(chunk.start)
                 raise
@@ -117,6 +119,15 @@ class Trainer:
         if not self._state.is_finite():
             self._diverged(self._steps, "the weights were no longer finite")
         self._note_epochs(losses, plan, predictions)
+
+    def _cut_at(self, target_loss: float, chunk: Chunk, losses: list[float]) -> list[float]:
+        """Take a compiled chunk again if it ran past the target. Pausing each epoch costs more."""
+        reached = np.flatnonzero(self._by_epoch(losses)[:-1] <= target_loss)
+        if not reached.size:
+            return losses
+        self._state.restore(chunk.start)
+        chunk.batches[:] = steps_between(chunk.batches, 0, (reached[0] + 1) * len(self._shares))
+        return self._run(chunk.batches, [])
 
     def _chunk_length(self) -> int:
         if not self._step.traces:
@@ -151,14 +162,17 @@ class Trainer:
         self, losses: list[float], plan: list[Batches], predictions: list[Any]
     ) -> None:
         """Note the loss of each epoch whose steps are all among these."""
-        length = len(self._shares)
-        table = np.array(losses[: len(losses) - len(losses) % length]).reshape(-1, length)
         if self._pooling != "predictions":
-            self.losses += table.dot(self._shares).tolist()
-        elif len(table):
+            self.losses += self._by_epoch(losses).tolist()
+        elif len(losses) == len(self._shares):
             prediction = trees.map_leaves(as_tensor, concatenate(predictions))
             y = self._data.y[np.concatenate(plan, axis=None)]
             self.losses.append(one_number("loss", self._loss(prediction, y)))
+
+    def _by_epoch(self, losses: list[float]) -> Any:
+        length = len(self._shares)
+        table = np.array(losses[: len(losses) - len(losses) % length]).reshape(-1, length)
+        return np.vecdot(table, self._shares)  # a matrix product rounds by the number of rows
 
     # Divergence
 

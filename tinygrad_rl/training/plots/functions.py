@@ -9,6 +9,7 @@ import numpy as np
 
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor, enable_grad
+from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.core.transforms import grad
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.activations import activation_for
@@ -83,9 +84,11 @@ def decision_boundary(
     classes = classes[:, 0] if classes.shape[1] == 1 else classes.argmax(axis=1)
     resolution = whole("resolution", resolution, least=2)
     grid = np.meshgrid(*(np.linspace(*padded(column, 0.2), resolution) for column in points.T))
-    with evaluating(modules_of(model)):
-        # A row at a time, so that a wide network needs little memory.
-        rows = [numbers(model(row)) for row in np.stack(grid, axis=-1)]
+    rows = []
+    with evaluating(modules_of(model)), Isolation(model) as isolation:
+        for row in np.stack(grid, axis=-1):  # one at a time, so a wide network needs little memory
+            isolation.reset()
+            rows.append(numbers(model(row)))
     outputs = np.reshape(rows, (resolution, resolution, -1))
 
     if outputs.shape[-1] == 1:

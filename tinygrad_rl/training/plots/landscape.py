@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tinygrad_rl.arguments import whole
-from tinygrad_rl.core import Parameter, no_grad
+from tinygrad_rl.core import Parameter
+from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.training.inference import evaluating, modules_of
 from tinygrad_rl.training.plots.canvas import axes, legend, numbers, padded
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ def error_landscape(
         )
     labels = labels or (["w"] if len(spans) == 1 else ["w₁", "w₂"])
 
-    with no_grad(), _as_function_of(weights, error) as function:
+    with _as_function_of(weights, error) as function:
         height = np.vectorize(lambda *w: numbers(function(*w)).item(), otypes=[float])
         if len(spans) == 1:
             w = np.linspace(spans[0, 0], spans[0, 1], 4 * resolution)
@@ -92,26 +94,22 @@ def _draw_contours(ax: Axes, grid: Sequence[Any], heights: Any) -> None:
 
 @contextlib.contextmanager
 def _as_function_of(weights: Sequence[Any] | None, error: Callable[..., Any]) -> Iterator[Any]:
-    """Give the error as a function of the chosen weights, and put them back afterwards."""
-    if weights is None:
-        yield error
-        return
-    places = [w if isinstance(w, tuple) else (w, ...) for w in weights]
+    """Give the error as a function of the chosen weights. Each call starts from the same state."""
+    places = [w if isinstance(w, tuple) else (w, ...) for w in weights or ()]
     if not all(isinstance(p, Parameter) and p.data[index].size == 1 for p, index in places):
         raise ArgumentError(
             "Each of the weights must be one number, such as (layer.weight, (0, 1))."
         )
-    before = {parameter: parameter.data for parameter, _ in places}
 
     def error_at(*values: float) -> Any:
+        isolation.reset()
+        if weights is None:
+            return error(*values)
         for (parameter, index), value in zip(places, values, strict=True):
             changed = np.array(parameter.data)
             changed[index] = value
             parameter.assign(changed)
         return error()
 
-    try:
+    with evaluating(modules_of(error)), Isolation(places, error) as isolation:
         yield error_at
-    finally:
-        for parameter, value in before.items():
-            parameter.assign(value)
