@@ -124,3 +124,48 @@ def test_a_model_a_loss_and_a_metric_that_edit_in_place_get_copies(batch_size):
     assert history.metrics["a"] + history.metrics["b"] == pytest.approx(
         [abs(prediction - y).mean()] * 4
     )
+
+
+LINE = np.linspace(-1, 1, 600)[:, None]
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        self.layer, self.steps = nn.Linear(1, 1, rng=0), np.zeros(())
+        self.register_buffer("calls", 0.0)
+
+    def forward(self, x):
+        self.calls = self.calls.data + 1
+        self.steps += self.training
+        return self.layer(x)
+
+
+def test_a_model_that_centres_its_batch_is_validated_on_the_whole_set():
+    w = tg.Parameter(1.0)
+    settings = {"batch_size": 32, "epochs": 1, "validation": (LINE, LINE)}
+    history = tg.fit(lambda x: w * (x - x.mean()), LINE, LINE, optim.SGD([w], 0.0), **settings)
+    assert history.validation_loss == pytest.approx([0])
+
+
+def test_dropout_inside_the_loss_is_off_in_validation():
+    w, dropout = tg.Parameter(1.0), nn.Dropout(0.5, rng=0)
+
+    def loss(prediction, target):
+        return nn.mse_loss(dropout(prediction), target)
+
+    settings = {"epochs": 1, "validation": (LINE, LINE)}
+    history = tg.fit(lambda x: w * x, LINE, LINE, optim.SGD([w], 0.0), loss, **settings)
+    assert history.validation_loss == [0] and history.loss[0] > 0.1
+
+
+def test_trying_the_model_out_leaves_its_buffers_alone():
+    net = Counting()
+    tg.fit(net, LINE, LINE, optim.SGD(net.parameters(), 0.1), batch_size=300, epochs=1)
+    assert net.calls.item() == 2
+
+
+def test_patience_brings_back_the_arrays_of_a_network_behind_a_function():
+    net = Counting()
+    settings = {"validation": (LINE, -9 * LINE), "patience": 2}
+    history = tg.fit(lambda x: net(x), LINE, 9 * LINE, optim.SGD(net.parameters(), 0.1), **settings)
+    assert (history.epochs, history.best_epoch, net.steps) == (3, 1, 1)

@@ -14,8 +14,8 @@ from tinygrad_rl.core import Parameter
 from tinygrad_rl.core.names import LayerName, Scope
 from tinygrad_rl.core.patches import CountsPatches, Patchable
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
-from tinygrad_rl.state.contents import Composite
 from tinygrad_rl.nn.strays import refuse_strays
+from tinygrad_rl.state.contents import Composite
 
 _CONTAINERS: Any = (list, tuple, deque, dict)
 _MAY_HOLD_MEMBERS: Any = (Parameter, Composite, *_CONTAINERS)

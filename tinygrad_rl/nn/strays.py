@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from tinygrad_rl.core import Parameter
-from tinygrad_rl.core.contents import SCALARS, Composite, is_users, parts
 from tinygrad_rl.errors import UnsupportedError
+from tinygrad_rl.state.contents import SCALARS, Composite, is_users, parts
 
 _SETS = (set, frozenset)
 _HOLDERS = (Parameter, Composite, list, tuple, deque, dict, SimpleNamespace, Namespace, *_SETS)

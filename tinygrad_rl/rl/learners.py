@@ -137,8 +137,8 @@ class OnlineLearner:
 def _refuse_overflow(delta: Value, gradients: list[Value]) -> None:
     """Stop before the weights change. Squares overflow first, as they would in Adam's memory."""
     if isinstance(delta, Operand):
-        total = delta * delta + sum((g * g).sum() for g in gradients)
-        (total < math.inf)._require(DivergenceError())
+        total = delta * delta + sum((g * g).reshape(-1).sum() for g in gradients)
+        (total.reshape(1) < math.inf)._require(DivergenceError())
     elif not math.isfinite(sum(map(np.vdot, gradients, gradients), delta * delta)):
         raise DivergenceError
 

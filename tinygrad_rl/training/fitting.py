@@ -84,9 +84,10 @@ def fit(
 
     dealer = Dealer(len(data), batch_size, _own_stream(rng) if flag("shuffle", shuffle) else None)
     state = TrainingState(model, loss, optimizer, schedule)
-    trainer = Trainer(model, loss, optimizer, data, dealer, state, max_norm=max_norm, jit=jit)
-    monitor = Monitor(model, loss, metrics, record, data, held_out, batch_size=dealer.size)
-    monitor.evaluate()  # a fault in a metric or in the validation data should not wait an epoch
+    with state.kept():
+        trainer = Trainer(model, loss, optimizer, data, dealer, state, max_norm=max_norm, jit=jit)
+        monitor = Monitor(model, loss, metrics, record, data, held_out, batch_size=dealer.size)
+        monitor.evaluate()  # a fault in a metric or the validation data should not wait an epoch
     history = History(trainer.losses, metrics={name: [] for name in metrics})
     history.recorded = {name: [value] for name, value in monitor.record().items()}
     may_stop = target_loss is not None or patience is not None

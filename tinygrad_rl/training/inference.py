@@ -18,11 +18,9 @@ Model: TypeAlias = Callable[[Any], Any]
 Measure: TypeAlias = Callable[[Any, Any], Any]
 
 
-def modules_of(model: Model) -> list[Module]:
-    """Return the modules inside a Module, or those that a plain function refers to."""
-    if isinstance(model, Module):
-        return model.modules()
-    return [value for value in reachable(model).values() if isinstance(value, Module)]
+def modules_of(*functions: Callable[..., Any]) -> list[Module]:
+    """Return the modules that some Modules hold, or that plain functions refer to."""
+    return [value for value in reachable(functions).values() if isinstance(value, Module)]
 
 
 @contextlib.contextmanager

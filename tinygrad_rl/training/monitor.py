@@ -13,7 +13,7 @@ from tinygrad_rl.training.inference import (
     plain_copy,
     predict,
 )
-from tinygrad_rl.training.pooling import is_separable
+from tinygrad_rl.training.pooling import is_separable, mixes_examples
 
 #: Evaluation keeps no graph, so it can take batches this large even where training does not.
 _EVALUATION_BATCH = 256
@@ -36,12 +36,13 @@ class Monitor:
         self._model, self._metrics, self._record = model, metrics, record
         self._loss: Measure | None = loss if validation else None
         self._data = validation or data
-        self._modules = modules_of(model)
+        self._modules = modules_of(model, loss)
         self._batch_size = max(batch_size, _EVALUATION_BATCH)
         if (validation or metrics) and len(self._data) > self._batch_size:
             with evaluating(self._modules):
                 # Metrics see only the predictions, whatever else the loss may read.
-                if not is_separable(model, self._loss or (lambda *_: 0), self._data):
+                separable = is_separable(model, self._loss or (lambda *_: 0), self._data)
+                if not separable or mixes_examples(model, self._data):
                     self._batch_size = len(self._data)
 
     def evaluate(self) -> tuple[float | None, dict[str, float]]:

@@ -3,12 +3,12 @@
 Call these with the model in evaluation mode.
 """
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from tinygrad_rl import trees
-from tinygrad_rl.core import Tensor, enable_grad
+from tinygrad_rl.core import Tensor, as_tensor, enable_grad
 from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.training.examples import Examples
 from tinygrad_rl.training.inference import Measure, Model, one_number
@@ -34,6 +34,18 @@ def is_separable(model: Model, loss: Measure, data: Examples) -> bool:
     later = one_number("loss", loss(prediction, data.y[rows]))
     lengths = {getattr(leaf, "shape", ())[:1] for leaf in trees.flatten(prediction)}
     return lengths == {rows.shape} and np.array_equal(at_once, later, equal_nan=True)
+
+
+def mixes_examples(model: Model, data: Examples) -> bool:
+    """Tell whether a prediction depends on the rest of its batch, as with batch statistics."""
+    rows = np.linspace(0, len(data) - 1, 13, dtype=int)
+
+    def first_prediction(rows: np.ndarray) -> list[Any]:
+        return [as_tensor(leaf).data[0] for leaf in trees.flatten(model(data.x[rows]))]
+
+    first, again, alone = map(first_prediction, (rows, rows, 0 * rows))
+    is_repeatable = all(map(np.array_equal, first, again))  # noise would look like mixing
+    return is_repeatable and not all(map(np.allclose, first, alone))
 
 
 def pooling_of(model: Model, loss: Measure, data: Examples) -> Pooling:

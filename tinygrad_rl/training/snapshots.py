@@ -1,16 +1,16 @@
 """Going back to an earlier moment of training."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from tinygrad_rl.core import Parameter, Setting
-from tinygrad_rl.nn import Module
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.optim.lr_scheduler import LRScheduler
 from tinygrad_rl.state.contents import GENERATORS, random_state, reachable, set_random_state
 from tinygrad_rl.state.isolation import remember
 from tinygrad_rl.training.examples import all_finite
-from tinygrad_rl.training.inference import Measure, Model
+from tinygrad_rl.training.inference import Measure, Model, modules_of
 
 #: The values of the Parameters, the Settings and the generators. None of them needs a copy.
 Snapshot: TypeAlias = tuple[list[Any], list[Any], list[Any]]
@@ -22,7 +22,8 @@ class TrainingState:
     def __init__(
         self, model: Model, loss: Measure, optimizer: Optimizer, schedule: LRScheduler | None
     ) -> None:
-        self._model, self._optimizer, self._schedule = model, optimizer, schedule
+        self._optimizer, self._schedule = optimizer, schedule
+        self._modules = modules_of(model, loss)
         held = list(reachable([model, loss, vars(optimizer)]).values())
         self._parameters = [value for value in held if isinstance(value, Parameter)]
         self._settings = [value for value in held if isinstance(value, Setting)]
@@ -40,6 +41,19 @@ class TrainingState:
 
     def restore(self, snapshot: Snapshot) -> None:
         """Go back to a moment, and forget the gradients."""
+        self._set(snapshot)
+        self._optimizer.zero_grad()
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Undo what calls that only try the model out do to its buffers and generators."""
+        snapshot = self.snapshot()
+        try:
+            yield
+        finally:
+            self._set(snapshot)
+
+    def _set(self, snapshot: Snapshot) -> None:
         arrays, numbers, random_states = snapshot
         for parameter, array in zip(self._parameters, arrays, strict=True):
             parameter.adopt(array)
@@ -47,12 +61,11 @@ class TrainingState:
             setting.value = number
         for generator, state in zip(self._generators, random_states, strict=True):
             set_random_state(generator, state)
-        self._optimizer.zero_grad()
 
     def remember(self) -> Callable[[], None]:
         """Return a function that goes back to now, also in what changes only between epochs."""
         snapshot = self.snapshot()
-        restore_model = remember(self._model if isinstance(self._model, Module) else None)
+        restore_model = remember(self._modules)
         states = [(part, part.state_dict()) for part in (self._optimizer, self._schedule) if part]
 
         def go_back() -> None:

@@ -56,7 +56,7 @@ class Trainer:
 
         pooling: Pooling = "mean"
         if len(dealer.sizes) > 1:
-            with evaluating(modules_of(model)):
+            with evaluating(modules_of(model, loss)):
                 pooling = pooling_of(model, loss, data)
 
         def step(x: Any, y: Any) -> tuple[Any, Any]:
@@ -179,7 +179,7 @@ class Trainer:
     def check_last_step(self) -> None:
         """No later step will show whether the last one ruined the weights, so look once more."""
         batch = self._data.pick(self._recent[-1].batches[-1][-1])
-        with evaluating(modules_of(self._model)):
+        with self._state.kept(), evaluating(modules_of(self._model, self._loss)):
             loss = one_number("loss", self._loss(self._model(batch.x), batch.y))
         if not math.isfinite(loss):
             self._diverged(self._steps, f"the loss became {loss}")

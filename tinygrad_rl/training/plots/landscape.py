@@ -10,8 +10,8 @@ import numpy as np
 
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Parameter
-from tinygrad_rl.core.isolation import Isolation
 from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.state.isolation import Isolation
 from tinygrad_rl.training.inference import evaluating, modules_of
 from tinygrad_rl.training.plots.canvas import axes, legend, numbers, padded
 
