@@ -37,7 +37,9 @@ def guarded_trace(
             raise refusals.changed_state(" and ".join(dict.fromkeys(changes)))
         if any(seen.has_graph for seen in outside):
             raise refusals.outside_graph()
-    # The second run is a net beneath the allow-list, for a listed function that is not repeatable.
+        if not watcher.ran_users_code:
+            return programs[0], outside
+    # The second run is a net beneath the allow-list, for the user's code that is not repeatable.
     if programs[0].fingerprint() != programs[1].fingerprint():
         raise refusals.changed_state("two runs on the same arguments computed different things")
     return programs[1], outside

@@ -137,7 +137,8 @@ class LineReader:
         for link in links:
             is_set = chain.is_store and link is chain.links[-1]
             how = "present" if self._origin == "user" else "library"
-            reads.read_loose(link, "store" if is_set else how)
+            if is_set or not (self._origin == "ours" and link.key == "__name__"):  # for messages
+                reads.read_loose(link, "store" if is_set else how)
             if link.key in allowlist.UNSAFE_METHODS and self._origin == "user":
                 self.stop(refusals.run_eagerly(f"calls .{link.key}, which jit cannot follow"))
         if not chain.is_store:
@@ -164,7 +165,8 @@ class LineReader:
             return
         elif is_known := isinstance(name, str):
             if owner is MISSING:
-                self.reads.read_loose(attribute(name), "optional")
+                is_array_test = self._origin == "ours" and name in LAYOUT
+                self.reads.read_loose(attribute(name), "library" if is_array_test else "optional")
             else:
                 self._follow(owner, Chain(links=[attribute(name)]))
                 for other in [owner] if name in _REFLECTION else ():

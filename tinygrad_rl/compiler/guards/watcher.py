@@ -30,7 +30,13 @@ from tinygrad_rl.errors import TraceError
 #: The engine reads nothing but its arguments, and what the trace itself sees.
 _ENGINE = tuple(f"tinygrad_rl.{x}." for x in ("core", "ops", "compiler", "operation", "trees"))
 #: C code calls these on its own: for an import, a new generator, a value that is kept anyway.
-_INCIDENTAL = ("_handle_fromlist", "ModuleSpec.parent", "RLock", "cached_property.__get__")
+_INCIDENTAL = (
+    "_handle_fromlist",
+    "ModuleSpec.parent",
+    "RLock",
+    "cached_property.__get__",
+    "_library_folders",
+)
 
 
 class _Resume:
@@ -58,6 +64,7 @@ class Watcher:
     ) -> None:
         self._lines = LineReader(earlier)
         self.reads, self._own_only = self._lines.reads, own_only
+        self.ran_users_code = False
         self._methods: set[tuple[type, types.CodeType]] = set()
         try:
             self._lines.read_roots([step, *arguments])
@@ -103,9 +110,9 @@ class Watcher:
         origin, code = origin_of(frame.f_globals), frame.f_code
         if origin == "numpy" or code.co_filename.startswith("<jit") or "namedtuple_" in module:
             return False
+        if origin != "user" and code.co_qualname in _INCIDENTAL:
+            return False
         if origin == "standard":
-            if code.co_qualname in _INCIDENTAL:
-                return False
             name = allowlist.module_name(module)
             is_watched = caller is not None and caller.f_trace == self._on_line
             if name in allowlist.WATCHED_MODULES:
@@ -121,6 +128,7 @@ class Watcher:
             place = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
             reason = f"The step calls {code.co_qualname} ({place}), which is not this package's."
             self._lines.stop(refusals.RunEagerly(reason))
+        self.ran_users_code |= origin == "user"
         self._read_method(frame)
         return True
 
