@@ -1,3 +1,4 @@
+import types
 from pathlib import Path
 
 import numpy as np
@@ -188,3 +189,14 @@ def test_dropout_gets_the_saved_generator_whatever_kind_it_had(path):
     tg.save(saved := with_dropout(0)[0], path)
     net = tg.load(path, into=with_dropout(1, np.random.MT19937)[0])
     assert net(X).tolist() == saved(X).tolist()
+
+
+def test_a_file_of_weights_alone_warns_of_a_parameter_in_a_plain_object(tmp_path):
+    class Scaled(nn.Module):
+        def __init__(self):
+            self.layer = nn.Linear(1, 1, rng=0)
+            self.extra = types.SimpleNamespace(gain=tg.Parameter(1.0))
+
+    tg.save(Scaled().state_dict(), tmp_path / "weights")
+    with pytest.warns(UserWarning, match="does not hold the arrays at 'extra'"):
+        tg.load(tmp_path / "weights", into=Scaled())

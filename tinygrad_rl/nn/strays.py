@@ -3,7 +3,7 @@
 import functools
 from argparse import Namespace
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -52,7 +52,8 @@ def _held(path: str, root: Any, known: set[int]) -> Iterator[tuple[str, Any]]:
                 waiting += [(f"{path}.{key}", item) for key, item in items.items()]
 
 
-@functools.lru_cache
-def _may_hold(kind: Hashable) -> bool:
-    assert isinstance(kind, type)
+def _is_holder(kind: type) -> bool:
     return issubclass(kind, _HOLDERS) or is_dataclass(kind) or is_users(kind)
+
+
+_may_hold: Callable[[type], bool] = functools.lru_cache(_is_holder)

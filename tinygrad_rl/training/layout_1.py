@@ -23,7 +23,7 @@ def restore_model(model: nn.Module, saved: Mapping[str, Any], undo: list[Any]) -
             raise ArgumentError(
                 f"It has {was or 'no activation'} at {place!r}, where this one has {now or 'none'}."
             )
-    doubts = []
+    doubts, stored = [], set(model._stored().values())
     for path, module in model.named_modules():
         for name, value in members_of(module).items():
             place = joined(path, name)
@@ -33,7 +33,7 @@ def restore_model(model: nn.Module, saved: Mapping[str, Any], undo: list[Any]) -
                         partial(contents.set_random_state, value, value.bit_generator.state)
                     )
                     value.bit_generator.state = generators[place]
-            elif not is_built_in(module) and _has_plain_arrays(value):
+            elif not is_built_in(module) and _has_unsaved_arrays(value, stored):
                 doubts.append(f"it does not hold the arrays at {place!r}")
     return doubts
 
@@ -49,10 +49,11 @@ def _activations(model: nn.Module) -> Iterator[tuple[str, str]]:
                     yield joined(path, attribute), name.replace("_", "")
 
 
-def _has_plain_arrays(value: Any) -> bool:
+def _has_unsaved_arrays(value: Any, stored: set[Parameter]) -> bool:
     held = contents.reachable(value, lambda x: None if callable(x) else contents.parts(x))
     return any(
-        isinstance(x, (np.ndarray, Tensor)) and not isinstance(x, Parameter) for x in held.values()
+        isinstance(x, np.ndarray) or (isinstance(x, Tensor) and x not in stored)
+        for x in held.values()
     )
 
 
