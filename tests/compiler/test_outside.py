@@ -733,6 +733,8 @@ def test_errstate_around_a_call_runs_it_eagerly_only_while_it_asks_for_errors():
         assert np.isnan(step(-np.ones(2))).all()
     with np.errstate(all="raise"), pytest.warns(UserWarning, match="floating-point errors"):
         assert step(np.ones(2)).tolist() == [0, 0]
+    with np.errstate(invalid="raise"), pytest.raises(FloatingPointError):
+        step(-np.ones(2))
     assert np.isnan(step(-np.ones(2))).all()
     assert step.traces == 1
 

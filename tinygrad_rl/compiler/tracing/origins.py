@@ -23,7 +23,7 @@ _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _STANDARD = tuple(
     os.path.dirname(vars(x).get("__file__", os.__file__)) + os.sep for x in (os, math)
 )
-_INSTALLED = (_PACKAGE, "<jit", "<frozen ", *_STANDARD, sysconfig.get_path("purelib") + os.sep)
+INSTALLED = (_PACKAGE, "<jit", "<frozen ", *_STANDARD, sysconfig.get_path("purelib") + os.sep)
 
 
 def origin_of(namespace: Mapping[str, Any]) -> Origin:
@@ -43,7 +43,7 @@ def origin_of(namespace: Mapping[str, Any]) -> Origin:
 
 def is_users(code: CodeType) -> bool:
     """Tell whether code is in no installed package."""
-    return not code.co_filename.startswith(_INSTALLED)
+    return not code.co_filename.startswith(INSTALLED)
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:

@@ -6,7 +6,7 @@ import warnings
 from types import FrameType
 from typing import TypeVar
 
-from tinygrad_rl.compiler.tracing.origins import is_users, outward
+from tinygrad_rl.compiler.tracing.origins import INSTALLED
 from tinygrad_rl.compiler.tracing.program import TAPE
 from tinygrad_rl.errors import TraceError
 
@@ -19,8 +19,12 @@ class RunEagerly(TraceError):
 
 def _users_frame() -> tuple[FrameType | None, int]:
     """Return the innermost frame that is in no library, and how far out from our caller it is."""
-    frames = enumerate(outward(sys._getframe(2)), 1)
-    return next(((x, depth) for depth, x in frames if is_users(x.f_code)), (None, 1))
+    # Under a trace each Python call is slow, and this runs for every operation.
+    frame: FrameType | None = sys._getframe(2)
+    depth = 1
+    while frame and frame.f_code.co_filename.startswith(INSTALLED):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth if frame else 1
 
 
 def users_line() -> str:
