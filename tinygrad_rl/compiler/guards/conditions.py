@@ -2,6 +2,7 @@
 
 import keyword
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from tinygrad_rl.compiler.guards.links import (
     MAPPINGS,
     MISSING,
     Link,
+    attribute,
     class_attribute,
 )
 from tinygrad_rl.compiler.guards.reads import Seen
 from tinygrad_rl.compiler.script import Script
 from tinygrad_rl.compiler.tracing.error_handling import ERROR_STATE, are_ignored
+from tinygrad_rl.compiler.tracing.origins import origin_of
 from tinygrad_rl.core.patches import PATCHES, CountsPatches, Patchable
 
 #: Up to this length, a container is checked item by item in the generated code.
@@ -33,9 +36,10 @@ def write_guards(script: Script, reads: list[Seen]) -> None:
     conditions = [
         f"{state} is {script.name(ERROR_STATE.get())} or {script.name(are_ignored)}({state})"
     ]
+    fixed = {id(part) for seen in reads for part in _fixed_parts(seen.value)}
     for seen in reads:
         owner = seen.value
-        for link, target in changeable_links(seen):
+        for link, target in () if id(owner) in fixed else changeable_links(seen):
             if isinstance(owner, Patchable) and link.key in vars(owner):
                 _unshare_keys(vars(owner))
             elif _is_counted(owner, link):
@@ -49,6 +53,16 @@ def write_guards(script: Script, reads: list[Seen]) -> None:
     for seen in reads:
         if seen.contents is not None and not isinstance(seen.value, GENERATORS):
             _guard_contents(script, seen.value, seen.contents)
+
+
+def _fixed_parts(value: Any) -> Iterator[Any]:
+    """Yield a function that this package defines once, and the cells of the ones it wraps."""
+    if type(value) is types.FunctionType and origin_of(value.__globals__) == "ours":
+        if "<locals>" not in value.__code__.co_qualname:
+            yield value
+        for cell in value.__closure__ or ():
+            if type(attribute("cell_contents").follow(cell)) is types.FunctionType:
+                yield cell
 
 
 def _unshare_keys(attributes: dict[str, Any]) -> None:
