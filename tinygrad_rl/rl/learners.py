@@ -136,8 +136,8 @@ class OnlineLearner:
 
 def _refuse_overflow(delta: Value, gradients: list[Value]) -> None:
     """Stop before the weights change. Squares overflow first, as they would in Adam's memory."""
-    square = delta * delta
-    if isinstance(square, Operand):
+    square: Any = delta * delta
+    if isinstance(delta, Operand):
         total: Value = sum(((g * g).reshape(-1).sum() for g in gradients), square)
         (total.reshape(1) < math.inf)._require(DivergenceError())
     elif not math.isfinite(sum(map(np.vdot, gradients, gradients), square)):
