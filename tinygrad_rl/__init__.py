@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tinygrad_rl.core import Parameter, Tensor, enable_grad, no_grad
+from tinygrad_rl.core.calls import named_step
 from tinygrad_rl.core.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from tinygrad_rl.errors import (
     ArgumentError,
@@ -73,6 +74,7 @@ __all__ = [
     "load",
     "log_softmax",
     "logsumexp",
+    "named_step",
     "nn",
     "no_grad",
     "optim",

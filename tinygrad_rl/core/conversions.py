@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.core.calls import note_call
 from tinygrad_rl.core.modes import RECORDING
-from tinygrad_rl.core.node import GraphNode, read_only
+from tinygrad_rl.core.node import GraphNode, next_order, read_only
 from tinygrad_rl.core.unrecorded import NotedNode
 from tinygrad_rl.errors import ShapeError, UnsupportedError
 from tinygrad_rl.operation import Operand, Params, Value
 from tinygrad_rl.ops.failures import no_derivative, would_drop_gradient
+from tinygrad_rl.ops.interface import ArrayInterface
 from tinygrad_rl.ops.registry import VALUE_ONLY
 
 _NO_EDIT = (
@@ -60,6 +62,15 @@ class ConvertibleNode(NotedNode):
     def tolist(self) -> Any:
         """Return the value as nested Python lists, through which no gradient flows."""
         return self._array.tolist()
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: Params
+    ) -> Any:
+        since = next_order()
+        result = ArrayInterface.__array_function__(self, function, types, args, kwargs)
+        if getattr(result, "order", since) > since + 1:  # one primitive is one step already
+            note_call(result, function, since, args, kwargs)
+        return result
 
     def _plain(self) -> Value:
         return read_only(self._array)

@@ -1,5 +1,6 @@
 """A node of the graph: a value, and a record of how it was computed."""
 
+import itertools
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -8,6 +9,8 @@ import numpy as np
 
 from tinygrad_rl.operation import Params, Primitive, Value
 from tinygrad_rl.ops.interface import ArrayInterface
+
+next_order = itertools.count().__next__
 
 
 class GraphNode(ArrayInterface):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from numpy.typing import DTypeLike
 from tinygrad_rl.core.conversions import ConvertibleNode
 from tinygrad_rl.core.masks import backpropagate
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
+from tinygrad_rl.core.node import next_order
 from tinygrad_rl.core.unrecorded import note_constant, note_copy
 from tinygrad_rl.errors import (
     ArgumentError,
@@ -25,7 +25,6 @@ from tinygrad_rl.ops.elementwise import identity, stop_gradient
 from tinygrad_rl.ops.failures import shape_error
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS, private_copy
 
-_next_order = itertools.count().__next__
 _allocate = object.__new__
 
 
@@ -44,7 +43,7 @@ def new_node(
     node.inputs = inputs
     node._saved = saved
     node.params = params
-    node.order = _next_order()
+    node.order = next_order()
     node.requires_grad = op is not None
     node.name = node._grad = node.stopped = None
     return node

@@ -14,11 +14,13 @@ class NotedNode(GraphNode):
     """A node with room for the notes."""
 
     __slots__ = {
+        "_calls": "If set, the calls that returned this node: see ``calls.py``.",
         "stopped": "What cut this value from its graph (such as 'detach'), or None.",
         "unrecorded_since": "If set, the order of its first use among constants alone.",
         "unrecorded_until": "If set, the order of its latest use among constants alone.",
     }
 
+    _calls: tuple[Any, ...]
     stopped: str | None
     unrecorded_since: int
     unrecorded_until: int

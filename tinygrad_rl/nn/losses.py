@@ -6,6 +6,7 @@ import numpy as np
 
 from tinygrad_rl.arguments import fraction, positions, positive, require
 from tinygrad_rl.core import Tensor, apply, as_tensor
+from tinygrad_rl.core.calls import named_step
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.layer import floats
 from tinygrad_rl.ops.activations import log_softmax
@@ -124,6 +125,7 @@ def smooth_l1_loss(
     return _huber(y, d, reduction, beta, 1 / beta)
 
 
+@named_step
 def binary_cross_entropy_with_logits(
     logits: Any, target: Any, *, reduction: Reduction = "mean", pos_weight: Any = None
 ) -> Tensor:
@@ -156,6 +158,7 @@ def _weights(name: str, weights: Any, logits: Tensor) -> Tensor:
     return result
 
 
+@named_step
 def cross_entropy(
     logits: Any,
     target: Any,

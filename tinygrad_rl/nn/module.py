@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from tinygrad_rl.arguments import flag
 from tinygrad_rl.core import Parameter
+from tinygrad_rl.core.calls import call_and_note
 from tinygrad_rl.core.names import LayerName, Scope
 from tinygrad_rl.core.patches import CountsPatches, Patchable
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
@@ -89,7 +90,7 @@ class Module(Patchable, Composite, metaclass=_NamesAfterInit):
         raise NotImplementedError(f"{type(self).__name__} needs a forward method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        return call_and_note(self.forward, self, args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get(name)
