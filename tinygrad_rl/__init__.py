@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tinygrad_rl.core import Parameter, Tensor, enable_grad, no_grad
 from tinygrad_rl.core.calls import named_step
+from tinygrad_rl.core.scan import scan
 from tinygrad_rl.core.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from tinygrad_rl.errors import (
     ArgumentError,
@@ -83,6 +84,7 @@ __all__ = [
     "relu",
     "rl",
     "save",
+    "scan",
     "scatter_add",
     "sigmoid",
     "softmax",
