@@ -36,7 +36,7 @@ from tinygrad_rl.ops.indexing import scatter_add
 
 if TYPE_CHECKING:
     from tinygrad_rl import nn, optim, rl
-    from tinygrad_rl.checking import check_grad
+    from tinygrad_rl.checking import check_backward, check_grad
     from tinygrad_rl.compiler import jit
     from tinygrad_rl.derivation import explain, explain_step
     from tinygrad_rl.diagnosis import diagnose
@@ -59,6 +59,7 @@ __all__ = [
     "TraceError",
     "UnknownNameError",
     "UnsupportedError",
+    "check_backward",
     "check_grad",
     "diagnose",
     "draw",
@@ -96,6 +97,7 @@ __all__ = [
 
 # These parts load on first use, so that importing the package costs little more than NumPy does.
 _LAZY_FUNCTIONS = {
+    "check_backward": "checking",
     "check_grad": "checking",
     "jit": "compiler",
     "explain": "derivation",

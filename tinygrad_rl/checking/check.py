@@ -88,7 +88,7 @@ def _second_order(first: Comparison[GraphFunction], report: Report) -> None:
         if (cause := culprit()) is None:
             raise
         report.failure = f"Its second derivative raised: {error}"
-        report.fault = Fault("wrong rule", cause.text, "", np.nan, np.nan, cause.node)
+        report.faults.append(Fault("wrong rule", cause.text, "", np.nan, np.nan, cause.node))
     else:
         _tally(second, report, 2, culprit)
 
@@ -135,7 +135,7 @@ def _tally(
 
     report.checked += checked
     if faults := test_rules():  # a fault that is too small to show beside the rest of the function
-        report.fault = faults[0]
+        report.faults.append(faults[0])
         report.failure = "The gradient of the whole function does not show it at this point."
     elif counted and not checked:
         report.failure = (
@@ -164,10 +164,10 @@ def _fail(
         f"(finite differences) and is {actual:.7g} (backpropagation)."
     )
     if isinstance(cause, Fault):
-        report.fault = cause
+        report.faults.append(cause)
         return
     assert cause.kind is not None
-    report.fault = Fault(cause.kind, cause.text, element, expected, actual, cause.node)
+    report.faults.append(Fault(cause.kind, cause.text, element, expected, actual, cause.node))
     if cause.site is not None:
         file, line = os.path.basename(cause.site[0]), cause.site[1]
-        report.notes.append(f"That {report.fault.operation} is in {file}, line {line}.")
+        report.notes.append(f"That {report.faults[0].operation} is in {file}, line {line}.")

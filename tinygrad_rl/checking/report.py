@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,7 @@ from tinygrad_rl.errors import GradientError
 class Fault:
     """A reason why a gradient is wrong."""
 
-    #: "wrong rule", "cut", "not finite" or "unexplained".
+    #: "wrong rule", "cut", "not finite" or "unexplained"; from ``check_backward``, the pattern.
     kind: str
     message: str
     #: The element whose gradient is wrong. For a wrong rule, it is in that operation's own input.
@@ -23,6 +24,8 @@ class Fault:
     expected: float
     actual: float
     node: Tensor | None = field(default=None, repr=False, compare=False)
+    #: From ``check_backward`` and ``check_module``: the argument or Parameter that it is about.
+    variable: str = ""
 
     @property
     def operation(self) -> str | None:
@@ -53,7 +56,7 @@ def at_order(order: int) -> str:
 
 @dataclass(repr=False)
 class Report:
-    """The result of ``check_grad``. A ``GradientError`` carries one as ``.report``."""
+    """The result of a check. A ``GradientError`` carries one as ``.report``."""
 
     order: int
     #: How many elements agree. At order 2, an element counts once for each order.
@@ -61,11 +64,18 @@ class Report:
     skips: list[Skip] = field(default_factory=list)
     #: Why the check failed, in one line, or None.
     failure: str | None = None
-    #: None if the check passed, or failed because there was nothing that it could judge.
-    fault: Fault | None = None
+    #: Empty if the check passed, or failed because there was nothing that it could judge.
+    faults: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     #: From ``check_op``: the simplest inputs at which the check fails.
     inputs: tuple[Any, ...] = ()
+    #: From ``check_backward``: "right", "wrong" or "unknown" for the gradient of each argument.
+    verdicts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def fault(self) -> Fault | None:
+        """The first fault. ``check_grad`` stops at that one."""
+        return self.faults[0] if self.faults else None
 
     @property
     def passed(self) -> bool:
@@ -93,12 +103,32 @@ class Report:
         error.report = self
         raise error
 
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report as data for ``json.dumps``. A number that is not finite is None."""
+        return {
+            "passed": self.passed,
+            "checked": self.checked,
+            "skipped": self.skipped,
+            "verdicts": dict(self.verdicts),
+            "faults": [
+                {
+                    **{k: getattr(fault, k) for k in ("variable", "kind", "message", "element")},
+                    "expected": fault.expected if math.isfinite(fault.expected) else None,
+                    "actual": fault.actual if math.isfinite(fault.actual) else None,
+                }
+                for fault in self.faults
+            ],
+        }
+
     def __bool__(self) -> bool:
         return self.passed
 
     def _lines(self) -> list[str]:
-        if self.fault is not None:
-            return [self.fault.message, f"{self.failure}", *self.notes]
+        if self.faults:
+            messages = [fault.message for fault in self.faults]
+            if self.verdicts:
+                return [f"{self.failure}", *messages, *self.notes]
+            return [*messages, f"{self.failure}", *self.notes]
         orders = " to second order" if self.order == 2 else ""
         headline = self.failure or (
             f"Gradient check passed{orders}: {self.checked:,} checked, {self.skipped:,} skipped."

@@ -27,8 +27,8 @@ def function_of(
         )
     arguments = [
         Variable(label, real_array(x.data if isinstance(x, Tensor) else x, np.float64))
-        for name, array in zip(_argument_names(f, len(arrays)), arrays, strict=True)
-        for label, x in _labelled(name, array)
+        for name, array in zip(argument_names(f, len(arrays)), arrays, strict=True)
+        for label, x in labelled(name, array)
     ]
     labels = _weights(wrt)
     isolation.add(list(labels))
@@ -52,7 +52,8 @@ def function_of(
     return GraphFunction(function, variables, isolation, dict(enumerate(labels, len(arguments))))
 
 
-def _argument_names(f: Callable[..., Any], count: int) -> list[str]:
+def argument_names(f: Callable[..., Any], count: int) -> list[str]:
+    """Return what a function calls its first arguments."""
     try:
         parameters = list(inspect.signature(f).parameters.values())
     except (TypeError, ValueError):  # some of NumPy's functions do not tell
@@ -63,18 +64,20 @@ def _argument_names(f: Callable[..., Any], count: int) -> list[str]:
     return ["x"] if count == 1 else [f"x{k}" for k in range(count)]
 
 
-def _labelled(label: str, value: Any) -> Iterator[tuple[str, Any]]:
+def labelled(
+    label: str, value: Any, is_leaf: Callable[[Any], bool] = is_array_like
+) -> Iterator[tuple[str, Any]]:
     """Yield the arrays in an argument, each with its path: params['w']."""
-    members = trees.children(value, is_array_like)
+    members = trees.children(value, is_leaf)
     if members is None:
         yield label, value
         return
     fields = getattr(value, "_fields", None)
     for key, item in members.items():
         if isinstance(value, (dict, list, tuple)) and not fields:
-            yield from _labelled(f"{label}[{key!r}]", item)
+            yield from labelled(f"{label}[{key!r}]", item, is_leaf)
         else:
-            yield from _labelled(f"{label}.{fields[key] if fields else key}", item)
+            yield from labelled(f"{label}.{fields[key] if fields else key}", item, is_leaf)
 
 
 def _weights(wrt: Any) -> dict[Tensor, str]:

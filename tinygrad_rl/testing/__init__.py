@@ -1,4 +1,4 @@
-"""Property-based gradient tests: ``check_op``, and Hypothesis strategies for tests of your own."""
+"""One-line tests of operations, backward passes and modules, and Hypothesis strategies."""
 
 from tinygrad_rl.errors import MissingExtraError, install_advice
 
@@ -8,7 +8,8 @@ except ImportError:
     raise MissingExtraError(install_advice("tinygrad_rl.testing", "testing")) from None
 
 from tinygrad_rl.testing.computations import Expression, Network, expression_graphs, networks
-from tinygrad_rl.testing.search import check_example, check_op
+from tinygrad_rl.testing.modules import check_module
+from tinygrad_rl.testing.search import check_backward, check_example, check_op
 from tinygrad_rl.testing.values import arrays, broadcastable_shapes, shapes, tensors
 
 __all__ = [
@@ -16,7 +17,9 @@ __all__ = [
     "Network",
     "arrays",
     "broadcastable_shapes",
+    "check_backward",
     "check_example",
+    "check_module",
     "check_op",
     "expression_graphs",
     "networks",

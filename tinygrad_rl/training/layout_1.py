@@ -42,7 +42,8 @@ def _activations(model: nn.Module) -> Iterator[tuple[str, str]]:
     """Yield each built-in activation by its path, as a module or as a function."""
     for path, module in model.named_modules():
         if type(module).__module__ == nn.ReLU.__module__:
-            yield path, type(module).__name__.lower()
+            exact = getattr(module, "approximate", "") == "none"  # layout 1 had only the tanh GELU
+            yield path, type(module).__name__.lower() + " (exact)" * exact
         for attribute, value in members_of(module).items():
             for name, function in ACTIVATIONS.items():
                 if value is function and (function or isinstance(module, nn.MLP)):

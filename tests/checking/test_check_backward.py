@@ -1,0 +1,136 @@
+"""Hand-written backward passes: right ones pass, and each planted bug is caught and named."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+
+import tinygrad_rl as tg
+from tests.checking.layers_by_hand import BUGS, LAYERS, normal, planted
+
+SPELLINGS = [
+    (layer, wrong, kind, right, way) for layer, wrong, kind, right, *ways in BUGS for way in ways
+]
+
+
+def failure(*args, **kwargs):
+    with pytest.raises(tg.GradientError) as caught:
+        tg.check_backward(*args, **kwargs)
+    return caught.value.report
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_right_backward_pass_passes_and_its_arguments_stay_as_they_were(layer, seed):
+    forward, backward, args = LAYERS[layer]
+    before = copy.deepcopy(args)
+    report = tg.check_backward(forward, backward, *args, seed=seed)
+    floats = [x for x in args if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
+    assert report.checked == sum(x.size for x in floats)
+    np.testing.assert_equal(args, before)
+
+
+@pytest.mark.parametrize(("layer", "wrong", "kind", "right", "way"), SPELLINGS)
+def test_a_planted_bug_is_caught_and_named(layer, wrong, kind, right, way):
+    report = failure(*planted(layer, right, way))
+    assert [(f.variable, f.kind) for f in report.faults] == [(x, kind) for x in wrong.split()]
+
+
+@pytest.mark.parametrize(
+    ("layer", "right", "way", "wrong"),
+    [
+        ("rnn", '(1 - c["out"] ** 2)', '(1 - np.tanh(c["out"]) ** 2)', "x h wx wh b"),
+        ("rnn", "dz.sum(0)", "dout.sum(0)", "b"),
+        ("batchnorm", " - unit * (dunit * unit).mean(0)", "", "x"),
+        ("softmax", "p[np.arange(n), y] -= 1", "p[:, y] -= 1", "scores"),
+    ],
+)
+def test_a_bug_with_no_pattern_is_caught_and_given_none(layer, right, way, wrong):
+    faults = failure(*planted(layer, right, way)).faults
+    assert [(f.variable, f.kind) for f in faults] == [(x, "unexplained") for x in wrong.split()]
+
+
+def test_patterns_are_found_in_large_arrays_too():
+    args = normal((64, 100), (100, 100), 100)
+    forward, backward, _ = LAYERS["affine"]
+    assert tg.check_backward(forward, backward, *args).checked == 16_500
+    (fault,) = failure(*planted("affine", "rows.T @ dout", "rows.T @ dout / 64")[:2], *args).faults
+    assert "factor of 64, which is the batch size" in fault.message
+    assert failure(*planted("affine", "w.T", "w")[:2], *args).fault.kind == "transpose"
+
+
+def test_a_report_is_plain_data():
+    data = failure(*planted("affine", "dout.sum(0)", "dout.mean(0)")).to_dict()
+    assert json.loads(json.dumps(data, allow_nan=False)) == data
+    assert data["verdicts"] == {"x": "right", "w": "right", "b": "wrong"}
+    (fault,) = data["faults"]
+    assert (fault["expected"], fault["actual"]) == pytest.approx((1, 1 / 5))
+
+
+def test_other_forms_of_the_two_functions():
+    def split(x, *, scale):
+        return x * scale, x**2, (x, scale)
+
+    for backward in (
+        lambda da, db, c: da * c[1] + 2 * c[0] * db,
+        lambda d, c: d[0] * c[1] + 2 * c[0] * d[1],
+    ):
+        assert tg.check_backward(split, backward, [1, 2], scale=3).verdicts == {"x": "right"}
+    assert tg.check_backward(lambda x: (x @ x, x), lambda x: 2 * x, np.float32([1, 2]))
+    assert tg.check_backward(
+        lambda a, b: (a * b, (a, b)), lambda g, c: (g * c[1], g * c[0]), 2.0, 3.0
+    )
+    report = tg.check_backward(
+        lambda x, p: (p["w"] * x, (x, p)),
+        lambda g, c: (g * c[1]["w"], {"w": g * c[0]}),
+        np.ones(2),
+        {"w": tg.Parameter([2.0, 3.0])},
+    )
+    assert list(report.verdicts) == ["x", "p['w']"]
+
+
+def test_random_draws_and_objects_start_each_call_afresh():
+    class Dropout:
+        def forward(self, x):
+            self.mask = np.random.rand(*x.shape) < 0.5  # noqa: NPY002
+            return x * self.mask, None
+
+        def backward(self, dout, _):
+            return dout * self.mask
+
+    layer = Dropout()
+    assert tg.check_backward(layer.forward, layer.backward, np.ones(20)).checked == 20
+    assert not vars(layer)
+
+
+def test_a_gradient_that_is_left_out_is_a_fault():
+    for way in ("dx, dw, None", "dx, dw"):
+        (fault,) = failure(*planted("affine", "dx, dw, db", way)).faults
+        assert (fault.variable, fault.kind) == ("b", "missing")
+    forward, backward = lambda y, t: ((y - t) @ (y - t), y - t), lambda g, error: 2 * g * error
+    assert "Not checked: t" in repr(tg.check_backward(forward, backward, *normal(3, 3)))
+
+
+def test_kinks_are_skipped_and_a_check_of_nothing_does_not_pass():
+    forward, backward, _ = LAYERS["relu"]
+    assert tg.check_backward(forward, backward, [-1.0, 0.0, 2.0]).skipped == 1
+    report = failure(forward, backward, [0.0])
+    assert (report.faults, report.verdicts) == ([], {"x": "unknown"})
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "message"),
+    [
+        (np.sin, np.cos, r"must return \(out, cache\)"),
+        (lambda x: (x.astype("f"), x), lambda g, x: g, "too few digits"),
+        (lambda x: (x, x), lambda g, x: (g, g), "2 gradients"),
+        (lambda x: (x, x), lambda g, x: {"y": g}, "keys"),
+        (lambda x: (tg.Tensor(x), x), lambda g, x: g, "check_grad"),
+        (lambda x: (x * np.random.default_rng().random(), x), lambda g, x: g, "two results"),
+        (np.sin, 1.0, "two functions"),
+    ],
+)
+def test_what_is_not_such_a_pair_is_refused(forward, backward, message):
+    with pytest.raises(tg.ArgumentError, match=message):
+        tg.check_backward(forward, backward, np.ones(2))

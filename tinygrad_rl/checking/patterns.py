@@ -1,0 +1,310 @@
+"""What a wrong gradient has in common with the right one.
+
+Each pattern is a guess at the mend. It is named only if the mended gradient has the slopes that
+finite differences find, so nothing here depends on how the backward pass was written.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tinygrad_rl.checking.comparison import Comparison, Probe, random_weights
+from tinygrad_rl.checking.differences import ladder
+from tinygrad_rl.checking.flat_function import Array, length
+from tinygrad_rl.checking.hand_written import HandWritten, OneGradient
+from tinygrad_rl.ops.shapes import Shape
+
+#: Up to this many elements, the true gradient is measured one element at a time.
+_MOST_MEASURED = 512
+#: A larger one is measured along so many random directions.
+_DIRECTIONS = 24
+#: Of the outputs that use one element, at most so many are tried alone.
+_MOST_OUTPUTS = 128
+_TOLERANCE = 1e-5
+
+
+class Pattern(NamedTuple):
+    """A kind of fault, and the end of a sentence that begins with "The gradient of x"."""
+
+    kind: str
+    text: str
+
+
+class Evidence:
+    """A gradient as backward gave it, and slopes of the true one, for one random dout."""
+
+    def __init__(
+        self, passes: HandWritten, comparison: Comparison[OneGradient], suspect: int
+    ) -> None:
+        """``suspect`` is the position of an element whose gradient is wrong."""
+        self.suspect = suspect
+        self.passes, self.comparison, self.seed = passes, comparison, comparison.claim.seed
+        self.label, value = comparison.function.variables[0]
+        self.value, self.shape = np.asarray(value), np.shape(value)
+        self.gradients = passes.gradients(self.seed)
+        self.given: Array = self.gradients[self.label]
+        everything = np.arange(value.size)
+        groups = everything[:, None] if value.size <= _MOST_MEASURED else [everything] * _DIRECTIONS
+        self._probes = [comparison.probe(positions) for positions in groups]
+        self.slopes = np.array([self._slope(probe) for probe in self._probes])
+        self._known = np.isfinite(self.slopes)
+        #: The whole true gradient, with NaN at kinks, if it was small enough to measure.
+        self.true = self.slopes.reshape(self.shape) if value.size <= _MOST_MEASURED else None
+        if self.true is not None and self.given.shape == self.shape:
+            # An element that has been given something shows more of what went wrong.
+            gaps = np.nan_to_num(abs(self.given - self.true)) * (self.given != 0)
+            if gaps.max(initial=0) > _TOLERANCE * length(self.true):
+                self.suspect = int(gaps.argmax())
+
+    def _slope(self, probe: Probe) -> float:
+        for found in itertools.islice(self.comparison.estimates(probe, self.comparison.claim), 4):
+            if found.resolves(_TOLERANCE / 10) or found.is_level(0):
+                return found.rounded
+        return math.nan
+
+    def along(self, gradient: Array) -> Array:
+        """Return the slopes that a gradient claims along the measured directions."""
+        flat = np.ravel(gradient)
+        return np.array([flat[p.positions] @ p.direction for p in self._probes])[self._known]
+
+    def ratio(self, gradient: Array) -> float | None:
+        """Return c if a gradient is c times the true one, and both are not 0."""
+        if gradient.shape != self.shape:
+            return None
+        claimed, true = self.along(gradient), self.slopes[self._known]
+        if not (true.any() and claimed.any()):
+            return None
+        ratio = float(claimed @ true / (true @ true))
+        if not length(claimed - ratio * true) <= _TOLERANCE * length(claimed):
+            return None
+        return ratio if np.isfinite(claimed).all() else None
+
+    def is_right(self, gradient: Array) -> bool:
+        """Tell whether a gradient is the true one."""
+        return _near(self.ratio(gradient), 1)
+
+    def claim(self, seed: Array) -> Array:
+        """Return what backward gives for another dout."""
+        return self.passes.gradients(seed)[self.label]  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def columns(self) -> tuple[Array, Array] | None:
+        """The slope of each output by the suspect: by finite differences, and by backward."""
+        function, axis = self.comparison.function, self.comparison.probe(np.array([self.suspect]))
+        step = ladder(axis.size)[0]
+        right, left = (self.comparison.along(axis, t, function.forward) for t in (step, -step))
+        if right is None or left is None:
+            return None
+        true = (right - left) / (2 * step)
+        true[abs(true) < _TOLERANCE * abs(true).max()] = 0
+        used = np.flatnonzero(true)
+        used = used[np.linspace(0, len(used) - 1, min(len(used), _MOST_OUTPUTS), dtype=int)]
+        seeds = (np.eye(1, true.size, output)[0] for output in used)
+        return true[used], np.array([self.claim(seed).flat[self.suspect] for seed in seeds])
+
+    @functools.cached_property
+    def other_seed(self) -> Array:
+        """A second random dout."""
+        return random_weights(self.comparison.rng, self.seed.shape)
+
+
+def pattern_of(evidence: Evidence) -> Pattern:
+    """Return the first pattern that explains a wrong gradient."""
+    if evidence.given.shape != evidence.shape:
+        return next(itertools.chain(_swapped(evidence), _misshapen(evidence)))
+    searches = (_constant, _swapped, _factor, _transposed, _wrong_axis, _not_linear)
+    found = (x for search in (*searches, _lost_shares, _masked) for x in search(evidence))
+    return next(found, Pattern("unexplained", "is wrong."))
+
+
+def _near(a: float | None, b: float) -> bool:
+    return a is not None and abs(a - b) <= 10 * _TOLERANCE * abs(b)
+
+
+def _same(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and length(a - b) <= 1e-9 * length(b)
+
+
+def _constant(e: Evidence) -> Iterator[Pattern]:
+    if not np.isfinite(e.given).all():
+        yield Pattern("not finite", "holds inf or NaN, where the slope is finite.")
+    elif not e.given.any():
+        yield Pattern("zero", "is all zeros. Is it ever filled in?")
+    elif _same(e.claim(e.other_seed), e.given):
+        yield Pattern("dout ignored", "ignores dout. By the chain rule, multiply by dout.")
+
+
+def _swapped(e: Evidence) -> Iterator[Pattern]:
+    for label, other in e.gradients.items():
+        if label != e.label and isinstance(other, np.ndarray) and e.is_right(other):
+            yield Pattern(
+                "swapped",
+                f"is swapped: it was returned in the place of that of {label}. Return them in the "
+                f"order of forward's arguments: {', '.join(e.gradients)}.",
+            )
+
+
+def _counts(e: Evidence) -> Iterator[tuple[int, str]]:
+    """Yield the numbers that a sum or a mean may run over, the likeliest first."""
+    first = e.passes.variables[0]
+    batch = next((s for s in (*e.passes.shapes, np.shape(first.value)) if s), ())
+    if len(batch) >= 2:
+        yield batch[0], "the batch size"
+    shapes = [(x.label, np.shape(x.value)) for x in e.passes.variables]
+    for label, shape in [*shapes, *(("the output", s) for s in e.passes.shapes)]:
+        for count in range(1, len(shape) + 1):
+            for axes in itertools.combinations(range(len(shape)), count):
+                size = math.prod(shape[axis] for axis in axes)
+                yield size, f"the length of {_axes(axes)} of {label}"
+
+
+def _axes(axes: tuple[int, ...]) -> str:
+    return f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
+
+
+def _factor(e: Evidence) -> Iterator[Pattern]:
+    if (ratio := e.ratio(e.given)) is None:
+        return
+    if _near(ratio, -1):
+        yield Pattern("sign", "has the wrong sign.")
+    if np.count_nonzero(np.nan_to_num(e.slopes)) == 1:  # any one number is a multiple of another
+        again = Comparison(e.comparison.function, e.comparison.rng, seed=e.other_seed)
+        other = Evidence(e.passes, again, e.suspect)
+        is_round = any(_near(r, round(r)) for r in (abs(ratio), 1 / abs(ratio)))
+        if not (is_round and _near(other.ratio(other.given), ratio)):
+            return
+    sign = " It also has the wrong sign." if ratio < 0 else ""
+    for count, meaning in _counts(e):
+        if count > 1 and _near(abs(ratio), 1 / count):
+            size, mend = "small", "Is there a mean where a sum belongs, or a division too many?"
+        elif count > 1 and _near(abs(ratio), count):
+            size, mend = "large", "Is there a sum where a mean belongs, or a division missing?"
+        else:
+            continue
+        text = f"is too {size} by a constant factor of {count}, which is {meaning}. {mend}{sign}"
+        yield Pattern("factor", text)
+    yield Pattern("factor", f"is {ratio:.5g} times the right one: it is off by a constant factor.")
+
+
+def _transposes(gradient: Array) -> Iterator[tuple[Array, str]]:
+    if gradient.ndim == 2:
+        yield gradient.T, ".T"
+    elif 2 < gradient.ndim <= 5:
+        for order in itertools.islice(itertools.permutations(range(gradient.ndim)), 1, None):
+            yield gradient.transpose(order), f".transpose{order}"
+
+
+def _transposed(e: Evidence) -> Iterator[Pattern]:
+    for mended, how in _transposes(e.given):
+        if e.is_right(mended):
+            yield Pattern("transpose", f"is transposed: its {how} is right.")
+    if e.given.ndim >= 2 and e.is_right(e.given.reshape(e.shape[::-1]).T):
+        yield Pattern("transpose", "is its transpose, reshaped. Use .T in place of reshape.")
+    for count in (1, 2):
+        for axes in itertools.combinations(range(e.given.ndim), count):
+            if e.is_right(np.flip(e.given, axes)):
+                yield Pattern("flipped", f"is flipped along {_axes(axes)}.")
+    # A matrix that the forward pass multiplies by is transposed on the way back.
+    for label, value in e.passes.variables:
+        if label == e.label or np.ndim(value) < 2:
+            continue
+        square = value.shape[-1] == value.shape[-2]
+        if square and e.is_right(e.passes.with_cached(value, value.mT, e.seed)[e.label]):
+            yield Pattern("transpose", f"lacks a transpose of {label}, or has one too many.")
+        flipped = value[..., ::-1, ::-1] if value.ndim > 3 else value[..., ::-1]
+        if e.is_right(e.passes.with_cached(value, flipped, e.seed)[e.label]):
+            yield Pattern("flipped", f"uses {label} flipped the wrong way round.")
+
+
+def _sums(gradient: Array, shape: Shape) -> Iterator[tuple[Array, tuple[int, ...]]]:
+    for count in range(1, gradient.ndim + 1):
+        for axes in itertools.combinations(range(gradient.ndim), count):
+            total = gradient.sum(axes)
+            if total.size == math.prod(shape):
+                yield total.reshape(shape), axes
+
+
+def _misshapen(e: Evidence) -> Iterator[Pattern]:
+    given, shapes = e.given, f"has shape {e.given.shape}, and {e.label} has shape {e.shape}"
+    for mended, how in _transposes(given):
+        if e.is_right(mended) and given.squeeze().ndim > 1:
+            yield Pattern("transpose", f"{shapes}. It is transposed: its {how} is right.")
+    if given.size == e.value.size and e.is_right(given.reshape(e.shape)):
+        yield Pattern("shape", f"{shapes}. Its values are right: reshape it to {e.label}.shape.")
+    for mended, axes in _sums(given, e.shape):
+        if e.ratio(mended) is not None and given.size > e.value.size:
+            yield Pattern(
+                "missing sum",
+                f"{shapes}. A sum over {_axes(axes)} is missing: {e.label} was used at each "
+                "position there, so those gradients add up.",
+            )
+    yield from (p._replace(text=f"{shapes}. It {p.text}") for p in _wrong_axis(e))
+    yield Pattern("shape", f"{shapes}. They must be the same.")
+
+
+def _wrong_axis(e: Evidence) -> Iterator[Pattern]:
+    for dout in map(np.asarray, e.passes.douts(e.seed)):
+        right = next((axes for total, axes in _sums(dout, e.shape) if e.is_right(total)), None)
+        for total, axes in _sums(dout, e.given.shape):
+            if right is not None and _same(e.given, total):
+                text = f"sums dout over {_axes(axes)}, and should sum it over {_axes(right)}."
+                yield Pattern("wrong axis", text)
+
+
+def _lost_shares(e: Evidence) -> Iterator[Pattern]:
+    """Look for an element that several outputs use, and that gets the gradient of only some."""
+    if e.columns is None:
+        return
+    true, claimed = e.columns
+    kept = abs(claimed) > _TOLERANCE * abs(true).max(initial=0)
+    if kept.all() or not kept.any():
+        return
+    element = e.comparison.function.locate(e.suspect)[1]
+    share = f"has the shares of only some of the outputs that use {element}"
+    if length((claimed - true)[kept]) <= 100 * _TOLERANCE * length(true):
+        if any(np.unique(index).size < index.size for index in e.passes.indices):
+            yield Pattern(
+                "overwritten",
+                f"{share}: a repeated index is overwritten, as by d[i] = g or d[i] += g. "
+                "Use np.add.at(d, i, g).",
+            )
+        if e.passes.shapes != [e.shape] or kept.sum() > 1:
+            yield Pattern(
+                "missing sum",
+                f"{share}. Sum them all: is one overwritten, by = in place of +=, or left out?",
+            )
+    if e.passes.shapes == [e.shape] and kept.sum() == 1:
+        yield Pattern(
+            "missing path",
+            f"{share}. Does it also reach the others through a mean, a variance or a window? "
+            "Add those paths.",
+        )
+
+
+def _not_linear(e: Evidence) -> Iterator[Pattern]:
+    if not _same(e.claim(e.seed + e.other_seed), e.given + e.claim(e.other_seed)):
+        yield Pattern(
+            "not linear",
+            "is not linear in dout, as every gradient is. Does a mask or a slope come from dout "
+            "in place of the cache, or does a term lack its factor dout?",
+        )
+
+
+def _masked(e: Evidence) -> Iterator[Pattern]:
+    """Tell whether every wrong element should be 0, or is 0."""
+    if e.true is None:
+        return
+    wrong = abs(e.given - e.true) > 10 * _TOLERANCE * np.nan_to_num(abs(e.true)).max()
+    if not wrong.any():
+        return
+    if not e.true[wrong].any():
+        text = f"is not 0 where {e.label} has no effect on the output. Is a mask missing?"
+        yield Pattern("mask", text)
+    elif not e.given[wrong].any():
+        yield Pattern("mask", f"is 0 where {e.label} does have an effect. Is a mask or range off?")
+    elif not (e.true * e.given)[wrong].any():
+        yield Pattern("mask", "goes to the wrong elements. Is a mask or an index inverted?")
