@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from tinygrad_rl import nn, optim, rl
     from tinygrad_rl.checking import check_backward, check_grad
     from tinygrad_rl.compiler import jit
-    from tinygrad_rl.derivation import explain, explain_step
+    from tinygrad_rl.derivation import Notation, explain, explain_step
     from tinygrad_rl.diagnosis import diagnose
     from tinygrad_rl.drawing import draw
     from tinygrad_rl.training import fit, load, plots, save, sweep
@@ -52,6 +52,7 @@ __all__ = [
     "LimitError",
     "MissingExtraError",
     "NoGraphError",
+    "Notation",
     "Parameter",
     "ShapeError",
     "Tensor",
@@ -100,6 +101,7 @@ _LAZY_FUNCTIONS = {
     "check_backward": "checking",
     "check_grad": "checking",
     "jit": "compiler",
+    "Notation": "derivation",
     "explain": "derivation",
     "explain_step": "derivation",
     "diagnose": "diagnosis",

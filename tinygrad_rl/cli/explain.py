@@ -12,7 +12,7 @@ import numpy as np
 import tinygrad_rl as tg
 from tinygrad_rl.cli import typed
 from tinygrad_rl.derivation import Derivation, ElementGraph
-from tinygrad_rl.derivation.quantities import NOTATIONS
+from tinygrad_rl.derivation.notation import NOTATIONS
 from tinygrad_rl.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
 
     group = parser.add_argument_group("what to show")
     add, medium = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    add("--notation", type=str.lower, choices=NOTATIONS, default=NOTATIONS[0], help="whose letters")
+    add("--notation", type=str.lower, choices=NOTATIONS, default="yang-ying", help="whose letters")
     add("--paths", type=int, default=5, metavar="N", help="how many paths to list (default 5)")
     add("--digits", type=int, default=4, metavar="N", help="significant digits (default 4)")
     add("--sheet", action="store_true", help="also work out the update of all weights")

@@ -54,7 +54,7 @@ class Lesson(Worked):
     def _update(self, sheet: Sheet) -> list[Block]:
         """Each lecture has its own letters, and its own sign of δ."""
         scenario, derivation = self.scenario, self.derivation
-        wiering = derivation.graph.notation == "wiering"
+        wiering = derivation.graph.notation.negative_delta
         q, weight = derivation.output.symbol, derivation.variable.symbol
         reward = Symbol("r", value=scenario.reward)
         discount = Symbol("γ" if wiering else "α", value=scenario.discount)

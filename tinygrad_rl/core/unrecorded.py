@@ -14,6 +14,7 @@ class NotedNode(GraphNode):
     """A node with room for the notes."""
 
     __slots__ = {
+        "backup": "If set, this is a TD target, and these are the numbers that it was made from.",
         "_calls": "If set, the calls that returned this node: see ``calls.py``.",
         "stopped": "What cut this value from its graph (such as 'detach'), or None.",
         "unrecorded_since": "If set, the order of its first use among constants alone.",
@@ -21,6 +22,7 @@ class NotedNode(GraphNode):
     }
 
     _calls: tuple[Any, ...]
+    backup: "Backup"
     stopped: str | None
     unrecorded_since: int
     unrecorded_until: int
@@ -42,6 +44,20 @@ def note_constant(
                 elif RECORDING.get():
                     x.unrecorded_since = getattr(x, "unrecorded_since", node.order)
                     x.unrecorded_until = node.order
+
+
+class Backup(NamedTuple):
+    """The parts of a TD target: reward + discount · future, or the reward alone if terminated."""
+
+    reward: Value
+    discount: Value
+    future: Value
+    terminated: Value
+    #: What a formula calls the future, such as "max Q′", and what that means.
+    name: str
+    meaning: str
+    #: Where the future is the largest of some values: those, along the last axis.
+    choices: Value = None
 
 
 class ValueCopy(NamedTuple):

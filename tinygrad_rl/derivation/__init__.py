@@ -8,6 +8,7 @@ make documents of them.
 
 from tinygrad_rl.derivation.derivation import Derivation, explain
 from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.derivation.sheet import Sheet, explain_step
 
-__all__ = ["Derivation", "ElementGraph", "Sheet", "explain", "explain_step"]
+__all__ = ["Derivation", "ElementGraph", "Notation", "Sheet", "explain", "explain_step"]

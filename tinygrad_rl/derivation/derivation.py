@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.arguments import whole
-from tinygrad_rl.core import Tensor, as_tensor, seed_for
+from tinygrad_rl.core import Tensor, seed_for
 from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
 from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.paths import MOST_SLOPES, Path, path_sums
@@ -19,6 +19,7 @@ from tinygrad_rl.derivation.recursion import PICKED, Recursion
 from tinygrad_rl.derivation.verification import Check, agree, finite_differences
 from tinygrad_rl.derivation.zeros import why_zero
 from tinygrad_rl.errors import LimitError, NoGraphError
+from tinygrad_rl.state.recording import recorded
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose, abridged
 from tinygrad_rl.typesetting.formula import (
     Formula,
@@ -56,7 +57,7 @@ def explain(
           = 0.09035        backprop 0.09035 ✓   finite differences 0.09035 ✓
     """
     keep = [] if isinstance(variable, str) else [tensor_and_index(variable)[0]]
-    graph = ElementGraph(as_tensor(output), notation=notation, keep=keep)
+    graph = ElementGraph(recorded(output, "explain"), notation=notation, keep=keep)
     return Derivation(graph, variable, paths=paths)
 
 
@@ -205,9 +206,7 @@ class Derivation(Worked):
         quantities = recursion.quantities()
         if not quantities:
             return []
-        heading: Phrase = ["From the output backward:"]
-        if any(quantity.role == "z" for quantity in quantities):
-            heading = ["From the output backward, with ", *recursion.deltas.meaning(), ":"]
+        heading = ["From the output backward", *recursion.deltas.meaning(quantities), ":"]
         for most in range(max(room - 2, 3), 2, -1):
             lines = abridged(quantities, most, self._recursion_line)
             blocks = [Prose(heading, heading=True), Equations(lines), *_notes_on(lines, recursion)]

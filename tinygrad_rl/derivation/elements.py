@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable
-from functools import cached_property
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property, partial
 from heapq import heappop, heappush
 from typing import Any
 
@@ -25,30 +26,44 @@ from tinygrad_rl.derivation.jacobians import (
     stacked,
     summed,
 )
+from tinygrad_rl.derivation.notation import DEFAULT, Notation, notation_of
 from tinygrad_rl.derivation.quantities import Element, Quantity, quantities_of
+from tinygrad_rl.derivation.stops import behind_stops, without_stops
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.ops.elementwise import cast, identity
+from tinygrad_rl.state.recording import refuse_torch
 
 
 class ElementGraph:
     """The quantities of all that a tensor was computed from. Making one changes nothing.
 
-    ``keep`` adds tensors that have no name, and ``name`` is for a root that has none.
+    ``keep`` adds tensors that have no name, and ``name`` is for a root that has none. With
+    ``only_kept`` no other step gets one. ``others`` are more outputs, which are not differentiated.
     """
 
     def __init__(
         self,
         root: Tensor,
         *,
-        notation: str = "yang-ying",
+        notation: str | Notation = DEFAULT,
         keep: Collection[Tensor] = (),
         name: str = "f",
+        others: Sequence[Tensor] = (),
+        only_kept: bool = False,
     ) -> None:
-        self.root, self.notation = as_tensor(root), notation
-        self._naming = (set(keep), name)
+        self.root, self.notation = as_tensor(root), notation_of(notation)
         self.nodes = nodes_of(self.root)
+        if others:
+            found = {*self.nodes, *(node for other in others for node in nodes_of(other))}
+            self.nodes = sorted(found, key=lambda node: node.order)
+        #: Of a recorded function, the nodes that reach an output only by way of a stop.
+        self.behind = behind_stops(self.nodes, [self.root, *others])
+        self._named_in = partial(
+            quantities_of, self.nodes, {*keep, *others}, root_name=name,
+            root=self.root, behind=self.behind, only_kept=only_kept,
+        )
         #: The quantity of each tensor that is one, oldest first.
-        self.quantities = quantities_of(self.nodes, set(keep), notation, name)
+        self.quantities = self._named_in(self.notation)
         self.is_pruned = False
         self._jacobians: dict[Tensor, Jacobian] = {}
         self._regions: dict[Quantity, list[Tensor]] = {}
@@ -67,7 +82,25 @@ class ElementGraph:
     @cached_property
     def gradients(self) -> dict[Tensor, Any]:
         """The gradient of the output at every node that it reaches, from one backward sweep."""
-        return backpropagate(self.root, seed_for(self.root), within=set(self.nodes))
+        within = {node for node in self.nodes if not (node.stopped or self.root.stopped)}
+        return backpropagate(self.root, seed_for(self.root), within=within)
+
+    @cached_property
+    def stops(self) -> list[Tensor]:
+        """The nodes that the gradient meets and does not pass, oldest first."""
+        return [node for node in self.nodes if node.stopped and node not in self.behind]
+
+    @cached_property
+    def unstopped(self) -> ElementGraph:
+        """The graph of a recorded function with its stops taken out, under the same names."""
+        twins = without_stops(self.root)
+        graph = ElementGraph(twins[self.root], notation=self.notation)
+        graph.quantities = {
+            twins[node]: dataclasses.replace(quantity, node=twins[node])
+            for node, quantity in self.quantities.items()
+            if node in twins
+        }
+        return graph
 
     @cached_property
     def pruned(self) -> ElementGraph:
@@ -95,12 +128,12 @@ class ElementGraph:
             return self._named(what)
         tensor, index = tensor_and_index(what)
         known = self.quantities.get(tensor)
-        return (known or quantities_of([tensor], (), "yang-ying", "x")[tensor])[index]
+        return (known or quantities_of([tensor], (), DEFAULT, "x", root=tensor)[tensor])[index]
 
     def _named(self, name: str) -> Element:
         quantities = list(self.quantities.values())
-        if self.notation != "yang-ying" and not lookup.matches(quantities, name):
-            usual = quantities_of(self.nodes, self._naming[0], "yang-ying", self._naming[1])
+        if self.notation != DEFAULT and not lookup.matches(quantities, name):
+            usual = self._named_in(DEFAULT)
             if lookup.matches(list(usual.values()), name):
                 element = lookup.find(list(usual.values()), name)
                 return self.quantities[element.quantity.node][element.index]
@@ -133,7 +166,7 @@ class ElementGraph:
     def copied_from(self, element: Element) -> Element | None:
         """Return the element that this one merely selects or renames: Q is y_21."""
         node, flat = element.quantity.node, element.flat
-        while node.op is not None:
+        while node.op is not None and not node.stopped:
             position = 0
             if isinstance(jacobian := self.jacobian(node), Copy):
                 position, flat = jacobian.origin(flat)
@@ -207,6 +240,7 @@ def tensor_and_index(what: Any) -> tuple[Tensor, tuple[int, ...]]:
     pair = isinstance(what, (tuple, list)) and len(what) == 2
     tensor, index = what if pair else (what, None)
     if not isinstance(tensor, Tensor):
+        refuse_torch(tensor, "A derivation")
         raise ArgumentError(
             'Say what to differentiate by with a name such as "w_111", a Tensor of one element, '
             f"or (tensor, index). Got {type(tensor).__name__}."

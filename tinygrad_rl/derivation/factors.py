@@ -291,7 +291,11 @@ class Writer:
             return _filled(_parsed(_TERM_SLOPES[name][position]), operand)
         if not isinstance(jacobian, Elementwise):
             raise NoFormulaError
-        if name == "sigmoid" and self.graph.notation == "wiering" and node in self.graph.quantities:
+        if (
+            name == "sigmoid"
+            and self.graph.notation.slope_from_output
+            and node in self.graph.quantities
+        ):
             return _filled(_parsed("{out}·(1−{out})"), operand)
         if name == "exp" and node in self.graph.quantities:
             return operand("out")

@@ -80,7 +80,7 @@ class Jacobian:
         self.sources = {
             position: source
             for position, source in enumerate(node.inputs)
-            if isinstance(source, Tensor) and node.op.has_rule(position)
+            if isinstance(source, Tensor) and node.op.has_rule(position) and not node.stopped
         }
 
     @cached_property

@@ -16,7 +16,7 @@ _MOST_LISTED = 12
 def matches(quantities: Sequence[Quantity], name: str) -> list[Element]:
     """Return the elements that a name could stand for. An exact match hides looser ones."""
     if given := [x.at(0) for x in quantities if x.node.name == name and x.shape == ()]:
-        return given
+        return [element for element in given if element.name == name] or given
     typed = _bare(name)
     readings = list(_readings(name))
     found = [
@@ -26,7 +26,8 @@ def matches(quantities: Sequence[Quantity], name: str) -> list[Element]:
         for element in _candidates(quantity, readings)
         if any(_bare(TEXT(form)) == typed for form in _shorter_forms(element.symbol))
     ]
-    return [element for element in found if element.name == name.strip()] or found
+    exact = [element for element in found if element.name == name.strip()]
+    return exact or [element for element in found if _bare(element.name) == typed] or found
 
 
 def element_of(quantities: Sequence[Quantity], formula: Formula) -> Element | None:
@@ -52,7 +53,7 @@ def find(quantities: Sequence[Quantity], name: str) -> Element:
 
 
 def _bare(name: str) -> str:
-    return re.sub(r"[\s_,^(){}$]", "", unicodedata.normalize("NFKC", name))
+    return re.sub(r"[\s_,^(){}$]", "", unicodedata.normalize("NFKC", name)).replace("'", "′")
 
 
 def _readings(name: str) -> Iterator[list[int]]:
@@ -60,7 +61,7 @@ def _readings(name: str) -> Iterator[list[int]]:
     without_call = re.sub(r"#\d+\s*$", "", unicodedata.normalize("NFKC", name))
     groups = re.findall(r"[0-9]{1,18}", without_call)
     yield list(map(int, groups))
-    for k in range(max(len(groups) - 2, 0), len(groups)):  # an example's number may follow
+    for k in range(max(len(groups) - 3, 0), len(groups)):  # an example's number may follow
         yield list(map(int, [*groups[:k], *groups[k], *groups[k + 1 :]]))
 
 

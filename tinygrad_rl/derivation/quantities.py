@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET, LayerName, Scope
-from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.derivation.notation import Notation, notation_of
+from tinygrad_rl.derivation.stops import behind_stops
 from tinygrad_rl.typesetting.formula import Label, Symbol
 from tinygrad_rl.typesetting.style import TEXT
-
-NOTATIONS = ("yang-ying", "wiering")
+from tinygrad_rl.typesetting.symbols import symbol_of
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +34,7 @@ class Quantity:
     scope: Scope | None = None
     #: Whether the first axis counts the members of a batch.
     batched: bool = False
-    #: The axes whose position is written. Others have length 1.
+    #: The axes whose position is written, in the order of writing. Others have length 1.
     written: tuple[int, ...] = ()
     #: Whether positions go in brackets, as in w_IH(1,2).
     bracketed: bool = False
@@ -45,6 +45,11 @@ class Quantity:
     def name(self) -> str:
         """The name of the whole tensor, qualified as far as is needed: ``critic.w_1``."""
         return TEXT(self.symbol)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the notation writes this matrix the other way round: to, then from."""
+        return self.written == (1, 0)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,9 +70,8 @@ class Quantity:
         whole, shown = self.symbol, tuple(labels[axis] for axis in self.written)
         example = labels[0] if self.batched and self.shape[0] > 1 else None
         below, after = ((), shown) if self.bracketed else (shown, ())
-        return Symbol(
-            whole.base, whole.subscript + below, after, example, whole.scope, whole.call, value
-        )
+        below, after = whole.subscript + below, whole.arguments + after
+        return replace(whole, subscript=below, arguments=after, example=example, value=value)
 
     def __repr__(self) -> str:
         return f"<quantity {self.name} of shape {self.shape}>"
@@ -101,32 +105,36 @@ class Element:
 
 
 def quantities_of(
-    nodes: Sequence[Tensor], keep: Collection[Tensor], notation: str, root_name: str
+    nodes: Sequence[Tensor], keep: Collection[Tensor], notation: Notation, root_name: str, *, root: Tensor, behind: Collection[Tensor] = (), only_kept: bool = False,
 ) -> dict[Tensor, Quantity]:
-    """Return the quantities among a graph's nodes, oldest first. The last node is the root."""
-    if notation not in NOTATIONS:
-        raise ArgumentError(f"Unknown notation {notation!r}. Use {' or '.join(NOTATIONS)}.")
-    root = nodes[-1]
+    """Return the quantities among a graph's nodes, oldest first."""
     seen: dict[Tensor, Any] = {}
     for node in reversed(nodes):  # a Parameter may have changed since the forward pass
         if any(isinstance(source, Parameter) for source in node.inputs):
             pairs = zip(node.inputs, node.saved, strict=True)
             seen |= {source: saved for source, saved in pairs if isinstance(source, Parameter)}
-    every = root.name is None or not isinstance(root.name, LayerName)
-    every = every and not any(node.op and node.name for node in nodes[:-1])
-    taken = {node.name.partition("_")[0] for node in nodes if node.name}
+    every = not only_kept and not isinstance(root.name, LayerName)
+    every = every and not any(x.op and x.name and x.requires_grad for x in nodes if x is not root)
+    taken = {symbol_of(name).base for name in {node.name for node in nodes} if name}
+    targets = _targets(nodes, behind)
+    letters = {"r": notation.reward, "γ": notation.discount}  # as the targets of rl name them
     step_letter, leaf_letter = _free("vst", taken), _free("upq", taken)
     steps, leaves = itertools.count(1), itertools.count(1)
 
     quantities = {}
     for node in nodes:
-        if _is_td_target(node) and "target" not in taken:
-            symbol = Symbol("d" if notation == "wiering" else "target")
+        if node in targets:
+            symbol = symbol_of(_free([notation.target, "target", "U"], taken))
         elif node.name:
-            symbol = _symbol_for(node.name)
+            name = letters.get(node.name, node.name) if node in behind else node.name
+            symbol = symbol_of(notation.names.get(name, name))
         elif node is root:
             symbol = Symbol(_free([root_name, "f", "out"], taken))
-        elif node in keep or (node.requires_grad and (every or node.op is None)):
+        elif (
+            node in keep
+            or (node.requires_grad and ((every and node not in behind) or node.op is None))
+            or (node.stopped and node.op and node not in behind)
+        ):
             letter, count = (step_letter, steps) if node.op else (leaf_letter, leaves)
             symbol = Symbol(letter, (next(count),))
             if node in keep and node.op is None and len(keep) == 1:
@@ -134,32 +142,28 @@ def quantities_of(
         else:
             continue
         quantities[node] = _quantity(node, seen.get(node, node.data), symbol)
-    if notation == "wiering":
-        _rename_after_wiering(list(quantities.values()))
-    _qualify(
-        [
-            quantity
-            for quantity in quantities.values()
-            if not (quantity.invented and quantity.symbol.subscript)
-        ]
-    )
+    _rename_layers(list(quantities.values()), notation)
+    named = [x for x in quantities.values() if not (x.invented and x.symbol.subscript)]
+    live = [x for x in named if x.node not in behind]
+    _set_apart([x for x in named if x.node in behind], live)
+    _qualify(live)
     return quantities
 
 
-def _is_td_target(node: Tensor) -> bool:
-    return node.name == RESIDUAL_TARGET or (node.stopped == TD_TARGET and not node.name)
+def _targets(nodes: Sequence[Tensor], behind: Collection[Tensor]) -> set[Tensor]:
+    """Return the TD targets with no name: ours, and a recorded stop that an error is taken from."""
+    found = {node for node in nodes if node.name == RESIDUAL_TARGET}
+    for node in nodes:
+        if node.stopped == TD_TARGET and not node.name and node not in behind:
+            found.add(node)
+        elif node.op and node.op.name in ("subtract", "huber_loss") and node.requires_grad:
+            found.update(x for x in sources_of(node) if x.stopped and x.op and not x.name)
+    return found
 
 
 def _free(choices: Sequence[str], taken: Collection[str]) -> str:
     more = (choices[0] + "′" * count for count in itertools.count(1))
     return next(name for name in itertools.chain(choices, more) if name not in taken)
-
-
-def _symbol_for(name: str) -> Symbol:
-    if isinstance(name, LayerName):
-        return Symbol(name.role, () if name.layer is None else (name.layer,))
-    match = re.fullmatch(r"([^\W\d_])_([A-Za-z0-9]+)", name)
-    return Symbol(match[1], (match[2],)) if match else Symbol(name)
 
 
 def _quantity(node: Tensor, value: Any, symbol: Symbol) -> Quantity:
@@ -169,52 +173,47 @@ def _quantity(node: Tensor, value: Any, symbol: Symbol) -> Quantity:
         if name.layer is not None:
             quantity.role, quantity.layer = name.role, name.layer
             quantity.batched = not isinstance(node, Parameter) and value.ndim in (2, 4)
-    quantity.bracketed = not name and bool(symbol.subscript)  # v_3(2), since v_32 is a step too
+    # v_3(2), since v_32 is a step too
+    quantity.bracketed = bool(symbol.arguments or (symbol.subscript and not name))
     if quantity.role or value.size > 1:
         quantity.written = tuple(range(quantity.batched, value.ndim))
     return quantity
 
 
-#: Wiering's letters for a network of one layer and of two, by role and layer.
-_WIERING = {
-    1: {"y0": "X", "w1": "w", "b1": "b", "z1": "net", "y1": "Y"},
-    2: {
-        "y0": "I",
-        "w1": "w_IH",
-        "b1": "b_H",
-        "z1": "net_H",
-        "y1": "H",
-        "w2": "w_HO",
-        "b2": "b_O",
-        "z2": "net_O",
-        "y2": "O",
-    },
-}
-
-
-def _rename_after_wiering(quantities: Sequence[Quantity]) -> None:
-    layers: dict[Scope | None, set[str]] = defaultdict(set)
+def _rename_layers(quantities: Sequence[Quantity], notation: Notation) -> None:
+    """Give the tensors of layers a notation's letters, and its order of positions."""
+    layered = [(x, x.role, x.layer) for x in quantities if x.role and x.layer is not None]
+    present = {(x.scope, role, layer) for x, role, layer in layered}
     depths: Counter[Scope | None] = Counter()
-    for quantity in quantities:
-        if quantity.layer is not None:
-            layers[quantity.scope].add(f"{quantity.role}{quantity.layer}")
-            if quantity.role == "w":
-                depths[quantity.scope] = max(depths[quantity.scope], quantity.layer)
-    for quantity in quantities:
-        if quantity.layer is None:
-            continue
-        depth, key = depths[quantity.scope], f"{quantity.role}{quantity.layer}"
-        if key == f"z{depth}" and f"y{depth}" not in layers[quantity.scope]:
-            key = f"y{depth}"  # a linear output unit is its own net input
-        letters = _WIERING.get(depth, {}).get(key)
-        if letters is None:
-            base = {"y": "a", "z": "net"}.get(quantity.symbol.base, quantity.symbol.base)
-            quantity.symbol = Symbol(base, quantity.symbol.subscript)
-            continue
-        base, _, below = letters.partition("_")
-        quantity.symbol, quantity.bracketed = Symbol(base, (below,) if below else ()), bool(below)
-        if quantity.layer == depth and quantity.shape[-1:] == (1,):  # a lone output needs no number
-            quantity.written = quantity.written[:-1]
+    for quantity, role, layer in layered:
+        depths[quantity.scope] = max(depths[quantity.scope], layer * (role != "y"))
+    for quantity, role, layer in layered:
+        depth = depths[quantity.scope]
+        last = "y" if (quantity.scope, "y", depth) in present else "z"
+        symbol = notation.symbol(role, layer, depth, (role, layer) == (last, depth) and depth > 0)
+        words = any(isinstance(label, str) for label in symbol.subscript)
+        quantity.symbol = symbol
+        quantity.bracketed = bool(symbol.subscript) and (words or notation.brackets)
+        numbered = symbol.superscript or (symbol.subscript and not words)
+        if not numbered and layer == depth and quantity.shape[-1:] == (1,):
+            quantity.written = quantity.written[:-1]  # a lone output needs no number
+        if notation.to_from and role == "w" and quantity.written == (0, 1):
+            quantity.written = (1, 0)
+
+
+def _set_apart(behind: Sequence[Quantity], live: Sequence[Quantity]) -> None:
+    """Name what is behind a stop so that the rest keeps its names: z′_1, or target.w_1."""
+    symbols, scopes = {x.symbol for x in live}, {x.scope for x in live}
+    clashing = {x.scope for x in behind if x.symbol in symbols}
+    labels = {scope.name for scope in scopes if scope}
+    for quantity in behind:
+        scope, symbol = quantity.scope, quantity.symbol
+        if scope and scope in clashing and scope not in scopes:
+            label = scope.name if scope.name and scope.name not in labels else "target"
+            quantity.symbol = replace(symbol, scope=label)
+        elif symbol in symbols or (scope in clashing and quantity.role in ("y", "z")):
+            quantity.symbol = replace(symbol, base=f"{symbol.base}′")
+    _number_uses(behind)
 
 
 def _qualify(quantities: Sequence[Quantity]) -> None:
@@ -224,17 +223,19 @@ def _qualify(quantities: Sequence[Quantity]) -> None:
         owners[quantity.symbol][quantity.scope] = None
     clashing = {scope for scopes in owners.values() if len(scopes) > 1 for scope in scopes}
     labels = _scope_labels([s.scope for s in quantities if s.scope and s.scope in clashing])
-    groups: dict[tuple[Symbol, Scope | None], list[Quantity]] = defaultdict(list)
     for quantity in quantities:
-        groups[quantity.symbol, quantity.scope].append(quantity)
-    for (symbol, scope), group in groups.items():
+        if quantity.scope in labels:
+            quantity.symbol = replace(quantity.symbol, scope=labels[quantity.scope])
+    _number_uses(quantities)
+
+
+def _number_uses(quantities: Sequence[Quantity]) -> None:
+    groups: dict[Symbol, list[Quantity]] = defaultdict(list)
+    for quantity in quantities:
+        groups[quantity.symbol].append(quantity)
+    for group in (group for group in groups.values() if len(group) > 1):
         for call, quantity in enumerate(group, 1):
-            quantity.symbol = Symbol(
-                symbol.base,
-                symbol.subscript,
-                scope=labels.get(scope),
-                call=call if len(group) > 1 else None,
-            )
+            quantity.symbol = replace(quantity.symbol, call=call)
 
 
 def _scope_labels(scopes: Sequence[Scope]) -> dict[Scope | None, str]:

@@ -36,6 +36,7 @@ from tinygrad_rl.typesetting.formula import (
     negated,
     replaced,
 )
+from tinygrad_rl.typesetting.symbols import symbol_of
 
 Labels: TypeAlias = Sequence[Label]
 
@@ -49,21 +50,25 @@ class Deltas:
     """What δ means in one graph. Wiering's is −∂E/∂net, so that a step adds α·δ·x."""
 
     def __init__(self, graph: ElementGraph) -> None:
-        self.graph = graph
-        self.sign = -1.0 if graph.notation == "wiering" else 1.0
+        self.graph, letter = graph, graph.notation.delta
+        self.sign = -1.0 if letter and graph.notation.negative_delta else 1.0
         taken = {quantity.symbol.base for quantity in graph.quantities.values()}
-        self._letter = next((letter for letter in "δεη" if letter not in taken), "δ′")
+        #: None in a notation that has no δ.
+        self.letter = letter and next((x for x in (letter, *"εη") if x not in taken), "δ′")
+        self._sum = symbol_of(graph.notation.weighted_sum.replace("{l}", "l"))
 
     def of(self, quantity: Quantity, labels: Labels | None) -> Formula:
         """Return δ_lj for a layer's sum, and ∂output/∂x for any other quantity."""
         symbol = quantity.symbol if labels is None else quantity.labelled(labels)
-        if quantity.role != "z":
+        if quantity.role != "z" or not self.letter:
             return Partial(self.graph.output.symbol, symbol)
-        if symbol.base in ("z", "net"):
-            return dataclasses.replace(symbol, base=self._letter)
-        below = (symbol.base,)  # Wiering's linear output unit: δ_O
+        if symbol.base.rstrip("′") == self._sum.base:
+            primes = symbol.base.removeprefix(self._sum.base)
+            return dataclasses.replace(symbol, base=self.letter + primes)
+        # A sum with a letter of its own, as Wiering's linear output unit: δ_O
+        positions = symbol.subscript + symbol.arguments
         return dataclasses.replace(
-            symbol, base=self._letter, subscript=below, arguments=symbol.subscript
+            symbol, base=self.letter, subscript=(symbol.base,), arguments=positions
         )
 
     def is_inlined(self, quantity: Quantity) -> bool:
@@ -74,12 +79,15 @@ class Deltas:
     def sign_of(self, quantity: Quantity) -> float:
         return self.sign if quantity.role == "z" else 1.0
 
-    def meaning(self) -> Phrase:
-        """Return the definition of δ, which goes wherever one is printed."""
-        output = self.graph.output.symbol
-        if self.sign < 0:
-            return [Symbol(self._letter), " = ", negated(Partial(output, Symbol("net")))]
-        return [Symbol(self._letter, ("l", "j")), " = ", Partial(output, Symbol("z", ("l", "j")))]
+    def meaning(self, quantities: Sequence[Quantity]) -> Phrase:
+        """Return ", with δ = …" if some quantities have a δ. It goes wherever one is printed."""
+        if not self.letter or all(quantity.role != "z" for quantity in quantities):
+            return []
+        total = dataclasses.replace(self._sum, subscript=(*self._sum.subscript, "j"))
+        total = Symbol(total.base) if self.graph.notation.names_by_depth else total
+        slope = Partial(self.graph.output.symbol, total)
+        delta = dataclasses.replace(total, base=self.letter)
+        return [", with ", delta, " = ", negated(slope) if self.sign < 0 else slope]
 
 
 def _axes(quantity: Quantity, flat: Array) -> list[Array]:

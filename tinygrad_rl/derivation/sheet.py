@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,12 +16,15 @@ from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.derivation import require_graph
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.forward import forward_pass, is_small, values_of
+from tinygrad_rl.derivation.notation import Notation, notation_of
 from tinygrad_rl.derivation.paths import path_sums
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.derivation.recursion import Deltas, Recursion
+from tinygrad_rl.derivation.verification import moving
 from tinygrad_rl.errors import ArgumentError, LimitError
 from tinygrad_rl.optim import SGD, Optimizer
 from tinygrad_rl.state.isolation import Isolation
+from tinygrad_rl.state.recording import recorded
 from tinygrad_rl.typesetting.document import (
     Block,
     Equation,
@@ -42,6 +45,7 @@ from tinygrad_rl.typesetting.formula import (
     times,
 )
 from tinygrad_rl.typesetting.style import TEXT
+from tinygrad_rl.typesetting.symbols import symbol_of
 from tinygrad_rl.typesetting.worked import Worked
 
 MOST_ROWS = 10_000
@@ -69,11 +73,11 @@ class Update:
 
 
 def explain_step(
-    loss: Tensor,
+    loss: Tensor | Callable[[], Tensor],
     optimizer: Optimizer,
     *,
     weights: Any = 24,
-    notation: str = "yang-ying",
+    notation: str | Notation = "yang-ying",
 ) -> Sheet:
     """Work out what ``optimizer.minimize(loss)`` would do, and change nothing.
 
@@ -85,12 +89,13 @@ def explain_step(
     >>> [round(row.new, 9) for row in explain_step(error, SGD([w], lr=0.5)).rows]
     [0.45, 0.65, 0.3]
     """
+    loss = recorded(loss, "explain_step")
     if not isinstance(loss, Tensor) or not isinstance(optimizer, Optimizer):
         raise ArgumentError(
             "explain_step needs a loss Tensor and an optimizer, in that order, and got "
             f"{type(loss).__name__} and {type(optimizer).__name__}."
         )
-    graph = ElementGraph(loss, notation=notation, name="E" if notation == "wiering" else "L")
+    graph = ElementGraph(loss, notation=notation, name=notation_of(notation).loss)
     return Sheet(graph, optimizer, weights)
 
 
@@ -116,7 +121,7 @@ class Sheet(Worked):
         if "velocity" in optimizer.memory:
             slot, share = optimizer.memory.index("velocity"), getattr(optimizer, "momentum", 1.0)
             self._carried = {p: share * optimizer.state[p][slot].data for p in moved}
-        self._step_size = Symbol("α" if graph.notation == "wiering" else "β")
+        self._step_size = symbol_of(graph.notation.step_size)
         self._slope = Partial(self._output.symbol, Symbol("w"))
         self._descent = negated(times(self._step_size, self._slope))
         plain = type(optimizer) is SGD and not optimizer.weight_decay and not optimizer.nesterov
@@ -165,7 +170,7 @@ class Sheet(Worked):
     @cached_property
     def _rerun(self) -> dict[Tensor, Any]:
         with np.errstate(all="ignore"), Isolation({node.op for node in self.graph.nodes}):
-            return replay(self.graph.nodes, {p: self.new[p] for p in self._after})
+            return replay(moving(self.graph), {p: self.new[p] for p in self._after})
 
     @property
     def new_loss(self) -> float:
@@ -211,6 +216,7 @@ class Sheet(Worked):
     def _general_lines(self, quantities: Sequence[Quantity]) -> dict[Quantity, Equation]:
         """Return the δ-recursion with letters, as the paths from the first input meet it."""
         inputs = [x for x in self.graph.quantities.values() if x.role == "y" and x.value.size]
+        inputs = [x for x in inputs if x.node not in self.graph.behind]
         if not inputs:
             return {}
         recursion, lines = Recursion(path_sums(self.graph, inputs[0].at(0))), {}
@@ -226,7 +232,8 @@ class Sheet(Worked):
             quantity
             for quantity in reversed(graph.quantities.values())
             if quantity.node.op and quantity.node.order < self._output.quantity.node.order
-            if not deltas.is_inlined(quantity)
+            if not deltas.is_inlined(quantity) and quantity.node not in graph.behind
+            if not quantity.node.stopped
         ]
         small = is_small(quantities)
         general = {} if small else self._general_lines(quantities[:30])
@@ -244,8 +251,7 @@ class Sheet(Worked):
                 return [Equation(left, [*general[x].right, values])]
             return [*([general[x]] if x in general else []), Equation(left, [values])]
 
-        meaning = [", with ", *deltas.meaning()] if any(s.role == "z" for s in quantities) else []
-        heading = Prose(["Backward pass", *meaning, ":"], heading=True)
+        heading = Prose(["Backward pass", *deltas.meaning(quantities), ":"], heading=True)
         return [heading, Equations(abridged(quantities, 30, lines_of))] if quantities else []
 
     def _table(self) -> list[Block]:

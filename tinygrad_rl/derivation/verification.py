@@ -32,6 +32,12 @@ class Check:
     remark: str = ""
 
 
+def moving(graph: ElementGraph, *variables: Tensor) -> list[Tensor]:
+    """Return the nodes to run again when variables move. What is stopped is held fixed."""
+    nodes = [x for x in graph.nodes if x.order <= graph.root.order]
+    return [x for x in nodes if not (x.stopped and x.op) or x in variables or x is graph.root]
+
+
 @np.errstate(all="ignore")
 def rerun(graph: ElementGraph, variable: Element, step: float) -> dict[Tensor, Any]:
     """Run again, in float64, all that depends on a variable which has moved by a step."""
@@ -39,7 +45,9 @@ def rerun(graph: ElementGraph, variable: Element, step: float) -> dict[Tensor, A
     moved = np.array(value, np.float64)
     moved[variable.index] += step
     with Isolation({node.op for node in graph.nodes}):
-        return replay(graph.nodes, {node: moved[()]}, recorded={node: value}, in_float64=True)
+        return replay(
+            moving(graph, node), {node: moved[()]}, recorded={node: value}, in_float64=True
+        )
 
 
 def agree(a: float, b: float, tolerance: float) -> bool:
@@ -57,7 +65,7 @@ def finite_differences(graph: ElementGraph, variable: Element, value: float, siz
     with Isolation({node.op for node in graph.nodes}) as isolation:
         variables = {node: Variable(variable.name, start)}
         function = ReplayedFunction(
-            graph.nodes, variables, isolation, recorded={node: start}, in_float64=True
+            moving(graph, node), variables, isolation, recorded={node: start}, in_float64=True
         )
         comparison = Comparison[GraphFunction](
             function, np.random.default_rng(0), seed=np.ones(graph.root.shape)

@@ -8,9 +8,8 @@ import numpy as np
 
 from tinygrad_rl.checking import wrong_rules
 from tinygrad_rl.checking.graph_function import CallSite, call_site
-from tinygrad_rl.core import Tensor, apply, as_tensor, backpropagate, enable_grad, intercept
+from tinygrad_rl.core import Tensor, backpropagate
 from tinygrad_rl.core.graph import nodes_of
-from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.diagnosis.broadcasts import accidental_broadcasts
 from tinygrad_rl.diagnosis.findings import Finding, Findings, Kind
 from tinygrad_rl.diagnosis.flow import uneven_flow
@@ -18,8 +17,7 @@ from tinygrad_rl.diagnosis.non_finite import first_non_finite
 from tinygrad_rl.diagnosis.td_errors import gradients_through_targets
 from tinygrad_rl.diagnosis.units import idle_units
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.operation import Params, Primitive, Value
-from tinygrad_rl.state.isolation import Isolation
+from tinygrad_rl.state.recording import recording
 
 #: A fault in a loop repeats. Only this many findings of one kind are reported.
 MOST_OF_A_KIND = 10
@@ -53,26 +51,15 @@ def diagnose(loss: Tensor | Callable[..., Tensor], /, *args: Any, **kwargs: Any)
     if isinstance(loss, Tensor) and not (args or kwargs):
         return _findings(loss, {}, {})
     places: dict[Tensor, CallSite] = {}
-    histories: dict[Tensor, Tensor] = {}  # for each untracked result, how it was computed
 
-    def record(op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
-        isolation.notice(op, operands, params)
-        result = apply(op, operands, params)
+    def note_place(result: Tensor) -> None:
         places[result] = call_site()
-        if result.op is None and op.kind != "random":
-            inputs = tuple(x if isinstance(x, (int, float)) else as_tensor(x) for x in operands)
-            saved = [x.data if isinstance(x, Tensor) else x for x in inputs]
-            histories[result] = new_node(result.data, op, inputs, saved, params)
-            histories[result].name = result.name
-        return result
 
     root: Any = loss
     if callable(loss):
-        with Isolation(loss, args, kwargs) as isolation:
-            with enable_grad(), intercept(record):
-                root = loss(*args, **kwargs)
-            if isinstance(root, Tensor):
-                return _findings(root, histories, places)
+        with recording(loss, args, kwargs, note_place) as found:
+            if isinstance(root := found.result, Tensor):
+                return _findings(root, found.histories, places)
     raise ArgumentError(
         "diagnose needs a loss Tensor, or a function that returns one and its arguments, and "
         f"got {type(root).__name__}. Pass the loss itself, not its .item() or .data."

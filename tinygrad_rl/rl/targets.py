@@ -13,14 +13,16 @@ from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.core import Tensor, apply, as_tensor
 from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET
 from tinygrad_rl.core.tensor import new_node
+from tinygrad_rl.core.unrecorded import Backup
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.losses import squared_error
 from tinygrad_rl.operation import Value
-from tinygrad_rl.ops.elementwise import stop_gradient
+from tinygrad_rl.ops.elementwise import identity, stop_gradient
 from tinygrad_rl.ops.operands import as_operand
 from tinygrad_rl.ops.shortcuts import extremes
 from tinygrad_rl.rl import checks
 from tinygrad_rl.rl.qfunctions import select
+from tinygrad_rl.state.recording import RECORDS_ALL
 
 _FLAG = np.dtype(bool)
 
@@ -39,7 +41,8 @@ def td_target(
     [5.5, 1.0]
     """
     next_value = _floats(next_value, semi_gradient)
-    return _finish(_backup("td_target", reward, next_value, terminated, discount), semi_gradient)
+    parts = Backup(reward, discount, next_value, terminated, "V′", "the value of the next state")
+    return _target("td_target", parts, semi_gradient)
 
 
 def q_target(
@@ -52,7 +55,9 @@ def q_target(
     """
     values = _action_values("q_target", next_q, semi_gradient)
     best = extremes(np.maximum, values, (values.ndim - 1,), False)
-    return _finish(_backup("q_target", reward, best, terminated, discount), semi_gradient)
+    meaning = "the value of the best action in the next state"
+    parts = Backup(reward, discount, best, terminated, "max Q′", meaning, values)
+    return _target("q_target", parts, semi_gradient)
 
 
 def double_q_target(
@@ -73,7 +78,9 @@ def double_q_target(
     chooser_q = _floats(chooser_q, semi_gradient=True)
     _same_shape("double_q_target", "next_q", next_q, "chooser_q", chooser_q)
     chosen = select(next_q, np.argmax(chooser_q, axis=-1))
-    return _finish(_backup("double_q_target", reward, chosen, terminated, discount), semi_gradient)
+    meaning = "the value of the next action that the other network rates best"
+    parts = Backup(reward, discount, chosen, terminated, "Q′", meaning)
+    return _target("double_q_target", parts, semi_gradient)
 
 
 def sarsa_target(
@@ -91,7 +98,8 @@ def sarsa_target(
     2.0
     """
     taken = select(_action_values("sarsa_target", next_q, semi_gradient), next_action)
-    return _finish(_backup("sarsa_target", reward, taken, terminated, discount), semi_gradient)
+    parts = Backup(reward, discount, taken, terminated, "Q′", "the value of the action taken next")
+    return _target("sarsa_target", parts, semi_gradient)
 
 
 def expected_sarsa_target(
@@ -115,7 +123,8 @@ def expected_sarsa_target(
     checks.probabilities("next_probabilities", policy)
     # An action that is masked with −inf has probability 0, and 0 · inf would be NaN.
     mean = (policy * np.where((policy == 0) & (next_q == -np.inf), 0, next_q)).sum(axis=-1)
-    return _finish(_backup(caller, reward, mean, terminated, discount), semi_gradient)
+    meaning = "the mean of the next action values under the policy"
+    return _target(caller, Backup(reward, discount, mean, terminated, "V′", meaning), semi_gradient)
 
 
 def n_step_target(
@@ -139,11 +148,13 @@ def n_step_target(
     caller = "n_step_target"
     values = _floats(next_values, semi_gradient)
     rewards, terminated, cut = _steps(caller, rewards, values, terminated, truncated)
-    returns = _backup(caller, rewards, values, terminated, discount)
+    ahead = values
     for _ in range(min(whole("n", n), len(values)) - 1):
-        later = np.concatenate([returns[1:], values[-1:]])
-        returns = _backup(caller, rewards, np.where(cut, values, later), terminated, discount)
-    return _finish(returns, semi_gradient)
+        returns = _backup(caller, rewards, ahead, terminated, discount)
+        ahead = np.where(cut, values, np.concatenate([returns[1:], values[-1:]]))
+    meaning = "the return from the next state on, which is one step shorter"
+    parts = Backup(rewards, discount, ahead, terminated, "G′", meaning)
+    return _target(caller, parts, semi_gradient)
 
 
 def lambda_return(
@@ -164,11 +175,13 @@ def lambda_return(
     caller, decay = "lambda_return", fraction("trace_decay", trace_decay)
     values = _floats(next_values, semi_gradient)
     rewards, terminated, cut = _steps(caller, rewards, values, terminated, truncated)
-    returns = [_backup(caller, rewards[-1], values[-1], terminated[-1], discount)]
+    ahead = [values[-1]]
     for t in reversed(range(len(values) - 1)):
-        ahead = np.where(cut[t], values[t], (1 - decay) * values[t] + decay * returns[-1])
-        returns.append(_backup(caller, rewards[t], ahead, terminated[t], discount))
-    return _finish(np.stack(returns[::-1]), semi_gradient)
+        later = _backup(caller, rewards[t + 1], ahead[-1], terminated[t + 1], discount)
+        ahead.append(np.where(cut[t], values[t], (1 - decay) * values[t] + decay * later))
+    meaning = "the next state's value, mixed with the next step's target by the trace decay"
+    parts = Backup(rewards, discount, np.stack(ahead[::-1]), terminated, "G′", meaning)
+    return _target(caller, parts, semi_gradient)
 
 
 def td_loss(prediction: Any, target: Any) -> Tensor:
@@ -180,34 +193,69 @@ def td_loss(prediction: Any, target: Any) -> Tensor:
     return squared_error("td_loss", prediction, target, "mean", 0.5)
 
 
-def _backup(caller: str, reward: Any, next_value: Value, terminated: Any, discount: Any) -> Value:
-    """Return r + γ · next_value. One number may stand for a whole batch."""
-    dtype = next_value.dtype  # followed, so that float64 rewards do not widen a float32 graph
+def _checked(
+    caller: str, reward: Any, future: Value, terminated: Any, discount: Any
+) -> tuple[Value, Value, Value]:
+    """Return the reward, the flags and the discount. One number may stand for a whole batch."""
+    dtype = future.dtype  # followed, so that float64 rewards do not widen a float32 graph
     if terminated is not False:
-        flags = _fitted(caller, "terminated flag", terminated, _FLAG, next_value)
-        next_value = np.where(flags, 0, next_value)  # multiplying by 0 would let a NaN through
+        terminated = _fitted(caller, "terminated flag", terminated, _FLAG, future)
     if type(discount) is not float or not 0 <= discount <= 1:
         if isinstance(discount, (float, int, np.number)):
             discount = fraction("discount", discount)
         else:
-            discount = _fitted(caller, "discount", discount, dtype, next_value)
+            discount = _fitted(caller, "discount", discount, dtype, future)
     if type(reward) is not float:
-        reward = _fitted(caller, "reward", reward, dtype, next_value)
-    return reward + discount * next_value
+        reward = _fitted(caller, "reward", reward, dtype, future)
+    return reward, terminated, discount
 
 
-def _finish(target: Value, semi_gradient: bool) -> Tensor:
+def _discounted(future: Value, reward: Value, terminated: Value, discount: Value) -> Value:
+    if terminated is not False:
+        future = np.where(terminated, 0, future)  # multiplying by 0 would let a NaN through
+    return reward + discount * future
+
+
+def _backup(caller: str, reward: Any, future: Value, terminated: Any, discount: Any) -> Value:
+    """Return r + γ · future."""
+    return _discounted(future, *_checked(caller, reward, future, terminated, discount))
+
+
+def _target(caller: str, parts: Backup, semi_gradient: bool) -> Tensor:
+    """Return r + γ · future as a target, with a note of its parts for derivations to show."""
+    reward, discount, future, terminated, *names, choices = parts
+    reward, terminated, discount = _checked(caller, reward, future, terminated, discount)
+    kept = [_kept(x) for x in (reward, discount, future, terminated)]
+    if RECORDS_ALL.get():
+        reward, discount = _named(reward, "r", future.dtype), _named(discount, "γ", future.dtype)
+        terminated = _named(terminated, "terminated", _FLAG)
+        future = identity(as_tensor(future)).named(parts.name)
+    value = _discounted(future, reward, terminated, discount)
     if semi_gradient:
-        fresh = new_node(target) if type(target) is np.ndarray else as_tensor(target)
-        return apply(stop_gradient, (fresh,), {"reason": TD_TARGET})
-    return as_tensor(target).named(RESIDUAL_TARGET)
+        fresh = new_node(value) if type(value) is np.ndarray else as_tensor(value)
+        target = apply(stop_gradient, (fresh,), {"reason": TD_TARGET})
+    else:
+        target = as_tensor(value).named(RESIDUAL_TARGET)
+    target.backup = Backup._make((*kept, *names, _kept(choices)))
+    return target
+
+
+def _kept(part: Any) -> Value:
+    """Return a value that holds no graph, and that the caller cannot edit later."""
+    if type(part) is np.ndarray:
+        return part.copy()
+    return part.data if isinstance(part, Tensor) else part
+
+
+def _named(part: Any, name: str, dtype: np.dtype[Any]) -> Tensor:
+    return part if isinstance(part, Tensor) else Tensor(part, name=name, dtype=dtype)
 
 
 def _floats(values: Any, semi_gradient: bool) -> Value:
     """Return a Tensor where its gradient is wanted, and else plain values, which are quicker."""
     if not isinstance(values, Tensor):
         values = as_operand(values)
-    if semi_gradient and isinstance(values, Tensor):
+    if semi_gradient and isinstance(values, Tensor) and not RECORDS_ALL.get():
         values = values.data
     return values if values.dtype.kind == "f" else _in_dtype(values, np.dtype(float))
 

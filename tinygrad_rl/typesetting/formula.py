@@ -32,6 +32,10 @@ class Symbol(Formula):
     #: Which use, where one network gives this name several times.
     call: int | None = None
     value: float | None = field(default=None, compare=False)
+    #: What stands above as part of the name, as it was typed: "2", "(1)" or "³".
+    superscript: str = ""
+    #: Whether the subscript was typed before it, as plain text then has it too.
+    subscript_first: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ Subscripts are Unicode's own, so a label is one run of text in any viewer and an
 
 import math
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,32 @@ import numpy as np
 from tinygrad_rl.typesetting.formula import Infix, Number
 from tinygrad_rl.typesetting.style import Style
 
-_LOWERED = str.maketrans("0123456789ijkln", "₀₁₂₃₄₅₆₇₈₉ᵢⱼₖₗₙ")
+_LOWERED = dict(zip("0123456789ijkln,", "₀₁₂₃₄₅₆₇₈₉ᵢⱼₖₗₙ,", strict=True))
+_RAISED = dict(zip("0123456789n()", "⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ⁽⁾", strict=True))
 _LONGEST_NAME = 60
+#: They are unprintable, so no name can bring one in.
+_MARKS, _END = {"sub": "\x01", "sup": "\x02"}, "\x03"
 
 
-class _Label(Style):
+def _in_glyphs(text: str, glyphs: dict[str, str]) -> str | None:
+    return "".join(map(glyphs.__getitem__, text)) if glyphs.keys() >= set(text) else None
+
+
+def runs(label: str) -> list[tuple[str, str]]:
+    """Cut the text of a ``marked`` style into pieces, each with "sub", "sup" or ""."""
+    kinds = {mark: kind for kind, mark in _MARKS.items()}
+    pieces = re.findall(f"([{''.join(kinds)}]?)([^{''.join(kinds)}{_END}]+)", label)
+    return [(text, kinds.get(mark, "")) for mark, text in pieces]
+
+
+class LabelStyle(Style):
+    """Where Unicode has no small letters, a label has w_IH, or if ``marked`` marks for ``runs``."""
+
     prime, separator = "′", ","
+
+    def __init__(self, digits: int = 4, *, marked: bool = False) -> None:
+        super().__init__(digits)
+        self._marked = marked
 
     def number(self, value: float) -> str:
         text = "NaN" if math.isnan(value) else super().number(value)
@@ -27,16 +48,22 @@ class _Label(Style):
         return self.words(f"{base[: _LONGEST_NAME - 1]}…" if len(base) > _LONGEST_NAME else base)
 
     def lowered(self, text: str) -> str:
-        has_glyphs = re.fullmatch(r"[0-9ijkln,]+", text)
-        return text.translate(_LOWERED) if has_glyphs else super().lowered(text)
+        return _in_glyphs(text, _LOWERED) or self._mark("sub", text) or super().lowered(text)
+
+    def lifted(self, text: str) -> str:
+        text = unicodedata.normalize("NFKC", text)
+        return _in_glyphs(text, _RAISED) or self._mark("sup", text) or super().lifted(text)
+
+    def _mark(self, kind: str, text: str) -> str:
+        return f"{_MARKS[kind]}{self.name(text)}{_END}" * self._marked
 
     def infix(self, formula: Infix, first: bool) -> str:
         return super().infix(formula, first and not isinstance(formula.operands[0], Number))
 
 
-write = _Label()
+write = LabelStyle()
 number = write.number
-_short = _Label(digits=3).number
+_short = LabelStyle(digits=3).number
 
 
 def counted(count: float, noun: str) -> str:

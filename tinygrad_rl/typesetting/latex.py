@@ -24,6 +24,8 @@ _TABLE_ROWS = 30  # an array cannot run on to the next page
 
 _CAPITALS = "ΓΔΘΛΞΠΣΥΦΨΩ"  # LaTeX has no command for those that look like Latin letters
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0307\u0308\u030c", "`'^~=.\"v", strict=True))
+_SHIFTS = {"<super>": "^", "<sub>": "_"}
+_MATH_ACCENTS = {"\u0302": "hat", "\u0303": "tilde", "\u0304": "bar", "\u0307": "dot"}
 _ESCAPED = {
     **{c: "\\" + c for c in "#%&_{}"},
     "$": r"{\char36}",
@@ -96,6 +98,9 @@ def _in_text(character: str) -> str:
     letter, *marks = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    if (form := unicodedata.decomposition(character[0]).partition(" ")[0]) in _SHIFTS:
+        plain = _in_text(unicodedata.normalize("NFKC", character))
+        return f"${{}}{_SHIFTS[form]}{{\\text{{{plain}}}}}$"
     if len(character) > 1:
         return "".join(map(_in_text, character))
     return f"[U+{ord(character):04X}]"  # the standard fonts have no such letter
@@ -121,6 +126,11 @@ class Latex(Style):
     def name(self, text: str) -> str:
         if re.fullmatch("Δ?[A-Za-z]?", text):
             return text.replace("Δ", r"\Delta ")
+        if (bare := text.rstrip("'′")) and bare != text:
+            return "{" + self.name(bare) + "'" * (len(text) - len(bare)) + "}"
+        letter, *marks = unicodedata.normalize("NFD", text)
+        if len(marks) == 1 and marks[0] in _MATH_ACCENTS:
+            return f"\\{_MATH_ACCENTS[marks[0]]}{{{self.name(letter)}}}"
         return self.inline_words(text)
 
     def number(self, value: float) -> str:
@@ -130,10 +140,20 @@ class Latex(Style):
         return rf"{digits}{{\times}}10^{{{int(exponent)}}}" if exponent else digits
 
     def lowered(self, text: str) -> str:
-        return f"_{{{text}}}"
+        return f"_{{{self.inline_labels(text)}}}"
+
+    def lifted(self, text: str) -> str:
+        return ""
+
+    def inline_labels(self, text: str) -> str:
+        """Letters that count are in italics, and a word such as "total" is upright."""
+        pieces = re.findall(r"[a-z]{3,}|.", text)
+        is_word = re.compile(r"(?![i-n]+$)[a-z]{3,}|[^-A-Za-z0-9+*,()\[\]]").fullmatch
+        return "".join(self.inline_words(x) if is_word(x) else x for x in pieces)
 
     def ending(self, symbol: Symbol, arguments: str) -> str:
-        return (f"^{{{marks}}}" if (marks := superscript(symbol)) else "") + arguments
+        marks = self.inline_labels(superscript(symbol))
+        return (marks and f"^{{{marks}}}") + arguments
 
     def function(self, name: str, primed: bool) -> str:
         return self.name(name) + "'" * primed
@@ -159,10 +179,9 @@ def _table(cells: Sequence[Sequence[str]]) -> Iterable[str]:
     head, *body = map(" & ".join, cells)
     columns = "l" + "r" * (len(cells[0]) - 1)
     for start in range(0, len(body), _TABLE_ROWS):
-        rows = " \\\\\n".join(body[start : start + _TABLE_ROWS])
+        rows = " \\\\[3pt]\n".join(body[start : start + _TABLE_ROWS])
         yield (
-            f"\\[\\renewcommand{{\\arraystretch}}{{1.3}}\\begin{{array}}{{{columns}}}\n"
-            f"{head} \\\\ \\hline\n{rows}\n\\end{{array}}\\]"
+            f"\\[\\begin{{array}}{{{columns}}}\n{head} \\\\[3pt] \\hline\n{rows}\n\\end{{array}}\\]"
         )
 
 

@@ -1,6 +1,8 @@
 """A document as HTML that needs no script or style sheet."""
 
 import html
+import unicodedata
+from dataclasses import replace
 
 from tinygrad_rl.typesetting.document import Block, Prose, Table
 from tinygrad_rl.typesetting.formula import Formula, Symbol
@@ -27,7 +29,11 @@ class Html(Style):
         return f"<sub>{self.words(text)}</sub>"
 
     def ending(self, symbol: Symbol, arguments: str) -> str:
-        return arguments + (f"<sup>{marks}</sup>" if (marks := superscript(symbol)) else "")
+        marks = superscript(replace(symbol, superscript=""))
+        return arguments + (f"<sup>{marks}</sup>" if marks else "")
+
+    def lifted(self, text: str) -> str:
+        return f"<sup>{self.words(unicodedata.normalize('NFKC', text))}</sup>"
 
     def power(self, base: str, exponent: Formula) -> str:
         return f"{base}<sup>{self(exponent)}</sup>"

@@ -1,6 +1,7 @@
 """How formulas are spelled, in Unicode and ASCII. A style is called with a formula or words."""
 
 import math
+import re
 import unicodedata
 from typing import TypeGuard
 
@@ -54,6 +55,8 @@ SIGNS = {
     "≤": ("<=", r"\leq"),
     "≥": (">=", r"\geq"),
     "∞": ("inf", r"\infty"),
+    "∇": ("grad ", r"\nabla"),
+    "ℓ": ("l", r"\ell"),
 }
 _IN_ASCII = {
     **{sign: spellings[0] for sign, spellings in SIGNS.items()},
@@ -131,6 +134,7 @@ class Style:
                 return self._break.join([self(terms[0]), *map(self._later_term, terms[1:])])
             case Power(base, exponent) if not _divides(formula):
                 bare = isinstance(base, (Symbol, Call, Number)) and not _is_negative(base)
+                bare = bare and not (isinstance(base, Symbol) and base.superscript)
                 text = self(base) if bare else self.brackets(self(base))
                 return self.power(text, exponent).replace(BREAK, "")
         return self._product(*split(formula))
@@ -189,17 +193,28 @@ class Style:
     def symbol(self, symbol: Symbol) -> str:
         text = self.inline_words(f"{symbol.scope}.") if symbol.scope else ""
         text += self.name(symbol.base)
+        above, below = symbol.superscript and self.lifted(symbol.superscript), ""
         if parts := list(map(str, symbol.subscript)):
             apart = any(len(part) != 1 for part in parts)  # 111, but 1_12_3
-            text += self.lowered((self.separator * apart).join(parts))
-        arguments = f"({','.join(map(str, symbol.arguments))})" if symbol.arguments else ""
-        return text + self.ending(symbol, arguments)
+            below = self.lowered((self.separator * apart).join(parts))
+        text += below + above if symbol.subscript_first else above + below
+        arguments = self.inline_labels(",".join(map(str, symbol.arguments)))
+        return text + self.ending(symbol, arguments and f"({arguments})")
+
+    def inline_labels(self, text: str) -> str:
+        """Return positions, or the words that stand in their place."""
+        return self.words(text)
+
+    def lifted(self, text: str) -> str:
+        """Return a name's superscript. A style that can raise text leaves it to ``ending``."""
+        typed_raised = text != unicodedata.normalize("NFKC", text)
+        return self.words(text if typed_raised else f"^{_grouped(text)}")
 
     def name(self, base: str) -> str:
         return self.words(base)
 
     def lowered(self, text: str) -> str:
-        return f"_{self.words(text)}"
+        return f"_{self.words(_grouped(text))}"
 
     def ending(self, symbol: Symbol, arguments: str) -> str:
         """Return what follows a symbol's subscript: its arguments, its example and its call."""
@@ -232,6 +247,11 @@ class Style:
         return f"{base}^{self(exponent) if bare else self.brackets(self(exponent))}"
 
 
+def _grouped(text: str) -> str:
+    """Put braces around what would not read as one piece: h_{t-1}."""
+    return text if re.fullmatch(r"\w+|\(\w+\)|\[\w+\]|\*", text) else f"{{{text}}}"
+
+
 def _divides(factor: Formula) -> TypeGuard[Power]:
     exponent = factor.exponent if isinstance(factor, Power) else None
     return isinstance(exponent, Number) and exponent.value < 0
@@ -245,14 +265,18 @@ class Ascii(Style):
     def words(self, text: str) -> str:
         return in_ascii(super().words(text))
 
+    def lifted(self, text: str) -> str:
+        return super().lifted(unicodedata.normalize("NFKC", text))
+
     def example(self, label: Label) -> str:
         return f"^({label})"
 
 
 def superscript(symbol: Symbol) -> str:
-    """Return what a typeset symbol carries above: (example) and [call]."""
+    """Return what a typeset symbol carries above: its own superscript, (example) and [call]."""
     example = "" if symbol.example is None else f"({symbol.example})"
-    return example + (f"[{symbol.call}]" if symbol.call else "")
+    marks = example + (f"[{symbol.call}]" if symbol.call else "")
+    return ",".join(filter(None, [unicodedata.normalize("NFKC", symbol.superscript), marks]))
 
 
 TEXT = Style()

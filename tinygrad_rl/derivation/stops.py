@@ -1,0 +1,42 @@
+"""Where a gradient stops, what lies behind that, and the same graph with no stops."""
+
+from collections.abc import Sequence
+
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.core.tensor import new_node
+from tinygrad_rl.ops.elementwise import identity, stop_gradient
+
+
+def behind_stops(nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> set[Tensor]:
+    """Return the nodes that reach the outputs only by way of a stopped node.
+
+    There are none unless a function was recorded. A stop that the gradient meets is not among them.
+    """
+    if not any(node.stopped and node.op for node in nodes):
+        return set()
+    met = set(outputs)
+    for node in reversed(nodes):
+        if node in met and not node.stopped:
+            met.update(sources_of(node))
+    return set(nodes) - met
+
+
+def without_stops(root: Tensor) -> dict[Tensor, Tensor]:
+    """Return for each node of a recorded function its twin in a graph where nothing stops.
+
+    Leaves are their own twins. The gradient there is the true one: for ½δ², the residual gradient.
+    """
+    twins: dict[Tensor, Tensor] = {}
+    for node in nodes_of(root):
+        if node.op is None:
+            twins[node] = node
+            continue
+        inputs = tuple(twins[x] if isinstance(x, Tensor) else x for x in node.inputs)
+        op, params = (identity, {}) if node.op is stop_gradient else (node.op, node.params)
+        twin = twins[node] = new_node(node.data, op, inputs, node.saved, params)
+        twin.name, twin.order = node.name, node.order
+        twin.requires_grad = node.dtype.kind == "f" and any(
+            x.requires_grad for x in sources_of(twin)
+        )
+    return twins
