@@ -20,7 +20,7 @@ NAMES = [
     "x&amp;y",
     "{a|b}",
     "</script>",
-    "a_b^c",
+    "a__b^^c",
     "50%#$~",
     r"\input{x}",
 ]

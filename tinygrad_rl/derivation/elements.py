@@ -59,8 +59,13 @@ class ElementGraph:
         #: Of a recorded function, the nodes that reach an output only by way of a stop.
         self.behind = behind_stops(self.nodes, [self.root, *others])
         self._named_in = partial(
-            quantities_of, self.nodes, {*keep, *others}, root_name=name,
-            root=self.root, behind=self.behind, only_kept=only_kept,
+            quantities_of,
+            self.nodes,
+            {*keep, *others},
+            root_name=name,
+            root=self.root,
+            behind=self.behind,
+            only_kept=only_kept,
         )
         #: The quantity of each tensor that is one, oldest first.
         self.quantities = self._named_in(self.notation)

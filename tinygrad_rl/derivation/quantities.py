@@ -13,8 +13,7 @@ import numpy as np
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET, LayerName, Scope
-from tinygrad_rl.derivation.notation import Notation, notation_of
-from tinygrad_rl.derivation.stops import behind_stops
+from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.typesetting.formula import Label, Symbol
 from tinygrad_rl.typesetting.style import TEXT
 from tinygrad_rl.typesetting.symbols import symbol_of
@@ -105,7 +104,14 @@ class Element:
 
 
 def quantities_of(
-    nodes: Sequence[Tensor], keep: Collection[Tensor], notation: Notation, root_name: str, *, root: Tensor, behind: Collection[Tensor] = (), only_kept: bool = False,
+    nodes: Sequence[Tensor],
+    keep: Collection[Tensor],
+    notation: Notation,
+    root_name: str,
+    *,
+    root: Tensor,
+    behind: Collection[Tensor] = (),
+    only_kept: bool = False,
 ) -> dict[Tensor, Quantity]:
     """Return the quantities among a graph's nodes, oldest first."""
     seen: dict[Tensor, Any] = {}
