@@ -32,10 +32,12 @@ class Check:
     remark: str = ""
 
 
-def moving(graph: ElementGraph, *variables: Tensor) -> list[Tensor]:
-    """Return the nodes to run again when variables move. What is stopped is held fixed."""
+def moving(graph: ElementGraph, variable: Tensor | None = None) -> list[Tensor]:
+    """Return the nodes to run again when a variable moves. What is stopped is held fixed."""
+    if graph.root.stopped and graph.root is not variable:
+        return [Tensor(graph.root.data)]
     nodes = [x for x in graph.nodes if x.order <= graph.root.order]
-    return [x for x in nodes if not (x.stopped and x.op) or x in variables or x is graph.root]
+    return [x for x in nodes if not (x.stopped and x.op) or x is variable]
 
 
 @np.errstate(all="ignore")
