@@ -29,7 +29,8 @@ class Operand:
 
     __slots__ = ()
 
-    #: Where several kinds of operand meet in one call, the highest rank handles it.
+    #: Where several kinds of operand meet in one call, the highest rank handles it: a tracer of
+    #: ``jit`` has 0, a batched value of ``vmap`` 1, and a Tensor 2.
     _rank: ClassVar[int] = 0
 
     @staticmethod
@@ -44,6 +45,12 @@ class Operand:
     def _require(self, error: Exception) -> None:
         """Raise an error unless all these flags are true, whenever their values are known."""
         raise NotImplementedError
+
+    def _call_users(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params
+    ) -> Any:
+        """Call a function of a user's primitive, which may need real arrays."""
+        return function(*args, **kwargs)
 
     def _rarely(self) -> bool:
         """Tell whether this flag may be true. It seldom is, and True is always a safe answer."""
@@ -121,9 +128,10 @@ def builtin(
     kind: Kind = "elementwise",
     joint: Rule | None = None,
     symbol: str | None = None,
+    cls: type[Primitive] = Primitive,
     **details: Any,
 ) -> Primitive:
     """Declare a built-in primitive, with a rule for each input or a ``joint`` one for all."""
-    op = Primitive(name, forward, joint or rules, kind, symbol or name, **details)
+    op = cls(name, forward, joint or rules, kind, symbol or name, **details)
     PRIMITIVES[name] = op
     return op

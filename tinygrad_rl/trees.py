@@ -97,3 +97,16 @@ def unflatten(like: Any, leaves: Iterable[Any], is_leaf: IsLeaf = None) -> Any:
     """Return a tree like the given one, filled with other leaves."""
     remaining = iter(leaves)
     return map_leaves(lambda _: next(remaining), like, is_leaf)
+
+
+def is_array_like(value: Any) -> bool:
+    """Tell a plain list or tuple of numbers, which is one array, from a tree of arrays."""
+    return type(value) in (list, tuple) and all(
+        is_array_like(item) if children(item) is not None else not getattr(item, "ndim", 0)
+        for item in value
+    )
+
+
+def is_one_result(value: Any) -> bool:
+    """Do ``is_array_like`` for a result: a tuple is several things, even if each is a number."""
+    return type(value) is list and is_array_like(value)

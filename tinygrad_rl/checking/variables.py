@@ -10,10 +10,10 @@ from tinygrad_rl import trees
 from tinygrad_rl.checking.flat_function import Variable
 from tinygrad_rl.checking.graph_function import GraphFunction
 from tinygrad_rl.core import Tensor, as_tensor
-from tinygrad_rl.core.transforms import is_array_like
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.ops.operands import real_array
 from tinygrad_rl.state.isolation import Isolation
+from tinygrad_rl.trees import is_array_like
 
 
 def function_of(

@@ -23,7 +23,6 @@ The other files stand around those three:
 
 - ``parameter.py``: the leaves whose value changes. ``modes.py``: ``no_grad``.
 - ``conversions.py``: the ways out of a graph, such as ``.data`` and ``float``.
-- ``transforms.py``: ``grad`` and its relatives. ``lost.py``: their refusal to lose a gradient.
 - ``graph.py``, ``calls.py``, ``names.py`` and ``unrecorded.py``: for explaining and drawing.
 - ``patches.py``: lets ``jit`` notice a method that is replaced.
 """

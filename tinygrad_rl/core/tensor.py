@@ -22,7 +22,7 @@ from tinygrad_rl.errors import (
 )
 from tinygrad_rl.operation import NO_PARAMS, Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import identity, stop_gradient
-from tinygrad_rl.ops.failures import shape_error
+from tinygrad_rl.ops.failures import refuse_batched, shape_error
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS, private_copy
 
 _allocate = object.__new__
@@ -71,7 +71,18 @@ def apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS
         value = op.forward(*saved, **params) if params else op.forward(*saved)
     except ValueError as error:
         raise shape_error(op, saved, params, error) from None
+    return record(value, op, operands, saved, params, tracked)
 
+
+def record(
+    value: Value,
+    op: Primitive,
+    operands: tuple[Value, ...],
+    saved: Sequence[Value],
+    params: Params,
+    tracked: bool,
+) -> Tensor:
+    """Return the node for the result of a step. It is a constant, unless an input is tracked."""
     if tracked and op.differentiable and RECORDING.get():
         return new_node(value, op, operands, saved, params)
     constant = new_node(value)
@@ -87,7 +98,7 @@ def as_tensor(data: Any) -> Tensor:
 def seed_for(root: Tensor, cotangent: Any = None) -> Value:
     """Return the gradient that a walk starts from: the cotangent, or ∂L/∂L = 1 for one number."""
     if cotangent is not None:
-        return root._like_me(cotangent, "The cotangent")
+        return root._fitted(cotangent, "The cotangent")._array
     value = root._array
     if value.size != 1:
         first = ", ".join("0" * value.ndim)
@@ -115,7 +126,7 @@ class Tensor(ConvertibleNode):
         "_known_leaf": "If set, a leaf that a backward pass from here was found to reach.",
         "_lent_grad": "The private copy of the gradient that the user was last given.",
     }
-    _rank = 1
+    _rank = 2
     _apply = staticmethod(apply)  # where ``x * y`` and ``np.tanh(x)`` arrive
 
     _grad: Value
@@ -154,7 +165,9 @@ class Tensor(ConvertibleNode):
                 f"backward() has nothing to differentiate: {cause}. Compute it from a Parameter or "
                 "a Tensor with requires_grad=True, outside tg.no_grad()."
             )
-        for node, grad in backpropagate(self, seed_for(self, cotangent)).items():
+        seed = seed_for(self, cotangent)
+        refuse_batched("backward()", self._array, seed)
+        for node, grad in backpropagate(self, seed).items():
             node._grad = grad if node._grad is None or node.op is not None else node._grad + grad
 
     @property
@@ -185,6 +198,13 @@ class Tensor(ConvertibleNode):
         return with_name
 
     def _like_me(self, value: Any, purpose: str) -> Value:
+        """Return a value in the form in which this tensor can keep it, or its gradient."""
+        copy = self._fitted(value, purpose)
+        refuse_batched(purpose, copy._array)
+        note_copy(self, value, copy.order)
+        return copy._array
+
+    def _fitted(self, value: Any, purpose: str) -> Tensor:
         """Return a private copy of a value in this tensor's dtype. Refuse another shape."""
         copy = Tensor(value, dtype=self.dtype)
         if self.dtype.kind != "f" and Tensor(value).dtype.kind == "f":
@@ -194,9 +214,7 @@ class Tensor(ConvertibleNode):
                 f"{purpose} of {self.name or 'a tensor'} needs shape {self.shape}, "
                 f"and got shape {copy.shape}."
             )
-        if self.op is None:
-            note_copy(self, value, copy.order)
-        return copy._array
+        return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.op is not None:

@@ -48,6 +48,12 @@ from tinygrad_rl.nn.losses import (
     smooth_l1_loss,
 )
 from tinygrad_rl.nn.module import Module
+from tinygrad_rl.nn.substitution import (
+    functional_call,
+    parameters_to_vector,
+    stack_parameters,
+    vector_to_parameters,
+)
 
 __all__ = [
     "ELU",
@@ -90,16 +96,20 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "cross_entropy",
     "functional",
+    "functional_call",
     "half_sse_loss",
     "huber_loss",
     "init",
     "l1_loss",
     "mse_loss",
+    "parameters_to_vector",
     "smooth_l1_loss",
+    "stack_parameters",
+    "vector_to_parameters",
 ]
 
 _INSTEAD = {
-    "utils": "optim.clip_grad_norm_ and optim.clip_grad_value_",
+    "utils": "optim.clip_grad_norm_, optim.clip_grad_value_ and nn.parameters_to_vector",
     "BCELoss": "BCEWithLogitsLoss, with no sigmoid before it",
     "NLLLoss": "CrossEntropyLoss, which gives the same on log probabilities",
     "BatchNorm1d": "LayerNorm",

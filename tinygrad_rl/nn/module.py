@@ -16,6 +16,7 @@ from tinygrad_rl.core.names import LayerName, Scope
 from tinygrad_rl.core.patches import CountsPatches, Patchable
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
 from tinygrad_rl.nn.strays import refuse_strays
+from tinygrad_rl.nn.substitution import stand_ins, twin_with
 from tinygrad_rl.state.contents import Composite
 
 _CONTAINERS: Any = (list, tuple, deque, dict)
@@ -286,6 +287,15 @@ class Module(Patchable, Composite, metaclass=_NamesAfterInit):
         }
         for parameter, value in values.items():
             parameter.adopt(value)
+
+    def with_parameters(self, values: Any) -> Self:
+        """Return a twin that computes with other values, and passes gradients on to them.
+
+        Give a dict by ``state_dict`` name, or one vector for all ``parameters()``. The twin shares
+        everything else, such as buffers and generators.
+        """
+        twin: Self = twin_with(self, stand_ins(self, values))
+        return twin
 
     # Printing
 

@@ -8,7 +8,7 @@ import numpy as np
 from tinygrad_rl import trees
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
 from tinygrad_rl.operation import Operand, Primitive, Rule, Value, handler_of
-from tinygrad_rl.ops.operands import as_operand, as_weak_operand, real_array
+from tinygrad_rl.ops.operands import as_operand, as_weak_operand, is_tensor, real_array
 from tinygrad_rl.ops.shapes import broadcast_to
 
 
@@ -36,9 +36,13 @@ def _snapshot(setting: Any) -> Any:
     return setting.copy() if isinstance(setting, np.ndarray) else setting
 
 
-def _rank(values: Sequence[Value]) -> int:
-    handler = handler_of(values)
-    return 0 if handler is None else handler._rank
+def _call(function: Callable[..., Any], args: Sequence[Value], params: Any) -> Any:
+    handler, args = handler_of(args), tuple(map(_read_only, args))
+    return (
+        function(*args, **params)
+        if handler is None
+        else handler._call_users(function, args, params)
+    )
 
 
 def _read_only(value: Value) -> Value:
@@ -54,7 +58,7 @@ def _own(name: str, result: Any, given: Sequence[Value]) -> Value:
     result = as_operand(result)
     if not isinstance(result, Operand):
         return real_array(result)
-    if result._rank <= _rank(given):
+    if not is_tensor(result) or any(map(is_tensor, given)):
         return result
     if getattr(result, "requires_grad", False):
         raise ArgumentError(
@@ -87,9 +91,9 @@ def _checked(name: str, position: int, gradient: Any, out: Value, x: Value) -> V
 
 def _run(name: str, rule: Rule, args: Sequence[Value], params: Any) -> Any:
     try:
-        return rule(*map(_read_only, args), **params)
+        return _call(rule, args, params)
     except UnsupportedError as error:
-        if not _rank(args):
+        if not any(map(is_tensor, args)):
             raise
         raise UnsupportedError(
             f"The VJP of {name} cannot be differentiated again, which a gradient needs when it "
@@ -152,7 +156,7 @@ def primitive(
         )
 
     def guarded_forward(*inputs: Value, **params: Any) -> Value:
-        return _own(name, forward(*map(_read_only, inputs), **params), inputs)
+        return _own(name, _call(forward, inputs, params), inputs)
 
     guarded = (
         tuple(rule and _guard_one(name, position, rule) for position, rule in enumerate(vjp))

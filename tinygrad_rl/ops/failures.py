@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.errors import ShapeError, UnsupportedError
-from tinygrad_rl.operation import PRIMITIVES, Params, Primitive, Value
+from tinygrad_rl.operation import PRIMITIVES, Operand, Params, Primitive, Value
 from tinygrad_rl.ops.registry import DIFFERENTIABLE
 
 _ADVICE = {
@@ -66,3 +66,14 @@ def no_derivative(function: Callable[..., Any], kwargs: Params) -> UnsupportedEr
     )
     scope = " for these arguments" if function in DIFFERENTIABLE else ""
     return would_drop_gradient(f"{call}(...{settings}) has no derivative rule{scope}, so it")
+
+
+def refuse_batched(purpose: str, *values: Value) -> None:
+    """Refuse to store, in a weight or its ``.grad``, what differs between the examples of vmap."""
+    for value in values:
+        if isinstance(value, Operand) and value._rank:
+            raise UnsupportedError(
+                f"{purpose} would store a value for each example of vmap in one place. Return it "
+                "from the function, take gradients with tg.grad, or switch to eval() a layer that "
+                "keeps running statistics."
+            )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_rl.errors import ShapeError
-from tinygrad_rl.operation import Operand, Primitive, Value, builtin
+from tinygrad_rl.operation import Operand, Params, Primitive, Value, builtin, handler_of
 from tinygrad_rl.ops.operands import as_operand, holds
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import Shape, broadcast_to, ravel
@@ -46,6 +46,24 @@ def _scatter(*updates: Value, indices: Sequence[Index], shape: Shape) -> Value:
         else:
             np.add.at(total, index, updates[k])
     return total
+
+
+def index_arrays(params: Params) -> list[Operand]:
+    """Return the operands in the index of a gather or a scatter, which are not among its inputs."""
+    indices = (params["index"],) if "index" in params else params.get("indices", ())
+    return [x for index in indices if type(index) is tuple for x in index if isinstance(x, Operand)]
+
+
+class _Indexing(Primitive):
+    """Under ``vmap``, an index may differ between the examples even where the array does not."""
+
+    __slots__ = ()
+
+    def __call__(self, *operands: Value, **params: Any) -> Value:
+        handler = handler_of([*operands, *[x for x in index_arrays(params) if x._rank]])
+        if handler is None:
+            return self.forward(*operands, **params)
+        return handler._apply(self, operands, params)
 
 
 class SparseGradient:
@@ -96,6 +114,7 @@ gather = builtin(
     lambda g, y, x, index: SparseGradient(g, index, x),
     kind="move",
     selects=True,
+    cls=_Indexing,
 )
 #: Zeros of a shape, with each update added at its index.
 scatter: Primitive = builtin(
@@ -103,6 +122,7 @@ scatter: Primitive = builtin(
     _scatter,
     joint=lambda g, y, *updates, indices, shape: [gather(g, index=index) for index in indices],
     kind="move",
+    cls=_Indexing,
 )
 
 

@@ -59,6 +59,11 @@ def _is_masked(data: Any) -> bool:
     return ma is not None and (isinstance(data, ma.MaskedArray) or holds(data, ma.MaskedArray))
 
 
+def is_tensor(value: Any) -> bool:
+    """Tell a Tensor from the other operands, which act as plain arrays."""
+    return isinstance(value, Operand) and value._rank == 2
+
+
 def private_copy(data: Any, dtype: DTypeLike | None = None) -> Value:
     """Return real numbers that no later edit can reach. A Tensor has none, and is not copied."""
     if type(data) is np.ndarray:
@@ -67,7 +72,7 @@ def private_copy(data: Any, dtype: DTypeLike | None = None) -> Value:
         data = as_operand(data)
     if not isinstance(data, Operand):
         return real_array(data, dtype)
-    data = data if data._rank else data._plain()
+    data = data if is_tensor(data) else data._plain()
     return data if dtype is None else data.astype(dtype, copy=False)
 
 

@@ -159,6 +159,15 @@ def _without_globals(value: Any) -> Mapping[Any, Any] | None:
     return captured(value) if isinstance(value, FunctionType) else parts(value)
 
 
+def rebound(function: Any, owner: Composite, twins: dict[int, Any]) -> Any:
+    """Return a function with what it has captured replaced by its twins, which are given by id."""
+    if twins.keys().isdisjoint(reachable(function, _without_globals)):
+        return function
+    memo = dict(twins)
+    _copy_closures(owner, memo)
+    return copy.deepcopy(function, memo)
+
+
 def _copy_closures(owner: Composite, memo: dict[int, Any]) -> None:
     """Enter in ``memo`` a copy of each function that has captured a part of the owner."""
     held = reachable(owner, lambda value: None if type(value) is FunctionType else parts(value))

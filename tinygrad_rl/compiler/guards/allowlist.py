@@ -136,7 +136,7 @@ def _is_listed(member: Any) -> bool:
         return origin == "ours" or (origin == "numpy" and name not in _IMPURE_NUMPY)
     module = module_name(_home(member)["__name__"])
     if module == "builtins":
-        return name in _BUILTINS or member in (types.FunctionType, types.MethodType)
+        return name in _BUILTINS or member in (types.FunctionType, types.MethodType, types.CellType)
     return module in PURE_MODULES | WATCHED_MODULES and name not in _EXCEPTIONS_TO_THEM
 
 

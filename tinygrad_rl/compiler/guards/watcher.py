@@ -28,7 +28,9 @@ from tinygrad_rl.compiler.tracing.traced import Traced
 from tinygrad_rl.errors import TraceError
 
 #: The engine reads nothing but its arguments, and what the trace itself sees.
-_ENGINE = tuple(f"tinygrad_rl.{x}." for x in ("core", "ops", "compiler", "operation", "trees"))
+_ENGINE = tuple(
+    f"tinygrad_rl.{x}." for x in ("core", "ops", "compiler", "operation", "trees", "transforms")
+)
 #: C code calls these on its own: for an import, a new generator, a value that is kept anyway.
 _INCIDENTAL = (
     "_handle_fromlist",

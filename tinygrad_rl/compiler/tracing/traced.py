@@ -20,6 +20,8 @@ from tinygrad_rl.compiler.tracing.speculation import CAREFUL, MispredictionError
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import TraceError
 from tinygrad_rl.operation import NO_PARAMS, PRIMITIVES, Params, Primitive, Value, handler_of
+from tinygrad_rl.ops.indexing import index_arrays
+from tinygrad_rl.ops.interface import ArrayInterface
 from tinygrad_rl.ops.operands import as_weak_operand
 
 #: These primitives are recorded as they are. Of any other, we try to record what it is made of.
@@ -71,8 +73,8 @@ class Traced(Conversions, Operators):
 
     @staticmethod
     def _apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS) -> Any:
-        handler = handler_of(operands)
-        if isinstance(handler, Tensor):
+        handler = handler_of([*operands, *index_arrays(params)])
+        if handler is not None and handler._rank:
             return handler._apply(op, operands, params)
         operands = tuple(map(as_weak_operand, operands))
         if op is PRIMITIVES["clip"]:
@@ -92,6 +94,11 @@ class Traced(Conversions, Operators):
             return traced_or_opaque(op.forward, operands, params, whole=op)
         finally:
             tape.opened.remove(op)
+
+    def _call_users(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params
+    ) -> Any:
+        return traced_or_opaque(function, args, kwargs)
 
     def _record(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         return record(function, args)
@@ -117,10 +124,10 @@ class Traced(Conversions, Operators):
     def _call_without_rule(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params
     ) -> Any:
-        tensors: list[Tensor] = []
-        replaced((args, dict(kwargs)), Tensor, tensors.append)
-        if tensors:
-            return tensors[0]._call_without_rule(function, args, kwargs)
+        others: list[ArrayInterface] = []
+        replaced((args, dict(kwargs)), ArrayInterface, others.append)
+        if (handler := max(others, key=lambda x: x._rank, default=self))._rank:
+            return handler._call_without_rule(function, args, kwargs)
         if function in _SHAPE_ONLY:
             return function(*sample_of(args), **kwargs)
         if function in _FILLED_LIKE:

@@ -9,12 +9,12 @@ import numpy as np
 
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor, enable_grad
-from tinygrad_rl.core.transforms import grad
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.activations import activation_for
 from tinygrad_rl.state.isolation import Isolation
 from tinygrad_rl.training.inference import evaluating, modules_of
 from tinygrad_rl.training.plots.canvas import axes, legend, numbers, padded
+from tinygrad_rl.transforms.derivatives import grad
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -204,3 +204,23 @@ def test_writing_into_an_array_names_np_stack():
 
     with pytest.raises(tg.UnsupportedError, match=r"np\.stack"):
         grad(f)([1.0, 2.0])
+
+
+def test_has_aux_passes_on_what_is_not_differentiated():
+    def f(x):
+        return (x**3).sum(), {"twice": 2 * x, "note": "kept"}
+
+    x, aux = np.array([2.0]), {"twice": [4], "note": "kept"}
+    assert grad(f, has_aux=True)(x) == ([12], aux)
+    assert tg.value_and_grad(f, has_aux=True)(x) == ((8, aux), [12])
+    assert tg.jacobian(f, has_aux=True)(x) == ([12], aux)
+    assert tg.hessian(f, has_aux=True)(x) == ([[12]], aux)
+    assert tg.vjp(f, x, has_aux=True)[2] == aux
+    assert type(grad(f, has_aux=True)(x)[1]["twice"]) is np.ndarray
+    with pytest.raises(tg.ArgumentError, match="must return a pair"):
+        grad(np.sum, has_aux=True)(x)
+
+
+def test_a_jacobian_too_large_for_one_walk_is_put_together_from_several():
+    x = np.linspace(0, 1, 1500)
+    assert_allclose(tg.jacobian(np.sin)(x), np.diag(np.cos(x)))

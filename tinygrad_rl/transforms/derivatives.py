@@ -12,32 +12,24 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl import trees
+from tinygrad_rl.arguments import flag
 from tinygrad_rl.core.graph import dependents_of, reaches_tracked_leaf
-from tinygrad_rl.core.lost import CopyLog, refuse_lost_gradients
 from tinygrad_rl.core.masks import backpropagate
 from tinygrad_rl.core.modes import RECORDING, enable_grad
 from tinygrad_rl.core.tensor import Tensor, as_tensor, seed_for
 from tinygrad_rl.errors import ArgumentError, LimitError, ShapeError
 from tinygrad_rl.operation import Value
+from tinygrad_rl.transforms.lost import CopyLog, refuse_lost_gradients
+from tinygrad_rl.transforms.modules import ModuleArguments
+from tinygrad_rl.transforms.vmap import vmap
+from tinygrad_rl.trees import is_array_like, is_one_result
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 
 #: The most elements in a Jacobian or Hessian: 2 GB of float64, or the Hessian of 16,384 inputs.
 MAX_JACOBIAN_SIZE = 2**28
-
-
-def is_array_like(value: Any) -> bool:
-    """Tell a plain list or tuple of numbers, which is one array, from a tree of arrays."""
-    return type(value) in (list, tuple) and all(
-        is_array_like(item) if trees.children(item) is not None else not getattr(item, "ndim", 0)
-        for item in value
-    )
-
-
-def _is_one_result(value: Any) -> bool:
-    """A tuple is how a function returns several things, even if each is a number."""
-    return type(value) is list and is_array_like(value)
+_ELEMENTS_AT_ONCE = 2**21
 
 
 def _is_tracked(value: Any) -> bool:
@@ -59,17 +51,29 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else np.concatenate([x.ravel() for x in parts])  # type: ignore[return-value]
 
 
+def _pair(returned: Any) -> tuple[Any, Any]:
+    if type(returned) is not tuple or len(returned) != 2:
+        raise ArgumentError(
+            "With has_aux=True the function must return a pair: what to differentiate, and the "
+            f"rest. It returned {returned!r:.60}."
+        )
+    return returned
+
+
 class _Call:
     """One run of a function on fresh variables, ready to be differentiated."""
 
-    def __init__(self, f: Function, primals: Sequence[Any]) -> None:
-        self.primals = primals
+    def __init__(self, f: Function, primals: Sequence[Any], has_aux: bool = False) -> None:
+        modules = ModuleArguments(primals)
+        self.primals = primals = modules.as_parameters
         given = [x for primal in primals for x in trees.flatten(primal, is_array_like)]
         self.variables = [Tensor(x, requires_grad=True) for x in given]
         try:
             with enable_grad(), CopyLog() as copies:
-                self.returned = f(*self.like_primals(self.variables))
-                self.outputs = [as_tensor(y) for y in trees.flatten(self.returned, _is_one_result)]
+                self.returned = f(*modules.restored(self.like_primals(self.variables)))
+                if has_aux:
+                    self.returned, self.aux = _pair(self.returned)
+                self.outputs = [as_tensor(y) for y in trees.flatten(self.returned, is_one_result)]
                 if not self.outputs:
                     raise ArgumentError(
                         f"The function returned {self.returned!r}. Return a number or an array."
@@ -90,11 +94,15 @@ class _Call:
 
     def like_outputs(self, leaves: Sequence[Value]) -> Any:
         """Arrange one value for each output as the function returned them."""
-        return trees.unflatten(self.returned, leaves, _is_one_result)
+        return trees.unflatten(self.returned, leaves, is_one_result)
 
     def value(self) -> Any:
         """Return what the function returned, as the user is to get it."""
         return self.like_outputs([_result(y) for y in self.outputs])
+
+    def extras(self) -> Any:
+        """Return the second part of what the function returned, under ``has_aux``."""
+        return trees.map_leaves(lambda x: _result(x) if isinstance(x, Tensor) else x, self.aux)
 
     def gradients(self, seed: Value, mask: Value = None) -> list[Value]:
         """Return the gradient of Σ seed·root for each variable."""
@@ -114,12 +122,13 @@ class _Call:
 
 
 def _by_argnums(
-    f: Function, argnums: Argnums, derive: Callable[[_Call, Function], Any]
+    f: Function, argnums: Argnums, has_aux: bool, derive: Callable[[_Call, Function], Any]
 ) -> Function:
     """Return the function that runs f on fresh variables at ``argnums``, and then ``derive``.
 
     That also gets the function which arranges one value for each variable, as the user expects.
     """
+    has_aux = flag("has_aux", has_aux)
     several = isinstance(argnums, Sequence)
     numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
 
@@ -136,7 +145,7 @@ def _by_argnums(
             replaced = dict(zip(positions, chosen, strict=True))
             return f(*[replaced.get(k, arg) for k, arg in enumerate(args)], **kwargs)
 
-        call = _Call(of_chosen, [args[k] for k in positions])
+        call = _Call(of_chosen, [args[k] for k in positions], has_aux)
         return derive(call, call.like_primals if several else lambda x: call.like_primals(x)[0])
 
     return derivative
@@ -152,29 +161,43 @@ def _gradient(call: _Call, arranged: Function) -> Any:
     return arranged(call.gradients(seed_for(call.root)))
 
 
-def grad(f: Function, argnums: Argnums = 0) -> Function:
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Return the function that gives ∂f/∂x, where x is the argument at ``argnums``.
+
+    With ``has_aux``, f returns ``(value, aux)``, and the result is ``(gradient, aux)``.
 
     >>> print(grad(grad(lambda x: x**3))(2.0))
     12.0
     """
-    return _by_argnums(f, argnums, _gradient)
+    return _by_argnums(f, argnums, has_aux, _with_aux(_gradient) if has_aux else _gradient)
 
 
-def value_and_grad(f: Function, argnums: Argnums = 0) -> Function:
-    """Return the function that gives f and ∂f/∂x from one forward pass."""
-    return _by_argnums(f, argnums, lambda call, arranged: (call.value(), _gradient(call, arranged)))
+def _with_aux(derive: Callable[[_Call, Function], Any]) -> Callable[[_Call, Function], Any]:
+    return lambda call, arranged: (derive(call, arranged), call.extras())
 
 
-def vjp(f: Function, *primals: Any) -> tuple[Value, Callable[[Any], tuple[Any, ...]]]:
-    """Return f(*primals), and the function that takes v to vᵀJ: a tuple, one for each primal."""
-    call = _Call(f, primals)
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """Return the function that gives ``(f, ∂f/∂x)``, or ``((f, aux), ∂f/∂x)``, from one pass."""
+
+    def derive(call: _Call, arranged: Function) -> tuple[Any, Any]:
+        gradient = _gradient(call, arranged)
+        return (call.value(), call.extras()) if has_aux else call.value(), gradient
+
+    return _by_argnums(f, argnums, has_aux, derive)
+
+
+def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """Return f(*primals), and the function that takes v to vᵀJ: a tuple, one for each primal.
+
+    With ``has_aux``, f returns ``(value, aux)``, and aux comes third.
+    """
+    call = _Call(f, primals, flag("has_aux", has_aux))
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
-        parts = trees.flatten_like(call.returned, cotangent, _is_one_result)
+        parts = trees.flatten_like(call.returned, cotangent, is_one_result)
         return call.like_primals(call.vector_jacobian(parts))
 
-    return call.value(), pull_back
+    return (call.value(), pull_back, call.extras()) if has_aux else (call.value(), pull_back)
 
 
 def jvp(f: Function, primals: Any, tangents: Any) -> tuple[Value, Value]:
@@ -190,7 +213,7 @@ def jvp(f: Function, primals: Any, tangents: Any) -> tuple[Value, Value]:
     call = _Call(f, primals)
     directions = [
         as_tensor(leaf)
-        for primal, tangent in zip(primals, tangents, strict=True)
+        for primal, tangent in zip(call.primals, tangents, strict=True)
         for leaf in trees.flatten_like(primal, tangent, is_array_like)
     ]
     for x, direction in zip(call.variables, directions, strict=True):
@@ -209,6 +232,23 @@ def jvp(f: Function, primals: Any, tangents: Any) -> tuple[Value, Value]:
     return call.value(), call.like_outputs(slopes)
 
 
+def _rows(call: _Call) -> list[Value]:
+    """Return, for each variable, the gradient of each element of the root, along a first axis."""
+    root = call.root
+    if not root.size:
+        return [np.zeros((0, *x.shape), x.dtype) for x in call.variables]
+    if root.size == 1:
+        return [np.expand_dims(g, 0) for g in call.gradients(seed_for(root))]
+    # One walk takes many rows, and holds a gradient for each of them at every node.
+    count = max(1, _ELEMENTS_AT_ONCE // sum(node.size for node in call.within | {root}))
+    walks = vmap(lambda one_hot: tuple(call.gradients(one_hot, mask=one_hot)))
+    parts = []
+    for start in range(0, root.size, count):
+        one_hots = np.eye(min(count, root.size - start), root.size, start, root.dtype)
+        parts.append(walks(one_hots.reshape((len(one_hots), *root.shape))))
+    return [np.concatenate(x) if x[1:] else x[0] for x in zip(*parts, strict=True)]
+
+
 def _jacobian(call: _Call, arranged: Function) -> Any:
     root, width = call.root, sum(x.size for x in call.variables)
     if root.size * width > MAX_JACOBIAN_SIZE:
@@ -216,17 +256,11 @@ def _jacobian(call: _Call, arranged: Function) -> Any:
             f"A Jacobian or Hessian of {root.size:,} × {width:,} is past the limit of "
             f"{MAX_JACOBIAN_SIZE:,} elements. tg.vjp and tg.jvp give its product with a vector."
         )
-    rows = []
-    for index in np.ndindex(root.shape):
-        one_hot = np.zeros(root.shape, root.dtype)
-        one_hot[index] = 1
-        rows.append(call.gradients(one_hot, mask=one_hot))
+    by_variable = _rows(call)
 
     def block(y: Tensor, start: int, k: int, x: Tensor) -> Value:
-        if not y.size:
-            return np.zeros(y.shape + x.shape, x.dtype)
-        stacked = np.stack([row[k] for row in rows[start : start + y.size]])
-        return _result(stacked.reshape(y.shape + x.shape))
+        rows = by_variable[k] if y.size == root.size else by_variable[k][start : start + y.size]
+        return _result(rows.reshape(y.shape + x.shape))
 
     starts = np.cumsum([0] + [y.size for y in call.outputs])
     return call.like_outputs(
@@ -237,11 +271,11 @@ def _jacobian(call: _Call, arranged: Function) -> Any:
     )
 
 
-def jacobian(f: Function, argnums: Argnums = 0) -> Function:
+def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Return the function that gives every ∂f_i/∂x_j, in shape ``f(x).shape + x.shape``."""
-    return _by_argnums(f, argnums, _jacobian)
+    return _by_argnums(f, argnums, has_aux, _with_aux(_jacobian) if has_aux else _jacobian)
 
 
-def hessian(f: Function, argnums: Argnums = 0) -> Function:
+def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Return the function that gives every ∂²f/∂x_i∂x_j. Several arrays give a table of blocks."""
-    return jacobian(jacobian(f, argnums), argnums)
+    return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)

@@ -10,7 +10,10 @@ from tinygrad_rl.core.tensor import Tensor
 from tinygrad_rl.core.unrecorded import ValueCopy
 from tinygrad_rl.errors import UnsupportedError
 
-_WAY_OUT = "Compute with the argument itself, or call loss.backward() and read each weight's .grad."
+_WAY_OUT = (
+    "Compute with the argument itself: tg.grad(lambda net: loss(net))(net), or "
+    "nn.functional_call(net, weights, x)."
+)
 
 
 class CopyLog:
