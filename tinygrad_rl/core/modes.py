@@ -18,6 +18,8 @@ RECORDING: ContextVar[bool] = ContextVar("recording", default=True)
 INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 #: While ``tg.grad`` runs a function: the values that it has copied into leaves.
 COPIES: ContextVar[list[Any] | None] = ContextVar("copies", default=None)
+#: Inside ``tg.watch``: who is told of each backward pass, call of a module and compiled step.
+WATCH: ContextVar[Any] = ContextVar("watch", default=None)
 # The open blocks of this context, as (token, rest). A _Mode holds none, so threads can share one.
 _OPEN: ContextVar[Any] = ContextVar("open_modes", default=None)
 

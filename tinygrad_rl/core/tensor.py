@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_rl.core.conversions import ConvertibleNode
 from tinygrad_rl.core.masks import backpropagate
-from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
+from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING, WATCH
 from tinygrad_rl.core.node import next_order
 from tinygrad_rl.core.unrecorded import note_constant, note_copy
 from tinygrad_rl.errors import (
@@ -167,7 +167,10 @@ class Tensor(ConvertibleNode):
             )
         seed = seed_for(self, cotangent)
         refuse_batched("backward()", self._array, seed)
-        for node, grad in backpropagate(self, seed).items():
+        grads = backpropagate(self, seed)
+        if (watch := WATCH.get()) is not None:
+            watch.backward(self, grads)
+        for node, grad in grads.items():
             node._grad = grad if node._grad is None or node.op is not None else node._grad + grad
 
     @property
