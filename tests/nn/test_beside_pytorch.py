@@ -36,6 +36,10 @@ def compare(torch, ours, theirs, x, *targets):
         ("Conv2d", (4, 6, 3)),
         ("Conv2d", (4, 6, (2, 3), (2, 1), (1, 2), (2, 1), 2)),
         ("Conv2d", (4, 6, 3, 1, "same", 2)),
+        ("Conv1d", (4, 6, 3, 2, 1, 2, 2)),
+        ("Conv1d", (4, 6, 3, 1, "same")),
+        ("MaxPool1d", (3, 2, 1)),
+        ("AvgPool1d", (3, 2, 1)),
         ("MaxPool2d", (3, 2, 1)),
         ("AvgPool2d", (3, 2, 1)),
         ("Flatten", (1, 2)),
@@ -54,7 +58,7 @@ def test_layers(torch, name, arguments):
     for path, twin in theirs.named_parameters():
         setattr(ours, path, tg.Parameter(layout(twin.detach().numpy())))
     x = rng.integers(5, size=(2, 9)) if name == "Embedding" else rng.normal(size=(2, 4, 6, 7))
-    compare(torch, ours, theirs, x)
+    compare(torch, ours, theirs, x[..., 0, :] if name.endswith("1d") else x)
     for mine, twin in zip(ours.parameters(), theirs.parameters(), strict=True):
         np.testing.assert_allclose(layout(mine.grad), twin.grad, atol=1e-12)
 
@@ -82,3 +86,22 @@ def test_losses(torch, name, options, labels, reduction):
     ours = getattr(nn, name)(reduction=reduction, **options)
     theirs = getattr(torch.nn, name)(reduction=reduction, **twin_options)
     compare(torch, ours, theirs, x, scores.argmax(1) if labels else tg.softmax(scores))
+
+
+@pytest.mark.parametrize(
+    "settings", [(), (1e-3, None), (1e-5, 0.3, False), (1e-5, 0.1, True, False)]
+)
+@pytest.mark.parametrize("shape", [(5, 3), (5, 3, 2), (2, 3, 4, 2)])
+def test_batch_norm_in_training_and_after(torch, shape, settings):
+    name, rng = f"BatchNorm{1 + (len(shape) == 4)}d", np.random.default_rng(0)
+    ours = getattr(nn, name)(3, *settings, dtype=np.float64)
+    theirs = getattr(torch.nn, name)(3, *settings).double()
+    for twin in theirs.parameters():
+        twin.data = torch.tensor(rng.normal(size=3))
+    ours.load_state_dict(theirs.state_dict())
+    for training in (True, True, False):
+        compare(torch, ours.train(training), theirs.train(training), rng.normal(2, 3, shape))
+    for key, value in theirs.state_dict().items():
+        np.testing.assert_allclose(ours.state_dict()[key], value, atol=1e-12)
+    for mine, twin in zip(ours.parameters(), theirs.parameters(), strict=True):
+        np.testing.assert_allclose(mine.grad, twin.grad, atol=1e-12)

@@ -19,6 +19,7 @@ from tinygrad_rl.nn.activations import (
     Softplus,
     Tanh,
 )
+from tinygrad_rl.nn.batch_norm import BatchNorm1d, BatchNorm2d
 from tinygrad_rl.nn.containers import (
     ModuleDict,
     ModuleList,
@@ -35,7 +36,7 @@ from tinygrad_rl.nn.criteria import (
     MSELoss,
     SmoothL1Loss,
 )
-from tinygrad_rl.nn.images import AvgPool2d, Conv2d, MaxPool2d
+from tinygrad_rl.nn.images import AvgPool1d, AvgPool2d, Conv1d, Conv2d, MaxPool1d, MaxPool2d
 from tinygrad_rl.nn.layers import RBF, Dropout, Embedding, Flatten, LayerNorm
 from tinygrad_rl.nn.linear import MLP, Linear, Perceptron
 from tinygrad_rl.nn.losses import (
@@ -60,8 +61,12 @@ __all__ = [
     "GELU",
     "MLP",
     "RBF",
+    "AvgPool1d",
     "AvgPool2d",
     "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv1d",
     "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
@@ -76,6 +81,7 @@ __all__ = [
     "Linear",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool1d",
     "MaxPool2d",
     "Module",
     "ModuleDict",
@@ -112,9 +118,6 @@ _INSTEAD = {
     "utils": "optim.clip_grad_norm_, optim.clip_grad_value_ and nn.parameters_to_vector",
     "BCELoss": "BCEWithLogitsLoss, with no sigmoid before it",
     "NLLLoss": "CrossEntropyLoss, which gives the same on log probabilities",
-    "BatchNorm1d": "LayerNorm",
-    "BatchNorm2d": "LayerNorm",
-    "Conv1d": "Conv2d, with kernel_size=(1, k) on x[..., None, :]",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept every name

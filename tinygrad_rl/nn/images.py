@@ -1,4 +1,4 @@
-"""Layers for images, of shape (channels, height, width) or (batch, channels, height, width)."""
+"""Layers for images, of shape (channels, height, width), and signals, of (channels, length)."""
 
 import functools
 import itertools
@@ -19,16 +19,17 @@ from tinygrad_rl.ops.indexing import gather
 #: Up to this many elements, looking each up is quicker than a slice for each place in the window.
 _LOOKED_UP = 8192
 
-_Two = tuple[int, int]
+_Each = tuple[int, ...]
 
 
-def _stacked_taps(x: Any, kernel_size: _Two, stride: _Two, dilation: _Two, axis: int) -> Any:
+def _stacked_taps(x: Any, kernel_size: _Each, stride: _Each, dilation: _Each, axis: int) -> Any:
     """Stack, for each place in the window, the image that it sees as the window moves."""
+    lengths = x.shape[-len(kernel_size) :]
     cuts = [
         [slice(place * gap, n - (size - 1 - place) * gap, step) for place in range(size)]
-        for n, size, step, gap in zip(x.shape[-2:], kernel_size, stride, dilation, strict=True)
+        for n, size, step, gap in zip(lengths, kernel_size, stride, dilation, strict=True)
     ]
-    return np.stack([x[..., rows, columns] for rows, columns in itertools.product(*cuts)], axis)
+    return np.stack([x[..., *cut] for cut in itertools.product(*cuts)], axis)
 
 
 @functools.lru_cache(maxsize=64)
@@ -40,23 +41,36 @@ def _tap_positions(shape: tuple[int, ...], *window: Any) -> Any:
 class _Sliding(Module):
     """A module that looks at an image through a window, which it moves in strides."""
 
+    #: The axes along which the window moves.
+    _axes: tuple[str, ...] = ("height", "width")
+
+    @property
+    def _layout(self) -> str:
+        return f"(channels, {', '.join(self._axes)})"
+
+    def _each(self, name: str, value: Any, least: int = 1) -> _Each:
+        if len(self._axes) == 2:
+            return pair(name, value, least)
+        is_wrapped = isinstance(value, (tuple, list)) and len(value) == 1
+        return (whole(name, value[0] if is_wrapped else value, least),)
+
     def _set_window(
         self, kernel_size: Pair, stride: Pair, padding: Pair | str, dilation: Pair = 1
     ) -> None:
-        self.kernel_size, self.stride = pair("kernel_size", kernel_size), pair("stride", stride)
-        self.dilation = pair("dilation", dilation)
+        self.kernel_size = self._each("kernel_size", kernel_size)
+        self.stride, self.dilation = self._each("stride", stride), self._each("dilation", dilation)
         self._span = [d * (k - 1) + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True)]
-        self.padding = padding if isinstance(padding, str) else pair("padding", padding, 0)
+        self.padding = padding if isinstance(padding, str) else self._each("padding", padding, 0)
         if not isinstance(self.padding, str):
             self._margins = [(n, n) for n in self.padding]
         elif padding == "valid":
-            self._margins = [(0, 0), (0, 0)]
-        elif padding == "same" and self.stride == (1, 1):
+            self._margins = [(0, 0)] * len(self._axes)
+        elif padding == "same" and max(self.stride) == 1:
             self._margins = [((n - 1) // 2, n // 2) for n in self._span]
         else:
             raise ArgumentError(
-                f'padding must be a number, a pair, "valid", or "same" with stride 1, and got '
-                f"{padding!r} with stride {stride}."
+                f'padding must be a number, one for each axis, "valid", or "same" with stride 1, '
+                f"and got {padding!r} with stride {stride}."
             )
 
     def _title(self) -> str:
@@ -64,18 +78,19 @@ class _Sliding(Module):
 
     def _taps(self, x: Any, axis: int, fill: float = 0.0) -> Any:
         """Pad the images, and return their taps, stacked on a new axis."""
-        if x.ndim not in (3, 4):
+        rank = len(self._axes)
+        if x.ndim - rank not in (1, 2):
             raise ShapeError(
-                f"{self._title()} takes shape (channels, height, width), or a batch of those, and "
-                f"got shape {x.shape}. For one channel, use x[..., None, :, :]."
+                f"{self._title()} takes shape {self._layout}, or a batch of those, and "
+                f"got shape {x.shape}. For one channel, use x[..., None{', :' * rank}]."
             )
         given = x.shape
         if any(map(any, self._margins)):
-            x = np.pad(x, [(0, 0)] * (x.ndim - 2) + self._margins, constant_values=fill)
-        if any(n < span for n, span in zip(x.shape[-2:], self._span, strict=True)):
+            x = np.pad(x, [(0, 0)] * (x.ndim - rank) + self._margins, constant_values=fill)
+        if any(n < span for n, span in zip(x.shape[-rank:], self._span, strict=True)):
             raise ShapeError(
-                f"{self._title()} needs an image of at least {self._span[0]}×{self._span[1]} with "
-                f"its padding, and got shape {given}."
+                f"{self._title()} needs {'an image' if rank == 2 else 'a length'} of at least "
+                f"{'×'.join(map(str, self._span))} with its padding, and got shape {given}."
             )
         window = (self.kernel_size, self.stride, self.dilation, axis)
         taps = math.prod(self.kernel_size) / math.prod(self.stride)
@@ -85,18 +100,12 @@ class _Sliding(Module):
 
     def extra_repr(self) -> str:
         shown = f"kernel_size={self.kernel_size}, stride={self.stride}"
-        if self.padding != (0, 0):
+        if any(self.padding):
             shown += f", padding={self.padding!r}"
-        return shown if self.dilation == (1, 1) else f"{shown}, dilation={self.dilation}"
+        return shown if max(self.dilation) == 1 else f"{shown}, dilation={self.dilation}"
 
 
-class Conv2d(Layer, _Sliding):
-    """z[o, h, w] = Σ weight[o, c, i, j] · x[c, h + i, w + j] + bias[o], as one matrix product.
-
-    >>> Conv2d(3, 8, kernel_size=3, padding="same")(np.zeros((3, 30, 32))).shape
-    (8, 30, 32)
-    """
-
+class _Conv(Layer, _Sliding):
     def __init__(
         self,
         in_channels: int,
@@ -129,20 +138,21 @@ class Conv2d(Layer, _Sliding):
     def forward(self, x: Any) -> Tensor:
         """Take one image or a batch."""
         x = self._input(x, self.weight)
-        if x.ndim >= 3 and x.shape[-3] != self.in_channels:
+        rank = len(self._axes)
+        if x.ndim > rank and (channels := x.shape[-rank - 1]) != self.in_channels:
             raise ShapeError(
-                f"{self._title()} takes {self.in_channels} channels, and got {x.shape[-3]}, in "
-                f"shape {x.shape}. The last three axes must be (channels, height, width)."
+                f"{self._title()} takes {self.in_channels} channels, and got {channels}, in "
+                f"shape {x.shape}. The last axes must be {self._layout}."
             )
-        patches = self._taps(x, axis=-3)
-        *batch, _, _, height, width = patches.shape
+        patches = self._taps(x, axis=-rank - 1)
+        batch, places = patches.shape[: -rank - 2], patches.shape[-rank:]
         groups = (self.groups,) if self.groups > 1 else ()
         depth = self.weight.size // self.out_channels
-        columns = patches.reshape((*batch, *groups, depth, height * width))
+        columns = patches.reshape((*batch, *groups, depth, math.prod(places)))
         products = self.weight.reshape((*groups, -1, depth)) @ columns
-        z: Tensor = products.reshape((*batch, self.out_channels, height, width))
+        z: Tensor = products.reshape((*batch, self.out_channels, *places))
         if self.bias is not None:
-            z = z + self.bias.reshape((-1, 1, 1))
+            z = z + self.bias.reshape((-1, *(1,) * rank))
         z.name = self._sum_name
         return z
 
@@ -150,6 +160,20 @@ class Conv2d(Layer, _Sliding):
         groups = f", groups={self.groups}" * (self.groups > 1)
         bias = ", bias=False" * (self.bias is None)
         return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{groups}{bias}"
+
+
+class Conv2d(_Conv):
+    """z[o, h, w] = Σ weight[o, c, i, j] · x[c, h + i, w + j] + bias[o], as one matrix product.
+
+    >>> Conv2d(3, 8, kernel_size=3, padding="same")(np.zeros((3, 30, 32))).shape
+    (8, 30, 32)
+    """
+
+
+class Conv1d(_Conv):
+    """z[o, t] = Σ weight[o, c, i] · x[c, t + i] + bias[o], on shape (channels, length)."""
+
+    _axes = ("length",)
 
 
 class _Pool(_Sliding):
@@ -175,3 +199,15 @@ class AvgPool2d(_Pool):
     def forward(self, x: Any) -> Any:
         """Take one image or a batch."""
         return self._taps(floats(x), axis=0).mean(0)
+
+
+class MaxPool1d(MaxPool2d):
+    """The largest value in each window of a signal. Ties share the gradient."""
+
+    _axes = ("length",)
+
+
+class AvgPool1d(AvgPool2d):
+    """The mean of each window of a signal. Padding counts as zeros."""
+
+    _axes = ("length",)
