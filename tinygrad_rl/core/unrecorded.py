@@ -14,8 +14,8 @@ class NotedNode(GraphNode):
     """A node with room for the notes."""
 
     __slots__ = {
-        "backup": "If set, this is a TD target, and these are the numbers that it was made from.",
         "_calls": "If set, the calls that returned this node: see ``calls.py``.",
+        "backup": "If set, this is a TD target, and these are the numbers that it was made from.",
         "stopped": "What cut this value from its graph (such as 'detach'), or None.",
         "unrecorded_since": "If set, the order of its first use among constants alone.",
         "unrecorded_until": "If set, the order of its latest use among constants alone.",
