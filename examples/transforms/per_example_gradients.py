@@ -1,6 +1,6 @@
 """Each example's own gradient shows which labels are wrong: the network cannot settle them.
 
-Result: of the 20 examples with the longest gradients, 18 or more are among the 20 that were flipped.
+Result: of the 20 examples with the longest gradients, 18 or more are among the 20 flipped ones.
 """
 
 import numpy as np

@@ -108,3 +108,9 @@ def test_stacked_networks_each_give_their_own_output():
 def test_values_that_do_not_fit_are_refused(values, message):
     with pytest.raises(tg.ArgumentError, match=message):
         nn.functional_call(nn.Linear(2, 1), values, X)
+
+
+def test_a_weight_keeps_its_name_in_the_graph_of_a_gradient_by_its_module():
+    net = nn.Linear(1, 1, bias=False, dtype=np.float64)
+    slope = tg.grad(lambda net: net([2.0])[0] ** 2)(net)["weight"].sum()
+    assert tg.explain(slope, "w_111").value == 8

@@ -260,3 +260,9 @@ def test_what_cannot_be_done_for_all_examples_is_refused(f, message):
 def test_misuse_is_explained(call, message):
     with pytest.raises(tg.ArgumentError, match=message):
         call()
+
+
+def test_the_gradient_of_a_large_determinant_is_batched_too():
+    matrices = np.stack([np.eye(40), np.diag([0.0] + [1.0] * 39)])
+    expected = np.stack([np.eye(40), np.diag([1.0] + [0.0] * 39)])
+    assert_same(tg.vmap(tg.grad(np.linalg.det))(matrices), expected)

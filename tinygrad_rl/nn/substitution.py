@@ -13,6 +13,7 @@ from tinygrad_rl.core import Parameter, Tensor, as_tensor
 from tinygrad_rl.core.parameter import parameter_list
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
 from tinygrad_rl.operation import Value
+from tinygrad_rl.ops.elementwise import identity
 from tinygrad_rl.ops.operands import as_operand
 from tinygrad_rl.state.contents import SCALARS, rebound
 
@@ -24,8 +25,12 @@ class StandIn(Parameter):
 
     def __init__(self, value: Any, like: Parameter) -> None:
         value = as_tensor(value)
+        is_itself = value is like or (value.op is identity and value.inputs[0] is like)
         Tensor.__init__(
-            self, value, name=like.name, dtype=None if value.dtype.kind == "f" else like.dtype
+            self,
+            value,
+            name=None if is_itself else like.name,
+            dtype=None if value.dtype.kind == "f" else like.dtype,
         )
 
     def assign(self, value: Any) -> NoReturn:

@@ -43,7 +43,8 @@ def _cofactors(determinant: Value, a: Value) -> Value:
     plain = isinstance(a, np.ndarray)
     if not plain and a.shape[-1] <= _MINORS_LIMIT:
         return _cofactors_by_minors(a)
-    if np.all(determinant != 0):
+    singular = np.any(determinant == 0)
+    if not (singular._rarely() if isinstance(singular, Operand) else singular):
         return determinant[..., None, None] * _inv(a).mT
     return _cofactors_by_svd(a) if plain and np.isfinite(a).all() else _cofactors_by_minors(a)
 
