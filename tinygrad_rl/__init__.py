@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from tinygrad_rl.core import Parameter, Tensor, enable_grad, no_grad
 from tinygrad_rl.core.calls import named_step
-from tinygrad_rl.core.scan import scan
 from tinygrad_rl.errors import (
     ArgumentError,
     CheckpointError,
@@ -33,6 +32,7 @@ from tinygrad_rl.ops.activations import (
 from tinygrad_rl.ops.custom import primitive
 from tinygrad_rl.ops.indexing import scatter_add
 from tinygrad_rl.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from tinygrad_rl.transforms.scan import scan
 from tinygrad_rl.transforms.vmap import vmap
 
 if TYPE_CHECKING:
