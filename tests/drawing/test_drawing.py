@@ -53,7 +53,7 @@ def test_the_graph_can_be_edited_before_saving(q, seen, view):
     assert isinstance(drawing.graph, graphviz.Digraph)
     drawing.graph.attr(label="Figure 3")
     assert "Figure 3" in seen(drawing).text
-    assert drawing._repr_svg_() == drawing.svg()
+    assert "Figure 3" in drawing._repr_svg_()
 
 
 def _with_name(name):
@@ -103,7 +103,7 @@ def test_nan_and_inf_draw(seen, view):
     with np.errstate(all="ignore"):
         output = nn.MLP([2, 2, 1], rng=0)([np.nan, np.inf])[0]
     drawing = tg.draw(output, view, highlight="w_111")
-    inputs = ["y₀ = [NaN, inf]"] if view == "ops" else ["y₀₁ = NaN", "y₀₂ = inf"]
+    inputs = ["NaN", "inf"] if view == "ops" else ["y₀₁ = NaN", "y₀₂ = inf"]
     assert set(inputs) <= set(seen(drawing).text.splitlines())
     assert any("NaN" in sides[-1] for sides in backward_equations(drawing))
 
@@ -144,7 +144,7 @@ def test_bad_settings_are_refused_with_the_mend(q, options, error, message):
 
 
 def test_a_network_is_not_a_result():
-    with pytest.raises(tg.ArgumentError, match=r"got MLP.*net\(x\)\[0\]"):
+    with pytest.raises(tg.ArgumentError, match=r"got a module.*net\(x\)"):
         tg.draw(nn.MLP([2, 1]))
 
 

@@ -8,6 +8,7 @@ import tinygrad_rl as tg
 from tinygrad_rl import nn
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.drawing.views.folding import fold
+from tinygrad_rl.drawing.views.groups import Opened, by_call, spans_of
 
 
 @st.composite
@@ -34,7 +35,10 @@ def graphs(draw):
 @given(graphs(), st.integers(10, 40), st.integers(0, 10**6))
 def test_folds_hold_each_node_once_make_no_cycle_and_meet_the_budget(nodes, budget, pick):
     keep = {nodes[-1], nodes[pick % len(nodes)]}
-    groups = fold(nodes, keep, budget)
+    operations = [node for node in nodes if node.op]
+    spans = spans_of(operations)
+    steps = by_call(operations, spans, lambda span: True)
+    groups = fold([node for node in nodes if not node.op], steps, spans, keep, budget, Opened(()))
     assert sorted(node.order for g in groups for node in g.nodes) == [x.order for x in nodes]
     assert len(groups) <= budget
     group_of = {node: group for group in groups for node in group.nodes}

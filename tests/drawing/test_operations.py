@@ -14,13 +14,7 @@ def test_a_scalar_shows_its_value_and_gradient_and_an_arrow_its_slope(seen):
     assert picture.says(picture.find("∂y/∂x")) == "x = 3\n∂y/∂x = 114"
     assert picture.says(picture.find("∂y/∂u")) == "x × x\nu = 9\n∂y/∂u = 19"
     slopes = sorted(picture.says(name) for name in picture.groups if name[0] == "e")
-    assert slopes == ["× 1", "× 1", "× 18", "× 6"]
-
-
-def test_a_tensor_shows_its_shape_and_a_summary(seen):
-    w = tg.Parameter(np.arange(12.0).reshape(3, 4), name="w")
-    picture = seen(tg.draw((w * w).sum().named("y")))
-    assert picture.says(picture.find("∂y/∂w")) == "w = 0 … 11\n∂y/∂w = 0 … 22\nshape (3, 4)"
+    assert slopes == ["× 1", "× 1", "× 3", "× 3", "× 9", "× 9"]
 
 
 @pytest.mark.parametrize("reason", ["detach", "TD target"])
@@ -48,7 +42,7 @@ def test_the_highlight_follows_the_path_and_leaves_the_rest(seen, q):
     picture = seen(tg.draw(q, highlight="w_211"))
     assert "σ′(z₂₁) · y₁₁" in picture.text and "0.1586" in picture.text
     bold = {n for n in picture.boxes() if picture.outline(n).get("stroke-width") == "2.6"}
-    assert bold == {picture.find(f"∂Q/∂{name} ") for name in ("w₂", "v₂", "z₂", "y₂", "Q")}
+    assert bold == {picture.find(f"∂Q/∂{name}") for name in ("w₂", "v₂", "z₂", "y₂", "Q")}
 
 
 def test_a_long_chain_folds_by_repetition_and_says_so(seen):
@@ -64,11 +58,11 @@ def test_a_network_folds_by_layer_and_keeps_the_highlighted_weight(seen):
     net = nn.MLP([3, 4, 5, 6, 7, 8, 9, 1], "tanh", rng=0).named("critic")
     picture = seen(tg.draw(net([1, 2, 3])[0], highlight="w_311"))
     assert all(f"critic, layer {layer}\nmatmul, add" in picture.text for layer in range(1, 8))
-    assert "shape (5, 6)" in picture.says(picture.find("/∂w₃ "))
+    assert len(picture.says(picture.find("/∂w₃")).split()) == 2 * (1 + 5 * 6)
 
 
 def test_in_a_wrapped_picture_each_arrow_still_joins_its_boxes(seen):
-    net = nn.Sequential(nn.Linear(2, 3, rng=0), nn.LayerNorm(3), nn.Tanh(), nn.Linear(3, 1, rng=0))
+    net = nn.MLP([2, 2, 2, 1], "tanh", rng=0)
     drawing = tg.draw(net([1, 2])[0])
     picture = seen(drawing)
     boxes = picture.boxes()

@@ -98,7 +98,7 @@ def test_the_operations_view_adds_what_each_reader_sends_back(show):
     assert words(page, "#step-lines") == "u = x × x = 3 × 3 = 9"
     press(page, "End")
     press(page, "ArrowLeft")
-    assert words(page, "#step-lines").endswith("= 1 · 18 + 1 · 1 = 19")
+    assert words(page, "#step-lines").endswith("= 1 · 9 + 1 · 9 + 1 · 1 = 19")
     click_text(page, "∂y/∂y")
     assert words(page, "#derivation-text") == ""
     page.select_option("#weights", label="x")

@@ -1,37 +1,48 @@
 """``draw``, and the picture that it returns."""
 
+import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import graphviz
 
-from tinygrad_rl.arguments import whole
+from tinygrad_rl.arguments import flag, whole
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.graph import nodes_of
-from tinygrad_rl.derivation import ElementGraph
-from tinygrad_rl.derivation.elements import tensor_and_index
+from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.layout.columns import arrange
 from tinygrad_rl.drawing.layout.wrapping import wrap
 from tinygrad_rl.drawing.output.dot import graph_of
-from tinygrad_rl.drawing.output.render import render, svg_of
+from tinygrad_rl.drawing.output.render import fitted_to_cell, render, svg_of
 from tinygrad_rl.drawing.stepper.page import page_of
+from tinygrad_rl.drawing.views.groups import nodes_of_all
 from tinygrad_rl.drawing.views.network import graph_of_neurons
 from tinygrad_rl.drawing.views.neurons import NeuronView
 from tinygrad_rl.drawing.views.operations import OperationsView
-from tinygrad_rl.drawing.views.view import GraphView
+from tinygrad_rl.drawing.views.view import GraphView, Options
 from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.state.recording import recorded, refuse_torch
 
 FORMATS = (".svg", ".png", ".pdf", ".dot", ".html")
+VIEWS = ("ops", "matrix", "neurons")
+
+
+def _view_of(outputs: Sequence[Tensor], options: Options) -> GraphView:
+    if options.view != "neurons":
+        return OperationsView(outputs, options)
+    graph = graph_of_neurons(outputs, options.notation, options.highlighted_tensors())
+    return NeuronView(graph, options)
 
 
 class Drawing:
     """A picture of a graph. It shows itself in Jupyter, and ``save`` writes it to a file."""
 
-    def __init__(self, view: GraphView) -> None:
-        self._view = view
+    def __init__(self, outputs: Sequence[Tensor], options: Options) -> None:
+        self._outputs, self._options = outputs, options
+        #: What is shown, for the pages that are built on a drawing.
+        self.view = view = _view_of(outputs, options)
         (arrange if view.picture.columns else wrap)(view.picture)
         #: The picture as a ``graphviz.Digraph``. Changes to it show in all formats but the page.
         self.graph: graphviz.Digraph = graph_of(view.picture)
@@ -43,11 +54,11 @@ class Drawing:
 
     def svg(self) -> str:
         """Return the picture as an ``<svg>`` element."""
-        return svg_of(self.source, self._view.picture.tooltips())
+        return svg_of(self.source, self.view.picture.tooltips())
 
     def html(self) -> str:
         """Return a page that steps through the forward and the backward pass."""
-        return page_of(self._view)
+        return page_of(self.view)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a .svg, .png, .pdf, .dot or .html file, and return its path."""
@@ -69,11 +80,23 @@ class Drawing:
         file.write_bytes(content)
         return file
 
+    def opening(self, name: str) -> "Drawing":
+        """Return this picture with one more call or fold opened."""
+        opened = (*self._options.opened, name)
+        return Drawing(self._outputs, dataclasses.replace(self._options, opened=opened))
+
+    def closing(self, name: str) -> "Drawing":
+        """Return this picture with a call or fold closed again, and all that was opened in it."""
+        paths = [box.within for box in self.view.picture.boxes if name in box.within]
+        inner = {name, *(x for path in paths for x in path[path.index(name) :])}
+        opened = tuple(x for x in self._options.opened if x not in inner)
+        return Drawing(self._outputs, dataclasses.replace(self._options, opened=opened))
+
     def _repr_svg_(self) -> str:
-        return self.svg()
+        return fitted_to_cell(self.svg())
 
     def __repr__(self) -> str:
-        picture = self._view.picture
+        picture = self.view.picture
         return (
             f"<Drawing of {len(picture.boxes)} boxes and {len(picture.arrows)} arrows; "
             'write it with .save("graph.svg")>'
@@ -89,13 +112,38 @@ def _listed(findings: Any) -> list[Finding]:
     return listed
 
 
+def _outputs(given: Any) -> list[Tensor]:
+    """Return the tensors to draw. The first is the one whose gradients are shown."""
+    several = isinstance(given, (list, tuple, dict)) and len(given) > 0
+    outputs = list(given.values() if isinstance(given, dict) else given) if several else [given]
+    for output in outputs:
+        if not isinstance(output, Tensor):
+            refuse_torch(output, "draw")
+            raise ArgumentError(
+                f"draw needs a Tensor, and got {type(output).__name__}. Give it a result, such as "
+                "a loss or net(x)[0], a list of results, or a function that returns them."
+            )
+    return list(dict.fromkeys(outputs))
+
+
+def _names(opened: Any) -> tuple[str, ...]:
+    names = tuple(opened) if isinstance(opened, (list, tuple, set, frozenset)) else (opened,)
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f'opened takes names, as in opened=["Conv2d"], and got {opened!r:.60}.')
+    return names
+
+
 def draw(
-    output: Tensor,
+    output: Any,
     view: str = "ops",
     highlight: Any = None,
     *,
     findings: Iterable[Finding] | Finding | None = None,
-    notation: str = "yang-ying",
+    notation: str | Notation = "yang-ying",
+    digits: int | None = None,
+    gradients: bool = True,
+    true_gradient: bool = False,
+    opened: str | Collection[str] = (),
     example: int | None = None,
     max_nodes: int = 30,
     max_neurons: int | None = None,
@@ -103,37 +151,45 @@ def draw(
 ) -> Drawing:
     """Draw how a tensor was computed, with values and gradients. Nothing is changed.
 
-    ``view="ops"`` has a box for each operation, and folds a graph of more than ``max_nodes``.
-    ``view="neurons"`` has a box for each neuron, for one ``example`` of a batch. It keeps
-    ``max_neurons`` of each layer (by default all of up to 8, and else 3) and ``max_layers``
-    columns. ``highlight`` takes what ``explain`` takes, and ``findings`` what ``diagnose`` returns.
+    ``output`` may be several tensors, or a function of no arguments. Then what ``no_grad`` and
+    constants computed is drawn too, and ``true_gradient`` adds the gradient through the stops.
+
+    ``view="ops"`` has a box for each operation or call, and ``view="matrix"`` for each named
+    tensor. Calls whose names are in ``opened`` show their insides, and a graph of more than
+    ``max_nodes`` is folded. ``view="neurons"`` has a box for each neuron, for one ``example`` of a
+    batch. It keeps ``max_neurons`` of each layer (by default all of up to 8, and else 3) and
+    ``max_layers`` columns. ``highlight`` takes what ``explain`` takes, and ``findings`` what
+    ``diagnose`` returns.
 
     >>> x = Tensor(3.0, requires_grad=True, name="x")
     >>> "∂y/∂x" in draw((x * x).named("y")).source
     True
     """
-    if not isinstance(output, Tensor):
-        raise ArgumentError(
-            f"draw needs a Tensor, and got {type(output).__name__}. Give it a result, such as a "
-            "loss or net(x)[0]."
-        )
-    if view not in ("ops", "neurons"):
-        raise ArgumentError(f'Unknown view {view!r}. Use "ops" or "neurons".')
-    max_nodes, max_layers = whole("max_nodes", max_nodes, 5), whole("max_layers", max_layers, 3)
-    max_neurons = None if max_neurons is None else whole("max_neurons", max_neurons)
-    marks = _listed(findings)
-    nodes = nodes_of(output)
-    if marks and not {finding.node for finding in marks} <= set(nodes):
+    if view not in VIEWS:
+        raise ArgumentError(f'Unknown view {view!r}. Use "matrix", "ops" or "neurons".')
+    options = Options(
+        view=view,
+        highlight=highlight,
+        findings=_listed(findings),
+        notation=notation,
+        digits=None if digits is None else whole("digits", digits),
+        gradients=flag("gradients", gradients),
+        true_gradient=flag("true_gradient", true_gradient),
+        opened=_names(opened),
+        example=example,
+        max_nodes=whole("max_nodes", max_nodes, 5),
+        max_neurons=None if max_neurons is None else whole("max_neurons", max_neurons),
+        max_layers=whole("max_layers", max_layers, 3),
+    )
+    outputs = _outputs(recorded(output, "draw"))
+    if options.findings and not {x.node for x in options.findings} <= set(nodes_of_all(outputs)):
         raise ArgumentError(
             "These findings are about another graph. Draw the one that was diagnosed: "
             "tg.draw(findings.root, findings=findings)."
         )
-    if view == "ops":
-        tracked = [node for node in nodes if node.requires_grad]
-        graph = ElementGraph(output, notation=notation, keep=tracked)
-        return Drawing(OperationsView(graph, highlight, marks, max_nodes))
-    by_tensor = highlight is not None and not isinstance(highlight, str)
-    graph = graph_of_neurons(
-        nodes, notation, {tensor_and_index(highlight)[0]} if by_tensor else set()
-    )
-    return Drawing(NeuronView(graph, highlight, marks, example, max_neurons, max_layers))
+    if true_gradient and any(x.stopped and not x.op for x in nodes_of_all(outputs)):
+        raise ArgumentError(
+            "The true gradient needs what lies behind the stop, and a Tensor's graph ends there. "
+            "Give draw the function that computes it: tg.draw(lambda: loss(), true_gradient=True)."
+        )
+    return Drawing(outputs, options)

@@ -1,12 +1,14 @@
-"""What a picture shows, before any file format. Both views make one; all text in it is plain."""
+"""What a picture shows, before any file format. Each view makes one; all text in it is plain."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypeVar
 
+from tinygrad_rl.drawing.grids import Grid
 from tinygrad_rl.errors import LimitError
 from tinygrad_rl.typesetting.document import Equation
+from tinygrad_rl.typesetting.labels import runs
 
 #: The most boxes and arrows in one picture. Far fewer can be read.
 MOST_BOXES, MOST_ARROWS = 1000, 10_000
@@ -28,13 +30,14 @@ class Row:
     bold: bool = False
     #: Under the highlighter pen, as a factor of the highlighted derivative.
     marked: bool = False
-    #: It goes on from the text of the row above.
-    continues: bool = False
+    #: A tensor, shown in place of the text. Below a heat map, the text gives its range.
+    grid: Grid | None = None
     #: It is broken into rows, so that a wide picture gets narrower. Its label is then centred.
     stacked: bool = False
 
     def __str__(self) -> str:
-        return f"{self.symbol} = {self.text}" if self.symbol else self.text
+        pieces = runs(f"{self.symbol} = {self.text}" if self.symbol else self.text)
+        return "".join({"sub": "_", "sup": "^", "": ""}[kind] + text for text, kind in pieces)
 
 
 @dataclass(eq=False)
@@ -53,6 +56,9 @@ class Box:
     #: The centre and the least width, unless that is left to Graphviz.
     position: Point | None = None
     width: float = 0.0
+    #: The name by which it opens, and those of the opened calls that hold it, the innermost last.
+    fold: str | None = None
+    within: tuple[str, ...] = ()
 
     @property
     def has_finding(self) -> bool:
@@ -77,6 +83,8 @@ class Arrow:
     bundle: bool = False
     #: Labelled even where most arrows have no room, and say their numbers only on hover.
     essential: bool = False
+    #: Labelled only where the label covers no other arrow, since nothing else says whose it is.
+    optional: bool = False
     #: The points of a cubic spline and then the arrow's tip, unless that is left to Graphviz.
     route: list[Point] = field(default_factory=list)
     label_position: Point | None = None

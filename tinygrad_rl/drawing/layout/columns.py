@@ -9,21 +9,21 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.drawing.layout.wrapping import bezier
+from tinygrad_rl.drawing.layout.wrapping import SLIDE, bezier
 from tinygrad_rl.drawing.output.dot import sizing_graph
 from tinygrad_rl.drawing.output.render import measure
 from tinygrad_rl.drawing.picture import MOST_ARROWS, Arrow, Box, Picture, Point, Row, refuse_past
 
 _LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 11.0, 8.0
 _MOST_LABELS = 9  # between two columns
-#: Where along its arrow a label may sit, the better first.
-_SPOTS = sorted(np.linspace(0.2, 0.8, 25), key=lambda t: abs(t - 0.5))
-#: A 16:9 slide. A picture that must shrink below the given share to fit it is tried narrower.
-_SLIDE, _LEGIBLE = (960.0, 540.0), 0.82
+#: Where along its arrow a label may sit.
+_SPOTS = np.linspace(0.2, 0.8, 25)
+#: A picture that must shrink below this share to fit a slide is tried narrower.
+_LEGIBLE = 0.82
 #: The lengths past which a narrow layout breaks a row, and the only row of a label.
 _LONGEST_ROW, _LONGEST_LABEL = 16, 14
 _SAMPLES = np.linspace(0, 1, 60)
@@ -45,9 +45,6 @@ class _Span:
         third = (self.end - self.start) / 3
         inner = self.start + third * (not self.from_lane), self.end - third * (not self.to_lane)
         return np.array([self.start, *inner, self.end])
-
-    def height_at(self, t: Any) -> Any:
-        return bezier(self.controls(), t)
 
 
 def arrange(picture: Picture) -> None:
@@ -131,7 +128,7 @@ class _Placement:
         height = 2 * top + self.sizes["title"][1] + 20 * len(self.picture.notes) + 30
         width = max(right, self.sizes["title"][0]) + 36
         labels = sum(arrow.label_position is not None for arrow in self.picture.arrows)
-        return _Fit(_SLIDE[0] / width, _SLIDE[1] / height, labels)
+        return _Fit(SLIDE[0] / width, SLIDE[1] / height, labels)
 
     def _half_height(self, part: Box | Arrow) -> float:
         return self.sizes[part.id][1] / 2 if isinstance(part, Box) else 0.0
@@ -221,28 +218,27 @@ class _Placement:
         """Put each label where it hides least. One that would cover another is left to hover."""
         places: dict[Arrow, Point] = {}
         total = 0.0
-        heights = np.array([span.height_at(_SAMPLES) for span in spans])
         harm = np.array([3 if s.arrow.highlighted else 0.1 if s.arrow.bundle else 1 for s in spans])
-        harm = harm * min(1, 6 / max(len(spans), 1))
+        weight, xs = min(1, 6 / max(len(spans), 1)), _SPOTS * width
+        controls = np.array([span.controls() for span in spans]).reshape(-1, 4).T
+        heights, spots = bezier(controls, _SAMPLES).T, bezier(controls, _SPOTS).T
         for arrow in self.labelled[k]:
             own = next(n for n, span in enumerate(spans) if span.arrow is arrow)
-            (wide, high), choices = self.sizes[arrow.id], []
-            for t in _SPOTS:
-                x, y = t * width, float(spans[own].height_at(t))
-                inside = wide / 2 + 10 <= x <= width - wide / 2 - 18
-                if inside and not any(self._overlap(arrow, (x, y), *p) for p in places.items()):
-                    near = np.abs(_SAMPLES * width - x) < wide / 2
-                    hidden = (np.abs(heights[:, near] - y) < high / 2 + 2).any(axis=1)
-                    hidden[own] = False
-                    choices.append((float(harm[hidden].sum()) + abs(t - 0.5), (x, y)))
-            if choices:
-                cost, places[arrow] = min(choices)
-            total += cost if choices else 20
+            (wide, high), ys = self.sizes[arrow.id], spots[own]
+            free = (wide / 2 + 10 <= xs) & (xs <= width - wide / 2 - 18)
+            for other, (x, y) in places.items():
+                across, down = np.add(self.sizes[other.id], (wide, high)) / 2 + 4
+                free &= (np.abs(xs - x) >= across) | (np.abs(ys - y) >= down)
+            near = np.abs(_SAMPLES * width - xs[:, None, None]) < wide / 2
+            hidden = (near & (np.abs(heights - ys[:, None, None]) < high / 2 + 2)).any(axis=2)
+            hidden[:, own] = False  # now by spot and by arrow
+            if arrow.optional and not arrow.highlighted:
+                free &= ~hidden[:, harm >= 1].any(axis=1)
+            costs = np.where(free, weight * (hidden @ harm) + np.abs(_SPOTS - 0.5), 20)
+            if free[best := costs.argmin()]:
+                places[arrow] = float(xs[best]), float(ys[best])
+            total += costs[best]
         return total, places
-
-    def _overlap(self, arrow: Arrow, here: Point, other: Arrow, there: Point) -> bool:
-        sizes = zip(self.sizes[arrow.id], self.sizes[other.id], here, there, strict=True)
-        return all(abs(p - q) < (a + b) / 2 + 4 for a, b, p, q in sizes)
 
     def _route(self, span: _Span, left: float, right: float) -> None:
         route = span.arrow.route

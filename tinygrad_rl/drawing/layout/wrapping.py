@@ -5,7 +5,9 @@ Graphviz lays the graph out as one strip. We cut the strip where few arrows cros
 
 import itertools
 import json
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,9 +19,11 @@ from tinygrad_rl.drawing.picture import MOST_ARROWS, Picture, Point, column_numb
 
 Points = NDArray[np.float64]
 
-#: A strip of up to this many points is left whole. A slide is 960 wide, and ROW is a row's aim.
-_WIDEST, _ROW = 1250, 1100
-_WIDTH_PER_CUT_ARROW = 700  # the longer the strip, the more arrows it is worth bending
+#: A 16:9 slide. A strip that fits it at this scale is left whole.
+SLIDE, _WHOLE = (960.0, 540.0), 0.77
+#: The share of the text's size that it is worth to bend one arrow less.
+_PRICE_OF_BEND = 0.04
+_MOST_CUT_ARROWS, _CAPTION = 6, 90.0
 _MOST_BENDS = 800
 _MARGIN, _LANE, _CORNER = 14.0, 8.0, 10.0
 
@@ -61,20 +65,46 @@ class _Strip:
         """Return the arrows that a cut at x would meet."""
         return [k for k, spline in enumerate(self.splines) if spline[0, 0] < x < spline[-1, 0]]
 
-    def cuts(self) -> list[float]:
-        """Return where the rows start and end: just before a column, and evenly if possible."""
+    @cached_property
+    def ink(self) -> Points:
+        """Points that outline all that is drawn."""
+        corners = [self.centres + sign * self.halves for sign in (-1, 1)]
+        labels = [x + np.array([0, 10]) for x in self.labels if x is not None]
+        return np.vstack([*corners, *self.curves, *labels])
+
+    @cached_property
+    def curves(self) -> list[Points]:
+        return [_sampled(spline) for spline in self.splines]
+
+    def heights(self, start: float, end: float) -> Points:
+        """Return how high the ink between two cuts lies."""
+        return self.ink[(start <= self.ink[:, 0]) & (self.ink[:, 0] <= end), 1]
+
+    def cuts(self, title: float) -> list[float]:
+        """Return where the rows start and end, so that the text on a slide is largest."""
         lefts, rights = (self.centres[:, 0] + sign * self.halves[:, 0] for sign in (-1, 1))
         start, end = lefts.min() - _MARGIN, rights.max()
+        if (width := end - start) * _WHOLE <= SLIDE[0]:
+            return [start, end]
         free = [x for x in set(lefts - _MARGIN) if not ((lefts < x) & (x < rights)).any()]
-        most = min(6, max(2, (end - start) // _WIDTH_PER_CUT_ARROW))
-        cut = {x: count for x in free if 0 < (count := len(self.crossing(x))) <= most}
-        width, height = end - start, np.ptp(self.centres[:, 1])
-        rows = max(2, round(width / _ROW)) if width > max(_WIDEST, 3 * height) else 1
-        chosen = set()
-        for aim in np.linspace(start, end, rows + 1)[1:-1]:
-            if near := [x for x in cut if abs(x - aim) < 0.45 * width / rows]:
-                chosen.add(min(near, key=lambda x: (abs(x - aim) + 250 * cut[x], x)))
-        return [start, *sorted(chosen), end]
+        cut = {x: count for x in free if 0 < (count := len(self.crossing(x))) <= _MOST_CUT_ARROWS}
+
+        def even(rows: int, thrift: float) -> list[float]:
+            chosen = set()
+            for aim in np.linspace(start, end, rows + 1)[1:-1]:
+                if near := [x for x in cut if abs(x - aim) < 0.45 * width / rows]:
+                    chosen.add(min(near, key=lambda x: (abs(x - aim) + thrift * cut[x], x)))
+            return [start, *sorted(chosen), end]
+
+        def merit(cuts: list[float]) -> float:
+            rows = list(itertools.pairwise(cuts))
+            height = sum(np.ptp(self.heights(*row)) + 2 * _MARGIN for row in rows)
+            scale = min(SLIDE[0] / np.diff(cuts).max(), SLIDE[1] / (height + title + _CAPTION), 1)
+            bends = sum(cut[x] for x in cuts[1:-1]) / max(len(rows) - 1, 1)
+            return float(scale * (1 - _PRICE_OF_BEND * bends))
+
+        counts = range(1, min(math.ceil(width / SLIDE[0]), 20) + 2)
+        return max((even(rows, thrift) for rows in counts for thrift in (250, 0)), key=merit)
 
 
 def wrap(picture: Picture) -> None:
@@ -85,20 +115,17 @@ def wrap(picture: Picture) -> None:
     refuse_past(MOST_ARROWS, passes, "arrows, counted once for each column", "max_nodes")
     picture.tangled = passes - len(picture.arrows) > _MOST_BENDS
     strip = _Strip.of(picture)
-    cuts = strip.cuts()
+    height = measure(sizing_graph(Picture(title=picture.title), []).source)["title"][1]
+    cuts = strip.cuts(height)
     if len(cuts) == 2:
         return
     met = [strip.crossing(x) for x in cuts[1:]]  # at the end of each row
-    curves = [_sampled(spline) for spline in strip.splines]
-    corners = [strip.centres + sign * strip.halves for sign in (-1, 1)]
-    ink = np.vstack(
-        [*corners, *curves, *(x + np.array([0, 10]) for x in strip.labels if x is not None)]
-    )
+    curves = strip.curves
 
     # Each row's shift from the strip to the page, and the height of the channel below it.
     shifts, channels, top = [], [], 0.0
     for (start, end), arrows in zip(itertools.pairwise(cuts), met, strict=True):
-        inked = ink[(start <= ink[:, 0]) & (ink[:, 0] <= end), 1]
+        inked = strip.heights(start, end)
         shifts.append(np.array([-start, top - inked.max()]))
         channels.append(top - np.ptp(inked) - _MARGIN)
         top = channels[-1] - _MARGIN - _LANE * (len(arrows) - 1)
@@ -129,7 +156,6 @@ def wrap(picture: Picture) -> None:
         x, y = spline[-2] + shifts[rows[-1] + 1]  # the arrowhead's start, even if before the cut
         line += [(x, y)] * (line[-1] != (x, y))
         arrow.route = [*_rounded(np.array(line)), placed(spline[-1])]
-    height = measure(sizing_graph(Picture(title=picture.title), []).source)["title"][1]
     picture.title_position = (float(np.diff(cuts).max()) / 2, height / 2 + 6)
 
 

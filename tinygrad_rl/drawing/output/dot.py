@@ -1,6 +1,5 @@
-"""A picture as a Graphviz graph. This is the only place where text becomes DOT."""
+"""A picture as a Graphviz graph."""
 
-import html
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -8,47 +7,11 @@ import graphviz
 
 from tinygrad_rl.drawing.output import palette
 from tinygrad_rl.drawing.output.palette import INK, Scale, blend, hue_of
-from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Point, Row
-from tinygrad_rl.typesetting.style import printable
+from tinygrad_rl.drawing.output.tables import label_of, styled, table
+from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Point
 
-_TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
 _SPACER = '<tr><td height="12"></td></tr>'
-_NOTE_WIDTH, _STACKED_WIDTH = 105, 18  # characters
-
-
-def _text(text: str, colour: str, *, size: int | None = None, bold: bool = False) -> str:
-    """Return markup that shows the text letter for letter, and what cannot be printed as \\n."""
-    text = html.escape(printable(text) or " ").replace("\\", "\\\\")  # or \N would be expanded
-    point_size = f' point-size="{size}"' if size else ""
-    return f'<font color="{colour}"{point_size}>{f"<b>{text}</b>" if bold else text}</font>'
-
-
-def _row(line: Row, size: int | None, centred: bool) -> str:
-    size = size or ((12 if centred else 11) if line.role == "note" else None)
-    pen = f' bgcolor="{palette.MARKER}"' if line.marked else ""
-    bold = line.bold or line.marked
-    if line.continues:
-        return (
-            f'<tr><td></td><td align="left">{_text("      " + line.text, INK[line.role])}</td></tr>'
-        )
-    if not line.symbol:
-        rows = textwrap.wrap(line.text, _STACKED_WIDTH) if line.stacked else [line.text]
-        texts = (_text(row, INK[line.role], size=size, bold=bold) for row in rows)
-        return "".join(f'<tr><td colspan="2"{pen}>{text}</td></tr>' for text in texts)
-    symbol = _text(
-        line.symbol, INK["name" if line.role == "value" else line.role], size=size, bold=bold
-    )
-    number = _text(f" = {line.text}", INK[line.role], size=size, bold=bold)
-    if centred:
-        rows = [symbol, number] if line.stacked else [symbol + number]
-        return "".join(f'<tr><td colspan="2"{pen}>{row}</td></tr>' for row in rows)
-    return f'<tr><td align="right"{pen}>{symbol}</td><td align="left"{pen}>{number}</td></tr>'
-
-
-def _label(lines: Sequence[Row], size: int | None = None, padding: int = 1) -> str:
-    centred = any(line.stacked for line in lines)
-    rows = "".join(_row(line, size, centred) for line in lines)
-    return f"<{_TABLE.format(padding, rows)}>"
+_NOTE_WIDTH = 125  # characters
 
 
 def _point(point: Point) -> str:
@@ -56,16 +19,21 @@ def _point(point: Point) -> str:
 
 
 def _box_style(box: Box, scale: Scale) -> dict[str, str]:
-    style = {"label": _label(box.lines), "fillcolor": palette.PAPER, "color": palette.LINE}
+    label = label_of(box.lines, name=box.id)
+    style = {"label": label, "fillcolor": palette.PAPER, "color": palette.LINE}
     shapes = ["filled"] if box.kind == "leaf" else ["filled", "rounded"]
     if box.kind == "constant":
-        style |= {"fillcolor": "#f3f4f6", "color": palette.FAINT}
+        style |= {"fillcolor": "#f8f9fa", "color": palette.FAINT}
         shapes = ["filled"]
     if box.kind == "fold":
         style["peripheries"] = "2"
     if box.gradient and not box.is_output:
         hue = hue_of(box.gradient, box.signed)
-        style |= {"fillcolor": blend(hue, 0.03 + 0.23 * scale(box.gradient) ** 2), "color": hue}
+        size = scale(box.gradient) ** 2
+        if box.signed:
+            style |= {"fillcolor": blend(hue, 0.03 + 0.23 * size), "color": hue}
+        else:  # the grids inside have the colours
+            style |= {"color": blend(hue, 0.45 + 0.55 * size), "penwidth": f"{1 + size:.2f}"}
         if box.signed and box.gradient < 0 and not (box.highlighted or box.has_finding):
             shapes.append("dashed")
     if box.highlighted:
@@ -80,7 +48,7 @@ def _box_style(box: Box, scale: Scale) -> dict[str, str]:
 def _tag_style(arrow: Arrow, line: dict[str, str]) -> dict[str, str]:
     """Return the style of a label that lies on its arrow, framed in the arrow's colour."""
     return {
-        "label": _label(arrow.lines, 13, padding=0),
+        "label": label_of(arrow.lines, 13, padding=0),
         "style": "filled,rounded",
         "fillcolor": palette.PAPER,
         "color": line.get("color", palette.LINE),
@@ -109,9 +77,18 @@ def _arrow_style(arrow: Arrow, scale: Scale, strength: float) -> dict[str, str]:
     elif arrow.tail.kind in ("computed", "fold"):
         style["weight"] = "8"  # keeps the chain of operations in line, with the leaves beside it
     if arrow.lines and not arrow.tagged and (arrow.label_position or not arrow.route):
-        style["label"] = _label(arrow.lines, 12, padding=3)
+        style["label"] = label_of(arrow.lines, 13, padding=2)
         style |= {"lp": _point(arrow.label_position)} if arrow.label_position else {}
     return style
+
+
+def _swatches(what: str, meanings: dict[str, str]) -> list[str]:
+    entries = [
+        "".join(styled("■", blend(hue, share), size=12) for share in (0.2, 0.5, 1))
+        + styled(f" {meaning}    ", INK["note"], size=12)
+        for hue, meaning in meanings.items()
+    ]
+    return [styled(f"{what}, small to large:  ", INK["note"], size=12), *entries] if entries else []
 
 
 def _legend(picture: Picture) -> str:
@@ -119,31 +96,32 @@ def _legend(picture: Picture) -> str:
     parts = [(box.gradient, box.signed) for box in picture.boxes if not box.is_output]
     parts += [(arrow.gradient, True) for arrow in picture.arrows]
     used = {hue_of(gradient, signed) for gradient, signed in parts if gradient}
-    entries = [
-        "".join(_text("■", blend(hue, share), size=12) for share in (0.2, 0.5, 1))
-        + _text(f" {meaning}    ", INK["note"], size=12)
-        for hue, meaning in palette.MEANINGS.items()
-        if hue in used
-    ]
-    if entries:
-        entries.insert(0, _text(f"{picture.coloured_by}, small to large:  ", INK["note"], size=12))
-    if any(line.marked for box in picture.boxes for line in box.lines):
-        meaning = _text(" a factor in the top row", INK["note"], size=12)
-        entries.append(_text("■■", palette.MARKER, size=12) + meaning)
+    meanings = dict(palette.MEANINGS)
+    if palette.NEGATIVE in used:
+        meanings[palette.NEGATIVE] += " (dashed)"
+    lines = [line for box in picture.boxes for line in box.lines]
+    if any(line.grid and line.role == "gradient" for line in lines):
+        used = used - {palette.UNSIGNED} | {palette.POSITIVE, palette.NEGATIVE}
+    entries = _swatches(picture.coloured_by, {h: x for h, x in meanings.items() if h in used})
+    if any(line.grid and line.grid.texts is None and line.role == "value" for line in lines):
+        entries += _swatches("Value", palette.VALUE_MEANINGS)
+    if any(line.marked for line in lines):
+        meaning = styled(" a factor in the top row", INK["note"], size=12)
+        entries.append(styled("■■", palette.MARKER, size=12) + meaning)
     return "".join(entries)
 
 
 def _caption(picture: Picture) -> str:
     """Return the notes and the legend, or nothing."""
     rows = [
-        _text(text, INK[note.role], size=13 if note.role == "finding" else 12)
+        styled(text, INK[note.role], size=13 if note.role == "finding" else 12)
         for note in picture.notes
         for text in textwrap.wrap(note.text, _NOTE_WIDTH, subsequent_indent="    ")
     ]
     body = "".join(
         f'<tr><td align="left">{row}</td></tr>' for row in [*rows, _legend(picture)] if row
     )
-    return f"<{_TABLE.format(2, _SPACER + body)}>" if body else ""
+    return f"<{table(_SPACER + body, 2)}>" if body else ""
 
 
 def _title(rows: Sequence[Sequence[str]]) -> str:
@@ -152,10 +130,10 @@ def _title(rows: Sequence[Sequence[str]]) -> str:
     for row in rows:
         size, bold = 19 if len(rows) <= 3 else 16, row is rows[-1]
         cells = (
-            _text(f"{cell} ", INK["name"], size=size, bold=bold and cell != row[0]) for cell in row
+            styled(f"{cell} ", INK["name"], size=size, bold=bold and cell != row[0]) for cell in row
         )
         body += "<tr>" + "".join(f'<td align="left">{cell}</td>' for cell in cells) + "</tr>"
-    return f"<{_TABLE.format(2, body + _SPACER)}>"
+    return f"<{table(body + _SPACER, 2)}>"
 
 
 def _box_scale(picture: Picture) -> Scale:
@@ -211,7 +189,7 @@ def graph_of(picture: Picture) -> graphviz.Digraph:
         boxes.node(box.id, id=box.id, **_box_style(box, scale))
     graph.subgraph(boxes)
     for count, (heading, point) in enumerate(picture.headings):
-        label = f"<{_text(heading, INK['note'], size=13)}>"
+        label = f"<{styled(heading, INK['note'], size=13)}>"
         graph.node(f"heading{count}", label, shape="plain", pos=_point(point))
 
     arrow_scale = Scale(arrow.gradient for arrow in picture.arrows)

@@ -6,6 +6,9 @@ line width still give the size, and dashes the sign.
 
 import math
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 from tinygrad_rl.drawing.picture import Role
 
@@ -23,10 +26,11 @@ MARKER = "#ffe566"
 POSITIVE, NEGATIVE, UNSIGNED = "#dd6412", "#2171b5", "#6d5bb0"
 MEANINGS = {
     POSITIVE: "positive",
-    NEGATIVE: "negative (dashed)",
+    NEGATIVE: "negative",
     UNSIGNED: "largest in a tensor",
     INK["finding"]: "inf or NaN",
 }
+VALUE_MEANINGS = {"#334155": "positive", "#0d9488": "negative"}
 
 #: Sizes that are this many powers of ten below the largest get the palest colour.
 DECADES = 3
@@ -46,6 +50,22 @@ def hue_of(gradient: float, signed: bool = True) -> str:
     if not math.isfinite(gradient):
         return INK["finding"]
     return UNSIGNED if not signed else NEGATIVE if gradient < 0 else POSITIVE
+
+
+def shades(cells: Any, gradient: bool, *, pale: bool) -> Any:
+    """Return a colour for each cell of a grid, in proportion to its size. Text needs them pale."""
+    positive, negative = (POSITIVE, NEGATIVE) if gradient else VALUE_MEANINGS
+    largest = np.abs(cells[np.isfinite(cells)]).max(initial=0.0) or 1.0
+    depth = 0.42 if pale else 1.0
+
+    def shade(x: float) -> str:
+        if not math.isfinite(x):
+            return blend(INK["finding"], depth)
+        if pale and not gradient:
+            return "#eceef1"
+        return blend(negative if x < 0 else positive, depth * abs(x) / largest)
+
+    return np.array(list(map(shade, cells.ravel().tolist()))).reshape(cells.shape)
 
 
 class Scale:

@@ -17,6 +17,10 @@ from typing import Any
 #: A PNG has this many pixels to the inch, unless a side would be longer than MAX_PIXELS.
 DPI = 192
 MAX_PIXELS = 8000
+#: The pixels of a notebook's output that a laptop's screen of 1366 by 768 has in view.
+CELL = (880, 520)
+#: To fit its height, a picture shrinks to no fewer pixels a point than this. It then scrolls.
+_LEAST_SCALE = 0.6
 
 _GRAPHVIZ = threading.Lock()  # its parser and its layouts keep their state in C globals
 
@@ -88,9 +92,22 @@ def svg_of(source: str, tooltips: Mapping[str, str]) -> str:
     """Return an ``<svg>`` element. On hover its parts say their numbers, and not their ids."""
     svg = render(source, "svg").decode()
     svg = re.sub(r"(?s)<!--.*?-->\n", "", svg[svg.index("<svg") :])
+    # Graphviz gives a cell an id only if the cell has a tooltip.
+    svg = re.sub(r'(?s)<a xlink:title="&#45;">(.*?)</a>', r"\1", svg)
 
     def retitle(group: re.Match[str]) -> str:
         tooltip = tooltips.get(group["id"])
         return group["tag"] + (f"<title>{html.escape(tooltip)}</title>" if tooltip else "")
 
     return re.sub(r'(?P<tag><g id="(?P<id>[^"]*)"[^>]*>)\n<title>[^<]*</title>', retitle, svg)
+
+
+def fitted_to_cell(svg: str) -> str:
+    """Return an SVG that is shown no larger than a notebook's cell, which would cut it off."""
+
+    def resized(size: re.Match[str]) -> str:
+        width, height = float(size[1]), float(size[2])
+        scale = min(4 / 3, CELL[0] / width, max(CELL[1] / height, _LEAST_SCALE))
+        return f'width="{width * scale:.0f}" height="{height * scale:.0f}"'
+
+    return re.sub(r'width="([\d.]+)pt" height="([\d.]+)pt"', resized, svg, count=1)

@@ -1,21 +1,19 @@
-"""Which nodes of a large graph share a box: those of a layer, module, repetition or stretch.
+"""Which steps of a large graph share a box: those of a layer, module, repetition or stretch.
 
 Every fold keeps the graph free of cycles: a layer has one way out, and the other folds take
 operations that are next to each other in time.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.names import LayerName, Scope
+from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.drawing.views.groups import CallSpan, Group, Opened, gathered, merged, nodes_in
 
 #: The longest pattern that is looked for. Longer ones are found once their insides are folded.
 _LONGEST_PERIOD = 300
@@ -23,50 +21,26 @@ _MOST_ROUNDS = 12
 _MOST_STRETCHES = 8
 
 
-@dataclass(eq=False, slots=True)
-class Group:
-    """The nodes of one box, oldest first."""
+def fold(
+    leaves: Sequence[Tensor],
+    steps: list[Group],
+    spans: Sequence[CallSpan],
+    keep: Collection[Tensor],
+    budget: int,
+    opened: Opened,
+) -> list[Group]:
+    """Group leaves and steps into about ``budget`` boxes. The nodes to ``keep`` stay out.
 
-    nodes: list[Tensor]
-    reason: Literal["layer", "module", "repetition", "stretch", "leaves"] | None = None
-    #: How many times a pattern repeats in it.
-    repeats: int = 0
-    #: The module whose call it is.
-    module: Scope | None = None
-
-    def contents(self) -> str:
-        """Say what is inside: "matmul, add, sigmoid", or "12 add, 6 tanh"."""
-        counts = Counter(node.op.name for node in self.nodes if node.op)
-        parts = [name if n == 1 else f"{n:,} {name}" for name, n in counts.items()]
-        return ", ".join(parts if len(parts) <= 4 else [*parts[:3], "…"])
-
-
-def fold(nodes: Sequence[Tensor], keep: Collection[Tensor], budget: int) -> list[Group]:
-    """Group nodes, given oldest first, into about ``budget`` boxes. Those to ``keep`` stay out."""
-    if len(nodes) <= budget:
-        return [Group([node]) for node in nodes]
-    folder = _Folder(nodes, keep)
-    groups = folder.by_layer()
-    for depth in folder.module_depths():
-        if folder.fits(groups, budget):
-            break
-        groups = folder.by_module(groups, depth)
-    for _ in range(_MOST_ROUNDS):
-        if folder.fits(groups, budget):
-            break
-        shorter = folder.by_repetition(groups, ends=True)
-        if len(shorter) == len(groups):
-            shorter = folder.by_repetition(groups, ends=False)
-        if len(shorter) == len(groups):
-            break
-        groups = shorter
-    if not folder.fits(groups, budget):
-        groups = folder.by_stretch(groups, budget)
-    return folder.with_leaves(groups, budget)
-
-
-def _merged(groups: Iterable[Group]) -> list[Tensor]:
-    return [node for group in groups for node in group.nodes]
+    ``spans`` are the calls among the steps. A fold that is ``opened`` gets a budget of its own.
+    """
+    folder = _Folder(leaves, steps, spans, keep)
+    if len(steps) <= budget and len(steps) + len(folder.loose_leaves(steps)) <= budget:
+        return folder.with_leaves(steps, None, opened)
+    groups = folder.folded(steps, budget)
+    shown = folder.unfolded(groups, budget, opened)
+    return folder.with_leaves(
+        shown, budget if len(shown) == len(groups) else 2 * len(shown) + budget, opened
+    )
 
 
 def _layer_of(node: Tensor) -> Hashable:
@@ -75,85 +49,89 @@ def _layer_of(node: Tensor) -> Hashable:
     return (name.scope, name.layer) if isinstance(name, LayerName) and name.layer else None
 
 
-def _modules_of(node: Tensor) -> list[Scope]:
-    """Return the modules in which a node was named, from the outermost in."""
-    modules: list[Scope] = []
-    scope = node.name.scope if isinstance(node.name, LayerName) else None
-    while scope is not None:
-        modules.insert(0, scope)
-        scope = scope.parent
-    return modules
-
-
 class _Folder:
-    """Folds the operations of one graph. The leaves then follow the operations that read them."""
+    """Folds the steps of one graph. The leaves then follow the steps that read them."""
 
-    def __init__(self, nodes: Sequence[Tensor], keep: Collection[Tensor]) -> None:
-        self.operations = [node for node in nodes if node.op]
-        self.leaves = [node for node in nodes if not node.op]
-        self.keep = keep
+    def __init__(
+        self,
+        leaves: Sequence[Tensor],
+        steps: list[Group],
+        spans: Sequence[CallSpan],
+        keep: Collection[Tensor],
+    ) -> None:
+        self.leaves, self.steps, self.spans, self.keep = leaves, steps, spans, keep
+        self.place = {node: k for k, step in enumerate(steps) for node in step.nodes}
 
-    def by_layer(self) -> list[Group]:
-        """Join each layer's output with the operations that only it needs."""
-        if not any(map(_layer_of, self.operations)):
-            return [Group([node]) for node in self.operations]
-        groups: list[Group] = []
-        read_by: dict[Tensor, Group | None] = {}  # None where several groups read a node
-        for node in reversed(self.operations):
-            group = read_by.get(node)
-            if group and self._belongs(node, group.nodes[0]):
-                group.nodes.append(node)
-                group.reason = "layer"
-            else:
-                groups.append(group := Group([node]))
-            for source in node.inputs:
-                if isinstance(source, Tensor):
-                    read_by[source] = group if read_by.get(source, group) is group else None
-        for group in groups:
-            group.nodes.reverse()
-        return groups[::-1]
+    def folded(self, steps: list[Group], budget: int) -> list[Group]:
+        """Fold in one way after another, until the steps fit."""
+        groups = gathered(steps, "layer", self.keep, self._in_layer)
+        for depth in reversed(range(max(len(group.within) for group in groups))):
+            if not self.fits(groups, budget):
+                groups = self.by_module(groups, depth)
+        for _ in range(_MOST_ROUNDS):
+            if self.fits(groups, budget):
+                break
+            shorter = self.by_repetition(groups, ends=True)
+            if len(shorter) == len(groups):
+                shorter = self.by_repetition(groups, ends=False)
+            if len(shorter) == len(groups):
+                break
+            groups = shorter
+        return groups if self.fits(groups, budget) else self.by_stretch(groups, budget)
 
-    def _belongs(self, node: Tensor, output: Tensor) -> bool:
-        layer = _layer_of(output)
-        if layer is None or node in self.keep or output in self.keep:
+    def _in_layer(self, group: Group, parts: list[Group]) -> bool:
+        """A layer's output takes in its sum, and the unnamed operations that only it needs."""
+        output, last = parts[0].nodes[-1], group.nodes[-1]
+        if (layer := _layer_of(output)) is None or output in self.keep:
             return False
-        return node.name is None or _layer_of(node) == layer
+        return last.name is None or _layer_of(last) == layer
 
-    def module_depths(self) -> list[int]:
-        """Return how deep the modules lie, innermost first. One that holds all is left out."""
-        paths = {tuple(_modules_of(node)) for node in self.operations if _layer_of(node)}
-        depths = reversed(range(max(map(len, paths), default=0)))
-        return [depth for depth in depths if len({path[: depth + 1] for path in paths}) > 1]
+    def unfolded(self, groups: list[Group], budget: int, opened: Opened) -> list[Group]:
+        """Name each fold after its steps, and put those steps in the place of an opened one."""
+        result = []
+        for group in groups:
+            if not group.is_fold:
+                result.append(group)
+                continue
+            places = sorted({self.place[node] for node in group.nodes})
+            group.name = group.name or f"steps {places[0] + 1}-{places[-1] + 1}"
+            if group.name not in opened:
+                result.append(group)
+                continue
+            parts = [self.steps[k] for k in places]
+            for part in parts:
+                part.within = tuple(dict.fromkeys([*part.within, group.name]))
+            if len(parts) > budget:  # in halves, or it would fold into the same box again
+                halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+                parts = [x for half in halves for x in self.folded(half, max(budget // 2, 3))]
+                parts = self.unfolded(parts, budget, opened)
+            result += parts
+        return result
 
     def by_module(self, groups: list[Group], depth: int) -> list[Group]:
-        """Join each call of a module at some depth, from its first layer to its last."""
-        calls: list[tuple[Scope, int, int]] = []
-        entry: Hashable = None  # the first layer of the open call. Met again, it starts another.
-        for k, group in enumerate(groups):
-            last = group.nodes[-1]
-            modules = _modules_of(last) if _layer_of(last) else []
-            if last in self.keep or 0 < len(modules) <= depth:
-                entry = None
-            elif modules:
-                layer = _layer_of(last), last.name
-                if entry in (None, layer) or calls[-1][0] is not modules[depth]:
-                    calls.append((modules[depth], k, k))
-                    entry = layer
-                calls[-1] = (*calls[-1][:2], k + 1)
-        result: list[Group] = []
-        done = 0
-        for module, start, end in calls:
-            if end - start > 1:
-                result += groups[done:start]
-                result.append(Group(_merged(groups[start:end]), "module", module=module))
-                done = end
-        return result + groups[done:]
+        """Close the calls at some depth, unless there is only one."""
+        calls = {span.name: span.call for span in self.spans}
+
+        def call_of(group: Group) -> Any:
+            is_inside = len(group.within) > depth and group.nodes[-1] not in self.keep
+            return group.within[depth] if is_inside else group
+
+        runs = [(name, list(run)) for name, run in itertools.groupby(groups, call_of)]
+        counts = Counter(name for name, _ in runs if name in calls)  # a kept node splits a call
+        result = []
+        for name, run in runs:
+            if len(counts) > 1 and counts[name] == 1 and len(run) > 1:
+                around = run[0].within[:depth]
+                result.append(Group(nodes_in(run), "module", 0, calls[name], name, around))
+            else:
+                result += run
+        return result
 
     def _signature(self, group: Group) -> Hashable:
         last = group.nodes[-1]
         if last in self.keep:
             return group
-        if group.reason in (None, "layer", "module"):
+        if group.reason in (None, "call", "formula", "layer", "module"):
             return last.op, last.shape, len(group.nodes)
         return last.op, last.shape, group.reason
 
@@ -178,7 +156,7 @@ class _Folder:
             if start >= done:
                 result += groups[done:start]
                 done = start + period * int(repeats)
-                result.append(Group(_merged(groups[start:done]), "repetition", int(repeats)))
+                result.append(merged(groups[start:done], "repetition", int(repeats)))
         return result + groups[done:]
 
     def by_stretch(self, groups: list[Group], budget: int) -> list[Group]:
@@ -191,7 +169,7 @@ class _Folder:
             return entry[1] if entry[1].nodes[-1] in self.keep else entry[0] // length
 
         runs = ([g for _, g in run] for _, run in itertools.groupby(enumerate(early), stretch_of))
-        return [r[0] if len(r) == 1 else Group(_merged(r), "stretch") for r in runs] + late
+        return [r[0] if len(r) == 1 else merged(r, "stretch") for r in runs] + late
 
     def _readers(self, groups: list[Group]) -> dict[Tensor, dict[Group, None]]:
         readers: dict[Tensor, dict[Group, None]] = {leaf: {} for leaf in self.leaves}
@@ -205,39 +183,65 @@ class _Folder:
     def _sort_leaves(
         self, groups: list[Group]
     ) -> tuple[dict[Group, list[Tensor]], list[list[Tensor]]]:
-        """Return the leaves that go inside each fold, and the others, by who reads them."""
+        """Return the leaves that go inside each box, and the others, by who reads them."""
         inside: dict[Group, list[Tensor]] = {}
         outside: dict[Hashable, list[Tensor]] = {}
         for leaf, readers in self._readers(groups).items():
-            reader, *others = readers
-            is_input = reader.reason in ("layer", "module") and not leaf.requires_grad and leaf.name
-            if leaf in self.keep:
+            reader, *others = readers or [None]
+            if leaf in self.keep or reader is None:
                 outside[leaf] = [leaf]
-            elif reader.reason and not others and not is_input:
+            elif not others and _hides(reader, leaf):
                 inside.setdefault(reader, []).append(leaf)
             else:
                 outside.setdefault((*readers, leaf.stopped), []).append(leaf)
-        boxes = [
-            box
-            for alike in outside.values()
-            for box in ([alike] if len(alike) > 3 else [[leaf] for leaf in alike])
-        ]
-        return inside, boxes
+        return inside, list(outside.values())
+
+    def loose_leaves(self, groups: list[Group]) -> list[Tensor]:
+        """Return the leaves that no box holds."""
+        return [leaf for alike in self._sort_leaves(groups)[1] for leaf in alike]
 
     def fits(self, groups: list[Group], budget: int) -> bool:
         """Tell whether these groups and their leaves make few enough boxes."""
-        return len(groups) <= budget and len(groups) + len(self._sort_leaves(groups)[1]) <= budget
+        if len(groups) > budget:
+            return False
+        return len(groups) + len(_in_boxes(self._sort_leaves(groups)[1])) <= budget
 
-    def with_leaves(self, groups: list[Group], budget: int) -> list[Group]:
-        """Add the leaves to the groups of operations. Those past the budget share the last box."""
-        inside, boxes = self._sort_leaves(groups)
+    def with_leaves(self, groups: list[Group], budget: int | None, opened: Opened) -> list[Group]:
+        """Add the leaves to the groups of operations. Those past a budget share the last box."""
+        inside, alike = self._sort_leaves(groups)
         for group, leaves in inside.items():
             group.nodes[:0] = leaves
-        boxes.sort(key=lambda box: box[0] not in self.keep)
-        room = budget - len(groups) - 1
-        if any(group.reason == "stretch" for group in groups):
-            room = min(room, budget // 6)  # each has an arrow to most stretches
-        room = max(room, sum(box[0] in self.keep for box in boxes))
-        if len(boxes) > room + 1:
-            boxes[room:] = [[leaf for box in boxes[room:] for leaf in box]]
-        return [Group(box, "leaves" if len(box) > 1 else None) for box in boxes] + groups
+        boxes = _in_boxes(alike) if budget else [[leaf] for box in alike for leaf in box]
+        if budget:
+            boxes.sort(key=lambda box: box[0] not in self.keep)
+            room = budget - len(groups) - 1
+            if any(group.reason == "stretch" for group in groups):
+                room = min(room, budget // 6)  # each has an arrow to most stretches
+            room = max(room, sum(box[0] in self.keep for box in boxes))
+            if len(boxes) > room + 1:
+                boxes[room:] = [[leaf for box in boxes[room:] for leaf in box]]
+        result = []
+        names = (f"leaves#{count}" for count in itertools.count(1))
+        for box in boxes:
+            name = next(names) if len(box) > 1 else None
+            if name and name not in opened:
+                result.append(Group(box, "leaves", name=name))
+            else:
+                result += [Group([leaf], within=(name,) if name else ()) for leaf in box]
+        return result + groups
+
+
+def _hides(reader: Group, leaf: Tensor) -> bool:
+    """Tell whether a leaf belongs in the one box that reads it."""
+    if reader.is_fold:
+        return not (reader.reason in ("layer", "module") and not leaf.requires_grad and leaf.name)
+    if reader.reason == "target":  # it gives its own numbers
+        return not leaf.requires_grad and (leaf.name in ("r", "γ") or leaf.dtype == bool)
+    is_own = reader.call is not None and leaf.order > reader.call.since
+    is_number = reader.reason is not None and leaf.ndim == 0
+    return (is_own or is_number) and not (leaf.name or leaf.requires_grad or leaf.stopped)
+
+
+def _in_boxes(alike: list[list[Tensor]]) -> list[list[Tensor]]:
+    """More than three leaves with the same readers share a box."""
+    return [box for same in alike for box in ([same] if len(same) > 3 else [[x] for x in same])]

@@ -13,9 +13,11 @@ from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.lookup import element_of
+from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.drawing.picture import column_numbers
+from tinygrad_rl.drawing.views.groups import nodes_of_all
 from tinygrad_rl.ops.elementwise import absolute, cast, identity, multiply, negative, square
 from tinygrad_rl.ops.matmul import matmul
 
@@ -61,10 +63,11 @@ def _is_activation(node: Tensor) -> bool:
     return len(node.inputs) == 1 and node.op.kind in ("elementwise", "custom")
 
 
-def graph_of_neurons(nodes: list[Tensor], notation: str, keep: set[Tensor]) -> ElementGraph:
+def graph_of_neurons(
+    outputs: Sequence[Tensor], notation: str | Notation, keep: set[Tensor]
+) -> ElementGraph:
     """Return a graph whose quantities are inputs, weights, sums and activations, named or not."""
-    root = nodes[-1]
-    keep = keep | {root}
+    nodes, keep = nodes_of_all(outputs), {*keep, *outputs}
     weights = set(filter(_is_weight, nodes))
     for node in nodes:
         sources = sources_of(node)
@@ -74,7 +77,7 @@ def graph_of_neurons(nodes: list[Tensor], notation: str, keep: set[Tensor]) -> E
             keep.add(node)
         elif node.op in (multiply, matmul) and weights.intersection(sources):
             keep.update(source for source in sources if source.op is None)
-    graph = ElementGraph(root, notation=notation, keep=keep)
+    graph = ElementGraph(outputs[0], notation=notation, keep=keep, others=outputs[1:])
     activations = list(filter(_is_activation, nodes))
     if len(nodes) <= _MOST_GATHERED and weights:
         keep.update(activations, (node.inputs[0] for node in activations))
@@ -160,6 +163,11 @@ class NeuronGraph:
         if not self.is_batched(layer.total):
             return range(size)
         return range(example * size // self.batch, (example + 1) * size // self.batch)
+
+    def in_example(self, neuron: Neuron, example: int) -> Neuron:
+        """Return the same neuron as it is for another member of the batch."""
+        span = self.neurons_of(neuron.layer, example)
+        return Neuron(neuron.layer, span[neuron.flat % len(span)])
 
     def neuron_at(self, element: Element) -> Neuron:
         """Return the neuron that an element is the sum, the output or another name of."""

@@ -1,16 +1,16 @@
 """The neuron view: a box for each neuron and an arrow for each weight, as in a lecture."""
 
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.derivation import ElementGraph
-from tinygrad_rl.derivation.chain_rule import use_of
+from tinygrad_rl.derivation.chain_rule import in_sum, use_of
 from tinygrad_rl.derivation.paths import Path
-from tinygrad_rl.derivation.quantities import Element
+from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.picture import (
     MOST_ARROWS,
@@ -18,7 +18,7 @@ from tinygrad_rl.drawing.picture import (
     Arrow,
     Box,
     Column,
-    Picture,
+    Role,
     Row,
     Slide,
     refuse_past,
@@ -26,11 +26,13 @@ from tinygrad_rl.drawing.picture import (
 from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
 from tinygrad_rl.drawing.views.neuron_slides import neuron_slides
 from tinygrad_rl.drawing.views.salience import Bank, Selector
-from tinygrad_rl.drawing.views.view import CLICKABLE, GraphView
+from tinygrad_rl.drawing.views.steps import target_formula
+from tinygrad_rl.drawing.views.view import CLICKABLE, GraphView, Options
 from tinygrad_rl.drawing.views.wiring import Connection, Wiring
+from tinygrad_rl.drawing.views.workings import target_rows
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.typesetting.formula import Number, Partial
-from tinygrad_rl.typesetting.labels import counted, number, write
+from tinygrad_rl.typesetting.formula import Formula, Number, Partial, Sum
+from tinygrad_rl.typesetting.labels import counted
 
 _MOST_DETAILED = 5  # boxes in a column, before all boxes drop to two rows
 _MOST_WITH_GRADIENTS = 4  # arrows into a column, before their labels drop the weight's gradient
@@ -39,29 +41,21 @@ _MOST_STATED = 4  # weights on one box
 _SLOPE = "slope: "
 
 
-def _stated(element: Element, *, known: bool = False) -> Row:
-    return Row("name" if known else "value", write(element.symbol), number(element.value))
-
-
 class NeuronView(GraphView):
     """The neurons that matter, with the rest folded so that each sum still adds up."""
 
-    def __init__(
-        self,
-        graph: ElementGraph,
-        highlight: Any,
-        findings: Sequence[Finding],
-        example: int | None,
-        max_neurons: int | None,
-        max_layers: int,
-    ) -> None:
-        self.graph, self.picture, self.network = graph, Picture(), NeuronGraph(graph)
-        if highlight is not None:
-            self.derivation = self.derive(graph.find(highlight))
-        self.example = self._example(example)
+    def __init__(self, graph: ElementGraph, options: Options) -> None:
+        super().__init__(graph, options)
+        self.network = NeuronGraph(graph)
+        if isinstance(chosen := self.find_highlight(), Quantity):
+            self.whole = chosen
+        elif chosen is not None:
+            self.derivation = self.derive(chosen)
+        self.example = self._example(options.example)
         gradients = graph.gradients if self.has_gradients else {}
-        wanted = self._wanted(findings)
-        selector = Selector(self.network, self.example, wanted, gradients, max_neurons, max_layers)
+        wanted = self._wanted(options.findings)
+        limits = options.max_neurons, options.max_layers
+        selector = Selector(self.network, self.example, wanted, gradients, *limits)
         columns = selector.columns()
         banks = [bank for column in columns for bank in column]
         widths = [sum(len(bank.shown) for bank in column) for column in columns]
@@ -76,13 +70,15 @@ class NeuronView(GraphView):
         self.boxes: dict[Neuron | Bank, Box] = {}
         self.links: dict[Arrow, Connection] = {}
         self._arrows: dict[tuple[Box, Box], Arrow] = {}
-        self._marked = {write(x.formula) for path in self._paths[:1] for x in path.factors}
+        self._shared = self._shared_weights()
+        self._marked = {self.label(x.formula) for path in self._paths[:1] for x in path.factors}
         self._detailed = max(widths) <= _MOST_DETAILED
         self.picture.columns = [self._column(column) for column in columns]
         for column in columns:
             self._connect(column)
+        self._add_up_shares()
         self._explain_folds(banks)
-        self.annotate(findings)
+        self.annotate()
         for part in self.parts_on(self._paths[:1]):
             for line in part.lines:
                 line.marked = self._is_factor(line)
@@ -105,11 +101,16 @@ class NeuronView(GraphView):
 
     def _wanted(self, findings: Sequence[Finding]) -> list[Neuron]:
         network = self.network
-        wanted = [neuron for path in self._paths for neuron in network.neurons_on(path)]
+        on_paths = (neuron for path in self._paths for neuron in network.neurons_on(path))
+        wanted = [network.in_example(neuron, self.example) for neuron in on_paths]
         for finding in findings:
             layer = network.layer_holding(finding.node)
             wanted += network.units(layer, finding.units[:2], self.example)
         return wanted + [network.neuron_at(element) for element in network.aliases.values()]
+
+    def _stated(self, element: Element, *, known: bool = False) -> Row:
+        role: Role = "name" if known else "value"
+        return Row(role, self.label(element.symbol), self.label.number(element.value))
 
     def _is_factor(self, line: Row) -> bool:
         return line.symbol.removeprefix(_SLOPE) in self._marked
@@ -140,22 +141,22 @@ class NeuronView(GraphView):
         return ", ".join([f"layer {layer.total.layer}", *(names if len(names) == 1 else [])])
 
     def _box(self, neuron: Neuron) -> Box:
-        total, output, layer = neuron.total, neuron.output, neuron.layer
+        total, output = neuron.total, neuron.output
         own = list(self.inflows[neuron].own)
-        details = [_stated(weight, known=True) for weight in own[:_MOST_STATED]]
+        details = [self._stated(weight, known=True) for weight in own[:_MOST_STATED]]
         if len(own) > _MOST_STATED:
             details.append(
                 Row("note", "", f"and {counted(len(own) - _MOST_STATED, 'more weight')}")
             )
-        details += [_stated(total)] * (total != output)
+        details += [self._stated(total)] * (total != output)
         names = [
             quantity.symbol
             for quantity, element in self.network.aliases.items()
             if element == output and not quantity.invented
         ]
-        lines = [*details, _stated(output)]
+        lines = [*details, self._stated(output)]
         if names:
-            lines[-1].symbol = f"{write(names[-1])} = {lines[-1].symbol}"
+            lines[-1].symbol = f"{self.label(names[-1])} = {lines[-1].symbol}"
         lines[-1].bold = True
         node = total.quantity.node
         box = self.picture.box(lines, "constant" if not node.requires_grad else "computed")
@@ -166,8 +167,13 @@ class NeuronView(GraphView):
             box.gradient = self.graph.gradient(total)
             box.is_output = total == self.network.resolved(self.graph.output)
             if not box.is_output:
-                lines.append(Row("gradient", self.partial(total.symbol), number(box.gradient)))
-        if layer.total.node.stopped:
+                lines.append(
+                    Row("gradient", self.partial(total.symbol), self.label.number(box.gradient))
+                )
+        if (backup := getattr(node, "backup", None)) is not None:
+            rows = target_rows(node, self.label, [total.flat])
+            lines[:0] = [Row("name", "", self.label(target_formula(backup))), *rows]
+        if node.stopped and node not in self.graph.behind:
             lines.append(Row("note", "", f"gradient stopped: {node.stopped}", bold=True))
         if not self._detailed:
             box.lines = [x for x in lines if x not in details or self._is_factor(x)]
@@ -176,10 +182,10 @@ class NeuronView(GraphView):
     def _activation_slope(self, total: Element, output: Element) -> Row:
         """Return the row that gives σ′(z)."""
         _, slope, formula = use_of(self.graph, total, output)
-        if isinstance(formula, Number) or len(write(formula)) > _LONGEST_SLOPE:
+        if isinstance(formula, Number) or len(self.label(formula)) > _LONGEST_SLOPE:
             formula = Partial(output.symbol, total.symbol)
-        text = write(formula)
-        return Row("gradient", text if "′" in text else _SLOPE + text, number(slope))
+        text = self.label(formula)
+        return Row("gradient", text if "′" in text else _SLOPE + text, self.label.number(slope))
 
     def _arrow(self, tail: Neuron | Bank, head: Neuron | Bank) -> Arrow:
         ends = self.boxes[tail], self.boxes[head]
@@ -210,18 +216,50 @@ class NeuronView(GraphView):
         self.links[arrow] = link
         arrow.stopped = link.source.total.quantity.node.stopped is not None and link.weight is None
         if link.weight is not None:
-            arrow.lines = [_stated(link.weight, known=True)]
+            arrow.lines = [self._stated(link.weight, known=True)]
             if self.has_gradients and link.weight.quantity.node.requires_grad:
                 arrow.gradient = self.graph.gradient(link.weight)
-                line = Row("gradient", self.partial(link.weight.symbol), number(arrow.gradient))
+                name = self.partial(link.weight.symbol)
+                if link.weight in self._shared:
+                    upstream = self.graph.gradient(link.use.user)
+                    name, arrow.gradient = "share", upstream and upstream * link.source.output.value
+                line = Row("gradient", name, self.label.number(arrow.gradient))
                 chosen = self.derivation is not None and self.derivation.variable == link.weight
                 line.bold = chosen
                 (arrow.lines if roomy or chosen else arrow.details).append(line)
         elif not arrow.stopped and link.use.slope != 1:
-            text = write(link.use.formula)
+            text = self.label(link.use.formula)
             wordy = len(text) > (_LONGEST_SLOPE if text in self._marked else _SHORT_SLOPE)
             name = "slope" if isinstance(link.use.formula, Number) or wordy else _SLOPE + text
-            arrow.lines = [Row("gradient", name, number(link.use.slope))]
+            arrow.lines, arrow.optional = (
+                [Row("gradient", name, self.label.number(link.use.slope))],
+                True,
+            )
+
+    def _shared_weights(self) -> set[Element]:
+        """Return the weights on arrows that one example uses more than once."""
+        uses = Counter(x.weight for inflow in self.inflows.values() for x in inflow.links)
+        readers = Counter(weights for layer in self.network.layers for weights in layer.weights)
+        return {w for w, count in uses.items() if w and (count > 1 or readers[w.quantity] > 1)}
+
+    def _add_up_shares(self) -> None:
+        """Give the gradient of each shared weight once, as the sum of what its arrows show."""
+        arrows: dict[Element, list[Arrow]] = defaultdict(list)
+        for arrow, link in self.links.items():
+            if link.weight in self._shared and arrow.gradient is not None:
+                arrows[link.weight].append(arrow)
+        chosen = self.derivation.variable if self.derivation else None
+        for count, weight in enumerate(sorted(arrows, key=lambda w: w != chosen)):
+            total, shares = self.graph.gradient(weight), [a.gradient or 0.0 for a in arrows[weight]]
+            terms: list[Formula] = list(map(Number, shares))
+            if abs(rest := total - sum(shares)) > 1e-4 * sum(map(abs, shares)):
+                terms.append(in_sum("other uses", rest))
+            sides = f"{self.label(Sum(tuple(terms)))} = {self.label.number(total)}"
+            line = Row("gradient", self.partial(weight.symbol), sides)
+            if count < _MOST_STATED:
+                self.picture.note("The shares add up: " * (not count) + f"{line.symbol} = {sides}")
+            else:
+                arrows[weight][0].details.append(line)
 
     def _explain_folds(self, banks: Sequence[Bank]) -> None:
         """Write on each fold what it adds to the most important weighted sum that reads it."""
@@ -250,33 +288,39 @@ class NeuronView(GraphView):
         readers = (n for n, inflow in self.inflows.items() if bank in inflow.others)
         if reader := next((n for n in readers if self.inflows[n].adds_up_to(n.total.value)), None):
             total = self.inflows[reader].others[bank]
-            meaning = f"of weight · value, into {write(reader.total.symbol)}"
+            meaning = f"of weight · value, into {self.label(reader.total.symbol)}"
         else:
             values = (np.ravel(x.output.value)[self.wiring.hidden(x)] for x in bank.layers)
             total, meaning = sum(sum(part.tolist()) for part in values), "of their values"
         return [
-            Row("value", f"{bank.name}, sum", number(total)),
+            Row("value", f"{bank.name}, sum", self.label.number(total)),
             Row("note", "", meaning),
         ]
 
-    def _box_holding(self, neuron: Neuron) -> Box | None:
-        """Return a neuron's own box or its fold, or None if it belongs to another example."""
-        if neuron.flat not in self.network.neurons_of(neuron.layer, self.example):
-            return None
+    def _box_holding(self, neuron: Neuron) -> Box:
+        """Return a neuron's own box or its fold. Every example runs through the same boxes."""
+        neuron = self.network.in_example(neuron, self.example)
         return self.boxes.get(neuron) or self.boxes[self.wiring.bank_of[neuron.layer]]
 
     def parts_on(self, paths: Sequence[Path]) -> list[Box | Arrow]:
         parts: list[Box | Arrow | None] = []
         for path in paths:
-            boxes = [box for n in self.network.neurons_on(path) if (box := self._box_holding(n))]
+            boxes = list(map(self._box_holding, self.network.neurons_on(path)))
             parts += [*boxes, *map(self._arrows.get, itertools.pairwise(boxes))]
         return list(filter(None, dict.fromkeys(parts)))
+
+    def highlight_whole(self, quantity: Quantity) -> None:
+        for part, element in self.weights():
+            part.highlighted |= element.quantity is quantity
+        for shown, box in self.boxes.items():
+            if isinstance(shown, Neuron):
+                box.highlighted |= quantity in (shown.layer.total, shown.layer.output)
 
     def boxes_for(self, finding: Finding) -> list[Box]:
         layer = self.network.layer_holding(finding.node)
         neurons = self.network.units(layer, finding.units, self.example)
         neurons = neurons or [Neuron(layer, flat) for flat in self.wiring.shown[layer]]
-        boxes = list(filter(None, dict.fromkeys(map(self._box_holding, neurons))))
+        boxes = list(dict.fromkeys(map(self._box_holding, neurons)))
         fold = self.boxes.get(self.wiring.bank_of[layer])
         return boxes or ([fold] if fold else [])
 

@@ -1,0 +1,195 @@
+"""A graph at the user's level: its boxes, what each computes, and what each sends back."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.backward import pull_back, walk
+from tinygrad_rl.core.graph import share_of, sources_of
+from tinygrad_rl.core.unrecorded import Backup
+from tinygrad_rl.derivation import ElementGraph
+from tinygrad_rl.derivation.whole_tensors import call_formula, vjp_formula
+from tinygrad_rl.drawing.picture import MOST_BOXES, refuse_past
+from tinygrad_rl.drawing.views.folding import fold
+from tinygrad_rl.drawing.views.groups import (
+    CallSpan,
+    Group,
+    Opened,
+    by_call,
+    gathered,
+    nodes_of_all,
+    spans_of,
+)
+from tinygrad_rl.drawing.views.view import Options
+from tinygrad_rl.errors import UnknownNameError
+from tinygrad_rl.nn import MLP, Module, Sequential
+from tinygrad_rl.typesetting.formula import Call, Formula, Number, Sum, Symbol, Words, chained
+
+#: The most operations in one formula of the matrix view.
+_LONGEST_FORMULA = 6
+_MOST_LISTED = 12
+
+
+class Link(NamedTuple):
+    """A box reads a tensor. A single operation does so once at each position that it has it."""
+
+    source: Tensor
+    reader: Group
+    position: int | None = None
+
+
+class StepGraph:
+    """The groups of a graph, oldest first, with symbols for the tensors that pass between them."""
+
+    def __init__(self, outputs: Sequence[Tensor], options: Options, keep: Collection[Tensor]):
+        nodes = nodes_of_all(outputs)
+        operations = [node for node in nodes if node.op]
+        self._operations, self._opened = operations, Opened(options.opened)
+        self._keep = keep = {*outputs, *keep}
+        self._weights = _weights_of(operations)
+        spans = spans_of(operations)
+        steps = by_call(operations, spans, self._is_open)
+        if any(hasattr(node, "backup") for node in operations):
+            steps = gathered(steps, "target", keep, _in_target)
+        if options.view == "matrix":
+            steps = gathered(steps, "formula", keep, _in_formula)
+        refuse_past(MOST_BOXES, min(options.max_nodes, len(nodes)), "nodes", "max_nodes")
+        leaves = [node for node in nodes if not node.op]
+        self.groups = fold(leaves, steps, spans, keep, options.max_nodes, self._opened)
+        refuse_past(MOST_BOXES, len(self.groups), "nodes", "max_nodes")
+        self._check_names(spans)
+        self.group_of = {node: group for group in self.groups for node in group.nodes}
+        self.links = [link for group in self.groups for link in self._links_into(group)]
+        #: The tensors whose numbers the picture shows.
+        self.shown = {x.source for x in self.links if self.group_of[x.source].reason == "call"}
+        self.shown |= {*outputs, *(group.nodes[-1] for group in self.groups)}
+        named = self.shown | {link.source for link in self.links}
+        self.graph = ElementGraph(
+            outputs[0],
+            notation=options.notation,
+            keep=[node for node in named if node.op or node.requires_grad],
+            others=outputs[1:],
+            only_kept=True,
+        )
+        self._constants: dict[Tensor, Symbol] = {}
+
+    def _is_open(self, span: CallSpan) -> bool:
+        """A call is one box, unless it only strings layers together or is the whole network."""
+        inside, function = self._operations[span.start : span.end], span.call.function
+        if span.name in self._opened or isinstance(function, (MLP, Sequential)):
+            return True
+        if not self._keep.isdisjoint(inside[:-1]):
+            return True
+        is_network = isinstance(function, Module) and bool(function.children())
+        is_the_users = _package_of(function) != "tinygrad_rl"
+        return is_network and is_the_users and _weights_of(inside) == self._weights
+
+    def _check_names(self, spans: Sequence[CallSpan]) -> None:
+        names = [group.name for group in self.groups if group.name]
+        known = {*names, *(x.name for x in spans), *(x for g in self.groups for x in g.within)}
+        known |= {name.partition("#")[0] for name in known}
+        for name in self._opened.names:
+            if name not in known:
+                choices = ", ".join(map(repr, names[:_MOST_LISTED])) or "nothing"
+                raise UnknownNameError(f"Nothing called {name!r} opens. What does is: {choices}.")
+
+    def _links_into(self, group: Group) -> list[Link]:
+        if not group.reason:
+            inputs = enumerate(group.nodes[0].inputs)
+            return [Link(x, group, k) for k, x in inputs if isinstance(x, Tensor)]
+        sources = [x for y in group.nodes for x in sources_of(y) if self.group_of[x] is not group]
+        return [Link(source, group) for source in dict.fromkeys(sources)]
+
+    def results(self, group: Group) -> list[Tensor]:
+        """Return the tensors that a box shows. Only a call may have several."""
+        return [node for node in group.nodes if node in self.shown]
+
+    def symbol(self, node: Tensor) -> Symbol:
+        """Return what a tensor is called."""
+        graph = self.graph
+        if node is graph.root and node.size == 1 and graph.output.quantity.node in self.shown:
+            return graph.output.symbol
+        if node in graph.quantities:
+            return graph.quantities[node].symbol
+        return self._constants.setdefault(node, Symbol("const", (len(self._constants) + 1,)))
+
+    def value(self, node: Tensor) -> Any:
+        """Return a tensor's value as the forward pass saw it."""
+        return self.graph.quantities[node].value if node in self.graph.quantities else node.data
+
+    def _operand(self, x: Any, group: Group) -> Formula:
+        if not isinstance(x, Tensor) or (self.group_of.get(x) is group and not x.op):
+            value = x.data if isinstance(x, Tensor) else x
+            return Number(float(value)) if np.ndim(value) == 0 else Words("⋯")
+        if self.group_of.get(x) is group:
+            return call_formula(x, [self._operand(y, group) for y in x.inputs])
+        return self.symbol(x)
+
+    def formula(self, group: Group) -> Formula:
+        """Return what a step computes from the boxes that it reads."""
+        if backup := getattr(group.nodes[-1], "backup", None):
+            return target_formula(backup)
+        if group.call:
+            sources = (link.source for link in self.links if link.reader is group)
+            return Call(group.call.name, tuple(map(self.symbol, sources)))
+        return Words(group.contents()) if group.reason else self._operand(group.nodes[-1], group)
+
+    def rule(self, link: Link, g: Formula) -> Formula | None:
+        """Return what goes back along a link, where g is the gradient of its reader."""
+        if link.position is None:
+            return None
+        node = link.reader.nodes[-1]
+        return vjp_formula(
+            node, link.position, [self._operand(x, link.reader) for x in node.inputs], g
+        )
+
+    @np.errstate(all="ignore")
+    def slope(self, link: Link) -> float | None:
+        """Return the local derivative along a link between two single numbers, or else None."""
+        node, *others = self.results(link.reader)
+        if others or link.reader.is_fold or not link.source.size == node.size == 1:
+            return None
+        one, inside = np.ones(node.shape, node.dtype)[()], set(link.reader.nodes)
+        if link.position is not None:
+            share = share_of(node, one, link.position)
+        else:
+            shares = walk(node, one, lambda y, g: pull_back(y, g) if y in inside else [])
+            share = shares.get(link.source)
+        return 0.0 if share is None else float(np.sum(share))
+
+
+def target_formula(backup: Backup) -> Formula:
+    """Return r + γ · max Q′."""
+    return Sum((Symbol("r"), chained(Symbol("γ"), Words(backup.name))))
+
+
+def _in_target(group: Group, parts: list[Group]) -> bool:
+    """A recorded TD target takes in its sum, back to the next state's values."""
+    backup, node = getattr(parts[0].nodes[-1], "backup", None), group.nodes[-1]
+    if backup is None:
+        return False
+    names = [part.nodes[-1].name for part in parts]
+    if backup.name not in names:
+        return node.name in (None, backup.name)
+    return names[-1] == backup.name and backup.choices is not None and not node.name  # the max
+
+
+def _in_formula(group: Group, parts: list[Group]) -> bool:
+    """What has no name is written into the formula of its reader, but a layer or loss is not."""
+    node = group.nodes[-1]
+    is_stop = bool(node.stopped) != bool(parts[0].nodes[-1].stopped)
+    if node.name or is_stop or parts[0].reason == "target" or len(parts) >= _LONGEST_FORMULA:
+        return False
+    return not any(
+        part.call and _package_of(part.call.function) != "numpy" for part in (group, parts[0])
+    )
+
+
+def _package_of(function: Any) -> str:
+    return str(getattr(function, "__module__", "numpy")).partition(".")[0]
+
+
+def _weights_of(operations: Sequence[Tensor]) -> set[Tensor]:
+    return {x for node in operations for x in node.inputs if isinstance(x, Parameter)}
