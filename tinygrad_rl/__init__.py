@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from tinygrad_rl.diagnosis import diagnose
     from tinygrad_rl.drawing import draw
     from tinygrad_rl.training import fit, load, plots, save, sweep
+    from tinygrad_rl.watching import watch
 
 __all__ = [
     "ArgumentError",
@@ -96,6 +97,7 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "watch",
 ]
 
 # These parts load on first use, so that importing the package costs little more than NumPy does.
@@ -112,6 +114,7 @@ _LAZY_FUNCTIONS = {
     "load": "training",
     "save": "training",
     "sweep": "training",
+    "watch": "watching",
 }
 _LAZY_MODULES = {
     "nn": "nn",

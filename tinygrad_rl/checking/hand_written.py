@@ -174,7 +174,7 @@ class HandWritten:
 
     def gradients(self, seed: Array, edit: Callable[[Any], Any] | None = None) -> dict[str, Any]:
         """Return what backward gives for each variable: an array, or whatever else it was."""
-        result, found = self._raw_gradients(seed, edit), {}
+        result, found = self._raw_gradients(seed, edit), dict[str, Any]()
         for k, place in self._places.items():
             if place is not _ABSENT:
                 found |= _leaves(self.names[k], result if place is None else result[place])

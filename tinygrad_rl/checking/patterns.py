@@ -69,7 +69,7 @@ class Evidence:
     def along(self, gradient: Array) -> Array:
         """Return the slopes that a gradient claims along the measured directions."""
         flat = np.ravel(gradient)
-        return np.array([flat[p.positions] @ p.direction for p in self._probes])[self._known]
+        return np.compress(self._known, [flat[p.positions] @ p.direction for p in self._probes])
 
     def ratio(self, gradient: Array) -> float | None:
         """Return c if a gradient is c times the true one, and both are not 0."""
@@ -103,7 +103,7 @@ class Evidence:
         true[abs(true) < _TOLERANCE * abs(true).max()] = 0
         used = np.flatnonzero(true)
         used = used[np.linspace(0, len(used) - 1, min(len(used), _MOST_OUTPUTS), dtype=int)]
-        seeds = (np.eye(1, true.size, output)[0] for output in used)
+        seeds = (np.eye(1, true.size, output)[0] for output in used.tolist())
         return true[used], np.array([self.claim(seed).flat[self.suspect] for seed in seeds])
 
     @functools.cached_property

@@ -170,11 +170,12 @@ class Step:
             error, eager_rows = None, 1
             if variant := self._variant_for(usage, one, count - done):
                 outputs = stack.arrays_for(variant.example, done)
-                done, error = variant.run_rows(columns, outputs, done, count)
+                done, error = variant.watched_rows(one, columns, outputs, done, count)
                 if isinstance(error, MispredictionError):
-                    variant, error = self._careful(usage, variant, inputs.one_row(call, done)), None
+                    one = inputs.one_row(call, done)
+                    variant, error = self._careful(usage, variant, one), None
                     if variant:
-                        done, error = variant.run_rows(columns, outputs, done, done + 1)
+                        done, error = variant.watched_rows(one, columns, outputs, done, done + 1)
             else:
                 eager_rows = max(1, self._policy.eager_calls(usage, count - done))
             if isinstance(error, TraceError):

@@ -17,6 +17,18 @@ Kind: TypeAlias = Literal[
     "vanishing",
     "exploding",
     "wrong_rule",
+    "mixing",
+    "detached",
+    "symmetric",
+    "double_softmax",
+    # Only ``watch`` sees these.
+    "zero_grad",
+    "unchanged",
+    "step_too_high",
+    "step_too_low",
+    "stale_target",
+    "shared_target",
+    "value_too_large",
 ]
 
 
@@ -33,9 +45,12 @@ class Finding:
     #: Where the node was computed, if a function was diagnosed.
     file: str | None = None
     line: int | None = None
+    #: From ``watch``: the sampled step at which it first showed, counted from 1.
+    step: int | None = None
 
     def __str__(self) -> str:
         place = f" ({self.file}, line {self.line})" if self.file else ""
+        place += f" (step {self.step:,})" if self.step else ""
         return f"{self.kind}{place}: {self.message}"
 
 

@@ -55,6 +55,16 @@ def _is_relu(node: Tensor) -> bool:
     return node.op.name == "relu" or (node.op.name == "maximum" and at_zero)
 
 
+def idle_by_example(activation: Tensor) -> Value:
+    """Mark where a ReLU, sigmoid or tanh is flat, with a column for each unit. Else return None."""
+    assert activation.op is not None
+    if not (activation.op.name in _FLAT_FROM or _is_relu(activation)) or not activation.size:
+        return None
+    source = next(x for x in sources_of(activation) if x.requires_grad)
+    z = _by_unit(source.data, _unit_axis(source))
+    return z <= 0 if _is_relu(activation) else abs(z) > _FLAT_FROM[activation.op.name]
+
+
 def _dead(z: Value) -> Value:
     off = z.max(0) <= 0
     examples, width = z.shape

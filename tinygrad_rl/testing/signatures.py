@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.testing.values import Domain, arrays, is_bounds
+from tinygrad_rl.testing.values import Domain, arrays, finite_bounds
 
 _AXIS = re.compile(r"(?:(\d+)\*?)??([^\W\d]\w*)(?:\+(\d+))?|(\d+)")
 
@@ -81,8 +81,8 @@ class Signature:
             shape = [axis.length(sizes) for axis in arg.axes]
             if arg.below is not None:
                 return rng.integers(arg.below.length(sizes), size=shape)
-            if is_bounds(self._domain):
-                return rng.uniform(*np.nan_to_num(self._domain, posinf=1e3, neginf=-1e3), shape)
-            return rng.choice(np.ravel(old), shape)
+            if isinstance(self._domain, st.SearchStrategy):
+                return rng.choice(np.ravel(old), shape)
+            return rng.uniform(*finite_bounds(self._domain), shape)
 
         return [one(arg, old) for arg, old in zip(self._args, drawn, strict=True)]

@@ -28,9 +28,8 @@ def is_bounds(domain: Any) -> bool:
     return pair and all(isinstance(bound, Real) for bound in domain)
 
 
-def _elements(domain: Domain) -> st.SearchStrategy[float]:
-    if isinstance(domain, st.SearchStrategy):
-        return domain
+def finite_bounds(domain: tuple[float, float]) -> tuple[float, float]:
+    """Return the bounds of a domain, with an infinite one brought within reach."""
     if not is_bounds(domain) or not domain[0] < domain[1]:
         raise ArgumentError(
             f"A domain is (low, high) with low < high, or a strategy, and got {domain!r}."
@@ -40,6 +39,13 @@ def _elements(domain: Domain) -> st.SearchStrategy[float]:
         low = min(high, 0) - _FAR
     if math.isinf(high):
         high = max(low, 0) + _FAR
+    return low, high
+
+
+def _elements(domain: Domain) -> st.SearchStrategy[float]:
+    if isinstance(domain, st.SearchStrategy):
+        return domain
+    low, high = finite_bounds(domain)
     # Hypothesis favours numbers like 1e-300, at which x * x underflows in most correct rules.
     tiny = 1e-6 * min(high - low, 1) if low <= 0 <= high else 0
     return st.floats(low, high).map(lambda x: x if abs(x) >= tiny else 0.0)

@@ -15,7 +15,8 @@ from tinygrad_rl import trees
 from tinygrad_rl.arguments import flag
 from tinygrad_rl.core.graph import dependents_of, reaches_tracked_leaf
 from tinygrad_rl.core.masks import backpropagate
-from tinygrad_rl.core.modes import RECORDING, enable_grad
+from tinygrad_rl.core.modes import RECORDING, WATCH, enable_grad
+from tinygrad_rl.core.parameter import Parameter
 from tinygrad_rl.core.tensor import Tensor, as_tensor, seed_for
 from tinygrad_rl.errors import ArgumentError, LimitError, ShapeError
 from tinygrad_rl.operation import Value
@@ -67,7 +68,7 @@ class _Call:
         modules = ModuleArguments(primals)
         self.primals = primals = modules.as_parameters
         given = [x for primal in primals for x in trees.flatten(primal, is_array_like)]
-        self.variables = [Tensor(x, requires_grad=True) for x in given]
+        self.given, self.variables = given, [Tensor(x, requires_grad=True) for x in given]
         try:
             with enable_grad(), CopyLog() as copies:
                 self.returned = f(*modules.restored(self.like_primals(self.variables)))
@@ -108,6 +109,10 @@ class _Call:
         """Return the gradient of Σ seed·root for each variable."""
         nested = (self.nested and RECORDING.get()) or isinstance(seed, Tensor)
         grads = backpropagate(self.root, seed, within=self.within, differentiable=nested, mask=mask)
+        if (watch := WATCH.get()) is not None and isinstance(self.root._array, np.generic):
+            pairs = zip(self.given, self.variables, strict=True)
+            weights = {w: grads[x] for w, x in pairs if isinstance(w, Parameter) and x in grads}
+            watch.backward(self.root, grads | weights, adds=False)
         return [
             _result(grads[x] if x in grads else np.zeros(x.shape, x.dtype)) for x in self.variables
         ]

@@ -20,7 +20,7 @@ from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.compiler.tracing.program import Node
 from tinygrad_rl.compiler.tracing.trace import Call, Result, Trace
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
+from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING, WATCH
 from tinygrad_rl.errors import install_advice
 
 
@@ -78,8 +78,13 @@ class Variant:
     def __init__(
         self, function: Callable[..., Any], call: Call, *, own_only: bool, is_method: bool
     ) -> None:
-        self.trace, reads = guarded_trace(function, call, own_only=own_only)
+        token = WATCH.set(None)  # a trace is no step of training
+        try:
+            self.trace, reads = guarded_trace(function, call, own_only=own_only)
+        finally:
+            WATCH.reset(token)
         self.runner, self._draws = _runner_for(self.trace), Draws(self.trace)
+        self._function = function
         #: The program with the rare branches too, once a call has needed it.
         self.careful: Variant | None = None
 
@@ -99,6 +104,14 @@ class Variant:
             draws = script.name(self._draws)
             lines = [f"mark = {draws}.mark()", "try:", *[f"    {line}" for line in lines]]
             lines += ["except Exception:", f"    {draws}.rewind(mark)", "    raise"]
+        draws, given = script.name(self._draws), f"{script.name(function)}, args, kwargs"
+        lines = [
+            f"if (watch := {script.name(WATCH.get)}()) is not None:",
+            f"    meter = watch.meters[{draws}]",
+            f"    if meter.runs >= meter.due: watch.rehearse({draws}, {given})",
+            *lines,
+            "if watch is not None: meter.runs += 1",
+        ]
         self.call = script.function([*lines, f"return {self._returned(script, results)}"])
 
     @functools.cached_property
@@ -108,6 +121,20 @@ class Variant:
     def fits(self, call: Call) -> bool:
         """Tell whether the program is right for a call, and do not run it."""
         return self._checks(*call) is True and self.runner.fits_state()
+
+    def watched_rows(
+        self, call: Call, inputs: list[Any], outputs: list[Any], start: int, stop: int
+    ) -> Progress:
+        """Do ``run_rows``, as far as ``tg.watch`` next wants to look. ``call`` is the first row."""
+        if (watch := WATCH.get()) is None:
+            return self.run_rows(inputs, outputs, start, stop)
+        meter = watch.meters[self._draws]
+        if meter.runs >= meter.due:
+            watch.rehearse(self._draws, self._function, *call)
+        stop = min(stop, start + meter.due - meter.runs)
+        done, error = self.run_rows(inputs, outputs, start, stop)
+        meter.runs += done - start
+        return done, error
 
     def run_rows(self, inputs: list[Any], outputs: list[Any], start: int, stop: int) -> Progress:
         """Run rows for as long as the program fits. A row that fails has changed nothing."""

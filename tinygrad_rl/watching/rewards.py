@@ -1,0 +1,75 @@
+"""How large a value the rewards allow: no return exceeds max |r| / (1 − γ).
+
+The targets of ``rl`` are given r and γ. Where a target y is written by hand, in Tensors or in
+NumPy, they are read from its numbers: examples with equal rewards lie on a line y = r + γ max Q'.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.operation import Value
+from tinygrad_rl.watching.steps import SampledStep
+
+#: A line is looked for among at most so many different examples, and at least so many.
+_MOST_POINTS, _FEWEST_POINTS = 32, 8
+
+
+class TargetSizes(NamedTuple):
+    """The largest reward in a batch of targets, their discount, and the largest of them."""
+
+    reward: float
+    discount: float
+    value: float
+
+
+def targets_in(step: SampledStep, networks: Collection[Any]) -> list[TargetSizes]:
+    """Return what a step shows of its TD targets, if it has any."""
+    near = {x: None for node in step.grads for x in sources_of(node)}
+    given = [
+        TargetSizes(_largest(x.backup.reward), _largest(x.backup.discount), _largest(x))
+        for x in near
+        if hasattr(x, "backup")
+    ]
+    return given or list(_inferred(step, networks, [x for x in near if not x.requires_grad]))
+
+
+def _largest(values: Any) -> float:
+    sizes = abs(np.asarray(as_tensor(values).data, float))
+    return float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
+
+
+def _inferred(
+    step: SampledStep, networks: Collection[Any], constants: list[Tensor]
+) -> Iterator[TargetSizes]:
+    outputs = [
+        result
+        for function, _, _, result in step.calls
+        if any(function is net for net in networks) and isinstance(result, Tensor)
+    ]
+    unlearned = [x for x in outputs if x not in step.grads and x.ndim and len(x) >= _FEWEST_POINTS]
+    for output in unlearned[-2:]:
+        following = np.asarray(output.data, float).reshape(len(output), -1)
+        columns = [x for x in constants if x.size == len(output) and x.dtype.kind == "f"]
+        for column in columns:
+            y = np.asarray(column.data, float).ravel()
+            if (discount := _common_slope(following.max(1), y)) is not None:
+                # Double Q-learning may have taken another action, and at an end y is r itself.
+                rewards = np.minimum(abs(y[:, None] - discount * following).min(1), abs(y))
+                others = (_largest(x) for x in columns if x is not column)
+                yield TargetSizes(max([_largest(rewards), *others]), discount, _largest(y))
+                return
+
+
+def _common_slope(x: Value, y: Value) -> float | None:
+    """Return the slope between 0 and 1 that many pairs of points share, if there is one."""
+    x, kept = np.unique(x[:_MOST_POINTS], return_index=True)
+    if len(x) < _FEWEST_POINTS:
+        return None
+    slopes = np.round((y[kept, None] - y[kept]) / (x[:, None] - x), 3)
+    values, counts = np.unique(slopes[(slopes > 0.1) & (slopes < 1)], return_counts=True)
+    enough = max(len(x) ** 2 // 8, 12)
+    return float(values[counts.argmax()]) if counts.max(initial=0) >= enough else None

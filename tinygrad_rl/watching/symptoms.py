@@ -1,0 +1,302 @@
+"""The faults that show only over many steps.
+
+Some are events, and stay reported. Others say how things stand, such as that a weight has never
+changed, and are withdrawn if that ends.
+"""
+
+import dataclasses
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.diagnosis import Finding, diagnose
+from tinygrad_rl.nn import Module
+from tinygrad_rl.operation import Value
+from tinygrad_rl.optim import Optimizer
+from tinygrad_rl.watching.rewards import TargetSizes, targets_in
+from tinygrad_rl.watching.samples import Sample, Sampler, loss_along, squares
+from tinygrad_rl.watching.steps import SampledStep
+
+#: Of ``diagnose``'s findings, these depend on one batch too much to be held against a whole run.
+_PASSING_KINDS = ("dead", "saturated", "vanishing", "exploding")
+#: Nothing is said to stand still before so many steps.
+_PATIENCE = 10
+#: While a loop runs, its target network may just not be due yet.
+_TARGET_PATIENCE = 2000
+#: Updates below this share of the weights, that add up to less than that share, go nowhere.
+_TINY_UPDATE, _TINY_DISTANCE = 1e-4, 0.01
+_DEAD_SHARE = 0.8
+_MOST_NAMED = 4
+
+# Why a weight never changed.
+_NOT_HELD = (
+    "the optimizer does not hold it. Make the optimizer from net.parameters() after the last "
+    "layer is set, or freeze what should not learn."
+)
+_NOT_REACHED = (
+    "no gradient reaches it. Is it left out of forward, or cut off by detach(), .data or no_grad()?"
+)
+_FLAT = "its gradient is always 0. Look for dead units, a step function, or weights of 0 after it."
+_NO_LR = "lr is 0."
+_NO_STEP = (
+    "it gets a gradient, but no update. Call opt.step() after backward() and before zero_grad()."
+)
+_LEFT_OUT = (
+    "it gets a gradient, but no update changes it. Is it left out of the update, or set back?"
+)
+
+
+class Symptoms:
+    """The findings of one run, from its samples."""
+
+    def __init__(
+        self,
+        paths: Mapping[Parameter, str],
+        net: Any,
+        optimizer: Optimizer | None,
+        target: Module | None,
+    ) -> None:
+        self.sampler, self._paths, self._networks = Sampler(paths), paths, (net, target)
+        self._optimizer, self._targets = optimizer, target.parameters() if target else []
+        #: The graph of the first step.
+        self.root: Tensor | None = None
+        self._events: dict[str, Finding] = {}
+        self._standing: dict[str, Finding] = {}
+        self._start = {p: p.data for p in paths}
+        self._unchanged = [p for p in paths if p.requires_grad]
+        self._steepest: dict[str, float] = {}
+        self._recent: deque[Sample] = deque(maxlen=8)
+        self._first_losses: list[float] = []
+        self._uncleared: tuple[int, set[Parameter]] = (0, set())
+        self._largest_update, self._could_go_further = math.nan, True
+        self._jump: Sample | None = None
+        self._target_values: list[Value] | None = [p.data for p in self._targets]
+        self._rewards = TargetSizes(0, 0, 0)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """All that holds so far, in the order of their steps."""
+        found = [*self._events.values(), *self._standing.values()]
+        return sorted(found, key=lambda finding: finding.step or 0)
+
+    def add(self, step: SampledStep) -> Sample:
+        """Measure a step, and look for events in it."""
+        sample = self.sampler.measure(step)
+        self._recent.append(sample)
+        if len(self._first_losses) < 3:
+            self._first_losses.append(abs(sample.loss))
+        for path, size in sample.gradient.items():
+            self._steepest[path] = max(self._steepest.get(path, 0.0), size)
+        for sizes in targets_in(step, self._networks):
+            self._rewards = TargetSizes(*map(max, self._rewards, sizes))
+        events = [*self._in_the_graph(step, sample), *self._forgotten_zero_grad(step)]
+        events += self._too_high(sample)
+        new = {x.kind: _at(x, step.number) for x in events if x.kind not in self._events}
+        self._events = self._events | new  # a new dict, as another thread may be reading the old
+        self._largest_update = float(np.fmax(self._largest_update, sample.total_update))
+        if 0 < self._largest_update < _TINY_UPDATE and math.isfinite(sample.loss_after):
+            self._could_go_further &= loss_along(step, [*self._paths], 100) <= sample.loss_after
+        return sample
+
+    def review(self, steps: int, passes: int, is_over: bool) -> None:
+        """Work out how things stand."""
+        self._unchanged = [p for p in self._unchanged if _equal(p.data, self._start[p])]
+        found = [*self._dead(), *self._beyond_the_rewards()]
+        found += self._stale_target(steps, _PATIENCE if is_over else _TARGET_PATIENCE)
+        if passes >= _PATIENCE and "non_finite" not in self._events:
+            found += [*self._too_low(steps)] or self._never_changed(steps, passes)
+        since = {key: finding.step for key, finding in self._standing.items()}
+        keyed = {f"{x.kind} {id(x.node)}": x for x in found}
+        self._standing = {k: _at(x, since.get(k) or max(steps, 1)) for k, x in keyed.items()}
+
+    def _names(self, params: Sequence[Parameter]) -> str:
+        if len(params) == len(self._paths) > 1:
+            return "every Parameter"
+        more = f" and {len(params) - _MOST_NAMED} more" * (len(params) > _MOST_NAMED)
+        return ", ".join(self._paths[p] for p in params[:_MOST_NAMED]) + more
+
+    def _mend(self, verb: str, amount: str) -> str:
+        now = f" (now {self._optimizer.lr:g})" if self._optimizer else ""
+        return f"{verb} lr{now} by a factor of {amount}"
+
+    @property
+    def _weight(self) -> Parameter:
+        return next(iter(self._paths))
+
+    # Events
+
+    def _in_the_graph(self, step: SampledStep, sample: Sample) -> Iterator[Finding]:
+        sizes = [*sample.gradient.values(), sample.loss if step.root.size == 1 else 0]
+        is_broken = "non_finite" not in self._events and not math.isfinite(sum(sizes))
+        if self.root is None or is_broken:
+            found = diagnose(step.root)
+            yield from (x for x in found if x.kind == "non_finite" or self._is_lasting(x))
+        self.root = step.root if self.root is None else self.root
+
+    def _is_lasting(self, finding: Finding) -> bool:
+        return self.root is None and finding.kind not in _PASSING_KINDS
+
+    def _forgotten_zero_grad(self, step: SampledStep) -> Iterator[Finding]:
+        if step.after is None:
+            return
+        moved = zip(self._paths, step.before, step.after, strict=True)
+        now = {p for p, old, new in moved if new is not old and p in step.uncleared}
+        # Once may be a gradient from before the loop.
+        (number, earlier), self._uncleared = self._uncleared, (step.number, now)
+        if twice := [p for p in self._paths if p in now and p in earlier]:
+            yield Finding(
+                "zero_grad",
+                f"The .grad of {self._names(twice)} is not cleared between steps, so each update "
+                "uses the sum of all gradients so far. Call opt.zero_grad() before backward(), or "
+                "use opt.minimize(loss).",
+                twice[0],
+                step=number,
+            )
+
+    def _too_high(self, sample: Sample) -> Iterator[Finding]:
+        """An update that starts downhill and ends higher up was too long for its own batch."""
+        first, overshoots = self._first_losses[0], [x for x in self._recent if _overshoots(x)]
+        if self._jump is None and sample.total_update > 0.5 and _overshoots(sample):
+            self._jump = sample
+        worst = max(overshoots, key=lambda x: x.loss_after, default=sample)
+        recent = statistics.median(abs(x.loss) for x in [*self._recent][-5:])
+        is_stuck = len(self._recent) == self._recent.maxlen and not recent < 0.7 * first
+        wild = [x for x in overshoots if x.total_update > 0.5 and x.loss_after > 3 * first]
+        if len(wild) >= 2 or (wild and worst.loss_after > 100 * first):
+            worst = wild[0]
+        elif is_stuck and self._jump is not None:
+            worst = self._jump
+        elif not (len(overshoots) >= 4 and is_stuck and worst.loss_after > 1.5 * first):
+            return
+        yield Finding(
+            "step_too_high",
+            f"The step size is too high: one update moved the weights by {worst.total_update:.2g} "
+            f"times their size, and took the loss on its own batch from {worst.loss:.3g} up to "
+            f"{worst.loss_after:.3g}. {self._mend('Lower', '10 or more')}, or scale the data.",
+            self._weight,
+            step=worst.step,
+        )
+
+    # How things stand
+
+    def _too_low(self, steps: int) -> Iterator[Finding]:
+        if steps < 2 * _PATIENCE or not self._largest_update < _TINY_UPDATE:
+            return
+        if not (self._could_go_further and max(self._steepest.values(), default=0) > 1e-6):
+            return
+        if self._optimizer is not None and not (self._optimizer.lr and self._held(self._steepest)):
+            return
+        size = sum(map(squares, self._start.values()))
+        distance = sum(squares(p.data - old) for p, old in self._start.items())
+        if distance < _TINY_DISTANCE**2 * size:
+            yield Finding(
+                "step_too_low",
+                f"The step size is too low: no sampled update moved the weights by more than "
+                f"{self._largest_update:.1g} of their size, and {steps:,} steps have moved them by "
+                f"{math.sqrt(distance / size):.1g}. {self._mend('Raise', '100')}.",
+                self._weight,
+            )
+
+    def _held(self, paths: Mapping[str, float]) -> bool:
+        assert self._optimizer is not None
+        return any(self._paths[p] in paths for p in self._optimizer.params)
+
+    def _never_changed(self, steps: int, passes: int) -> Iterator[Finding]:
+        held = set(self._optimizer.params if self._optimizer else self._paths)
+        steepest = max(self._steepest.values(), default=0)
+        by_cause: dict[str, list[Parameter]] = {}
+        for p in self._unchanged:
+            slope = self._steepest.get(self._paths[p])
+            if not p.requires_grad or not self._recent:
+                continue
+            if p not in held:
+                cause = _NOT_HELD
+            elif slope is None:
+                cause = _NOT_REACHED
+            elif steepest and slope < 1e-5 * steepest and p.ndim < 2:
+                continue  # as a bias before a normalisation, which has no effect
+            elif slope == 0:
+                cause = _FLAT
+            elif self._optimizer is not None and not self._optimizer.lr:
+                cause = _NO_LR
+            elif len(self._unchanged) == sum(x.requires_grad for x in self._paths):
+                cause = _NO_STEP
+            else:
+                cause = _LEFT_OUT
+            by_cause.setdefault(cause, []).append(p)
+        for cause, params in by_cause.items():
+            count = f"{steps:,} steps" if steps else f"{passes:,} backward passes"
+            each = "For each, " + cause if len(params) > 1 else cause[0].upper() + cause[1:]
+            message = f"In {count}, the value of {self._names(params)} never changed. {each}"
+            yield Finding("unchanged", message, params[0])
+
+    def _stale_target(self, steps: int, patience: int) -> Iterator[Finding]:
+        if shared := [p for p in self._targets if p in self._paths]:
+            if len(shared) == len(self._targets):
+                yield Finding(
+                    "shared_target",
+                    "The target network has the very Parameters that are learning, so it moves "
+                    "with every step. Make it with copy.deepcopy(net).",
+                    shared[0],
+                )
+            return
+        if not self._target_values:
+            return
+        values = [p.data for p in self._targets]
+        if steps <= 2:  # a copy at the very start is no update
+            self._target_values = values
+        elif not all(map(_equal, values, self._target_values)):
+            self._target_values = None
+        elif steps >= patience:
+            yield Finding(
+                "stale_target",
+                f"The target network has not been updated in {steps:,} steps, so values cannot "
+                "spread beyond one step. Call target.load_state_dict(net.state_dict()) every few "
+                "hundred steps.",
+                self._targets[0],
+            )
+
+    def _dead(self) -> Iterator[Finding]:
+        for p, path in self._paths.items():
+            name, flags = self.sampler.idle.get(path, ("", np.zeros(1, bool)))
+            if flags.mean() < _DEAD_SHARE:
+                continue
+            units, is_flat = tuple(map(int, np.flatnonzero(flags))), name in ("sigmoid", "tanh")
+            mend = "start from smaller weights" if is_flat else "use leaky_relu"
+            yield Finding(
+                "saturated" if is_flat else "dead",
+                f"In the layer of {path}, {len(units)} of {len(flags)} units pass no gradient for "
+                f"any recent example. Lower lr, scale the inputs, or {mend}.",
+                p,
+                units,
+            )
+
+    def _beyond_the_rewards(self) -> Iterator[Finding]:
+        reward, discount, value = self._rewards
+        # A sample may have missed a rare reward, and a fresh network gives values near 1.
+        if discount < 1 and value > 2 * max(reward, 1) / (1 - discount):
+            yield Finding(
+                "value_too_large",
+                f"Q-values have reached {value:.3g}, and rewards of up to {reward:.3g} with γ = "
+                f"{discount:.4g} allow no more than {reward / (1 - discount):.3g}. The targets "
+                "feed on their own errors: lower lr, update the target network less often, or use "
+                "rl.double_q_target.",
+                self._weight,
+            )
+
+
+def _equal(a: Value, b: Value) -> bool:
+    return a is b or bool((a == b).all())
+
+
+def _overshoots(sample: Sample) -> bool:
+    return sample.loss_after > sample.loss + 0.1 * abs(sample.loss)
+
+
+def _at(finding: Finding, step: int) -> Finding:
+    return finding if finding.step else dataclasses.replace(finding, step=step)
