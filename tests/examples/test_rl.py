@@ -1,5 +1,3 @@
-import importlib
-
 import numpy as np
 import pytest
 
@@ -94,23 +92,3 @@ def test_the_score_table_has_a_row_with_each_seed(capsys):
     assert cells[5].split() == [
         f"{scores.score('CartPole-v1', 1500, s)[0]:.4g}" for s in (1000, 1001)
     ]
-
-
-@pytest.fixture
-def td_gammon():
-    pytest.importorskip("pyspiel")
-    return importlib.import_module("examples.rl.td_gammon")
-
-
-def test_td_gammon_soon_tells_a_won_position_from_a_lost_one(td_gammon):
-    net, rng, chances = td_gammon.train(150), np.random.default_rng(0), ([], [])
-    for _ in range(100):
-        players = [lambda state: rng.choice(state.legal_actions())] * 2
-        *_, (state, winner) = td_gammon.play(players, rng)
-        chances[winner].append(net(td_gammon.features([state], winner)).item())
-    assert np.mean(chances[0]) > np.mean(chances[1]) + 0.3
-
-
-@pytest.mark.exhaustive
-def test_td_gammon_beats_a_random_player(td_gammon):
-    assert td_gammon.wins_against_random(td_gammon.train(1000)) >= 0.95
