@@ -23,8 +23,8 @@ class Grid:
     cells: NDArray[np.float64]
     #: The text of each cell, or None for a heat map.
     texts: Any = None
-    #: Which cells have a frame: where a kernel lies, or the highlighted element.
-    framed: Any = None
+    #: Which cells are under the highlighter pen: where a kernel lies, or the highlighted element.
+    marked: Any = None
     #: What is left out: "4 of 32 matrices".
     remark: str = ""
     #: Whether some cell stands for several numbers.
@@ -38,8 +38,8 @@ def is_written_out(shape: tuple[int, ...]) -> bool:
     return fits and math.prod(shape) <= _MOST_NUMBERS
 
 
-def grid_of(array: Any, number: Callable[[float], str], framed: Any = None) -> Grid:
-    """Return the grid of an array that is not empty. ``framed`` is a mask of its shape.
+def grid_of(array: Any, number: Callable[[float], str], marked: Any = None) -> Grid:
+    """Return the grid of an array that is not empty. ``marked`` is a mask of its shape.
 
     >>> grid_of(np.eye(2), "{:g}".format).texts.tolist()
     [[['1', '0'], ['0', '1']]]
@@ -48,16 +48,16 @@ def grid_of(array: Any, number: Callable[[float], str], framed: Any = None) -> G
     """
     shape = _in_planes(np.shape(array))
     cells = np.reshape(array, shape)
-    framed = np.zeros((1, 1, 1), bool) if framed is None else np.reshape(framed, shape)
+    marked = np.zeros((1, 1, 1), bool) if marked is None else np.reshape(marked, shape)
     if is_written_out(np.shape(array)):
         cells = cells.astype(float)
         texts = np.array([number(x) for x in cells.ravel().tolist()], object).reshape(shape)
-        return Grid(cells, texts, np.broadcast_to(framed, shape))
+        return Grid(cells, texts, np.broadcast_to(marked, shape))
     planes = min(shape[0], _MOST_PLANES, max(1, _ACROSS // min(shape[2], _ACROSS // 2)))
     down, across = _DOWN, _ACROSS // planes
     if np.ndim(array) > 2 and min(shape[1:]) > _DOWN:  # too coarse an image shows nothing
         planes, down, across = 1, _IMAGE, _IMAGE
-    marks = np.broadcast_to(framed, shape)[:planes]
+    marks = np.broadcast_to(marked, shape)[:planes]
     cells, marks = (_pooled(x, down, across) for x in (cells[:planes], marks))
     remark = f"first {planes} of {shape[0]:,}" if planes < shape[0] else ""
     return Grid(cells, None, marks > 0, remark, cells.shape[1:] != shape[1:])

@@ -45,6 +45,12 @@ def blend(colour: str, share: float) -> str:
     return "#" + "".join(f"{round(255 + (c - 255) * share):02x}" for c in bytes.fromhex(colour[1:]))
 
 
+def under_marker(colour: str) -> str:
+    """Return a colour as it looks under the highlighter pen."""
+    pairs = zip(bytes.fromhex(colour[1:]), bytes.fromhex(MARKER[1:]), strict=True)
+    return "#" + "".join(f"{round((0.4 + 0.6 * c / 255) * pen):02x}" for c, pen in pairs)
+
+
 def hue_of(gradient: float, signed: bool = True) -> str:
     """Return the full colour of a gradient."""
     if not math.isfinite(gradient):
@@ -56,7 +62,7 @@ def shades(cells: Any, gradient: bool, *, pale: bool) -> Any:
     """Return a colour for each cell of a grid, in proportion to its size. Text needs them pale."""
     positive, negative = (POSITIVE, NEGATIVE) if gradient else VALUE_MEANINGS
     largest = np.abs(cells[np.isfinite(cells)]).max(initial=0.0) or 1.0
-    depth = 0.42 if pale else 1.0
+    depth = 0.42 if pale else 0.85
 
     def shade(x: float) -> str:
         if not math.isfinite(x):

@@ -13,7 +13,7 @@ from tinygrad_rl.drawing.picture import Role, Row
 from tinygrad_rl.typesetting.labels import runs
 from tinygrad_rl.typesetting.style import printable
 
-_STACKED_WIDTH = 18  # characters
+_STACKED_WIDTH = 20  # characters
 _DIGIT_WIDTH = 7.4  # points
 #: A heat map's cell is a square with a side in this range, and the map about this wide, in points.
 _SMALLEST_CELL, _LARGEST_CELL, _MAP_WIDTH, _MAP_HEIGHT = 3, 12, 110, 60
@@ -93,9 +93,9 @@ def _grid(grid: Grid, line: Row) -> str:
 
 
 def _cell(grid: Grid, at: tuple[int, int, int], fill: str, side: int, role: Role) -> str:
-    frame = f' border="1" color="{INK["name"]}"' if grid.framed[at] else ""
+    if grid.marked[at]:  # a heat map must show through
+        fill = palette.MARKER if grid.texts is not None else palette.under_marker(fill)
     if grid.texts is None:
-        return f'<td width="{side}" height="{side}" bgcolor="{fill}"{frame}></td>'
-    fill = palette.MARKER if frame else fill
+        return f'<td width="{side}" height="{side}" bgcolor="{fill}"></td>'
     text = styled(grid.texts[at], INK[role], size=13)
-    return f'<td width="{side}" bgcolor="{fill}"{frame}>{text}</td>'
+    return f'<td width="{side}" bgcolor="{fill}">{text}</td>'

@@ -13,7 +13,15 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.names import LayerName
-from tinygrad_rl.drawing.views.groups import CallSpan, Group, Opened, gathered, merged, nodes_in
+from tinygrad_rl.drawing.views.groups import (
+    CallSpan,
+    Group,
+    Opened,
+    gathered,
+    is_part_of_target,
+    merged,
+    nodes_in,
+)
 
 #: The longest pattern that is looked for. Longer ones are found once their insides are folded.
 _LONGEST_PERIOD = 300
@@ -235,8 +243,8 @@ def _hides(reader: Group, leaf: Tensor) -> bool:
     """Tell whether a leaf belongs in the one box that reads it."""
     if reader.is_fold:
         return not (reader.reason in ("layer", "module") and not leaf.requires_grad and leaf.name)
-    if reader.reason == "target":  # it gives its own numbers
-        return not leaf.requires_grad and (leaf.name in ("r", "γ") or leaf.dtype == bool)
+    if reader.reason == "target":
+        return is_part_of_target(leaf)
     is_own = reader.call is not None and leaf.order > reader.call.since
     is_number = reader.reason is not None and leaf.ndim == 0
     return (is_own or is_number) and not (leaf.name or leaf.requires_grad or leaf.stopped)

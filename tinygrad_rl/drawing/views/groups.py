@@ -47,6 +47,11 @@ def nodes_of_all(outputs: Iterable[Tensor]) -> list[Tensor]:
     return sorted({node for output in outputs for node in nodes_of(output)}, key=lambda x: x.order)
 
 
+def is_part_of_target(leaf: Tensor) -> bool:
+    """Tell whether an input of a TD target is one whose numbers the target's own box gives."""
+    return not (leaf.op or leaf.requires_grad) and (leaf.name in ("r", "γ") or leaf.dtype == bool)
+
+
 def nodes_in(groups: Iterable[Group]) -> list[Tensor]:
     """Return the nodes of some groups, oldest first."""
     return sorted((node for group in groups for node in group.nodes), key=lambda x: x.order)

@@ -17,7 +17,7 @@ from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.drawing.picture import column_numbers
-from tinygrad_rl.drawing.views.groups import nodes_of_all
+from tinygrad_rl.drawing.views.groups import is_part_of_target, nodes_of_all
 from tinygrad_rl.ops.elementwise import absolute, cast, identity, multiply, negative, square
 from tinygrad_rl.ops.matmul import matmul
 
@@ -77,15 +77,17 @@ def graph_of_neurons(
             keep.add(node)
         elif node.op in (multiply, matmul) and weights.intersection(sources):
             keep.update(source for source in sources if source.op is None)
-    graph = ElementGraph(outputs[0], notation=notation, keep=keep, others=outputs[1:])
     activations = list(filter(_is_activation, nodes))
-    if len(nodes) <= _MOST_GATHERED and weights:
+    gather = len(nodes) <= _MOST_GATHERED and weights
+    if gather:
         keep.update(activations, (node.inputs[0] for node in activations))
-        graph.quantities = {
-            node: quantity
-            for node, quantity in graph.quantities.items()
-            if node in keep or node.op is None or not quantity.invented
-        }
+    graph = ElementGraph(outputs[0], notation=notation, keep=keep, others=outputs[1:])
+    dropped = {x for x, named in graph.quantities.items() if gather and x.op and named.invented}
+    dropped -= keep | set(graph.stops)
+    for node, quantity in graph.quantities.items():
+        if hasattr(node, "backup"):  # a TD target's box gives its reward, discount and flag
+            dropped.update(filter(is_part_of_target, (x.node for x in graph.sources(quantity))))
+    graph.quantities = {x: named for x, named in graph.quantities.items() if x not in dropped}
     return graph
 
 

@@ -29,7 +29,7 @@ from tinygrad_rl.drawing.views.salience import Bank, Selector
 from tinygrad_rl.drawing.views.steps import target_formula
 from tinygrad_rl.drawing.views.view import CLICKABLE, GraphView, Options
 from tinygrad_rl.drawing.views.wiring import Connection, Wiring
-from tinygrad_rl.drawing.views.workings import target_rows
+from tinygrad_rl.drawing.views.workings import target_sum
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.typesetting.formula import Formula, Number, Partial, Sum
 from tinygrad_rl.typesetting.labels import counted
@@ -171,8 +171,8 @@ class NeuronView(GraphView):
                     Row("gradient", self.partial(total.symbol), self.label.number(box.gradient))
                 )
         if (backup := getattr(node, "backup", None)) is not None:
-            rows = target_rows(node, self.label, [total.flat])
-            lines[:0] = [Row("name", "", self.label(target_formula(backup))), *rows]
+            sums = self.label(target_formula(backup)), target_sum(node, total.flat, self.label)
+            lines[:0] = [Row("value", "", text) for text in sums]
         if node.stopped and node not in self.graph.behind:
             lines.append(Row("note", "", f"gradient stopped: {node.stopped}", bold=True))
         if not self._detailed:
@@ -214,10 +214,12 @@ class NeuronView(GraphView):
 
     def _label(self, arrow: Arrow, link: Connection, roomy: bool) -> None:
         self.links[arrow] = link
-        arrow.stopped = link.source.total.quantity.node.stopped is not None and link.weight is None
+        source, head = link.source.output.quantity.node, link.use.user.quantity.node
+        arrow.stopped = bool(source.stopped and not head.stopped) and link.weight is None
+        flows = self.has_gradients and not head.stopped
         if link.weight is not None:
             arrow.lines = [self._stated(link.weight, known=True)]
-            if self.has_gradients and link.weight.quantity.node.requires_grad:
+            if flows and link.weight.quantity.node.requires_grad:
                 arrow.gradient = self.graph.gradient(link.weight)
                 name = self.partial(link.weight.symbol)
                 if link.weight in self._shared:
@@ -227,10 +229,14 @@ class NeuronView(GraphView):
                 chosen = self.derivation is not None and self.derivation.variable == link.weight
                 line.bold = chosen
                 (arrow.lines if roomy or chosen else arrow.details).append(line)
-        elif not arrow.stopped and link.use.slope != 1:
+        elif self.options.gradients and not (arrow.stopped or head.stopped) and link.use.slope != 1:
             text = self.label(link.use.formula)
             wordy = len(text) > (_LONGEST_SLOPE if text in self._marked else _SHORT_SLOPE)
-            name = "slope" if isinstance(link.use.formula, Number) or wordy else _SLOPE + text
+            name = (
+                "slope"
+                if isinstance(link.use.formula, (Number, Partial)) or wordy
+                else _SLOPE + text
+            )
             arrow.lines, arrow.optional = (
                 [Row("gradient", name, self.label.number(link.use.slope))],
                 True,
@@ -238,8 +244,10 @@ class NeuronView(GraphView):
 
     def _shared_weights(self) -> set[Element]:
         """Return the weights on arrows that one example uses more than once."""
-        uses = Counter(x.weight for inflow in self.inflows.values() for x in inflow.links)
-        readers = Counter(weights for layer in self.network.layers for weights in layer.weights)
+        links = (link for inflow in self.inflows.values() for link in inflow.links)
+        uses = Counter(x.weight for x in links if not x.use.user.quantity.node.stopped)
+        layers = (layer for layer in self.network.layers if not layer.total.node.stopped)
+        readers = Counter(weights for layer in layers for weights in layer.weights)
         return {w for w, count in uses.items() if w and (count > 1 or readers[w.quantity] > 1)}
 
     def _add_up_shares(self) -> None:
@@ -327,12 +335,13 @@ class NeuronView(GraphView):
     def weights(self) -> Iterator[tuple[Box | Arrow, Element]]:
         if not self.has_gradients:
             return
+        stops = set(self.graph.stops)
         for arrow, link in self.links.items():
             if link.weight is not None:
                 yield arrow, link.weight
         for neuron, inflow in self.inflows.items():
             yield from ((self.boxes[neuron], weight) for weight in list(inflow.own)[:CLICKABLE])
-            if neuron.total.quantity.node.op is None:
+            if (node := neuron.total.quantity.node).op is None or node in stops:
                 yield self.boxes[neuron], neuron.total
 
     def slides(self) -> Iterator[Slide]:

@@ -83,15 +83,15 @@ class OperationsView(GraphView):
         return self.graph.unstopped.gradients if wanted else {}
 
     def _row(self, role: Role, symbol: str, node: Tensor, array: Any) -> Row:
-        """Return a number, or a tensor as a grid with the highlighted element framed."""
+        """Return a number, or a tensor as a grid with the highlighted element marked."""
         if np.size(array) <= 1:
             return Row(role, symbol, self.label.number(array.item()) if np.size(array) else "[]")
-        framed = None
+        marked = None
         if self.derivation and self.derivation.variable.quantity.node is node:
-            framed = np.zeros(node.shape, bool)
-            framed[self.derivation.variable.index] = True
+            marked = np.zeros(node.shape, bool)
+            marked[self.derivation.variable.index] = True
         digits = self.options.digits or (3 if np.size(array) <= 4 else 2)
-        grid = grid_of(array, LabelStyle(digits).number, framed)
+        grid = grid_of(array, LabelStyle(digits).number, marked)
         return Row(role, symbol, ", ".join(summary(array)), grid=grid)
 
     def _box(self, group: Group) -> Box:

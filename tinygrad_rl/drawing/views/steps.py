@@ -8,6 +8,7 @@ import numpy as np
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.backward import pull_back, walk
 from tinygrad_rl.core.graph import share_of, sources_of
+from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.core.unrecorded import Backup
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.whole_tensors import call_formula, vjp_formula
@@ -24,7 +25,8 @@ from tinygrad_rl.drawing.views.groups import (
 )
 from tinygrad_rl.drawing.views.view import Options
 from tinygrad_rl.errors import UnknownNameError
-from tinygrad_rl.nn import MLP, Module, Sequential
+from tinygrad_rl.nn import MLP, Conv1d, Conv2d, Module, Sequential
+from tinygrad_rl.ops.elementwise import identity
 from tinygrad_rl.typesetting.formula import Call, Formula, Number, Sum, Symbol, Words, chained
 
 #: The most operations in one formula of the matrix view.
@@ -179,6 +181,8 @@ def _in_target(group: Group, parts: list[Group]) -> bool:
 def _in_formula(group: Group, parts: list[Group]) -> bool:
     """What has no name is written into the formula of its reader, but a layer or loss is not."""
     node = group.nodes[-1]
+    if len(parts) == 1 and parts[0].nodes[0].op is identity and isinstance(node.name, LayerName):
+        return not (group.call and isinstance(group.call.function, (Conv1d, Conv2d)))  # renamed
     is_stop = bool(node.stopped) != bool(parts[0].nodes[-1].stopped)
     if node.name or is_stop or parts[0].reason == "target" or len(parts) >= _LONGEST_FORMULA:
         return False

@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
+from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.chain_rule import Use
 from tinygrad_rl.derivation.factors import slope_formula
 from tinygrad_rl.derivation.lookup import element_of
@@ -69,7 +71,8 @@ class Wiring:
     def inflow(self, neuron: Neuron) -> Inflow:
         """Return the connections into a neuron."""
         inflow, total = Inflow(), neuron.total
-        found = self.graph.entries(total)  # a slope of 0 is still a connection
+        graph, twin = self._seen_through(total)  # a slope of 0 is still a connection
+        found = {self._own.get(x, x): rows for x, rows in graph.entries(twin).items()}
         for quantity in self.graph.sources(total.quantity):
             if quantity not in found:
                 continue
@@ -88,6 +91,22 @@ class Wiring:
                 if len(found[weight.quantity].column) == 1 and weight.quantity not in paired
             }
         return inflow
+
+    @cached_property
+    def _twins(self) -> dict[Quantity, Quantity]:
+        """Each quantity's twin in the graph with no stops, if anything lies behind one."""
+        twins = self.graph.unstopped.quantities.values() if self.graph.behind else ()
+        return dict(zip(self.graph.quantities.values(), twins, strict=False))
+
+    @cached_property
+    def _own(self) -> dict[Quantity, Quantity]:
+        return {twin: quantity for quantity, twin in self._twins.items()}
+
+    def _seen_through(self, element: Element) -> tuple[ElementGraph, Element]:
+        """Return an element with its graph. Behind a stop, only its twin has slopes."""
+        if element.quantity.node.stopped and self._twins:
+            return self.graph.unstopped, self._twins[element.quantity][element.index]
+        return self.graph, element
 
     def _partners(self, total: Quantity) -> dict[Quantity, Quantity]:
         """Return the scalar weight by which a hand-wired sum multiplies each of its inputs."""
@@ -125,7 +144,9 @@ class Wiring:
         partner = self._partners(total.quantity).get(source.quantity)
         if partner and partner.at(0).value == slope:
             return partner.at(0).symbol, partner.at(0)
-        formula = slope_formula(self.graph, total, source)
+        graph, twin = self._seen_through(total)
+        source = source if graph is self.graph else self._twins[source.quantity][source.index]
+        formula = slope_formula(graph, twin, source)
         return formula, element_of(neuron.layer.weights, formula)
 
     def into_fold(self, bank: Bank) -> Iterator[Neuron | Bank]:
