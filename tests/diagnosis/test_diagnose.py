@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tinygrad_rl as tg
+from tests.watching.loops import IN_ONE_GRAPH, RIGHT, planted
 from tinygrad_rl import nn, optim, rl
 
 RNG = np.random.default_rng(0)
@@ -107,11 +108,16 @@ def test_an_element_that_is_left_out_is_never_blamed(left_out):
     assert "arcsin gives nan" in only(lambda: left_out(x) + np.arcsin(x[1]), "non_finite").message
 
 
-def test_a_fitted_difference_is_told_how_to_say_that_it_is_no_td_error():
-    v = mlp(4, 8, 1)
-    doubtful = only(squared(v(S)[:, 0] - v(S_NEXT)[:, 0] - R), "target_gradient")
-    assert ".named('residual target')" in doubtful.message
-    assert kinds(squared(v(S)[:, 0] - v(S_NEXT)[:, 0].named("residual target") - R)) == []
+def test_a_separate_target_network_is_said_to_waste_work():
+    def message(following):
+        return only(
+            squared(Q(S)[ROWS, A] - (R + 0.9 * following.max(1))), "target_gradient"
+        ).message
+
+    assert "wastes work" in message(COPY(S_NEXT))
+    assert "moves it too" not in message(COPY(S_NEXT))
+    assert "moves it too" in message(Q(S_NEXT))
+    assert "moves it too" in message(np.minimum(COPY(S_NEXT), Q(S_NEXT)))
 
 
 def test_a_function_shows_what_went_wrong_under_no_grad():
@@ -157,7 +163,8 @@ def advantage():
 LEAKY_TARGETS = {
     "V": lambda: squared(V(S[0]) - (1.0 + 0.9 * V(S_NEXT[0]))),
     "V, reversed": lambda: squared(advantage()),
-    "V, undiscounted": lambda: squared(1.0 + V(S_NEXT[0]) - V(S[0])),
+    "V, undiscounted": lambda: squared(R + ~DONE * V(S_NEXT)[:, 0] - V(S)[:, 0]),
+    "V along a trajectory": lambda: squared(1.0 + V(S[1:]) - V(S[:-1])),
     "V of one batch": lambda: squared((v := V(S)[:, 0])[:-1] - R[1:] - 0.9 * v[1:]),
     "V by hand": lambda: squared(by_hand(S[0]) - (0.0 + 0.9 * by_hand(S_NEXT[0]))),
     "linear V": lambda: (W @ S[1] - (1 + 0.9 * (W @ S[2]))) ** 2,
@@ -184,6 +191,64 @@ LEAKY_TARGETS = {
 @pytest.mark.parametrize("loss", LEAKY_TARGETS.values(), ids=LEAKY_TARGETS)
 def test_a_target_that_carries_a_gradient_is_found_however_it_is_spelled(loss):
     assert "Detach it" in only(loss(), "target_gradient").message
+
+
+@pytest.mark.parametrize(
+    ("loop", "kind", "edits"), [(*bug[:2], way) for bug in IN_ONE_GRAPH for way in bug[2:]]
+)
+def test_a_bug_planted_in_a_loop_is_named(loop, kind, edits):
+    run, loss = planted(loop, *edits)(False, steps=1)
+    assert kinds(loss) == [kind]
+    if "max()" not in edits and "amax" not in edits[1]:  # those happen outside the graph
+        assert (kinds(loss()), [finding.kind for finding in run.findings[:1]]) == ([kind], [kind])
+
+
+@pytest.mark.parametrize(("loop", "edits"), RIGHT)
+def test_the_loss_of_a_right_loop_gives_no_finding(loop, edits):
+    assert kinds(planted(loop, *edits)(False, steps=1)[1]) == []
+
+
+RELATIVES = {
+    "broadcast": [
+        lambda: -tg.log_softmax(Q(S))[:, A].mean(),
+        lambda: squared(np.take(Q(S), A, axis=1) - R[:, None]),
+        lambda: -(tg.log_softmax(Q(S))[ROWS, A] * R[:, None]).mean(),
+        lambda: (np.exp(V(S) - R) * R).mean(),
+        lambda: -(A * np.log(p := tg.sigmoid(V(S))) + (1 - A) * np.log(1 - p)).sum(1).mean(),
+        lambda: squared(V(S) - (R + 0.9 * V(S_NEXT)[:, 0].detach())),
+    ],
+    "mixing": [
+        lambda: squared(Q(S)[ROWS, A] - R - 0.9 * Q(S_NEXT).detach().mean()),
+        lambda: squared(Q(S)[ROWS, A] - R - 0.9 * Q(S_NEXT).max().item()),
+        lambda: nn.huber_loss(Q(S)[ROWS, A], R + 0.9 * COPY(S_NEXT).detach().max()),
+        lambda: -np.log(((e := np.exp(Q(S))) / e.sum(0))[ROWS, A]).mean(),
+    ],
+    "detached": [
+        lambda: squared(V(S)[:, 0].detach() - R - 0.9 * V(S_NEXT)[:, 0]),
+        lambda: nn.huber_loss(Q(S)[ROWS, A].detach(), R + 0.99 * Q(S_NEXT).max(1)),
+        lambda: rl.td_loss(Q(S)[ROWS, A].detach(), rl.q_target(R, Q(S_NEXT), DONE)),
+        lambda: squared(Q(S).detach()[ROWS, A] - (R + 0.9 * Q(S_NEXT)[ROWS, A])),
+    ],
+    "double_softmax": [
+        lambda: nn.binary_cross_entropy_with_logits(tg.sigmoid(V(S))[:, 0], A),
+        lambda: nn.cross_entropy(np.exp(tg.log_softmax(Q(S))), A),
+        lambda: nn.cross_entropy(mlp(4, 2, output_activation="softmax")(S[0]), 1),
+    ],
+    "symmetric": [
+        lambda: squared(
+            tg.relu(nn.Conv2d(2, 4, 2, init="zeros")(S.reshape(4, 2, 4, 4))).reshape(4, -1)
+            @ tg.Parameter(np.ones(36))
+        ),
+        lambda: squared(tg.Parameter(np.ones(3)) @ np.tanh(tg.Parameter(np.ones((3, 4))) @ S[0])),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss"), [(k, f) for k, losses in RELATIVES.items() for f in losses]
+)
+def test_relatives_of_those_bugs_are_named(kind, loss):
+    assert kinds(loss) == [kind]
 
 
 def test_dead_units_are_listed_by_layer_and_index():
@@ -252,6 +317,25 @@ HEALTHY = {
         Q(S)[ROWS, A], rl.q_target(R, Q(S_NEXT), DONE, semi_gradient=False)
     ),
     "dueling": lambda: squared((V(S) + (q := Q(S)) - q.max(1, keepdims=True))[ROWS, A] - R),
+    "fitted difference": lambda: squared(V(S)[:, 0] - V(S_NEXT)[:, 0] - R),
+    "kernel on a NumPy column": lambda: np.exp(-((R[:, None] - V(S)[:, 0]) ** 2)).mean(),
+    "nearest of a NumPy column": lambda: abs(R[:, None] - V(S)[:, 0]).min(1).mean(),
+    "ranking against a NumPy column": lambda: tg.relu(1 - (R[:, None] - V(S)[:, 0])).mean(),
+    "table fitted to a table": lambda: squared(R[:, None] * V(S)[:, 0] - S @ S_NEXT.T),
+    "radial basis": lambda: squared(S[:4, :1] - 2 * W),
+    "waves": lambda: squared(np.sin(R[:, None] * V(S)[:, 0]) @ S),
+    "kernel regression": lambda: squared((R[:, None] * V(S)[:, 0]).sum(1) - R),
+    "diagonal of picked columns": lambda: squared(Q(S)[:, A][ROWS, ROWS] - R),
+    "normalised advantage": lambda: (((v := V(S)[:, 0]) - v.mean()) / v.std() * R).mean(),
+    "centred columns": lambda: squared((q := Q(S)) - q.mean(0)),
+    "penalty added to each term": lambda: (((q := Q(S))[:, 0] - R) ** 2 + squared(q)).mean(),
+    "contrastive": lambda: -tg.log_softmax(Q(S) @ Q(S_NEXT).T, 0)[ROWS, ROWS].mean(),
+    "examples as columns": lambda: -tg.log_softmax(Q.layers[0].weight.T @ S.T, 0)[A, ROWS].mean(),
+    "target in NumPy": lambda: squared(Q(S)[ROWS, A] - R - 0.9 * Q(S_NEXT).data.max(1)),
+    "log_softmax twice": lambda: nn.cross_entropy(tg.log_softmax(Q(S)), A),
+    "largest output against a label": lambda: squared(Q(S).max(1) - R),
+    "scaled output": lambda: squared(0.9 * V(S)[:, 0] + 3 - R),
+    "distillation": lambda: squared(Q(S) / 2 - COPY(S_NEXT).detach()),
     "siamese": lambda: squared(Q(S) - Q(S_NEXT)),
     "ranking": lambda: tg.relu(1 - (V(S) - V(S_NEXT))).mean(),
     "two networks on one input": lambda: squared(Q(S) - 0.5 * COPY(S) - 1),

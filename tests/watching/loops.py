@@ -183,7 +183,7 @@ IN_ONE_GRAPH = [
         dqn,
         "detached",
         (BEST, "net(s2).max(1)", Q, f"{Q}.detach()"),
-        (BEST, "target(s2).max(1)", Q, "net(s).data[rows, a]"),
+        (BEST, "np.amax(net(s2), -1)", Q, "net(s).data[rows, a]"),
     ),
     (
         supervised,

@@ -1,27 +1,39 @@
-"""A column (B, 1) that met a vector (B,) and made a table (B, B), by accident."""
+"""A table (B, B) in which each example meets every other, by accident.
 
-from collections.abc import Iterable, Iterator
+A column (B, 1) against a vector (B,) makes one, and so does ``q[:, actions]``. What tells an
+accident from an outer operation is the table's use: an accident is just averaged, as an error.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.diagnosis.findings import Finding
-from tinygrad_rl.ops.elementwise import subtract
-from tinygrad_rl.ops.indexing import gather
+from tinygrad_rl.diagnosis.layout import Layout, op_name
+
+_TOTALS = ("sum", "sum_of_squares", "norm", "huber_loss")
+_MEASURES = ("square", "power", "absolute", "huber")
+#: What losses do to an error. Other functions of a difference make a kernel or a ranking.
+_IN_LOSSES = (
+    *(*_MEASURES, "add", "subtract", "multiply", "divide", "negative", "sqrt", "log", "cosh"),
+    *("where", "minimum", "maximum", "clip", "cast", "identity", "stop_gradient", "reshape"),
+)
+#: What they also do to a label times a score.
+_IN_MARGINS = ("relu", "softplus", "sigmoid", "exp", "log1p", "logaddexp")
+_OUTER = "each example meets every other"
 
 
-def _is_meant(column: Tensor, vector: Tensor) -> bool:
-    """Tell an outer operation, ``x[:, None] - y``, or a bias or gain, from an accident."""
-    if column.op is gather and any(part is None for part in column.params["index"]):
+def _is_spelled_out(column: Tensor, vector: Tensor, layout: Layout) -> bool:
+    """Tell ``t[:, None] - y``, a bias or a gain, and two values that were computed alike."""
+    if op_name(column) == "index" and any(part is None for part in column.params["index"]):
+        return column.requires_grad
+    if column in layout.weights or vector in layout.weights:
         return True
-    if any(x.op is None and x.requires_grad for x in (column, vector)):
-        return True
-    # Two values that were computed alike, as the squared lengths in a table of distances.
-    first, second = (
-        x.inputs[0] if x.op and x.op.name == "reshape" else x for x in (column, vector)
-    )
-    return first.op is not None and first.op is second.op
+    first, second = (x.inputs[0] if op_name(x) == "reshape" else x for x in (column, vector))
+    is_alike = first.op is second.op and first.requires_grad == second.requires_grad
+    return first is second or (is_alike and op_name(first) not in ("", "add"))
 
 
 def _is_outer_sum(table: Tensor) -> bool:
@@ -31,31 +43,85 @@ def _is_outer_sum(table: Tensor) -> bool:
     return bool(np.ptp(values) and np.all(abs(interaction) <= 1e-5 * abs(values).max()))
 
 
-def accidental_broadcasts(steps: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Finding]:
-    """Look at pairs of a result and the node that shows how it was computed."""
-    reported = set()
-    for node, step in steps:
-        if step.op is None or step.op.kind != "elementwise" or step.ndim != 2:
-            continue
-        size, width = step.shape
-        if size != width or size < 2:
-            continue
-        by_shape = {x.shape: x for x in sources_of(step)}
-        column, vector, table = (by_shape.get(s) for s in ((size, 1), (size,), step.shape))
-        shapes = f"shapes ({size}, 1) and ({size},)"
-        if table is None:
-            if column is None or vector is None or _is_meant(column, vector):
-                continue
-            cause = f"{step.op.name} got {shapes}, which broadcast to {step.shape}"
-        elif size in reported or not (step.op is subtract and len(by_shape) == 2):
-            continue
-        elif table.op is None and (column is None) != (vector is None) and _is_outer_sum(table):
-            cause = f"Where the target was computed, {shapes} were broadcast to {step.shape}"
-        else:
-            continue
-        reported.add(size)
-        yield Finding(
-            "broadcast",
-            f"{cause}: each example meets every other. Take [:, 0] of the column.",
-            node,
+def _picks_columns(table: Tensor, layout: Layout) -> bool:
+    """Tell whether each column of a square is a copy of one in a narrower table of outputs."""
+    assert table.op is not None
+    source = sources_of(table)[0]
+    is_pick = op_name(table) in ("index", "matmul") and source.ndim == 2
+    if not is_pick or len(source) != len(table) or source in layout.weights:
+        return False
+    if op_name(table) == "matmul" and (
+        table.inputs[1] in layout.weights or table.inputs[1].requires_grad
+    ):
+        return False
+    columns = {column.tobytes() for column in table.data.T}
+    repeats = source.shape != table.shape or len(columns) < len(table)
+    return repeats and columns <= {x.tobytes() for x in source.data.T.astype(table.dtype)}
+
+
+def _cause(node: Tensor, layout: Layout) -> str | None:
+    """Say how a square was made of values that are one for each example, if it was."""
+    assert node.op is not None
+    size = len(node)
+    if node.op.kind != "elementwise":
+        if not _picks_columns(node, layout):
+            return None
+        return (
+            f"{node.op.name} takes {size} columns from each of {size} rows, which makes "
+            f"{node.shape}: each example meets the choice of every other. For one element of each "
+            f"row, write x[np.arange({size}), chosen]."
         )
+    by_shape = {x.shape: x for x in sources_of(node)}
+    column, vector, table = (by_shape.get(s) for s in ((size, 1), (size,), node.shape))
+    shapes, mend = f"shapes ({size}, 1) and ({size},)", f"{_OUTER}. Take [:, 0] of the column."
+    if table is None:
+        if column is None or vector is None or _is_spelled_out(column, vector, layout):
+            return None
+        return f"{node.op.name} got {shapes}, which broadcast to {node.shape}: {mend}"
+    is_error = node.op.name == "subtract" and len(by_shape) == 2 and table.op is None
+    if is_error and (column is None) != (vector is None) and _is_outer_sum(table):
+        return f"Where the target was computed, {shapes} were broadcast to {node.shape}: {mend}"
+    return None
+
+
+def _is_only_averaged(table: Tensor, accidents: set[Tensor], layout: Layout) -> bool:
+    """Follow a square to the loss, and tell whether nothing on the way treats it as a table."""
+    allowed = _IN_LOSSES + _IN_MARGINS * (op_name(table) == "multiply")
+    waiting, seen = [(table, False)], {table}
+    while waiting:
+        node, is_measured = waiting.pop()
+        for user in layout.users[node] if node.size > 1 else ():
+            name, others = op_name(user), [x for x in sources_of(user) if x is not node]
+            if name in _TOTALS:
+                pass
+            elif node.size < table.size:  # summed along one axis, it may only be scaled
+                if name not in _IN_LOSSES or any(x.size > 1 for x in others):
+                    return False
+            elif name not in allowed and (name != "exp" or is_measured):
+                return False
+            for x in others[name == "where" :]:
+                if x.shape == table.shape and x not in accidents and not _is_outer_sum(x):
+                    return False
+            if user not in seen:
+                seen.add(user)
+                waiting.append((user, is_measured or name in (*_MEASURES, "multiply")))
+    return True
+
+
+def accidental_broadcasts(layout: Layout) -> Iterator[Finding]:
+    """Report the first accidental square of each size."""
+    causes: dict[Tensor, str] = {}
+    accidents: set[Tensor] = set()  # those squares, and the squares that are made of them
+    for node in layout.nodes:
+        if node.op is None or node.ndim != 2 or not 2 <= node.shape[0] == node.shape[1]:
+            continue
+        if not accidents.isdisjoint(sources_of(node)):
+            accidents.add(node)
+        elif cause := _cause(node, layout):
+            accidents.add(node)
+            causes[node] = cause
+    reported = set()
+    for node, cause in causes.items():
+        if len(node) not in reported and _is_only_averaged(node, accidents, layout):
+            reported.add(len(node))
+            yield Finding("broadcast", cause, node)

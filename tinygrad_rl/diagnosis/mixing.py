@@ -1,0 +1,123 @@
+"""An example's loss that depends on the other examples, as through a max with no axis."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tinygrad_rl.checking.rerun import replay
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.diagnosis.findings import Finding
+from tinygrad_rl.diagnosis.layout import Layout, op_name
+from tinygrad_rl.operation import Value
+
+_LINEAR = ("add", "subtract", "negative", "cast", "identity", "stop_gradient", "where")
+#: Runs the function again with one step's value edited, and returns the loss.
+Rerun = Callable[[Tensor, Callable[[Value], Value]], Tensor]
+
+
+def _reduced_axes(node: Tensor) -> set[int]:
+    """Return the axes of a table that an operation combines elements along."""
+    if node.op is None or not (node.op.kind == "reduction" or node.op.name == "sum"):
+        return set()
+    axis = node.params.get("axis", node.params.get("axes"))
+    return {0, 1} if axis is None else {int(k) % 2 for k in np.atleast_1d(axis)}
+
+
+def _returns_to_examples(node: Tensor, count: int, layout: Layout) -> bool:
+    """Tell whether a value enters each example's term, other than by being added to the loss."""
+    waiting, seen = [node], {node}
+    while waiting:
+        source = waiting.pop()
+        for user in layout.users[source]:
+            assert user.op is not None
+            scales = user.op.name in ("multiply", "divide") and not any(
+                x.size > 1 for x in sources_of(user) if x is not source
+            )
+            is_linear = scales or user.op.name in _LINEAR or user.op.kind == "move"
+            if not is_linear and any(count in x.shape for x in sources_of(user)):
+                return True
+            if user not in seen:
+                seen.add(user)
+                waiting.append(user)
+    return False
+
+
+def _matters(node: Tensor, layout: Layout) -> bool:
+    """Tell whether the loss changes with a value. The shift in softmax(z − z.max()) cancels."""
+    root = layout.nodes[-1]
+    same = [x for x in layout.users[node.inputs[0]] if (x.op, x.shape) == (node.op, node.shape)]
+    moved = replay(layout.nodes, {x: x.data * 1.25 + 0.25 for x in same}).get(root, root.data)
+    return not np.allclose(moved, root.data, 1e-4, 1e-6)
+
+
+def mixed_examples(layout: Layout) -> Iterator[Finding]:
+    """Report the first reduction of a table of outputs that runs across its examples.
+
+    A mean of each column, or of one number an example, is a statistic of the batch, and meant.
+    """
+    for table, axis in layout.example_axes.items():
+        for node in layout.users[table]:
+            name, axes = op_name(node), _reduced_axes(node)
+            is_statistic = name in ("sum", "center", "sum_of_squares", "norm")
+            if axis not in axes or (is_statistic and len(axes) == 1 and op_name(table) != "exp"):
+                continue
+            count = table.shape[axis]
+            if "softmax" in name or (
+                _returns_to_examples(node, count, layout) and _matters(node, layout)
+            ):
+                over = "all axes" if len(axes) == 2 else f"axis {axis}"
+                name = "A sum or mean" if name in ("sum", "center") else name
+                yield Finding(
+                    "mixing",
+                    f"{name} runs over {over} of shape {table.shape}, so each example's loss "
+                    f"depends on the other {count - 1}. Give it axis={1 - axis}.",
+                    node,
+                )
+                return
+
+
+def mixed_outside_the_graph(
+    root: Tensor, steps: Sequence[Tensor], rerun: Rerun
+) -> Iterator[Finding]:
+    """Look for a max over the whole batch in NumPy, on outputs that were read as ``.data``.
+
+    Its mark is that raising one example's outputs moves the others' terms, and lowering does not.
+    """
+    nodes = nodes_of(root)
+    reached, layout = (
+        set(nodes),
+        Layout(sorted({*steps, *(x for s in steps for x in sources_of(s))}, key=_order)),
+    )
+    for table, axis in layout.example_axes.items():
+        if table in reached or layout.weight_position(table) is None:
+            continue
+        count = table.shape[axis]
+        row = int(table.data.max(1 - axis).argmin())
+        push = np.expand_dims(np.arange(count) == row, 1 - axis) * (10 * abs(table.data).max() + 10)
+        raised, lowered = (
+            _moved_terms(nodes, rerun(table, lambda x, by=by: (x + by).astype(x.dtype)), count, row)  # type: ignore[misc]
+            for by in (push, -push)
+        )
+        if raised is not None and lowered is None:
+            yield Finding(
+                "mixing",
+                f"A max runs over all axes of the outputs of shape {table.shape} that were read as "
+                f".data, so each example's loss depends on the other {count - 1}. Give it "
+                f"axis={1 - axis}.",
+                raised,
+            )
+            return
+
+
+def _order(node: Tensor) -> int:
+    return node.order
+
+
+def _moved_terms(nodes: Sequence[Tensor], again: Tensor, count: int, row: int) -> Tensor | None:
+    """Return the first value for each example that differs in a second run, apart from one row."""
+    for old, new in zip(nodes, nodes_of(again), strict=False):
+        is_term = old.size == count and old.shape == new.shape
+        if is_term and np.delete(np.ravel(old.data != new.data), row).any():
+            return old
+    return None
