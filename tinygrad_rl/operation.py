@@ -74,7 +74,8 @@ class Primitive:
     #: How a formula writes the operation: "σ", "+".
     symbol: str
     #: How a formula writes the derivative by each input. {0}, {1} and {2} stand for the inputs and
-    #: {out} for the output. With none, a derivation writes symbol'(x) or ∂symbol/∂x.
+    #: {out} for the output, and {delta} for that setting. For a reduction it is the slope by one
+    #: term. With none, a derivation writes symbol'(x) or ∂symbol/∂x.
     slopes: tuple[str, ...] = ()
     #: For an operation that chooses: ``chosen(position, *inputs)`` marks where an input was taken.
     chosen: Callable[..., Value] | None = None

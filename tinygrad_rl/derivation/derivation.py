@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.arguments import whole
+from tinygrad_rl.arguments import flag, whole
 from tinygrad_rl.core import Tensor, seed_for
 from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
 from tinygrad_rl.derivation.factors import definition
+from tinygrad_rl.derivation.glossary import glossary
 from tinygrad_rl.derivation.paths import MOST_SLOPES, Path, path_sums
 from tinygrad_rl.derivation.quantities import Quantity
 from tinygrad_rl.derivation.recursion import PICKED, Recursion
+from tinygrad_rl.derivation.targets import cause_of, held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check, agree, finite_differences
 from tinygrad_rl.derivation.zeros import why_zero
 from tinygrad_rl.errors import LimitError, NoGraphError
 from tinygrad_rl.state.recording import recorded
-from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose, abridged
+from tinygrad_rl.typesetting.document import (
+    Block,
+    Equation,
+    Equations,
+    Phrase,
+    Prose,
+    Table,
+    abridged,
+)
 from tinygrad_rl.typesetting.formula import (
     Formula,
     Number,
@@ -35,8 +47,9 @@ from tinygrad_rl.typesetting.text import height_of
 from tinygrad_rl.typesetting.worked import Worked
 
 MOST_PATHS = 10_000
+_DIRECT = "direct("
 _MOST_LINES, _MOST_FACTORS, _USUAL_PATHS = 25, 9, 5
-_RECURSION_LINES = 8  # that long paths must leave free
+_RECURSION_LINES, _GLOSSARY_LINES = 8, 4  # that long paths must leave free
 _LONGEST_WORKED = 74  # characters of a δ's formula and its numbers, past which the numbers go
 
 
@@ -74,7 +87,7 @@ def require_graph(root: Tensor) -> None:
 def _is_recorded(graph: ElementGraph, constant: Tensor) -> bool:
     """Tell whether a constant is in the graph, and no other there may be computed from it."""
     since = getattr(constant, "unrecorded_since", math.inf)
-    later = (x.order >= since and not x.requires_grad and not x.stopped for x in graph.nodes)
+    later = (x.order >= since and not (x.requires_grad or x.stopped or x.op) for x in graph.nodes)
     return constant in graph.quantities and not any(later)
 
 
@@ -83,6 +96,7 @@ class Derivation(Worked):
 
     Several can share one ``ElementGraph``. ``check=False`` leaves the finite differences out of
     the text, and ``budget`` is the most slopes that are followed back from one quantity.
+    ``true_gradient`` adds the derivative through the stops to the text.
     """
 
     def __init__(
@@ -93,6 +107,7 @@ class Derivation(Worked):
         paths: int = _USUAL_PATHS,
         check: bool = True,
         budget: int = MOST_SLOPES,
+        true_gradient: bool = False,
     ) -> None:
         self.graph, paths = graph, whole("paths", paths)
         require_graph(graph.root)
@@ -103,11 +118,14 @@ class Derivation(Worked):
                 f"The graph holds no full record of {self.variable.quantity.name}. Make it with "
                 "requires_grad=True before the forward pass."
             )
-        self._check = check
+        self._check, self._listed = check, paths
         self._recursion_lines: dict[Quantity, Equation] = {}
         self._sums = sums = path_sums(graph, self.variable, budget)
         if min(paths, sums.count) > MOST_PATHS:
             raise LimitError(f"At most {MOST_PATHS:,} paths can be listed, and got paths={paths}.")
+        if node.stopped and not sums.complete:
+            raise LimitError(f"Too many paths lead from {self.variable.name} to add them up.")
+        self._beside = self.true_gradient if flag("true_gradient", true_gradient) else None
         self.output = sums.output
         #: The sum over all paths of the product of their factors.
         self.value = sums.total
@@ -121,10 +139,25 @@ class Derivation(Worked):
         self.remainder = 0.0 if all_listed else self.value - sum(p.value for p in self.paths)
 
     @cached_property
+    def true_gradient(self) -> Derivation:
+        """The same derivative with no stop: for a TD loss, the true gradient of ½δ²."""
+        graph, (quantity, index) = self.graph, (self.variable.quantity, self.variable.index)
+        if any(stop.op is None for stop in graph.stops):
+            raise NoGraphError(
+                "The graph has no record of what lies behind its stops. Give a function that "
+                "computes the target and the loss, as in tg.explain(lambda: loss(...), ...)."
+            )
+        twins = (x for x in graph.unstopped.quantities.values() if x.symbol == quantity.symbol)
+        variable = next(twins, quantity)[index]
+        return Derivation(graph.unstopped, variable, paths=self._listed, check=self._check)
+
+    @cached_property
     def backprop(self) -> Check:
         """The same derivative by the engine's backward pass."""
         graph, sums = self.graph, self._sums
         value = graph.gradient(self.variable)
+        if self.variable.quantity.node.stopped:
+            return Check(value, None, "the gradient stops here")
         if math.isnan(value) and math.isnan(self.value):
             return Check(value, None)
         reached = [node for node in sums.cone if node in graph.gradients]
@@ -140,7 +173,9 @@ class Derivation(Worked):
     @cached_property
     def finite_differences(self) -> Check:
         """The same derivative by moving the variable a little, which uses no derivative rule."""
-        return finite_differences(self.graph, self.variable, self.value, self._sums.size)
+        check = finite_differences(self.graph, self.variable, self.value, self._sums.size)
+        held = held_fixed(self.graph, self.variable.quantity.node) if check.agrees else ""
+        return replace(check, remark="; ".join(filter(None, [check.remark, held])))
 
     @property
     def reason(self) -> str | None:
@@ -160,27 +195,74 @@ class Derivation(Worked):
         return Recursion(self._sums)
 
     def blocks(self) -> Sequence[Block]:
-        notes = [Prose(reason)] if (reason := self._reason()) else []
-        if not self.paths:
-            return [self._result([]), *notes]
-        if self.count == 1:
-            path = self.paths[0]
-            return [self._result(path.working(_MOST_FACTORS)), *self._legend(path), *notes]
-        labels = [k + 1 for k in self.variable.index]
-        result = self._result(self._recursion.expression(self.variable.quantity, labels))
+        blocks = [*self._chain_rule(), *stop_blocks(self.graph)]
+        if self._beside is None:
+            return blocks
+        true, held = self._beside, held_fixed(self.graph)
+        return [
+            Prose([f"The semi-gradient, with {held or 'nothing held fixed'}:"], heading=True),
+            *blocks,
+            Prose(["The true gradient, which flows through every stop:"], heading=True),
+            *(true._chain_rule() if true.count != self.count else [true._result([])]),
+            Prose(["Side by side:"], heading=True),
+            Table(
+                [
+                    ["", "semi-gradient", "true gradient", "difference"],
+                    [self.partial, *map(Number, (self.value, true.value, true.value - self.value))],
+                ]
+            ),
+        ]
+
+    def _notes(self) -> list[Block]:
+        node, symbol = self.variable.quantity.node, self.variable.symbol
+        stop: Phrase = [
+            "The gradient stops here: ",
+            symbol,
+            f" {cause_of(node)}, so backprop gives it no ",
+            "gradient, and passes none on. The slope above is how ",
+            self.output.symbol,
+            " would change if it moved.",
+        ]
+        return [Prose(phrase) for phrase in (node.stopped and stop, self._reason()) if phrase]
+
+    def _chain_rule(self) -> list[Block]:
+        """Return the derivation itself, within the lines that it is allowed."""
         allowed = _MOST_LINES + 2 * max(len(self.paths) - _USUAL_PATHS, 0)
+        on_paths = [factor.upper for path in self.paths for factor in path.factors]
+        steps = [x for x in on_paths if x.quantity.invented and x != self.output]
+        steps = steps if self.count == 1 and len(on_paths) <= _MOST_FACTORS else []
+        calls = (x.quantity for x in on_paths if x.quantity.node in self.graph.calls)
+        first = [*steps, *(x.at(0) if x.value.size == 1 else x for x in dict.fromkeys(calls))]
+        if self.paths and (steps or self.output.quantity.invented):
+            first.append(self.output)
+        if self.count <= 1:
+            working = self.paths[0].working(_MOST_FACTORS) if self.paths else []
+            blocks = [self._result(working), *self._notes()]
+        else:
+            blocks = self._sum_over_paths(allowed)
+            needed = height_of(glossary(self.graph, blocks, _GLOSSARY_LINES, first))
+            if height_of(blocks) + needed > allowed:
+                blocks = self._sum_over_paths(allowed - needed)
+        return [*blocks, *glossary(self.graph, blocks, allowed - height_of(blocks), first)]
+
+    def _sum_over_paths(self, allowed: int) -> list[Block]:
+        labels, notes = [k + 1 for k in self.variable.index], self._notes()
+        result = self._result(self._recursion.expression(self.variable.quantity, labels))
+        if _DIRECT in TEXT(result.lines[0].right[0] or ""):
+            notes.append(Prose([f"  {_DIRECT}…) is the term that passes no other named tensor."]))
         allowed -= height_of([result, *notes])
         for_paths = allowed - height_of(self._recursion_blocks(_RECURSION_LINES))
-        listing = self._listing(_MOST_FACTORS)
-        for most in range(_MOST_FACTORS - 1, 1, -1):  # paths that wrap give up their middle
+        # Paths that wrap give up their middle, and then the smallest are left to the remainder.
+        fewer = range(len(self.paths), 0, -1) if self._listed <= _USUAL_PATHS else [len(self.paths)]
+        for shown, most in itertools.product(fewer, range(_MOST_FACTORS, 3, -1)):
+            listing = self._listing(most, shown)
             if height_of(listing) <= for_paths:
                 break
-            listing = min(listing, self._listing(most), key=height_of)
-        room = allowed - height_of(listing)
-        return [result, *notes, *self._recursion_blocks(room), *listing]
+        return [result, *notes, *self._recursion_blocks(allowed - height_of(listing)), *listing]
 
     def _result(self, steps: Sequence[Formula | None]) -> Equations:
-        checks = _verdict("backprop", self.backprop)
+        stopped = self.variable.quantity.node.stopped
+        checks = ["backprop stops here"] if stopped else _verdict("backprop", self.backprop)
         if self._check:
             checks = [*checks, "   ", *_verdict("finite differences", self.finite_differences)]
         distinct = {TEXT(step): step for step in steps if step}
@@ -189,17 +271,6 @@ class Derivation(Worked):
         lines = [Equation(None, [step]) for step in distinct.values()]
         lines.append(Equation(None, [Number(self.value)], checks))
         return Equations([lines[0]._replace(left=self.partial), *lines[1:]], indent=0)
-
-    def _legend(self, path: Path) -> list[Block]:
-        """Say what the names that we made up stand for."""
-        lines = []
-        for factor in path.factors if len(path.factors) <= _MOST_FACTORS else ():
-            element = factor.upper
-            if element.quantity.invented or factor is path.factors[0]:
-                formula = definition(self.graph, factor.joined[0])
-                lines.append(Equation(element.symbol, [formula, Number(element.value)]))
-        made_up = any(factor.upper.quantity.invented for factor in path.factors[1:])
-        return [Prose(["where"]), Equations(lines[::-1])] if made_up and lines else []
 
     def _recursion_blocks(self, room: int) -> list[Block]:
         recursion = self._recursion
@@ -241,11 +312,12 @@ class Derivation(Worked):
                     )
         return line
 
-    def _listing(self, most_factors: int) -> list[Block]:
-        shown, count = len(self.paths), _counted(self.count)
+    def _listing(self, most_factors: int, shown: int) -> list[Block]:
+        count = _counted(self.count)
+        remainder = self.remainder + sum(path.value for path in self.paths[shown:])
         lines = []
         all_zero = self._sums.size == 0 and shown < self.count
-        for path in self.paths[:1] if all_zero else self.paths:
+        for path in self.paths[: 1 if all_zero else shown]:
             _, formula, numbers = path.working(most_factors)
             lines.append(Equation(Number(path.value), [formula]))
             if len(path.factors) > 1 and numbers != formula:
@@ -254,14 +326,14 @@ class Derivation(Worked):
             heading = f"Multiplied out, that is a sum over {count} paths, each of them 0, such as:"
         elif not self.complete:
             heading = f"Multiplied out, that is more than {count} paths. The largest that we found:"
-            lines.append(Equation(Number(self.remainder), [Words("the sum of all other paths")]))
+            lines.append(Equation(Number(remainder), [Words("the sum of all other paths")]))
         elif shown < self.count:
             which = "The largest" if shown == 1 else f"The {shown} largest"
             heading = f"Multiplied out, that is a sum over {count} paths. {which}:"
             others = self.count - shown
             rest = "the other path" if others == 1 else f"the sum of the other {_counted(others)}"
             rest = rest if others < 1e15 else "the sum of all other paths"
-            lines.append(Equation(Number(self.remainder), [Words(rest)]))
+            lines.append(Equation(Number(remainder), [Words(rest)]))
         else:
             heading = f"Multiplied out, that is a sum over {count} paths:"
         return [Prose([heading], heading=True), Equations(lines)]

@@ -26,6 +26,7 @@ from tinygrad_rl.derivation.jacobians import (
     stacked,
     summed,
 )
+from tinygrad_rl.derivation.levels import level_of
 from tinygrad_rl.derivation.notation import DEFAULT, Notation, notation_of
 from tinygrad_rl.derivation.quantities import Element, Quantity, quantities_of
 from tinygrad_rl.derivation.stops import behind_stops, without_stops
@@ -39,6 +40,7 @@ class ElementGraph:
 
     ``keep`` adds tensors that have no name, and ``name`` is for a root that has none. With
     ``only_kept`` no other step gets one. ``others`` are more outputs, which are not differentiated.
+    ``open`` names the calls whose steps are shown, or is True for all.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class ElementGraph:
         name: str = "f",
         others: Sequence[Tensor] = (),
         only_kept: bool = False,
+        open: bool | str | Collection[str] = (),
     ) -> None:
         self.root, self.notation = as_tensor(root), notation_of(notation)
         self.nodes = nodes_of(self.root)
@@ -58,6 +61,9 @@ class ElementGraph:
             self.nodes = sorted(found, key=lambda node: node.order)
         #: Of a recorded function, the nodes that reach an output only by way of a stop.
         self.behind = behind_stops(self.nodes, [self.root, *others])
+        level = level_of(self.nodes, set(keep), open)
+        #: The results of the calls that are written as one step.
+        self.calls = level.closed
         self._named_in = partial(
             quantities_of,
             self.nodes,
@@ -66,6 +72,7 @@ class ElementGraph:
             root=self.root,
             behind=self.behind,
             only_kept=only_kept,
+            level=level,
         )
         #: The quantity of each tensor that is one, oldest first.
         self.quantities = self._named_in(self.notation)
@@ -137,11 +144,12 @@ class ElementGraph:
 
     def _named(self, name: str) -> Element:
         quantities = list(self.quantities.values())
-        if self.notation != DEFAULT and not lookup.matches(quantities, name):
-            usual = self._named_in(DEFAULT)
-            if lookup.matches(list(usual.values()), name):
-                element = lookup.find(list(usual.values()), name)
-                return self.quantities[element.quantity.node][element.index]
+        ours = lookup.matches(quantities, name) if self.notation != DEFAULT else None
+        if ours is not None and all(element.name != name for element in ours):
+            # Typed loosely, w_211 could be Nielsen's w^2_11, which is another weight.
+            usual = lookup.matches(list(self._named_in(DEFAULT).values()), name)
+            if len(usual) == 1 and (not ours or usual[0].name == name):
+                return self.quantities[usual[0].quantity.node][usual[0].index]
         return lookup.find(quantities, name)
 
     def jacobian(self, node: Tensor) -> Jacobian:

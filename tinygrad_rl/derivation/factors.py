@@ -11,6 +11,7 @@ import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.evaluation import holds
 from tinygrad_rl.derivation.jacobians import (
     Cone,
     Copy,
@@ -31,6 +32,7 @@ from tinygrad_rl.typesetting.formula import (
     Over,
     Partial,
     Symbol,
+    Words,
     negated,
     plus,
     raised,
@@ -44,13 +46,9 @@ _LONGEST, _MOST_TERMS, _MOST_STEPS = 64, 4, 60
 #: Their slope is 0 everywhere, so whatever follows them does not matter.
 _STEP_FUNCTIONS = ("sign", "floor", "ceil", "trunc", "rint")
 
-#: Slopes, as in ``Primitive.slopes``, that read an operation's settings or hold term by term.
-_TERM_SLOPES = {
-    "huber": ("clip({0}, −{delta}, {delta})",),
-    "huber_loss": tuple(sign + "{scale}·clip({0}−{1}, −{delta}, {delta})" for sign in ("", "−")),
-    "norm": ("{0}/{out}",),
-    "sum_of_squares": ("2·{0}/{divisor}",),
-}
+#: The settings that a formula does not mention: those that say where, and the usual ones.
+_UNSPOKEN = ("axis", "keepdims", "reason", "dtype")
+_USUAL = {"slope": 0.01, "divisor": 1}
 
 _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "add": plus,
@@ -105,14 +103,41 @@ def _filled(tree: ast.expr, operand: Callable[[str], Formula]) -> Formula:
     raise NoFormulaError
 
 
+def settings_of(node: Tensor) -> tuple[Formula, ...]:
+    """Return the settings without which a call would not say what it computes: delta=2."""
+    settings = {key: x for key, x in node.params.items() if key not in _UNSPOKEN}
+    return tuple(
+        Joined((Words(f"{key}="), setting_formula(x)))
+        for key, x in settings.items()
+        if key not in _USUAL or np.any(x != _USUAL[key])
+    )
+
+
+def setting_formula(value: Any) -> Formula:
+    """Return a plain argument of a call, cut short if it is long."""
+    value = (
+        value.tolist() if isinstance(value, (np.ndarray, np.generic)) and value.size < 9 else value
+    )
+    if type(value) in (int, float):
+        return Number(value)
+    plain = value is None or isinstance(value, (bool, str, tuple, list, slice))
+    return Words(repr(value) if plain and len(repr(value)) <= 30 else "…")
+
+
 def elementwise_slope(node: Tensor, position: int, operand: Callable[[str], Formula]) -> Formula:
     """Return the slope by one input. ``operand`` gives the formulas of "x0", "x1" and "out"."""
     assert node.op is not None
+    settings = {**_USUAL, **node.params}
     if node.op.slopes:
-        return _filled(_parsed(node.op.slopes[position]), operand)
+        template = _parsed(node.op.slopes[position])
+        return _filled(template, lambda x: Number(settings[x]) if x in settings else operand(x))
     if len(node.inputs) == 1:
-        return Call(node.op.symbol, (operand("x0"),), primed=True)
+        return Call(node.op.symbol, (operand("x0"), *settings_of(node)), primed=True)
     raise NoFormulaError
+
+
+def _is_named(graph: ElementGraph, operand: Any) -> bool:
+    return isinstance(operand, Tensor) and operand in graph.quantities
 
 
 def _builtin_name(op: Primitive) -> str | None:
@@ -194,7 +219,9 @@ class Writer:
             if isinstance(jacobian, MatrixProduct) and not self._in_slope:
                 return self._long_product(jacobian, flat)
             raise NoFormulaError
-        if name == "where" or (self._in_slope and name in ("clip", "maximum", "minimum")):
+        flagged = name == "where" and not self._in_slope and _is_named(self.graph, node.inputs[0])
+        chooses = name == "where" or (self._in_slope and name in ("clip", "maximum", "minimum"))
+        if chooses and not flagged:
             self.particular = True  # write only the input that was taken
             read = [np.ravel(jacobian.saved[k])[jacobian.columns(k, flat)[0]] for k in positions]
             if name == "where":
@@ -208,9 +235,12 @@ class Writer:
         if name == "sum_of_squares":
             divisor = Number(1 / node.params.get("divisor", 1))
             return times(plus(*(raised(term, Number(2)) for term in terms)), divisor)
+        if name == "stop_gradient":
+            return Call("detach", tuple(terms)) if node.stopped == "detach" else terms[0]
         if name in _ARITHMETIC:
             return _ARITHMETIC[name](*terms)
-        return Call(jacobian.op.symbol, tuple(terms))
+        symbol = jacobian.op.name if jacobian.op.symbol in ("%", "//") else jacobian.op.symbol
+        return Call(symbol, (*terms, *settings_of(node)))
 
     def _long_product(self, jacobian: MatrixProduct, flat: int) -> Formula:
         """Return an element of a product of two quantities as Σ_i w_1i2·y_0i."""
@@ -248,6 +278,8 @@ class Writer:
             for column, number in zip(rows.column, rows.slope, strict=True):
                 local = self._local(node, flat, position, int(column), float(number))
                 named = source in self.graph.quantities
+                if not holds(local, float(number)):
+                    raise NoFormulaError
                 inner = ONE if named else self.slope(source, int(column), cone)
                 is_step = isinstance(inner, Call) and inner.primed and inner.name in _STEP_FUNCTIONS
                 terms.append(inner if is_step else times(local, inner))
@@ -280,16 +312,12 @@ class Writer:
         def operand(key: str) -> Formula:
             if key == "out":
                 return self.value(node, flat)
-            if key not in ("x0", "x1", "x2"):
-                return Number(node.params.get(key, 1))
             if isinstance(jacobian, Elementwise):
                 return self._terms(jacobian, int(key[1]), flat)[0]
             return self._input(node, int(key[1]), column)
 
-        at_origin = name == "norm" and not number
-        if name in _TERM_SLOPES and len(set(map(np.shape, jacobian.saved))) == 1 and not at_origin:
-            return _filled(_parsed(_TERM_SLOPES[name][position]), operand)
-        if not isinstance(jacobian, Elementwise):
+        term_by_term = op.slopes and len(set(map(np.shape, jacobian.saved))) == 1
+        if not (term_by_term or isinstance(jacobian, Elementwise)):
             raise NoFormulaError
         if (
             name == "sigmoid"
@@ -329,7 +357,8 @@ def definition(graph: ElementGraph, element: Element) -> Formula | None:
         formula = Writer(graph, element).computed(quantity.node, element.flat)
     except NoFormulaError:
         return None
-    return formula if len(TEXT(formula)) <= 2 * _LONGEST else None
+    fits = len(TEXT(formula)) <= 2 * _LONGEST
+    return formula if fits and holds(formula, element.value) else None
 
 
 def _weight_first(product: Tensor, sides: list[Any]) -> list[Any]:

@@ -1,38 +1,49 @@
 """The forward pass, written out: each number's formula, the numbers put in, and the result."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.core import Parameter
+from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.factors import definition
+from tinygrad_rl.derivation.factors import definition, setting_formula, settings_of
 from tinygrad_rl.derivation.jacobians import Array
 from tinygrad_rl.derivation.quantities import Element, Quantity
-from tinygrad_rl.ops.elementwise import add
+from tinygrad_rl.derivation.whole_tensors import call_formula
+from tinygrad_rl.ops.elementwise import add, stop_gradient
 from tinygrad_rl.ops.matmul import matmul
+from tinygrad_rl.trees import flatten
 from tinygrad_rl.typesetting.document import Equation, Equations, abridged
 from tinygrad_rl.typesetting.formula import (
     Call,
     Formula,
+    Infix,
+    Joined,
     Number,
+    Symbol,
     Values,
     Words,
     plus,
     times,
     with_numbers,
 )
+from tinygrad_rl.typesetting.style import TEXT
 
 #: A tensor of more elements than this gets one line, and so does each of a graph of many.
 _MOST_ELEMENTS, _MOST_LINES = 4, 30
 #: Of a matrix with more numbers than this, only the first row is written.
 _MOST_NUMBERS = 16
+#: The most operations in the formula of a whole tensor.
+_MOST_OPERATIONS = 8
 
 
-def is_small(quantities: Sequence[Quantity]) -> bool:
+def is_small(quantities: Sequence[Quantity], most: int = _MOST_LINES) -> bool:
     """Tell whether each element of some quantities can have a line of its own."""
     sizes = [quantity.value.size for quantity in quantities]
-    return max(sizes, default=0) <= _MOST_ELEMENTS and sum(sizes) <= _MOST_LINES
+    return max(sizes, default=0) <= _MOST_ELEMENTS and sum(sizes) <= most
 
 
 def values_of(array: Array) -> Formula:
@@ -48,35 +59,71 @@ def values_of(array: Array) -> Formula:
     return Values((*map(values_of, shown), *rest))
 
 
-def _of_whole_tensor(graph: ElementGraph, quantity: Quantity) -> Formula | None:
-    """Return y_0·w_1 + b_1 or σ(z_1), or None if a quantity is neither kind of step."""
-    sources, node = graph.sources(quantity), quantity.node
-    steps = [step.op for step in graph.region(quantity)]
-    if steps in ([matmul], [matmul, add]) and len(sources) == len(steps) + 1:
+def whole_formula(graph: ElementGraph, quantity: Quantity) -> Formula:
+    """Return how a whole tensor came from the quantities before it: σ(z_1), or var(x, axis=0)."""
+    budget = itertools.count()
+
+    def operand(x: Any) -> Formula:
+        if isinstance(x, (list, tuple)) and any(isinstance(part, Tensor) for part in x):
+            return Values((*map(operand, x[:3]), *[Words("…")] * (len(x) > 3)))
+        if not isinstance(x, Tensor):
+            return setting_formula(x)
+        if x in graph.quantities:
+            return graph.quantities[x].symbol
+        if x.op is None:
+            return setting_formula(np.asarray(x.data))
+        inner = written(x) if next(budget) < _MOST_OPERATIONS else Words("…")
+        return Call("", (inner,)) if isinstance(inner, Infix) else inner
+
+    def written(node: Tensor) -> Formula:
+        if call := graph.calls.get(node):
+            settings = [Joined((Words(f"{key}="), operand(x))) for key, x in call.kwargs.items()]
+            given = [operand(x) for x in call.args]
+            if node is quantity.node and not any(isinstance(x, Tensor) for x in flatten(call.args)):
+                # A layer was given plain data, and made a named Tensor of it.
+                given = [x.symbol for x in graph.sources(quantity) if x.is_computed] or [Words("…")]
+            return Call(call.name, (*given, *settings))
+        operands = [operand(x) for x in node.inputs]
+        if node.op is stop_gradient:
+            return Call("detach", (operands[0],)) if node.stopped == "detach" else operands[0]
+        formula = call_formula(node, operands)
+        if isinstance(formula, Call) and "=" not in TEXT(formula.arguments[-1]):
+            return replace(formula, arguments=(*formula.arguments, *settings_of(node)))
+        return formula
+
+    sources, steps = graph.sources(quantity), [step.op for step in graph.region(quantity)]
+    if steps in ([matmul], [matmul, add]) and len(sources) == len(steps) + 1 and quantity.role:
         x, w, *bias = (source.symbol for source in sources)
+        if sources[1].transposed:  # examples are columns, and a batch is listed one by one
+            x, w = w, x
         return plus(times(x, w), *bias)
-    if node.op and len(node.inputs) == 1 and len(steps) == 1 and sources:
-        formula = definition(graph, quantity.at(0)) if quantity.value.size else None
-        if isinstance(formula, Call) and sources[0].shape == quantity.shape:
-            return Call(formula.name, (sources[0].symbol,))
-    return None
+    return written(quantity.node)
 
 
 def forward_equation(graph: ElementGraph, element: Element) -> Equation:
-    """Return symbol = formula = numbers = value."""
-    formula = definition(graph, element)
+    """Return symbol = call = formula = numbers = value."""
+    quantity, formula = element.quantity, definition(graph, element)
+    call = None
+    if quantity.node in graph.calls or (quantity.node.op and formula is None):
+        call = whole_formula(graph, quantity)
+        if quantity.value.size > 1:
+            call = call if isinstance(call, Call) else Call("", (call,))
+            call = Joined((call, Symbol("", tuple(k + 1 for k in element.index))))
     numbers = formula and with_numbers(formula)
-    return Equation(element.symbol, [formula, numbers, Number(element.value)])
+    return Equation(element.symbol, [call, formula, numbers, Number(element.value)])
 
 
-def forward_pass(graph: ElementGraph, only: Sequence[Quantity] = ()) -> Equations:
+def forward_pass(
+    graph: ElementGraph, only: Sequence[Quantity] = (), most: int = _MOST_LINES
+) -> Equations:
     """Return the inputs of a graph, and how each quantity, or only some, came from those before."""
-    quantities = [x for x in only or graph.quantities.values() if not isinstance(x.node, Parameter)]
-    small = is_small([x for x in quantities if x.node.op])
+    quantities = [x for x in only or graph.quantities.values() if x.is_computed]
+    small = is_small([x for x in quantities if x.node.op], most)
 
     def lines_of(x: Quantity) -> list[Equation]:
         if x.value.size != 1 and not (small and x.node.op):
-            return [Equation(x.symbol, [_of_whole_tensor(graph, x), values_of(x.value)])]
+            formula = whole_formula(graph, x) if x.node.op else None
+            return [Equation(x.symbol, [formula, values_of(x.value)])]
         return [forward_equation(graph, x.at(flat)) for flat in range(x.value.size)]
 
-    return Equations(abridged(quantities, _MOST_LINES, lines_of))
+    return Equations(abridged(quantities, most, lines_of))

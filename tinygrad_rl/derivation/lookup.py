@@ -53,7 +53,7 @@ def find(quantities: Sequence[Quantity], name: str) -> Element:
 
 
 def _bare(name: str) -> str:
-    return re.sub(r"[\s_,^(){}$]", "", unicodedata.normalize("NFKC", name)).replace("'", "′")
+    return re.sub(r"[\s_,^(){}\[\]$]", "", unicodedata.normalize("NFKC", name)).replace("'", "′")
 
 
 def _readings(name: str) -> Iterator[list[int]]:

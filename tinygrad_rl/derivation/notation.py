@@ -111,10 +111,10 @@ NOTATIONS = {
     ),
     # Reinforcement Learning, chapters 9 to 11. δ is the TD error. The book numbers no layers.
     "sutton-barto": Notation(
-        weight="w^({l})",
-        bias="b^({l})",
-        weighted_sum="z^({l})",
-        activation="h^({l})",
+        weight="w^[{l}]",
+        bias="b^[{l}]",
+        weighted_sum="z^[{l}]",
+        activation="h^[{l}]",
         input="x",
         delta=None,
         step_size="α",

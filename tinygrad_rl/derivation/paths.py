@@ -24,7 +24,7 @@ from tinygrad_rl.derivation.factors import slope_formula
 from tinygrad_rl.derivation.jacobians import ONLY, Array, Rows
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.derivation.verification import rerun
-from tinygrad_rl.typesetting.formula import ONE, Formula, Number, Partial, Words
+from tinygrad_rl.typesetting.formula import ONE, Formula, Joined, Number, Partial, Words
 from tinygrad_rl.typesetting.style import TEXT
 
 #: The most slopes followed back from one quantity. Past it, the weakest elements are left out.
@@ -78,14 +78,17 @@ class Path:
 
     def working(self, most: int) -> Working:
         """Return the product written out. Past ``most`` factors, those in the middle are one."""
-        first, last = list(self.factors), []
-        if len(first) > most:
-            start, end = min(most // 2, 3), len(first) - min((most - 1) // 2, 3)
-            words = Words(f"({end - start:,} more factors)")
-            value = math.prod(factor.value for factor in first[start:end])
-            last = [Working(words, words, Number(value)), *map(_working, first[end:])]
-            first = first[:start]
-        return product([*map(_working, first), *last])
+        factors = self.factors
+        start, end = min(max(most // 2, 1), 3), len(factors) - min(max((most - 1) // 2, 1), 3)
+        if len(factors) <= most or end - start < 3:
+            return product(list(map(_working, factors)))
+        top, bottom = factors[start].upper.symbol, factors[end - 1].lower.symbol
+        words = Joined(
+            (Words(f"({end - start:,} factors, "), top, Words(" to "), bottom, Words(")"))
+        )
+        value = math.prod(factor.value for factor in factors[start:end])
+        middle = Working(words, words, Number(value))
+        return product([*map(_working, factors[:start]), middle, *map(_working, factors[end:])])
 
 
 def _working(factor: Factor) -> Working:

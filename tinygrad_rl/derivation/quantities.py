@@ -13,6 +13,7 @@ import numpy as np
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET, LayerName, Scope
+from tinygrad_rl.derivation.levels import Level
 from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.typesetting.formula import Label, Symbol
 from tinygrad_rl.typesetting.style import TEXT
@@ -44,6 +45,11 @@ class Quantity:
     def name(self) -> str:
         """The name of the whole tensor, qualified as far as is needed: ``critic.w_1``."""
         return TEXT(self.symbol)
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether the forward pass has a line for it: all but the weights do."""
+        return not isinstance(self.node, Parameter)
 
     @property
     def transposed(self) -> bool:
@@ -112,6 +118,7 @@ def quantities_of(
     root: Tensor,
     behind: Collection[Tensor] = (),
     only_kept: bool = False,
+    level: Level | None = None,
 ) -> dict[Tensor, Quantity]:
     """Return the quantities among a graph's nodes, oldest first."""
     seen: dict[Tensor, Any] = {}
@@ -123,6 +130,7 @@ def quantities_of(
     every = every and not any(x.op and x.name and x.requires_grad for x in nodes if x is not root)
     taken = {symbol_of(name).base for name in {node.name for node in nodes} if name}
     targets = _targets(nodes, behind)
+    closed, hidden, opened = level or Level({}, set(), set())
     letters = {"r": notation.reward, "γ": notation.discount}  # as the targets of rl name them
     step_letter, leaf_letter = _free("vst", taken), _free("upq", taken)
     steps, leaves = itertools.count(1), itertools.count(1)
@@ -138,8 +146,15 @@ def quantities_of(
             symbol = Symbol(_free([root_name, "f", "out"], taken))
         elif (
             node in keep
-            or (node.requires_grad and ((every and node not in behind) or node.op is None))
-            or (node.stopped and node.op and node not in behind)
+            or (node.requires_grad and node.op is None)
+            or (
+                node.requires_grad
+                and node not in behind
+                and node not in hidden
+                and not only_kept
+                and (every or node in closed or node in opened)
+            )
+            or (node.stopped and node.op and node not in behind and node not in hidden)
         ):
             letter, count = (step_letter, steps) if node.op else (leaf_letter, leaves)
             symbol = Symbol(letter, (next(count),))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,10 +16,12 @@ from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.derivation import require_graph
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.forward import forward_pass, is_small, values_of
+from tinygrad_rl.derivation.glossary import glossary
 from tinygrad_rl.derivation.notation import Notation, notation_of
 from tinygrad_rl.derivation.paths import path_sums
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.derivation.recursion import Deltas, Recursion
+from tinygrad_rl.derivation.targets import held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import moving
 from tinygrad_rl.errors import ArgumentError, LimitError
 from tinygrad_rl.optim import SGD, Optimizer
@@ -49,6 +51,7 @@ from tinygrad_rl.typesetting.symbols import symbol_of
 from tinygrad_rl.typesetting.worked import Worked
 
 MOST_ROWS = 10_000
+_GLOSSARY_LINES = 10
 
 #: The momentum term, μ·Δw(t − 1).
 CARRIED = times(Symbol("μ"), Call("Δw", (Sum((Symbol("t"), Number(-1))),)))
@@ -78,6 +81,7 @@ def explain_step(
     *,
     weights: Any = 24,
     notation: str | Notation = "yang-ying",
+    open: bool | str | Collection[str] = (),
 ) -> Sheet:
     """Work out what ``optimizer.minimize(loss)`` would do, and change nothing.
 
@@ -95,7 +99,7 @@ def explain_step(
             "explain_step needs a loss Tensor and an optimizer, in that order, and got "
             f"{type(loss).__name__} and {type(optimizer).__name__}."
         )
-    graph = ElementGraph(loss, notation=notation, name=notation_of(notation).loss)
+    graph = ElementGraph(loss, notation=notation, name=notation_of(notation).loss, open=open)
     return Sheet(graph, optimizer, weights)
 
 
@@ -189,15 +193,21 @@ class Sheet(Worked):
 
     def blocks(self) -> Sequence[Block]:
         forward: list[Block] = [Prose(["Forward pass:"]), forward_pass(self.graph)]
-        return [*forward, *self.blocks_after_forward_pass()]
+        blocks = [
+            *forward,
+            *stop_blocks(self.graph, behind=False),
+            *self.blocks_after_forward_pass(),
+        ]
+        return [*blocks, *glossary(self.graph, blocks, _GLOSSARY_LINES)]
 
     def blocks_after_forward_pass(self) -> Sequence[Block]:
         """Return the backward pass, the update and its effect."""
+        held = held_fixed(self.graph)
         return [
             *self._backward(),
             Prose(["Update: ", *self._rule], heading=True),
             *self._table(),
-            Prose(["With the new weights:"], heading=True),
+            Prose([f"With the new weights{held and f', and {held}'}:"], heading=True),
             Equations(self._afterwards()),
         ]
 

@@ -18,7 +18,12 @@ def _logistic_loss(x: Value, t: Value) -> Value:
 
 
 #: ½e² where |e| ≤ delta, and delta · (|e| − ½ delta) beyond.
-huber = builtin("huber", _huber, lambda g, y, e, delta: g * clamp.forward(e, -delta, delta))
+huber = builtin(
+    "huber",
+    _huber,
+    lambda g, y, e, delta: g * clamp.forward(e, -delta, delta),
+    slopes=("clip({0}, −{delta}, {delta})",),
+)
 #: scale · Σ huber(a − b). Every DQN update runs it, so a batch gets just this one node.
 huber_total = builtin(
     "huber_loss",
@@ -26,6 +31,7 @@ huber_total = builtin(
     lambda g, y, a, b, delta, scale: g * scale * clamp.forward(a - b, -delta, delta),
     lambda g, y, a, b, delta, scale: g * scale * clamp.forward(b - a, -delta, delta),
     kind="reduction",
+    slopes=("{scale}·clip({0}−{1}, −{delta}, {delta})", "{scale}·clip({1}−{0}, −{delta}, {delta})"),
 )
 #: −t · log σ(x) − (1 − t) · log(1 − σ(x)). Its slope σ(x) − t is written so that nothing cancels.
 logistic_loss = builtin(
@@ -33,4 +39,5 @@ logistic_loss = builtin(
     _logistic_loss,
     lambda g, y, x, t: g * ((1 - t) * sigmoid(x) - t * sigmoid(-x)),
     lambda g, y, x, t: -g * x,
+    slopes=("σ({0})−{1}", "−{0}"),
 )

@@ -56,9 +56,10 @@ sum_of_squares = builtin(
     _sum_of_squares,
     lambda g, y, x, axis, keepdims, divisor=1: keep_dims(g / (divisor / 2), x, axis) * x,
     kind="reduction",
+    slopes=("2·{0}/{divisor}",),
 )
 #: sqrt(Σ x²). At the origin its gradient is 0.
-length = builtin("norm", _length, _length_rule, kind="reduction")
+length = builtin("norm", _length, _length_rule, kind="reduction", slopes=("{0}/{out}",))
 
 
 @implements(np.var)

@@ -55,6 +55,7 @@ SIGNS = {
     "≤": ("<=", r"\leq"),
     "≥": (">=", r"\geq"),
     "∞": ("inf", r"\infty"),
+    "⋯": ("...", r"\cdots"),
     "∇": ("grad ", r"\nabla"),
     "ℓ": ("l", r"\ell"),
 }
@@ -135,6 +136,7 @@ class Style:
             case Power(base, exponent) if not _divides(formula):
                 bare = isinstance(base, (Symbol, Call, Number)) and not _is_negative(base)
                 bare = bare and not (isinstance(base, Symbol) and base.superscript)
+                bare = bare and not (isinstance(base, Number) and "e" in TEXT(base))
                 text = self(base) if bare else self.brackets(self(base))
                 return self.power(text, exponent).replace(BREAK, "")
         return self._product(*split(formula))
