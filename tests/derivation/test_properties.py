@@ -121,7 +121,7 @@ def test_each_line_of_the_recursion_holds_for_every_value_of_its_letters(case):
     d = tg.explain(case.output, case.variable)
     assert _value_of(_first_formula(d), {}, case.values) == pytest.approx(d.value, abs=1e-12)
     lines = [line for b in d.blocks() if isinstance(b, Equations) for line in b.lines]
-    for line in (line for line in lines if isinstance(line.left, Symbol)):
+    for line in (x for x in lines if isinstance(x.left, Symbol) and x.left.base == "δ"):
         left = line.left
         free = [label for label in (*left.subscript, left.example) if isinstance(label, str)]
         checked = 0

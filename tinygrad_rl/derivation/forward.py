@@ -101,16 +101,22 @@ def whole_formula(graph: ElementGraph, quantity: Quantity) -> Formula:
 
 
 def forward_equation(graph: ElementGraph, element: Element) -> Equation:
-    """Return symbol = call = formula = numbers = value."""
-    quantity, formula = element.quantity, definition(graph, element)
-    call = None
-    if quantity.node in graph.calls or (quantity.node.op and formula is None):
-        call = whole_formula(graph, quantity)
-        if quantity.value.size > 1:
-            call = call if isinstance(call, Call) else Call("", (call,))
-            call = Joined((call, Symbol("", tuple(k + 1 for k in element.index))))
+    """Return symbol = formula = numbers = value."""
+    formula = definition(graph, element)
     numbers = formula and with_numbers(formula)
-    return Equation(element.symbol, [call, formula, numbers, Number(element.value)])
+    return Equation(element.symbol, [formula, numbers, Number(element.value)])
+
+
+def call_of(graph: ElementGraph, element: Element, formula: Formula | None) -> Formula | None:
+    """Return an element as part of the call that made it, unless its formula says it all."""
+    quantity = element.quantity
+    if quantity.node.op is None or (formula and quantity.node not in graph.calls):
+        return None
+    call = whole_formula(graph, quantity)
+    if quantity.value.size == 1:
+        return call
+    call = call if isinstance(call, Call) else Call("", (call,))
+    return Joined((call, Symbol("", tuple(k + 1 for k in element.index))))
 
 
 def forward_pass(
@@ -120,10 +126,15 @@ def forward_pass(
     quantities = [x for x in only or graph.quantities.values() if x.is_computed]
     small = is_small([x for x in quantities if x.node.op], most)
 
+    def line_of(element: Element) -> Equation:
+        line = forward_equation(graph, element)
+        call = call_of(graph, element, line.right[0])
+        return line._replace(right=[call, *line.right]) if call else line
+
     def lines_of(x: Quantity) -> list[Equation]:
         if x.value.size != 1 and not (small and x.node.op):
             formula = whole_formula(graph, x) if x.node.op else None
             return [Equation(x.symbol, [formula, values_of(x.value)])]
-        return [forward_equation(graph, x.at(flat)) for flat in range(x.value.size)]
+        return [line_of(x.at(flat)) for flat in range(x.value.size)]
 
     return Equations(abridged(quantities, most, lines_of))

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.forward import forward_equation, whole_formula
+from tinygrad_rl.derivation.factors import definition
+from tinygrad_rl.derivation.forward import call_of, whole_formula
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Prose, Table
 from tinygrad_rl.typesetting.formula import Formula, Number, Symbol, Words, symbols_in
@@ -75,8 +76,8 @@ def _line(graph: ElementGraph, item: Element | Quantity) -> Equation:
         return Equation(item.symbol, [whole_formula(graph, item) if item.node.op else what])
     if quantity.node.op is None:
         return Equation(item.symbol, [Number(item.value)], ["which has no name"])
-    left, (call, formula, _, value), *_ = forward_equation(graph, item)
-    return Equation(left, [call, formula, value])
+    formula = definition(graph, item)
+    return Equation(item.symbol, [call_of(graph, item, formula), formula, Number(item.value)])
 
 
 def _in_general(left_out: Sequence[Element | Quantity]) -> list[Block]:

@@ -31,7 +31,10 @@ huber_total = builtin(
     lambda g, y, a, b, delta, scale: g * scale * clamp.forward(a - b, -delta, delta),
     lambda g, y, a, b, delta, scale: g * scale * clamp.forward(b - a, -delta, delta),
     kind="reduction",
-    slopes=("{scale}·clip({0}−{1}, −{delta}, {delta})", "{scale}·clip({1}−{0}, −{delta}, {delta})"),
+    slopes=(
+        "{scale}·clip({0}−{1}, −{delta}, {delta})",
+        "−{scale}·clip({0}−{1}, −{delta}, {delta})",
+    ),
 )
 #: −t · log σ(x) − (1 − t) · log(1 − σ(x)). Its slope σ(x) − t is written so that nothing cancels.
 logistic_loss = builtin(
