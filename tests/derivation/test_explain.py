@@ -333,5 +333,5 @@ def test_a_nan_gets_no_tick():
 
 def test_the_formulas_of_a_variance_have_its_divisor():
     x = tg.Tensor([1.0, 2.0, 6.0], requires_grad=True, name="x")
-    text = tg.explain(np.var(x) * 5, (x, 0), paths=1).text()
+    text = tg.explain(np.var(x) * 5, (x, 0), paths=1, open="var").text()
     assert "v_1(3)²)/3" in text and "0.6667·v_1(j)" in text

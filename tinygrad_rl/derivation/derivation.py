@@ -54,7 +54,13 @@ _LONGEST_WORKED = 74  # characters of a δ's formula and its numbers, past which
 
 
 def explain(
-    output: Tensor, variable: Any, *, paths: int = _USUAL_PATHS, notation: str = "yang-ying"
+    output: Any,
+    variable: Any,
+    *,
+    paths: int = _USUAL_PATHS,
+    notation: Any = "yang-ying",
+    open: Any = (),
+    true_gradient: bool = False,
 ) -> Derivation:
     """Derive ∂output/∂variable from the graph. No weight and no ``.grad`` changes.
 
@@ -70,14 +76,14 @@ def explain(
           = 0.09035        backprop 0.09035 ✓   finite differences 0.09035 ✓
     """
     keep = [] if isinstance(variable, str) else [tensor_and_index(variable)[0]]
-    graph = ElementGraph(recorded(output, "explain"), notation=notation, keep=keep)
-    return Derivation(graph, variable, paths=paths)
+    graph = ElementGraph(recorded(output, "explain"), notation=notation, keep=keep, open=open)
+    return Derivation(graph, variable, paths=paths, true_gradient=true_gradient)
 
 
 def require_graph(root: Tensor) -> None:
     """Refuse an output of several numbers, and one with no graph, where a 0 would mislead."""
     seed_for(root)
-    if not root.requires_grad and root.stopped in (None, "no_grad"):
+    if root.stopped == "no_grad" or not (root.requires_grad or root.stopped or root.op):
         raise NoGraphError(
             "There is nothing to derive: the output recorded no graph. Compute it from a Parameter "
             "or a Tensor with requires_grad=True, outside tg.no_grad()."
