@@ -157,10 +157,9 @@ def test_the_best_network_has_the_running_values_that_it_was_scored_with(path):
     def note(agent):
         seen[agent.steps] = counts(net)
         agent.save(path)
+        return agent.steps == 400
 
-    agent = quick(Corridor(), q=net, jit=False, evaluations=10, schedule_steps=1000).learn(
-        400, note
-    )
+    agent = quick(Corridor(), q=net, jit=False, evaluations=3, schedule_steps=1000).learn(500, note)
     assert counts(net) == seen[agent.best.step] != seen[400]
     loaded = rl.DQN.load(path, Corridor(), q=Counting(), jit=False)
     assert counts(loaded.q.net) == counts(net)

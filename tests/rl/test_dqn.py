@@ -209,8 +209,11 @@ def test_the_best_evaluated_weights_are_kept_and_a_users_edit_is_not_undone():
     agent, seen = quick(Corridor()), {}
     agent.learn(400, lambda agent: seen.update({agent.steps: agent.q.state_dict()}))
     best = agent.best
-    agent.env.length = 5  # from here on, no policy scores as well
-    agent.learn(200)
+
+    def spoil(agent):
+        agent.q.net.layers[-1].bias.assign([50, -50])
+
+    agent.learn(200, spoil)
     assert agent.best == best and agent.scores[-1].mean < best.mean
     np.testing.assert_equal(agent.q.state_dict(), seen[best.step])
 
@@ -267,7 +270,7 @@ def test_q_takes_the_environments_observations_and_can_be_explained():
     [
         (lambda: rl.DQN("CartPol-v1"), "Did you mean: `CartPole`"),
         (lambda: rl.DQN("Pendulum-v1"), "continuous"),
-        (lambda: rl.DQN(gymnasium.make_vec("CartPole-v1", 2)), "vector"),
+        (lambda: rl.StreamQ(gymnasium.make_vec("CartPole-v1", 2)), "vector"),
         (lambda: rl.DQN(Corridor), "gymnasium.Env"),
         (lambda: rl.DQN("CartPole-v1", batchsize=3), "Did you mean batch_size"),
         (lambda: rl.DQN("CartPole-v1", lr=-1), "lr"),

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
+from gymnasium.wrappers import FrameStackObservation
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tinygrad_rl as tg
+from tests.rl.toy_envs import Quiz
 from tinygrad_rl import rl
 
 
@@ -64,6 +67,44 @@ def test_runs_equal_their_definition_however_the_buffer_wraps(seed, capacity, n,
         )
 
 
+@given(st.integers(0, 1000), st.integers(1, 30), st.integers(1, 3), st.integers(1, 3))
+def test_stacks_from_several_environments_come_back_as_they_were(seed, capacity, stack, streams):
+    rng, replay, added = np.random.default_rng(seed), rl.ReplayBuffer(capacity, n_step=2), []
+    replay.stack, states = stack, rng.random((streams, stack, 2))
+    for k, ends in zip(rng.integers(streams, size=80), rng.random(80) < 0.2, strict=True):
+        following = np.concatenate([states[k][1:], rng.random((1, 2))])
+        replay.add(states[k], k, 1.0, following, ends, stream=k)
+        added.append((states[k].copy(), k, 1.0, following, ends, False))
+        states[k] = rng.random((stack, 2)) if ends else following
+    kept, batch = added[-capacity:], replay.batch(np.arange(capacity))
+    np.testing.assert_equal([tuple(step) for step in replay], kept)
+    for t, step in enumerate(kept):
+        last = step if step[4] else next((s for s in kept[t + 1 :] if s[1] == step[1]), step)
+        np.testing.assert_equal(batch.next_states[t], last[3])
+
+
+def test_each_frame_of_a_stack_is_stored_once():
+    class Noise(Quiz):
+        def step(self, action):
+            return self.observation_space.sample(), 0.0, False, False, {}
+
+    env = FrameStackObservation(Noise(Box(0, 255, (20, 20), np.uint8), None), 4)
+    agent = rl.DQN(env, replay_size=100).learn(300)
+    assert agent.replay.state_dict()["pool"]["frames"].nbytes <= 105 * 20 * 20
+
+
+def test_priorities_set_the_chances_and_weights_undo_them():
+    replay, errors = rl.PrioritizedReplay(5, alpha=0.5, beta=0.0), np.array([1, 4, 9, 16, 100.0])
+    for action in range(5):
+        replay.add([0.0], action, 0.0, [0.0], True)
+    replay.report(np.arange(5), -errors)
+    rows, weights = replay.draw(40_000, np.random.default_rng(0), progress=1.0)
+    np.testing.assert_allclose(np.bincount(rows) / 40_000, errors**0.5 / 20, atol=0.01)
+    np.testing.assert_allclose(np.bincount(rows, weights) / weights.sum(), 0.2, atol=0.02)
+    replay.add([0.0], 5, 0.0, [0.0], True)  # it takes the oldest's place, at the highest priority
+    assert np.mean(replay.sample(40_000, 0).actions == 5) == pytest.approx(10 / 29, abs=0.01)
+
+
 def test_sampling_is_uniform_and_a_large_capacity_costs_nothing():
     replay = rl.ReplayBuffer(10**12)
     for action in range(4):
@@ -84,7 +125,7 @@ def test_bad_use_is_refused():
 
 def test_a_replay_that_cannot_fit_is_refused_at_its_first_transition():
     replay, image = rl.ReplayBuffer(10**6), np.zeros(10**7, np.uint8)
-    with pytest.raises(tg.LimitError, match=r"1,000,000 transitions.* 20,000\.0 GB"):
+    with pytest.raises(tg.LimitError, match=r"1,000,000 transitions.* 10,000\.1 GB"):
         replay.add(image, 0, 0.0, image, False)
     assert len(replay) == 0
 
@@ -98,6 +139,6 @@ def test_a_sample_that_cannot_fit_is_refused():
 
 def test_an_agent_counts_its_replay_at_the_length_that_learning_will_give_it():
     agent = rl.DQN("CartPole-v1", replay_size=10**13, jit=False).learn(10)
-    with pytest.raises(tg.LimitError, match="1,000,000,000,010 transitions, at 75 bytes each"):
+    with pytest.raises(tg.LimitError, match="1,000,000,000,010 transitions, at 154 bytes each"):
         agent.learn(10**12)
     assert agent.learn(10).steps == 20

@@ -43,6 +43,51 @@ class Quiz(gymnasium.Env):
         return self.shown, float(action + 1 == self.answer(self.shown)), True, False, {}
 
 
+class Doors(gymnasium.Env):
+    """Two rooms. Door k costs k + 1. Doors 0 and 1 are open in the first, and 0 in the second."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, in_observation=False):
+        self.in_observation = in_observation
+        self.observation_space = spaces.Box(-9, 9, (4,)) if in_observation else spaces.Discrete(2)
+
+    def enter(self, room):
+        self.room, self.open = room, np.array([room < 2, room < 1, 0], np.int8)
+        seen = np.array([room, *self.open], np.float32) if self.in_observation else min(room, 1)
+        return seen, {"action_mask": self.open}
+
+    def reset(self, *, seed=None, options=None):
+        return self.enter(0)
+
+    def step(self, action):
+        assert self.open[action]
+        seen, info = self.enter(self.room + 1)
+        return seen, -1.0 - action, self.room == 2, False, info
+
+
+class Lottery(gymnasium.Env):
+    """One step, whose reward no action changes."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.np_random.normal(), True, False, {}
+
+
+class Counted(gymnasium.Wrapper):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        observation, *rest = super().step(action)
+        return observation.copy(), *rest
+
+
 class Faulty(gymnasium.Wrapper):
     """A corridor whose tenth step gives a chosen observation or reward."""
 

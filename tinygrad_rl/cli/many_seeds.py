@@ -39,16 +39,15 @@ def cluster(address: str | None) -> Iterator[Any]:
         yield client.get_executor(pure=False)
 
 
-def try_first(plan: TrainingPlan, workers: int | None, executor: Any) -> None:
-    """Show that a plan's first seed can start, in the place where it will run."""
+def try_first(plan: TrainingPlan, workers: int | None, executor: Any) -> dict[str, Any]:
+    """Show that a plan's first seed can start, in the place where it will run. Return settings."""
     import loky
 
     first = plan.of_seed(plan.seeds[0]) if plan.seeds else plan
     if executor is None:
-        one_seed.try_out(first, min(workers or loky.cpu_count(), len(plan.seeds) or 1))
-        return
+        return one_seed.try_out(first, min(workers or loky.cpu_count(), len(plan.seeds) or 1))
     with one_seed.starting():
-        executor.submit(one_seed.try_out, first).result()
+        return dict(executor.submit(one_seed.try_out, first).result())
 
 
 def train(

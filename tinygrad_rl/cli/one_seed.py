@@ -5,12 +5,14 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tinygrad_rl.cli.plans import TrainingPlan, check_agent, environment_of
 from tinygrad_rl.cli.run_folder import RunSummary, RunWriter, draw_curve
 from tinygrad_rl.errors import ArgumentError, TinygradError
-from tinygrad_rl.rl import DQN, evaluate, make_env, memory
+from tinygrad_rl.rl import DQN, DQNSettings, evaluate, make_env, memory
 from tinygrad_rl.rl.agent_file import FILE_NAME
+from tinygrad_rl.rl.environments import observations_of
 from tinygrad_rl.rl.locks import one_writer
 from tinygrad_rl.training.progress import progress_bar
 
@@ -52,7 +54,7 @@ def train(
                 evaluation = evaluate(agent, episodes=plan.episodes)
         if writer.step == agent.steps:  # a second Ctrl-C may have cut into an update
             writer.save()
-    return RunSummary(writer.saved_step, evaluation)
+    return RunSummary(writer.saved_step, evaluation, agent.total_steps, agent.doubt)
 
 
 def prepare(plan: TrainingPlan, folder: Path) -> DQN:
@@ -70,19 +72,24 @@ def prepare(plan: TrainingPlan, folder: Path) -> DQN:
     return agent
 
 
-def try_out(plan: TrainingPlan, at_once: int = 1) -> None:
+def try_out(plan: TrainingPlan, at_once: int = 1) -> dict[str, Any]:
     """Show on a throwaway agent that a run can be built, fits in memory and can update.
 
     ``at_once`` such runs must fit side by side. Warnings are left for the real run to give.
+    Return all its settings, since their defaults depend on the environment.
     """
-    settings = {name: min(plan.settings[name], most) for name, most in _TRIAL.items()}
-    settings["warmup"] = min(settings["warmup"], plan.steps)
     quiet = warnings.catch_warnings(action="ignore")
     with starting(), quiet, make_env(plan.env, **plan.env_options) as env:
-        agent = DQN(env, plan.seed, jit=False, **{**plan.settings, **settings})
+        full: dict[str, Any] = vars(
+            DQNSettings.for_observations(observations_of(env), **plan.settings)
+        )
+        settings = full | {name: min(full[name], most) for name, most in _TRIAL.items()}
+        settings["warmup"] = min(settings["warmup"], plan.steps)
+        agent = DQN(env, plan.seed, jit=False, **settings)
         size = memory.check_learning(agent, plan.steps)
         memory.require(at_once * size, f"{at_once} seeds at a time", "Lower --workers.")
         agent.learn(settings["warmup"] + settings["train_every"], lambda agent: agent.updates > 0)
+    return full
 
 
 @contextlib.contextmanager

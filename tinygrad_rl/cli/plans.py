@@ -26,7 +26,7 @@ class TrainingPlan:
     steps: int = SHORTEST_SCHEDULE
     seed: int = 0
     seeds: Sequence[int] = ()
-    #: Every DQN setting, so that a later release's defaults cannot change a resumed sweep.
+    #: Once tried out, every DQN setting, so that later defaults cannot change a resumed sweep.
     settings: Mapping[str, Any] = field(default_factory=dict)
     env_options: Mapping[str, Any] = field(default_factory=dict)
     checkpoint_every: int = 10_000
@@ -39,7 +39,8 @@ class TrainingPlan:
             whole("A seed", seed, 0)
         if not isinstance(self.env, str) or len(set(self.seeds)) < len(self.seeds):
             raise ArgumentError("env must be an id, and no seed may stand twice.")
-        object.__setattr__(self, "settings", dataclasses.asdict(DQNSettings.of(**self.settings)))
+        checked = DQNSettings.of(**self.settings)
+        object.__setattr__(self, "settings", {key: getattr(checked, key) for key in self.settings})
 
     def of_seed(self, seed: int) -> Self:
         """Return the plan for one seed of a sweep."""

@@ -20,11 +20,15 @@ class RunSummary(NamedTuple):
 
     saved_step: int
     evaluation: Evaluation | None
+    total_steps: int
+    doubt: str | None
 
     def __str__(self) -> str:
         if self.evaluation is None:
             return f"Stopped, and saved at step {self.saved_step:,}. Add --resume to go on."
-        return f"After {self.saved_step:,} steps: {self.evaluation}"
+        total = self.total_steps + int(self.evaluation.lengths.sum())
+        text = f"After {self.saved_step:,} steps: {self.evaluation}; {total:,} steps in all"
+        return text + (f". It has learned nothing: {self.doubt}." if self.doubt else "")
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ArgumentError("--workers and --scheduler are for a sweep. Add --seeds.")
     with many_seeds.cluster(arguments.scheduler) as executor:
         if not arguments.resume:
-            many_seeds.try_first(plan, arguments.workers, executor)
+            given["settings"] = many_seeds.try_first(plan, arguments.workers, executor)
         with one_writer(folder):
             plan = make_plan()  # another run may have come and gone in the meantime
             if arguments.overwrite:

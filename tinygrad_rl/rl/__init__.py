@@ -1,4 +1,9 @@
-"""Reinforcement learning: targets, Q-function forms, online learners and DQN."""
+"""Reinforcement learning: targets, Q-function forms, online learners and DQN.
+
+Read ``targets``, ``qfunctions`` and ``learners`` for the lecture's methods, and ``stream`` for
+their stable form. For DQN read ``dqn``, then ``actor``, ``replay``, ``replay_learner`` and
+``model_selection``.
+"""
 
 from tinygrad_rl.rl.dqn import DQN
 from tinygrad_rl.rl.encoder import Encoder
@@ -6,9 +11,11 @@ from tinygrad_rl.rl.environments import make_env
 from tinygrad_rl.rl.evaluation import Evaluation, evaluate
 from tinygrad_rl.rl.learners import QLearner, SarsaLearner, TDLearner
 from tinygrad_rl.rl.online import OnlineAgent
+from tinygrad_rl.rl.prioritized import PrioritizedReplay
 from tinygrad_rl.rl.qfunctions import PerActionQ, QFunction, QNetwork, QTable, StateActionQ, VTable
 from tinygrad_rl.rl.replay import ReplayBuffer
 from tinygrad_rl.rl.settings import DQNSettings
+from tinygrad_rl.rl.stream import StreamQ
 from tinygrad_rl.rl.targets import (
     double_q_target,
     expected_sarsa_target,
@@ -27,6 +34,7 @@ __all__ = [
     "Evaluation",
     "OnlineAgent",
     "PerActionQ",
+    "PrioritizedReplay",
     "QFunction",
     "QLearner",
     "QNetwork",
@@ -34,6 +42,7 @@ __all__ = [
     "ReplayBuffer",
     "SarsaLearner",
     "StateActionQ",
+    "StreamQ",
     "TDLearner",
     "VTable",
     "double_q_target",

@@ -1,5 +1,6 @@
 """What every agent does: act on observations, and gather experience episode by episode."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ from numpy.typing import NDArray
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.compiler import auto_jit
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.operation import Value
-from tinygrad_rl.rl import checks, spaces
-from tinygrad_rl.rl.encoder import EncodedQ, Encoder
-from tinygrad_rl.rl.environments import actions_of
+from tinygrad_rl.rl import checks, masks, spaces
+from tinygrad_rl.rl.encoded_q import EncodedQ, Policy
+from tinygrad_rl.rl.encoder import Encoder
+from tinygrad_rl.rl.environments import actions_of, observations_of
 from tinygrad_rl.rl.evaluation import new_seed
-from tinygrad_rl.rl.qfunctions import Inference, QFunction
+from tinygrad_rl.rl.masks import Mask
+from tinygrad_rl.rl.qfunctions import QFunction
 
 
 class Episode(NamedTuple):
@@ -36,6 +38,7 @@ class OpenEpisode:
     state: NDArray[Any]
     actions: list[int] = field(default_factory=list)
     reward: float = 0.0
+    mask: Mask = None
 
 
 class Agent:
@@ -45,29 +48,60 @@ class Agent:
     epsilon: float
     #: The mean loss of the latest round of updates.
     loss: float | None = None
+    #: Whether ``info["action_mask"]`` is obeyed, and whether the environment has given one.
+    action_masks, has_met_masks = True, False
 
     def __init__(
-        self, form: QFunction, layout: spaces.Layout, actions: range, seed: int, jit: bool | None
+        self,
+        form: QFunction,
+        layout: spaces.Layout,
+        actions: range,
+        seed: int,
+        jit: bool | None,
+        *,
+        batched: bool = False,
     ) -> None:
         dtypes = [p.dtype for p in form.parameters() if p.requires_grad]
         if not dtypes:
             raise ArgumentError("The Q-function has no Parameters to learn.")
         self.encoder = Encoder(layout, dtypes[0])
         #: ``q(observation)`` gives the value of each of ``actions``.
-        self.q = EncodedQ(form, self.encoder)
+        self.q = EncodedQ(form, self.encoder, batched=batched)
+        #: One Module from raw observations to greedy actions. It shares the weights of ``q``.
+        self.policy = Policy(self.q, actions)
         self.actions = actions
         self.seed = whole("seed", seed, 0)
         self.rng = np.random.default_rng([self.seed, 2])
         self.steps = 0
+        #: The steps that ``learn`` has taken besides, to evaluate and to get back to an episode.
+        self.extra_steps = 0
         self.episodes: list[Episode] = []
         self._episode: OpenEpisode | None = None
-        self._inference = Inference(form)
-        self._values = auto_jit(self._action_values, jit)
+        self._values = auto_jit(self.policy.outputs, jit)
         self._check_outputs()
 
-    def act(self, observation: Any) -> int:
-        """Return the greedy action, as the environment takes it."""
-        return self.actions[self._values(self.encoder.pack(observation)).argmax()]  # type: ignore[no-any-return]
+    @property
+    def total_steps(self) -> int:
+        """All the steps that ``learn`` has taken in the environment, for any purpose."""
+        return self.steps + self.extra_steps
+
+    def act(self, observation: Any, mask: Any = None) -> int:
+        """Return the greedy action, as the environment takes it.
+
+        ``mask`` is true for the actions that are allowed. It may be the environment's whole info.
+        """
+        state = self.encoder.pack(observation)
+        if mask is not None:
+            mask = masks.mask_of(mask, len(self.actions)) if self.action_masks else None
+        elif self.has_met_masks and len(self.policy.allowed):
+            mask = self.policy.allowed.data[self.encoder.index(state)]
+        elif self.has_met_masks:
+            warnings.warn(
+                "This agent learned with action masks, and may pick an action that is not allowed. "
+                "Call act(observation, info).",
+                stacklevel=2,
+            )
+        return self.actions[masks.greedy(self._values(state), mask)]
 
     def environment(self) -> Any:
         """Return the environment that the agent learns in."""
@@ -79,41 +113,48 @@ class Agent:
             f"observations {spaces.summary(layout)} and actions {actions[0]} to {actions[-1]}"
             for layout, actions in (
                 (self.encoder.layout, self.actions),
-                (spaces.layout_of(env.observation_space), actions_of(env)),
+                (observations_of(env), actions_of(env)),
             )
         )
         if mine != given:
             raise ShapeError(f"The agent is made for {mine}. This environment has {given}.")
-
-    def _action_values(self, packed: Value) -> Value:
-        with self._inference():
-            return self.q.form.values(self.q.inputs(packed)).data
 
     def _check_outputs(self) -> None:
         needs = (
             f"This environment needs {self.encoder.size} inputs and {len(self.actions)} actions."
         )
         try:
-            values = self._action_values(self.encoder.blank())
+            values = self.policy.outputs(self.encoder.blank())
         except ShapeError as error:
             raise ShapeError(f"The Q-function does not fit. {needs} {error}") from None
         if values.shape != (len(self.actions),):
             raise ShapeError(f"The Q-function gives values of shape {values.shape}. {needs}")
 
-    def _state(self) -> NDArray[Any]:
-        """Return the packed observation on which to act, beginning an episode if none is open."""
+    def _open_episode(self) -> OpenEpisode:
+        """Return the episode in which to act, beginning one if none is open."""
         if self._episode is None:
             seed = new_seed(self.rng)
-            self._episode = OpenEpisode(seed, self.encoder.pack(self.env.reset(seed=seed)[0]))
-        return self._episode.state
+            observation, info = self.env.reset(seed=seed)
+            self._episode = self._begin(observation, info, seed)
+        return self._episode
 
-    def _take(self, action: int) -> tuple[float, NDArray[Any], bool, bool]:
-        """Take the action with this index. Return reward, next state, terminated and truncated."""
-        episode = self._episode
-        assert episode is not None
-        observation, reward, terminated, truncated, _ = self.env.step(self.actions[action])
+    def _begin(self, observation: Any, info: Any, seed: int = 0) -> OpenEpisode:
+        state = self.encoder.pack(observation)
+        return OpenEpisode(seed, state, mask=self._mask(state, info))
+
+    def _mask(self, state: NDArray[Any], info: Any) -> Mask:
+        mask = masks.mask_of(info, len(self.actions)) if info and self.action_masks else None
+        if mask is not None:
+            self.has_met_masks = True
+            self.policy.remember(state, mask)
+        return mask
+
+    def _take(self, episode: OpenEpisode, action: int, outcome: Any) -> tuple[float, bool, bool]:
+        """Move an episode on by what ``step`` returned. Return reward, terminated and truncated."""
+        observation, reward, terminated, truncated, info = outcome
         try:
-            reward, episode.state = checks.finite_reward(reward), self.encoder.pack(observation)
+            reward, state = checks.finite_reward(reward), self.encoder.pack(observation)
+            episode.state, episode.mask = state, self._mask(state, info)
         except ArgumentError as error:
             raise type(error)(f"At step {self.steps + 1:,} of the environment: {error}") from None
         self.steps += 1
@@ -123,7 +164,7 @@ class Agent:
             totals = self.steps, len(episode.actions), episode.reward
             self.episodes.append(Episode(*totals, self.epsilon, self.loss))
             self._episode = None
-        return reward, episode.state, bool(terminated), bool(truncated)
+        return reward, bool(terminated), bool(truncated)
 
     def _return_to_episode(self) -> bool:
         """Play the open episode again, since the environment may be new or used by others since.
@@ -134,11 +175,15 @@ class Agent:
         episode, self._episode = self._episode, None
         if episode is None:
             return False
-        observation, _ = self.env.reset(seed=episode.seed)
+        observation, info = self.env.reset(seed=episode.seed)
         for action in episode.actions:
-            observation, _, terminated, truncated, _ = self.env.step(self.actions[action])
+            mask = self._mask(self.encoder.pack(observation), info) if self.has_met_masks else None
+            if mask is not None and not mask[action]:
+                return False
+            observation, _, terminated, truncated, info = self.env.step(self.actions[action])
+            self.extra_steps += 1
             if terminated or truncated:
                 return False
         if np.array_equal(self.encoder.pack(observation), episode.state):
-            self._episode = episode
+            self._episode, episode.mask = episode, self._mask(episode.state, info)
         return self._episode is not None

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.errors import ArgumentError, CheckpointError, TinygradError
-from tinygrad_rl.nn import Module
 from tinygrad_rl.rl.agent import Episode, OpenEpisode
 from tinygrad_rl.rl.environments import make_env, recipe_of
+from tinygrad_rl.rl.evaluation import Evaluation
 from tinygrad_rl.rl.exploration import Exploration
 from tinygrad_rl.rl.locks import one_writer, seeds_in
 from tinygrad_rl.rl.model_selection import Score, Selection
-from tinygrad_rl.rl.settings import DQNSettings
+from tinygrad_rl.rl.parts import Parts
+from tinygrad_rl.rl.prioritized import PrioritizedReplay
 from tinygrad_rl.state.isolation import remember
 from tinygrad_rl.training.checkpoint_file import FilePath, read_checkpoint, write_checkpoint
 from tinygrad_rl.training.plain_data import pack, unpack
@@ -25,7 +26,10 @@ KIND, VERSION = "dqn", 2
 #: The checkpoint in the folder of a run.
 FILE_NAME = "agent.safetensors"
 _MALFORMED = (KeyError, TypeError, ValueError)
-_PROGRESS = ("steps", "planned_steps", "updates", "epsilon", "loss")
+_NEW_PROGRESS = {"extra_steps": 0, "has_met_masks": False, "doubt": None}
+_PROGRESS = ("steps", "planned_steps", "updates", "epsilon", "loss", *_NEW_PROGRESS)
+#: What the agents of layout 1 did, in the settings that have come since.
+_BEFORE = {"convolutional": False, "scale_rewards": False, "action_masks": False, "huber_delta": 1}
 
 
 def _objects(agent: Any) -> dict[str, Any]:
@@ -35,7 +39,19 @@ def _objects(agent: Any) -> dict[str, Any]:
 def _from_layout_1(state: dict[str, Any]) -> dict[str, Any]:
     recipe = state["environment"]
     recipe = recipe and recipe | {"module": None, "missing": [], "through_json": True}
-    return state | {"environment": pack(recipe), "objects": {}}
+    weights = {key: state[key] and state[key] | {"scale": 1.0} for key in ("best", "latest")}
+    bar = state["best_score"][1] if state["best_score"] else -math.inf
+    return state | {
+        **weights,
+        "settings": state["settings"] | _BEFORE,
+        "environment": pack(recipe),
+        "objects": {},
+        "given": [] if state["own_network"] else ["q"],
+        "allowed": None,
+        "kept": None,
+        "selection": {"bar": (bar, 0.0)},
+        "progress": state["progress"] | _NEW_PROGRESS,
+    }
 
 
 def save(agent: Any, path: FilePath) -> None:
@@ -44,7 +60,7 @@ def save(agent: Any, path: FilePath) -> None:
     with ExitStack() as stack:
         if file.name == FILE_NAME:
             stack.enter_context(one_writer(file.parent, create=False))
-        if selection.latest_weights is None:  # in training, the network holds the latest
+        if selection.latest_weights is None and selection.is_clear:  # it holds the latest
             selection.show_best(agent.q)
             stack.callback(selection.show_latest, agent.q)
         write_checkpoint(file, _state_of(agent), kind=KIND, version=VERSION)
@@ -58,12 +74,14 @@ def _state_of(agent: Any) -> dict[str, Any]:
         "environment": pack(agent.env_recipe),
         "observations": agent.encoder.layout,
         "actions": (agent.actions.start, agent.actions.stop),
-        "own_network": agent._has_own_network,
+        "given": agent._given,
+        "allowed": agent.policy.allowed.data if agent.has_met_masks else None,
         "q": agent.q.state_dict(),
         "latest": selection.latest_weights,
         "best": selection.best_weights,
         "best_score": selection.best and tuple(selection.best),
-        "record": selection.record,
+        "selection": {name: getattr(selection, name) for name in ("error", "bar", "is_clear")},
+        "kept": agent._kept and vars(agent._kept),
         "target": agent.learner.target.state_dict(),
         "optimizer": agent.learner.optimizer.state_dict(),
         "objects": descriptions(_objects(agent)),
@@ -77,7 +95,7 @@ def _state_of(agent: Any) -> dict[str, Any]:
     }
 
 
-def restore(agent: Any, path: FilePath, env: Any, q: Module | None, jit: bool | None) -> None:
+def restore(agent: Any, path: FilePath, env: Any, given: Parts, jit: bool | None) -> None:
     """Fill in an empty agent. A refusal leaves ``q`` as it was."""
     folder = Path(path).expanduser()
     if folder.is_dir() and not (folder / FILE_NAME).exists():
@@ -85,10 +103,10 @@ def restore(agent: Any, path: FilePath, env: Any, q: Module | None, jit: bool | 
         advice = f"It is a sweep, so name one seed, as in {seeds[0]}." if seeds else "Name a run."
         raise CheckpointError(f"The folder {path} has no {FILE_NAME}. {advice}")
     file = read_checkpoint(_file(path), kind=KIND, version=VERSION)
-    undo = remember(q)
+    undo = remember(given.q)
     try:
         state = _from_layout_1(file.state) if file.version == 1 else file.state
-        _restore(agent, state, env, q, jit)
+        _restore(agent, state, env, given, jit)
         set_all(path, _objects(agent), state, state["objects"])
     except BaseException as error:
         undo()
@@ -97,16 +115,16 @@ def restore(agent: Any, path: FilePath, env: Any, q: Module | None, jit: bool | 
         raise CheckpointError(f"{path} does not hold a whole agent ({error!r}).") from None
 
 
-def _restore(
-    agent: Any, state: dict[str, Any], env: Any, q: Module | None, jit: bool | None
-) -> None:
-    if q is None and not state["own_network"]:
+def _restore(agent: Any, state: dict[str, Any], env: Any, given: Parts, jit: bool | None) -> None:
+    if lacking := [name for name in state["given"] if getattr(given, name) is None]:
         raise ArgumentError(
-            "This agent was given a Q-function, and a checkpoint holds no code to build one. Pass "
-            "one of the same structure: DQN.load(path, env, q=...)."
+            f"This agent was given its own {' and '.join(lacking)}, and a file holds no code. "
+            f"Pass the like again: DQN.load(path, env, {'=..., '.join(lacking)}=...)."
         )
+    if given.replay is None and "priorities" in state["replay"]:
+        given = given._replace(replay=PrioritizedReplay(state["settings"]["replay_size"]))
     space = state["observations"], range(*state["actions"]), unpack(state["environment"])
-    agent._build(*space, state["seed"], q, jit, DQNSettings.of(**state["settings"]))
+    agent._build(*space, state["seed"], given, jit, state["settings"])
     agent.env = None
     if env is not None:
         agent.env = agent.make_environment(env) if isinstance(env, str) else make_env(env)
@@ -126,11 +144,14 @@ def _restore(
     ]
     agent.selection = Selection(
         [Score(int(t), mean, int(n)) for t, mean, n in state["scores"].tolist()],
-        state["best_score"] and Score(*state["best_score"]),
         state["best"],
-        state["latest"],
-        state["record"],
+        state["best_score"] and Score(*state["best_score"]),
+        latest_weights=state["latest"],
+        **state["selection"],
     )
+    agent._kept = state["kept"] and Evaluation(**state["kept"])
+    if state["allowed"] is not None:
+        agent.policy.allowed.assign(state["allowed"])
 
 
 def _file(path: FilePath) -> FilePath:

@@ -3,38 +3,52 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import DivergenceError
-from tinygrad_rl.nn import MLP, Module
-from tinygrad_rl.rl import agent_file, memory, spaces
-from tinygrad_rl.rl.agent import Agent
+from tinygrad_rl.nn import Module
+from tinygrad_rl.rl import agent_file, memory, parts, spaces
+from tinygrad_rl.rl.actor import Actor
 from tinygrad_rl.rl.encoder import Encoder
-from tinygrad_rl.rl.environments import Recipe, actions_of, make_again, make_env, recipe_of
-from tinygrad_rl.rl.evaluation import play
-from tinygrad_rl.rl.exploration import Exploration
+from tinygrad_rl.rl.environments import (
+    Recipe,
+    actions_of,
+    make_again,
+    make_env,
+    observations_of,
+    recipe_of,
+)
+from tinygrad_rl.rl.evaluation import Evaluation, Rollout, play
+from tinygrad_rl.rl.exploration import Exploration, falling, random_action
 from tinygrad_rl.rl.interrupts import deferred_interrupt
-from tinygrad_rl.rl.model_selection import Score, Selection
+from tinygrad_rl.rl.model_selection import Score, Selection, doubt_about, measure
+from tinygrad_rl.rl.networks import default_network
 from tinygrad_rl.rl.qfunctions import as_q_function
 from tinygrad_rl.rl.replay import ReplayBuffer
 from tinygrad_rl.rl.replay_learner import ReplayLearner
-from tinygrad_rl.rl.settings import DQNSettings
 from tinygrad_rl.training.checkpoint_file import FilePath
 
 #: Schedules span at least this, so that many short calls of ``learn`` act like one long one.
 SHORTEST_SCHEDULE = 50_000
-#: Batches are drawn many at a time, but no more than this many numbers of them.
-_NUMBERS_AT_ONCE = 2**22
+#: Schedules move at most once in this many steps, since that takes as long as an update.
+_TICK = 64
+#: The most steps of one evaluation.
+_STEP_BUDGET = 15_000
+#: A shorter run is a trial, and gets no warning for having learned nothing.
+_SERIOUS_RUN = 5000
 
 
-class DQN(Agent):
-    """An agent for any Gymnasium environment with Discrete actions, given as an Env or an id.
+class DQN(Actor):
+    """An agent for any Gymnasium environment with Discrete actions: an id, an Env or a VectorEnv.
 
-    ``q`` is any Q-function form or Module; by default an MLP. Keywords are ``DQNSettings``.
+    ``q`` is any Q-function form or Module. ``loss`` is a function of (prediction, target) or of
+    (q, target_network, batch), ``optimizer`` a class or a function of the Parameters, and
+    ``replay`` a ``ReplayBuffer``. Other keywords are ``DQNSettings``.
 
     >>> agent = DQN("CartPole-v1", seed=0).learn(100)
     >>> agent.steps, agent.q([0.0, 0.1, 0.0, -0.1]).shape
@@ -47,12 +61,15 @@ class DQN(Agent):
         seed: int = 0,
         *,
         q: Module | None = None,
+        loss: Callable[..., Any] | None = None,
+        optimizer: Any = None,
+        replay: ReplayBuffer | None = None,
         jit: bool | None = None,
         **settings: Any,
     ) -> None:
-        chosen, self.env = DQNSettings.of(**settings), make_env(env)
-        actions, layout = actions_of(self.env), spaces.layout_of(self.env.observation_space)
-        self._build(layout, actions, recipe_of(self.env), seed, q, jit, chosen)
+        self.env, given = make_env(env), parts.Parts(q, loss, optimizer, replay)
+        actions, layout = actions_of(self.env), observations_of(self.env)
+        self._build(layout, actions, recipe_of(self.env), seed, given, jit, settings)
 
     def _build(
         self,
@@ -60,28 +77,31 @@ class DQN(Agent):
         actions: range,
         recipe: Recipe | None,
         seed: int,
-        q: Module | None,
+        given: parts.Parts,
         jit: bool | None,
-        settings: DQNSettings,
+        chosen: dict[str, Any],
     ) -> None:
         """Set up all but the environment, which a loaded agent can do without."""
-        self.settings, self.env_recipe, self._has_own_network = settings, recipe, q is None
+        settings = given.settings(layout, chosen)
+        self.env_recipe, self._given = recipe, given.names()
+        q = given.q
         if q is None:
-            sizes = [Encoder(layout).size, *settings.hidden, len(actions)]
-            memory.check_network(sizes)
-            q = MLP(sizes, settings.activation, init="uniform", rng=whole("seed", seed, 0))
-        super().__init__(as_q_function(q), layout, actions, seed, jit)
-        self.learner = ReplayLearner(self.q, settings, jit)
+            q = default_network(Encoder(layout), len(actions), settings, whole("seed", seed, 0))
+        super().__init__(as_q_function(q), layout, actions, seed, jit, batched=True)
+        optimizer, settings = given.make_optimizer(self.q, settings, "lr" in chosen)
+        self.settings, self.action_masks = settings, settings.action_masks
+        self.learner = ReplayLearner(self.q, settings, optimizer, given.loss, jit)
         self.q.check_separate(self.learner.target)
-        self.replay = ReplayBuffer(
-            settings.replay_size, n_step=settings.n_step, discount=settings.discount
-        )
+        self.replay = given.make_replay(layout, settings)
         self.exploration = Exploration(len(actions), settings.max_hold)
         self.selection = Selection()
         self.epsilon = settings.first_epsilon
         #: The step up to which the latest call of ``learn`` was asked to go.
         self.planned_steps = 0
         self.updates = 0
+        #: Why the weights of the last ``learn`` seem to have learned nothing, if they do.
+        self.doubt: str | None = None
+        self._kept: Evaluation | None = None
 
     @property
     def env_id(self) -> str | None:
@@ -95,11 +115,21 @@ class DQN(Agent):
 
     @property
     def best(self) -> Score | None:
-        """The evaluation whose weights ``q`` holds."""
-        return self.selection.best
+        """The score of the weights that ``q`` keeps, on episodes that did not choose them."""
+        return self.selection.best if self.selection.is_clear else None
+
+    def __repr__(self) -> str:
+        text = f"DQN after {self.steps:,} steps ({self.total_steps:,} with its evaluations)"
+        if best := self.best:
+            error = "" if math.isnan(self.selection.error) else f" ± {self.selection.error:.2g}"
+            text += (
+                f": the weights of step {best.step:,} score {best.mean:.4g}{error} over "
+                f"{best.episodes:,} fresh episode{'s' * (best.episodes != 1)}"
+            )
+        return text + (f". It has learned nothing so far: {self.doubt}" if self.doubt else "")
 
     def learn(self, steps: int, callback: Callable[[Self], object] | None = None) -> Self:
-        """Take more steps in the environment. Afterwards ``q`` holds the best evaluated weights.
+        """Take more steps. ``q`` then holds the last weights, unless earlier ones proved better.
 
         ``callback(agent)`` runs after each round of updates, and stops training by returning True.
         A later call goes on from the latest weights, where this one stopped.
@@ -109,6 +139,9 @@ class DQN(Agent):
         self.planned_steps = self.steps + steps
         self.env = self.environment()
         self.selection.show_latest(self.q)
+        self._span = self.settings.schedule_steps or max(self.planned_steps, SHORTEST_SCHEDULE)
+        self._interval = max(self._span // max(self.settings.evaluations, 1), 1)
+        self._next_tick, had_doubt = 0, self.doubt and self.steps >= _SERIOUS_RUN
         try:
             with deferred_interrupt() as interrupted:
                 self._rejoin()
@@ -116,101 +149,119 @@ class DQN(Agent):
                     self._one_round()
                     if callback is not None and self._call_back(callback):
                         break
+        except DivergenceError:
+            self.selection.is_clear = True
+            raise
         finally:
-            self.selection.show_best(self.q)
+            if self.selection.is_clear:
+                self.selection.show_best(self.q)
+        if not self.updates and steps:
+            self.doubt = f"updates begin after a warm-up of {self.settings.warmup:,} steps"
+        if self.doubt and self.steps >= _SERIOUS_RUN and not had_doubt:
+            warnings.warn(
+                f"DQN has learned nothing in {self.steps:,} steps: {self.doubt}. Train for longer, "
+                "or check that the observations tell what earns a reward.",
+                stacklevel=2,
+            )
         return self
 
     def _call_back(self, callback: Callable[[Self], object]) -> bool:
         """Return whether to stop. A callback that evaluates the agent uses its environment."""
-        rng = self.env.unwrapped.np_random
+        inner, self._is_lent = self.env.unwrapped, False
+        rng = inner._np_random  # a seeded reset replaces it
         stop = callback(self) in (True,)
-        if not stop and self.env.unwrapped.np_random is not rng:  # a seeded reset replaces it
+        if not stop and (self._is_lent or inner._np_random is not rng):
             self._rejoin()
         return stop
 
     def _one_round(self) -> None:
         """Act for ``train_every`` steps, then update, and evaluate if that is due."""
-        settings = self.settings
-        span = settings.schedule_steps or max(self.planned_steps, SHORTEST_SCHEDULE)
-        began = self.steps - self.steps % settings.train_every
-        self._follow_schedules(began, span)
-        self._gather(min(began + settings.train_every, self.planned_steps) - self.steps)
-        if self.steps % settings.train_every == 0 and self.steps >= settings.warmup:
-            self._update(began)
-        if settings.evaluations and self.updates and self._evaluation_is_due(began, span):
-            self._evaluate(is_last=self.steps == self.planned_steps >= span)
+        settings, every = self.settings, self.settings.train_every
+        began = self.steps - self.steps % every
+        if began >= self._next_tick:
+            self._follow_schedules(began - began % _TICK if every < _TICK else began)
+        self._gather(min(began + every, self.planned_steps), self.epsilon if self.updates else 1.0)
+        rounds = (self.steps - began) // every  # many environments can take several in one step
+        if rounds and self.steps >= settings.warmup:
+            self._update(began, rounds * settings.updates)
+        if settings.evaluations and self.updates and self._evaluation_is_due(began):
+            self._evaluate(is_last=self.steps >= self.planned_steps)
 
-    def _follow_schedules(self, step: int, span: int) -> None:
+    def _follow_schedules(self, step: int) -> None:
         """Lower the step size and ε along straight lines. A longer plan does not raise ε again."""
-        settings = self.settings
-        done = min(step / span, 1.0)
+        settings, self._next_tick = self.settings, step + _TICK
+        done = self._progress = min(step / self._span, 1.0)
         self.learner.optimizer.lr = settings.lr * (1 - done * (1 - settings.final_lr_fraction))
-        left = (
-            1 - done / settings.exploration_fraction if done < settings.exploration_fraction else 0
+        planned = falling(
+            settings.first_epsilon, settings.final_epsilon, done, settings.exploration_fraction
         )
-        planned = settings.final_epsilon + left * (settings.first_epsilon - settings.final_epsilon)
         self.epsilon = min(self.epsilon, planned)
 
-    def _gather(self, steps: int) -> None:
-        epsilon = self.epsilon if self.updates else 1.0
-        for _ in range(steps):
-            state = self._state()
-            action = self.exploration.choose(epsilon, self.rng)
-            exploring = action is not None
-            if action is None:
-                action = int(self._values(state).argmax())
-            self.replay.add(state, action, *self._take(action), exploring)
-            if self._episode is None:
-                self.exploration.steps_left = 0
-
-    def _update(self, began: int) -> None:
+    def _update(self, began: int, updates: int) -> None:
         settings = self.settings
         if not self.updates:
+            self.doubt = None
             self.learner.copy_to_target()
             if settings.scale_observations:
-                self.encoder.fit(self.replay.batch(np.arange(len(self.replay))).states)
+                states = self.replay.batch(np.arange(len(self.replay))).states
+                is_ours = "q" not in self._given
+                images = is_ours and settings.convolutional
+                self.encoder.fit(states, keep_flags=not is_ours, images=images)
         elif (every := settings.target_every) and began // every < self.steps // every:
             self.learner.copy_to_target()
-        at_once = max(_NUMBERS_AT_ONCE // (settings.batch_size * self.encoder.blank().size), 1)
-        total = 0.0
-        for start in range(0, settings.updates, at_once):
-            count = min(at_once, settings.updates - start)
-            batches = self.replay.sample((count, settings.batch_size), self.rng)
-            total += float(self.learner.update_on_each(batches).sum(dtype=np.float64))
-        self.updates += settings.updates
-        self.loss = total / settings.updates
-        self._refuse_divergence(self.loss)
+        scale = float(self.q.scale._array)
+        if settings.scale_rewards and (wanted := self.replay.rewards.scale(scale)) != scale:
+            self.q.scale.assign(scale := wanted)
+        self.loss = self.learner.learn_from(self.replay, updates, self.rng, self._progress)
+        self.updates += updates
+        if not self.loss < 1000:
+            self._refuse_divergence(self.loss, scale)
 
-    def _refuse_divergence(self, loss: float) -> None:
-        """For large errors the Huber loss is about |δ|, and no true value exceeds r / (1 − γ)."""
-        limit = max(self.replay.largest_reward, 1) / max(1 - self.settings.discount, 1e-4)
-        if not loss < 1000 * limit:
+    def _refuse_divergence(self, loss: float, scale: float) -> None:
+        """No true value exceeds r / (1 − γ). The Huber loss of a large error δ is delta · |δ|."""
+        settings = self.settings
+        limit = max(self.replay.rewards.largest, scale) / max(1 - settings.discount, 1e-4)
+        error = scale * (math.sqrt(loss) if "loss" in self._given else loss / settings.huber_delta)
+        if not error < 1000 * limit:
             raise DivergenceError(
-                f"Training diverged at step {self.steps:,}: the TD error is {loss:.3g}, though "
+                f"Training diverged at step {self.steps:,}: the TD error is {error:.3g}, though "
                 f"these rewards allow no value beyond {limit:.3g}. Lower lr (now "
-                f"{self.settings.lr:g}), and check the size of the observations."
+                f"{settings.lr:g}), and check the size of the observations."
             )
 
-    def _evaluation_is_due(self, began: int, span: int) -> bool:
+    def _evaluation_is_due(self, began: int) -> bool:
         """Evaluate at even intervals, and at the end of ``learn`` unless little has happened."""
-        interval = max(span // self.settings.evaluations, 1)
-        if self.steps == self.planned_steps:
-            return not self.scores or self.steps - self.scores[-1].step >= interval // 10
-        return began // interval < self.steps // interval
+        if self.steps < self.planned_steps:
+            return began // self._interval < self.steps // self._interval
+        is_recent = self.best and self.steps - self.scores[-1].step < self._interval // 10
+        return not is_recent or began < self._span <= self.steps
 
     def _evaluate(self, is_last: bool) -> None:
-        """On a tie, the last weights win: their policy is as good, and they have learned longer."""
-        games = play(self.act, self.env, np.random.default_rng([self.seed, 3, self.steps]), None)
         episodes = self.settings.evaluation_episodes
-        self.selection.consider(self.q, self.steps, games, episodes, wins_ties=is_last)
-        if self.steps < self.planned_steps:
+        budget = min(self._interval if is_last else self._interval // 2, _STEP_BUDGET)
+        fresh = self.selection.consider(
+            self.q, self.steps, self._games, episodes, budget, is_last=is_last
+        )
+        if fresh is not None:
+            self._kept, self.doubt = fresh, None
+        if not is_last:
             self._rejoin()
+        elif self._kept is not None:
+            chance = measure(self._games(0, at_random=True), episodes, budget // 2, least=2)
+            self.doubt = doubt_about(self._kept, chance)
 
-    def _rejoin(self) -> None:
-        self._values.expect(math.inf)
-        if not self._return_to_episode():
-            self.replay.end_episode()
-            self.exploration.steps_left = 0
+    def _games(self, number: int, *, at_random: bool = False) -> Iterator[Rollout]:
+        seeds, rng = (np.random.default_rng([self.seed, k, self.steps, number]) for k in (3, 4))
+
+        def act(observation: Any, info: Any) -> int:
+            self.extra_steps += 1
+            if not at_random:
+                return self.act(observation, info or {})
+            state = self.encoder.pack(observation)
+            mask = self._options(state, self._mask(state, info))
+            return self.actions[random_action(len(self.actions), mask, rng)]
+
+        return play(act, self.env, seeds, None)
 
     def environment(self) -> Any:
         """Return the environment. A loaded agent that was given none makes its own."""
@@ -218,6 +269,7 @@ class DQN(Agent):
             made = self.make_environment()
             self.check_fits(made)
             self.env = made
+        self._is_lent = True
         return self.env
 
     def make_environment(self, name: str | None = None, /, **options: Any) -> Any:
@@ -230,12 +282,20 @@ class DQN(Agent):
 
     @classmethod
     def load(
-        cls, path: FilePath, env: Any = None, *, q: Module | None = None, jit: bool | None = None
+        cls,
+        path: FilePath,
+        env: Any = None,
+        *,
+        q: Module | None = None,
+        loss: Callable[..., Any] | None = None,
+        optimizer: Any = None,
+        replay: ReplayBuffer | None = None,
+        jit: bool | None = None,
     ) -> Self:
         """Read a checkpoint, or the one in a run's folder. It holds data only, and no code.
 
-        An agent that was given its own ``q`` needs one of the same structure here.
+        So an agent that was given code of your own needs the like again here.
         """
         agent = cls.__new__(cls)
-        agent_file.restore(agent, path, env, q, jit)
+        agent_file.restore(agent, path, env, parts.Parts(q, loss, optimizer, replay), jit)
         return agent

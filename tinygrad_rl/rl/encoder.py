@@ -6,18 +6,16 @@ stores. Its *features* are made when needed: labels become one-hot, and amounts 
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tinygrad_rl.core import Tensor, as_tensor, no_grad
+from tinygrad_rl.core import as_tensor
 from tinygrad_rl.errors import ArgumentError, LimitError, ShapeError
 from tinygrad_rl.nn.module import Buffer, Module
-from tinygrad_rl.operation import Value
+from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.rl import spaces
-from tinygrad_rl.rl.qfunctions import QFunction, QTable
-from tinygrad_rl.state.isolation import remember
 from tinygrad_rl.training.examples import all_finite
 
 MAX_FEATURES = 1_000_000
@@ -61,15 +59,32 @@ class Encoder(Module):
         self._first_label = np.where(self._is_label, self._low, 0)
 
         amounts = [leaf["low"].dtype for leaf in leaves if leaf["kind"] not in spaces.CATEGORICAL]
-        if not self._has_labels and all(kind == np.uint8 for kind in amounts):
+        if not self._has_labels and all(kind in (np.uint8, np.bool_) for kind in amounts):
             self._packed_dtype = np.dtype(np.uint8)  # images, at a quarter of the memory
         else:
             self._packed_dtype = np.result_type(np.float32, *amounts)
-        self._is_vector = self.layout["kind"] == "Box" and self._packed_dtype.kind == "f"
+        is_box = self.layout["kind"] == "Box"
+        self._quick_dtype = amounts[0] if is_box and amounts[0].kind in "fub" else None
         exact = np.result_type(self._packed_dtype, self.dtype)
         #: An amount x becomes (x − center) · scale.
         self.center = Buffer(np.zeros(self.size, exact), requires_grad=False)
         self.scale = Buffer(np.ones(self.size, exact), requires_grad=False)
+
+    @property
+    def images(self) -> list[spaces.Image]:
+        """The images among the parts of an observation."""
+        return [image for leaf in spaces.leaves(self.layout) if (image := spaces.image_of(leaf))]
+
+    @property
+    def image_spans(self) -> list[tuple[int, int]]:
+        """Where each image begins and ends in the vector."""
+        spans, column = [], 0
+        for leaf in spaces.leaves(self.layout):
+            if spaces.image_of(leaf):
+                start = int(self._widths[:column].sum())
+                spans.append((start, start + leaf["low"].size))
+            column += leaf["low"].size
+        return spans
 
     @property
     def n_states(self) -> int | None:
@@ -79,13 +94,11 @@ class Encoder(Module):
     def pack(self, observation: Any) -> NDArray[Any]:
         """Return a checked, private and compact copy of one observation."""
         layout = self.layout
-        if self._is_vector and type(observation) is np.ndarray:  # the common cases, quickly
-            if (
-                observation.dtype == self._packed_dtype
-                and observation.shape == layout["low"].shape
-                and all_finite(observation)
-            ):
-                return observation.flatten()
+        if self._quick_dtype is not None and type(observation) is np.ndarray:  # the common cases
+            if observation.dtype == self._quick_dtype and observation.shape == layout["low"].shape:
+                packed = observation.astype(self._packed_dtype, order="C").ravel()
+                if packed.itemsize == 1 or all_finite(packed):
+                    return packed
         elif layout["kind"] == "Discrete" and isinstance(observation, (int, np.integer)):
             index = int(observation) - int(layout["low"])
             if 0 <= index < self.size:
@@ -106,10 +119,15 @@ class Encoder(Module):
         """Return some packed observation, with which to try a network."""
         return np.zeros(len(self._low), self._packed_dtype)
 
+    def columns(self, packed: Value) -> Value:
+        """Return the number that each feature is made from."""
+        return packed[..., self._column] if self._has_labels else packed
+
     def features(self, packed: Value) -> Value:
         """Return the network's input for one packed observation or a batch."""
-        if self._has_labels:
-            packed = packed[..., self._column]
+        if self.layout["kind"] == "Discrete":  # its one column broadcasts
+            return (packed == self._label.astype(np.float32)).astype(self.dtype)
+        packed = self.columns(packed)
         inputs = (packed - self.center.data) * self.scale.data
         if self._has_labels:
             inputs = np.where(self._one_hot, packed == self._label.astype(np.float32), inputs)
@@ -124,14 +142,14 @@ class Encoder(Module):
 
     def pack_any(self, observations: Any) -> Value:
         """Pack one observation, or a batch of them where the space is not a Tuple or a Dict."""
-        if "parts" in self.layout or not isinstance(observations, (Tensor, list, np.ndarray)):
+        if "parts" in self.layout or not isinstance(observations, (Operand, list, np.ndarray)):
             return self.pack(observations)
-        shape = self.layout["low"].shape
-        batch = np.shape(observations)[: np.ndim(observations) - len(shape)]
-        if np.shape(observations) != (*batch, *shape):  # for its error
-            return self.pack(as_tensor(observations).data)
-        if isinstance(observations, Tensor):  # it stays on its graph, for ∂Q/∂s
-            flat = observations.reshape(*batch, len(self._low))
+        shape, given = self.layout["low"].shape, cast(Value, observations)
+        batch = np.shape(given)[: np.ndim(given) - len(shape)]
+        if np.shape(given) != (*batch, *shape):  # for its error
+            return self.pack(as_tensor(given).data)
+        if isinstance(observations, Operand):  # it stays on its graph, for ∂Q/∂s, or in its trace
+            flat = given.reshape(*batch, len(self._low))
             return flat - self._first_label if self._has_labels else flat
         rows = [self.pack(row) for row in np.reshape(observations, (-1, *shape))]
         return np.reshape(rows, (*batch, len(self._low)))
@@ -155,13 +173,16 @@ class Encoder(Module):
         """Undo ``pack``."""
         return self.from_numbers((packed + self._first_label).tolist())
 
-    def fit(self, packed: NDArray[Any]) -> None:
+    def fit(self, packed: NDArray[Any], *, keep_flags: bool = True, images: bool = False) -> None:
         """Choose the scaling from a sample, so that each amount is about 0 ± 1.
 
         Early experience sees little of the space, so an amount is magnified only as far as its
-        bounds allow. Bounds such as 1e10 are placeholders, and say nothing.
+        bounds allow. Bounds such as 1e10 are placeholders, and say nothing. With ``keep_flags``,
+        what has only been 0 or 1 stays so, since a network may read it as a mask. With ``images``,
+        all the pixels of one are divided by the same number, as a convolution needs.
         """
-        mean, spread = packed.mean(0, np.float64), packed.std(0, np.float64)
+        mean = packed.mean(0, np.float64)
+        spread = np.sqrt(sum(np.square(row - mean) for row in packed) / len(packed))
         with np.errstate(over="ignore"):
             span = self._high - self._low
         by_bounds = np.where(span < 1e6, span / 2, 0)
@@ -170,67 +191,11 @@ class Encoder(Module):
             np.clip(np.minimum(by_bounds, 1), spread, 16 * spread),
             np.where(by_bounds > 0, by_bounds, np.maximum(abs(mean), 1)),  # never yet changed
         )
-        self.center.assign(mean[self._column])
-        self.scale.assign(1 / spread[self._column])
-
-
-class EncodedQ(QFunction):
-    """A Q-function of the environment's own observations. ``form`` does the work."""
-
-    def __init__(self, form: QFunction, encoder: Encoder) -> None:
-        self.form, self.encoder = form, encoder
-        if isinstance(form, QTable) and form.n_states != encoder.n_states:
-            has = f"{encoder.n_states} states" if encoder.n_states else "amounts, so use a network"
-            raise ShapeError(
-                f"The table has {form.n_states} states, and {spaces.summary(encoder.layout)} has "
-                f"{has}."
-            )
-
-    @property
-    def net(self) -> Any:
-        """The network of a form that has one."""
-        return self.form.net  # type: ignore[attr-defined]
-
-    def inputs(self, packed: Value) -> Value:
-        """Return what the form takes as a state."""
-        if isinstance(self.form, QTable):
-            return self.encoder.index(packed)
-        return self.encoder.features(packed)
-
-    def check_separate(self, target: QFunction) -> None:
-        """Refuse a copy of ``form`` whose values follow the weights of ``form``.
-
-        A copy cannot redirect a global or a class's attribute, so this moves the weights and looks.
-        """
-        rng, inputs = np.random.default_rng(0), self.inputs(self.encoder.blank())
-        if inputs.dtype.kind == "f" and not self.encoder.n_states:
-            inputs = inputs + rng.uniform(0, 0.4, inputs.shape).astype(inputs.dtype)
-        restore, outputs = remember([self.form, target]), []
-        for moved in ([], [], self.form.parameters()):
-            try:
-                for p in moved:
-                    p.assign((p.data + rng.uniform(0.5, 1, p.shape)).astype(p.dtype))
-                with no_grad(), np.errstate(all="ignore"):
-                    outputs.append(target.values(inputs).data)
-            finally:
-                restore()
-        repeats, ignores = (np.array_equal(outputs[0], x, equal_nan=True) for x in outputs[1:])
-        if repeats and not ignores:
-            raise ArgumentError(
-                "A copy of this network still uses the original's weights, so it cannot be the "
-                "target network. Its code reaches them through a global, a class's attribute or "
-                "an outer variable. Reach them through self, as in self.layer(x)."
-            )
-
-    def values(self, state: Any) -> Tensor:
-        return self.form.values(self.inputs(self.encoder.pack_any(state)))
-
-    def value(self, state: Any, action: Any) -> Tensor:
-        inputs = self.inputs(self.encoder.pack_any(state))
-        try:
-            return self.form.value(inputs, action)
-        except ArgumentError as error:
-            raise type(error)(
-                f"{error} Q counts actions from 0: for one of the environment's, pass "
-                "agent.actions.index(action)."
-            ) from None
+        is_flag = keep_flags & ((packed == 0) | (packed == 1)).all(0)
+        center, scale = (np.where(is_flag, *x)[self._column] for x in ((0, mean), (1, 1 / spread)))
+        for start, stop in self.image_spans if images else ():
+            pixels = packed[:, self._column[start] : self._column[stop - 1] + 1]
+            largest = max(float(pixels.max()), -float(pixels.min()))
+            center[start:stop], scale[start:stop] = 0, 1 / (largest or 1)
+        self.center.assign(center)
+        self.scale.assign(scale)

@@ -9,6 +9,8 @@ import warnings
 from typing import Any
 
 from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.rl.spaces import Layout, layout_of
+from tinygrad_rl.rl.vector import is_vector
 from tinygrad_rl.training.plain_data import is_plain
 
 #: ``id`` and ``options`` for ``gymnasium.make``, the ``module`` that registers the id, if known,
@@ -20,12 +22,8 @@ def make_env(env: Any, **options: Any) -> Any:
     """Return an environment as it is, or make one from its id."""
     import gymnasium
 
-    if isinstance(env, gymnasium.Env):
+    if isinstance(env, (gymnasium.Env, gymnasium.vector.VectorEnv)):
         return env
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        raise ArgumentError(
-            "A vector environment is not supported. Give one environment; tg.sweep runs several."
-        )
     if not isinstance(env, str):
         raise ArgumentError(
             f"Expected a gymnasium.Env or an id such as 'CartPole-v1', and got {env!r:.60}."
@@ -40,11 +38,16 @@ def make_env(env: Any, **options: Any) -> Any:
     return made
 
 
+def observations_of(env: Any) -> Layout:
+    """Describe the observations of an environment, or of one member of a vector environment."""
+    return layout_of(env.single_observation_space if is_vector(env) else env.observation_space)
+
+
 def actions_of(env: Any) -> range:
     """Return the actions of an environment. Action ``actions[k]`` has the k-th value of Q."""
     from gymnasium import spaces
 
-    space = env.action_space
+    space = env.single_action_space if is_vector(env) else env.action_space
     if isinstance(space, spaces.Discrete):
         return range(int(space.start), int(space.start) + int(space.n))
     raise ArgumentError(
@@ -62,9 +65,9 @@ def _registered_options(name: str) -> dict[str, Any]:
 
 
 def recipe_of(env: Any) -> Recipe | None:
-    """Return what makes this environment again, or None if it has no id or has been wrapped."""
+    """Return what makes this environment again, unless it has no id, is wrapped or is a vector."""
     spec = env.spec
-    if spec is None or spec.additional_wrappers:
+    if spec is None or spec.additional_wrappers or is_vector(env):
         return None
     options, missing, registered = {}, [], _registered_options(spec.id)
     for name, value in spec.kwargs.items():

@@ -1,6 +1,8 @@
 """Scoring a policy over whole episodes."""
 
-from collections.abc import Callable, Iterator
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.rl import checks
 from tinygrad_rl.rl.environments import make_env
+from tinygrad_rl.rl.vector import Streams, is_vector
 
 #: Where an episode is cut in an environment that declares no time limit.
 DEFAULT_MAX_STEPS = 10_000
@@ -22,6 +25,7 @@ class Rollout(NamedTuple):
     reward: float
     length: int
     cut: bool
+    terminated: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,14 @@ class Evaluation:
     returns: NDArray[np.float64]
     lengths: NDArray[np.int64]
     cut: int
+    #: How many episodes came to an end of their own, and not to a time limit.
+    terminated: int = 0
+
+    @classmethod
+    def of(cls, games: Sequence[Rollout]) -> "Evaluation":
+        """Gather some episodes."""
+        returns, lengths, cuts, ends = zip(*games, strict=True)
+        return cls(np.array(returns), np.array(lengths), sum(cuts), sum(ends))
 
     @property
     def mean(self) -> float:
@@ -41,6 +53,12 @@ class Evaluation:
     def std(self) -> float:
         """The standard deviation of the returns."""
         return float(self.returns.std())
+
+    @property
+    def error(self) -> float:
+        """The standard error of the mean. One episode cannot tell it, and gives NaN."""
+        count = len(self.returns)
+        return self.std / math.sqrt(count - 1) if count > 1 else math.nan
 
     def __repr__(self) -> str:
         count = len(self.returns)
@@ -61,6 +79,7 @@ def evaluate(
 ) -> Evaluation:
     """Play episodes with an agent's ``act``, or with any function from observation to action.
 
+    A function with a parameter named ``mask`` is also given ``info["action_mask"]``, if any.
     The environment is the agent's own unless one is given. If it declares no time limit, an
     episode is cut after 10,000 steps, or after ``max_steps``.
 
@@ -70,36 +89,65 @@ def evaluate(
     policy = getattr(agent, "act", agent)
     if not callable(policy):
         raise ArgumentError(f"Expected an agent with .act, or a function, and got {agent!r:.60}.")
+    takes_mask = _takes_mask(policy)
+
+    def act(observation: Any, info: Any) -> Any:
+        if takes_mask and info and "action_mask" in info:
+            return policy(observation, mask=info["action_mask"])
+        return policy(observation)
+
     episodes = whole("episodes", episodes)
     seeds = np.random.default_rng([whole("seed", seed, 0), 1])
     made = make_env(agent.environment() if env is None and hasattr(agent, "environment") else env)
     try:
         if hasattr(agent, "check_fits"):
             agent.check_fits(made)
-        games = play(policy, made, seeds, max_steps)
-        returns, lengths, cuts = zip(*[next(games) for _ in range(episodes)], strict=True)
+        games = play(act, made, seeds, max_steps)
+        return Evaluation.of([next(games) for _ in range(episodes)])
     finally:
         if isinstance(env, str):
             made.close()
-    return Evaluation(np.array(returns), np.array(lengths), sum(cuts))
+
+
+def _takes_mask(policy: Any) -> bool:
+    try:
+        return "mask" in inspect.signature(getattr(policy, "forward", policy)).parameters
+    except ValueError:  # some built-in functions have no signature
+        return False
 
 
 def play(
-    policy: Callable[[Any], Any], env: Any, seeds: np.random.Generator, max_steps: int | None
+    act: Callable[[Any, Any], Any], env: Any, seeds: np.random.Generator, max_steps: int | None
 ) -> Iterator[Rollout]:
-    """Play one episode after another, each from a seed of its own."""
+    """Play episode after episode, each from a seed of its own, by ``act(observation, info)``."""
     if max_steps is None:
         max_steps = (env.spec and env.spec.max_episode_steps) or DEFAULT_MAX_STEPS
     limit = whole("max_steps", max_steps)
+    while is_vector(env):
+        yield from _first_episodes(act, Streams(env, new_seed(seeds)), limit)
     while True:
-        observation, _ = env.reset(seed=new_seed(seeds))
+        observation, info = env.reset(seed=new_seed(seeds))
         total, length, ended = 0.0, 0, False
         while not ended and length < limit:
-            observation, reward, terminated, truncated, _ = env.step(policy(observation))
+            observation, reward, terminated, truncated, info = env.step(act(observation, info))
             total += checks.finite_reward(reward)
             length += 1
             ended = terminated or truncated
-        yield Rollout(total, length, not ended)
+        yield Rollout(total, length, not ended, bool(terminated))
+
+
+def _first_episodes(act: Callable[[Any, Any], Any], streams: Streams, limit: int) -> list[Rollout]:
+    """Play one episode in each environment. Taking those that end first would favour short ones."""
+    games = [Rollout(0.0, 0, True, False)] * len(streams.current)
+    for length in range(1, limit + 1):
+        for k, outcome in enumerate(streams.step([act(*each) for each in streams.current])):
+            if outcome and games[k].cut:
+                total = games[k].reward + checks.finite_reward(outcome.reward)
+                ended = outcome.terminated or outcome.truncated
+                games[k] = Rollout(total, length, not ended, outcome.terminated)
+        if not any(game.cut for game in games):
+            break
+    return games
 
 
 def new_seed(rng: np.random.Generator) -> int:

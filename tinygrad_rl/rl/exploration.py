@@ -4,6 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tinygrad_rl.rl.masks import Mask
+
+
+def falling(first: float, final: float, done: float, fraction: float) -> float:
+    """Return ε when a share of a schedule is done. It falls over the first ``fraction``."""
+    return final + (first - final) * (1 - done / fraction if done < fraction else 0)
+
+
+def random_action(n_actions: int, mask: Mask, rng: np.random.Generator) -> int:
+    """Return the index of an action that is allowed, each as likely as any other."""
+    if mask is None or not len(allowed := mask.nonzero()[0]):
+        return int(rng.random() * n_actions)
+    return int(allowed[int(rng.random() * len(allowed))])
+
 
 @dataclass
 class Exploration:
@@ -18,12 +32,13 @@ class Exploration:
     action: int = 0
     steps_left: int = 0
 
-    def choose(self, epsilon: float, rng: np.random.Generator) -> int | None:
+    def choose(self, epsilon: float, rng: np.random.Generator, mask: Mask = None) -> int | None:
         """Return the index of a random action, or None where the greedy one is to be taken."""
-        if not self.steps_left:
+        if not self.steps_left or not (mask is None or mask[self.action]):
+            self.steps_left = 0
             if rng.random() >= epsilon:
                 return None
-            self.action = int(rng.random() * self.n_actions)
+            self.action = random_action(self.n_actions, mask, rng)
             self.steps_left = min(rng.zipf(2.0), self.max_hold)
         self.steps_left -= 1
         return self.action

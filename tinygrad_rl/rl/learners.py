@@ -21,8 +21,9 @@ from tinygrad_rl.core import Parameter, Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, DivergenceError, ShapeError
 from tinygrad_rl.nn import Module
 from tinygrad_rl.operation import Operand, Value
-from tinygrad_rl.optim import Optimizer
+from tinygrad_rl.optim import ObGD, Optimizer
 from tinygrad_rl.rl import checks
+from tinygrad_rl.rl.masks import mask_of, masked
 from tinygrad_rl.rl.qfunctions import Inference, PerActionQ, QTable, VTable, as_q_function
 from tinygrad_rl.rl.targets import q_target, td_loss, td_target
 from tinygrad_rl.training.examples import all_finite
@@ -92,7 +93,10 @@ class OnlineLearner:
         _refuse_overflow(delta, [p._grad for p in self.optimizer.params if p._grad is not None])
         for trace, e in traces:
             trace.assign(e)
-        self.optimizer.step()
+        if isinstance(self.optimizer, ObGD):
+            self.optimizer.step(delta)
+        else:
+            self.optimizer.step()
         return delta
 
     def _transition(
@@ -227,14 +231,18 @@ class ControlLearner(OnlineLearner):
     def _update(self, action: Value, *transition: Value) -> Value:
         raise NotImplementedError
 
-    def _action(self, action: Any, state: Value) -> np.int64:
+    def _count_actions(self, state: Value) -> int:
         if self._n_actions is None:
             with self._inference():
                 values = self.q(state.copy())
             _one_value(values[..., 0], "Q(s, a)")
             self._n_actions = values.shape[-1]
+        return self._n_actions
+
+    def _action(self, action: Any, state: Value) -> np.int64:
+        count = self._count_actions(state)
         index = action if type(action) is int else _one_value(action, "An action").data
-        checks.positions("Actions", index, self._n_actions)
+        checks.positions("Actions", index, count)
         return np.int64(index)
 
     def _run(self, action: Any, state: Value, *rest: Value) -> float:
@@ -262,16 +270,23 @@ class QLearner(ControlLearner):
         next_state: Any,
         terminated: Any,
         truncated: Any = False,
+        *,
+        mask: Any = None,
+        next_mask: Any = None,
     ) -> float:
-        """Learn from one transition. Return δ = target − prediction, from before the change."""
+        """Learn from one transition. Return δ = target − prediction, from before the change.
+
+        The masks are true for the actions that each state allows.
+        """
         transition = self._transition(state, reward, next_state, terminated, truncated)
-        return self._run(action, *transition)
+        count = self._count_actions(transition[0])
+        return self._run(action, *transition, mask_of(mask, count), mask_of(next_mask, count))
 
     def _update(self, action: Value, *transition: Value) -> Value:
-        state, reward, next_state, terminated, ended = transition
+        state, reward, next_state, terminated, ended, mask, next_mask = transition
         with self._inference(record=not self.semi_gradient):
-            next_q = self.q(next_state.copy()).reshape(-1)
-            values = self.q(state.copy()).reshape(-1) if self.traces else None
+            next_q = masked(self.q(next_state.copy()).reshape(-1), next_mask)
+            values = masked(self.q(state.copy()).reshape(-1), mask) if self.traces else None
         greedy = values is None or values[action] == values.max()
         target = q_target(
             reward, next_q, terminated, self._discount, semi_gradient=self.semi_gradient

@@ -10,8 +10,10 @@ from typing import Any
 
 from tinygrad_rl.errors import LimitError
 
-#: Bytes of a transition besides its two states: action, rewards, discount, flags and a row number.
-_SMALL_COLUMNS = 43
+#: Bytes of a transition besides its states: action, rewards, discount, flags and a row number.
+_SMALL_COLUMNS = 42
+#: Bytes that keep track of a stored frame: two Python integers in lists.
+_PER_FRAME = 80
 #: The numbers that an update keeps for each unit and example. It is 5 for relu and 14 for gelu.
 _NUMBERS_PER_UNIT = 8
 #: Bytes for each weight: itself, its gradient, Adam's moments, and the target, best and latest.
@@ -21,6 +23,11 @@ _BYTES_PER_WEIGHT = 7 * 4
 def transition_bytes(state: Any) -> int:
     """Return the size of one transition between states like this one."""
     return 2 * int(state.nbytes) + _SMALL_COLUMNS
+
+
+def stored_bytes(state: Any, stack: int) -> int:
+    """Return the size of a transition in replay, which adds one frame of a state like this."""
+    return int(state.nbytes) // stack + _PER_FRAME + 16 * stack + _SMALL_COLUMNS
 
 
 def require(size: int, what: str, advice: str) -> None:

@@ -1,5 +1,6 @@
 """An online learner at work in an environment."""
 
+import threading
 from typing import Any, Self
 
 import numpy as np
@@ -7,11 +8,13 @@ from numpy.typing import NDArray
 
 from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.rl import spaces
+from tinygrad_rl.rl import masks
 from tinygrad_rl.rl.agent import Agent
-from tinygrad_rl.rl.environments import actions_of, make_env
+from tinygrad_rl.rl.environments import actions_of, make_env, observations_of
+from tinygrad_rl.rl.exploration import random_action
 from tinygrad_rl.rl.interrupts import deferred_interrupt
 from tinygrad_rl.rl.learners import QLearner, SarsaLearner
+from tinygrad_rl.rl.vector import is_vector
 
 
 class OnlineAgent(Agent):
@@ -33,8 +36,10 @@ class OnlineAgent(Agent):
         if not isinstance(learner, (QLearner, SarsaLearner)):
             raise ArgumentError(f"Expected a QLearner or a SarsaLearner, and got {learner!r:.60}.")
         self.env, self.learner = make_env(env), learner
+        if is_vector(self.env):
+            raise ArgumentError("Traces follow one episode, so give one environment, not a vector.")
         self.epsilon = fraction("epsilon", epsilon)
-        layout = spaces.layout_of(self.env.observation_space)
+        layout = observations_of(self.env)
         super().__init__(learner.q, layout, actions_of(self.env), seed, learner.jit)
         self._next_action: int | None = None  # SARSA has learned from it, so it must be taken
 
@@ -46,27 +51,33 @@ class OnlineAgent(Agent):
             self.learner.reset_traces()
             self._next_action = None
         with deferred_interrupt() as interrupted:
-            following = inputs = None
-            while self.steps < end and not interrupted.is_set():
-                state = self._state()
-                action = self._choose(state) if self._next_action is None else self._next_action
-                before = inputs if state is following else self.q.inputs(state)
-                reward, following, terminated, truncated = self._take(action)
-                inputs = self.q.inputs(following)
-                experience = before, action, reward, inputs
-                if isinstance(self.learner, SarsaLearner):
-                    next_action = self._choose(following)
-                    self._next_action = None if terminated or truncated else next_action
-                    delta = self.learner.update(*experience, next_action, terminated, truncated)
-                else:
-                    delta = self.learner.update(*experience, terminated, truncated)
-                self.loss = 0.5 * delta * delta
+            self._learn_until(end, interrupted)
         return self
 
-    def _choose(self, state: NDArray[Any]) -> int:
+    def _learn_until(self, end: int, interrupted: threading.Event) -> None:
+        following = inputs = None
+        while self.steps < end and not interrupted.is_set():
+            episode = self._open_episode()
+            state, mask = episode.state, episode.mask
+            action = self._choose(state, mask) if self._next_action is None else self._next_action
+            before = inputs if state is following else self.q.inputs(state)
+            reward, *ends = self._take(episode, action, self.env.step(self.actions[action]))
+            following, inputs = episode.state, self.q.inputs(episode.state)
+            experience = before, action, reward, inputs
+            if isinstance(self.learner, SarsaLearner):
+                next_action = self._choose(following, episode.mask)
+                self._next_action = None if any(ends) else next_action
+                delta = self.learner.update(*experience, next_action, *ends)
+            else:
+                delta = self.learner.update(*experience, *ends, mask=mask, next_mask=episode.mask)
+            self.loss = 0.5 * delta * delta
+
+    def _choose(self, state: NDArray[Any], mask: masks.Mask) -> int:
         if self.rng.random() < self.epsilon:
-            return int(self.rng.integers(len(self.actions)))
-        values = self._values(state).tolist()
+            if mask is None:
+                return int(self.rng.integers(len(self.actions)))
+            return random_action(len(self.actions), mask, self.rng)
+        values = masks.masked(self._values(state), mask).tolist()
         largest = max(values)
         if values.count(largest) == 1:
             return values.index(largest)  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""The settings of DQN. The defaults are one recipe for all environments."""
+"""The settings of DQN. The defaults follow the kind of observation, and nothing else."""
 
 import dataclasses
 import difflib
@@ -9,6 +9,13 @@ import numpy as np
 
 from tinygrad_rl.arguments import flag, fraction, positive, whole
 from tinygrad_rl.errors import ArgumentError
+from tinygrad_rl.rl import spaces
+
+#: Labels say nothing of each other, so each state must be visited, and holding an action does not
+#: carry the agent anywhere new.
+_FOR_LABELS = {"n_step": 1, "max_hold": 1, "exploration_fraction": 0.5, "huber_delta": 10}
+#: An update on images costs as much as tens of steps.
+_FOR_IMAGES = {"hidden": (128,), "lr": 1e-3, "batch_size": 32, "updates": 16}
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,12 @@ class DQNSettings:
     # The default network
     hidden: tuple[int, ...] = (64, 64)
     activation: str = "relu"
+    convolutional: bool = True
+
+    # What the network is given
     scale_observations: bool = True
+    scale_rewards: bool = True
+    action_masks: bool = True
 
     # The target
     discount: float = 0.99
@@ -30,6 +42,7 @@ class DQNSettings:
     # The updates
     lr: float = 2e-3
     final_lr_fraction: float = 0.02
+    huber_delta: float = 1.0
     max_grad_norm: float | None = None
     batch_size: int = 64
     replay_size: int = 100_000
@@ -46,7 +59,7 @@ class DQNSettings:
     # Schedules and evaluation
     schedule_steps: int | None = None
     evaluations: int = 10
-    evaluation_episodes: int = 50
+    evaluation_episodes: int = 500
 
     def __post_init__(self) -> None:
         def check(names: str, rule: Any, *args: Any) -> None:
@@ -55,14 +68,14 @@ class DQNSettings:
                 if value is not None or getattr(DQNSettings, name) is not None:
                     object.__setattr__(self, name, rule(name, value, *args))
 
-        check("hidden", _sizes)
-        check("scale_observations double", flag)
+        check("hidden", layer_sizes)
+        check("convolutional scale_observations scale_rewards action_masks double", flag)
         check("n_step target_every batch_size replay_size warmup train_every", whole)
         check("updates max_hold schedule_steps evaluation_episodes", whole)
         check("evaluations", whole, 0)
         check("discount target_rate final_lr_fraction", fraction)
         check("first_epsilon final_epsilon exploration_fraction", fraction)
-        check("lr target_rate max_grad_norm", positive)
+        check("lr huber_delta target_rate max_grad_norm", positive)
         if not isinstance(self.activation, str):
             raise ArgumentError("activation must be a name. For any other network, pass q=.")
 
@@ -76,6 +89,18 @@ class DQNSettings:
             raise ArgumentError(f"DQN has no setting {name!r}. {advice}")
         return cls(**given)
 
+    @classmethod
+    def for_observations(cls, layout: spaces.Layout, /, **given: Any) -> Self:
+        """Return the given settings, and for the rest the defaults that suit some observations."""
+        leaves = list(spaces.leaves(layout))
+        suited: dict[str, Any] = {}
+        if all(leaf["kind"] in spaces.CATEGORICAL for leaf in leaves):
+            suited = _FOR_LABELS
+        elif any(map(spaces.image_of, leaves)):
+            suited = _FOR_IMAGES
+        return cls.of(**suited | given)
 
-def _sizes(name: str, value: Any) -> tuple[int, ...]:
+
+def layer_sizes(name: str, value: Any) -> tuple[int, ...]:
+    """Return the widths of some layers, of which one may be given as a number."""
     return tuple(whole(name, size) for size in (value if np.iterable(value) else [value]))

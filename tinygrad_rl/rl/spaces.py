@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,34 @@ Layout: TypeAlias = dict[str, Any]
 
 #: The leaves whose numbers are labels, not amounts. A network gets them one-hot.
 CATEGORICAL = ("Discrete", "MultiDiscrete")
+
+
+class Image(NamedTuple):
+    """The shape of an image, and its axes in the order: frames and channels, height, width."""
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+
+
+def image_of(leaf: Layout) -> Image | None:
+    """Recognise an image, or a stack of them, with its channels first or last."""
+    shape = leaf["low"].shape
+    axes = list(range(len(shape)))
+    # A matrix of floats is more often a table, or a stack of vectors.
+    is_grey = len(shape) == 2 and leaf["low"].dtype.itemsize == 1
+    if leaf["kind"] in CATEGORICAL or not (is_grey or len(shape) in (3, 4)):
+        return None
+    if not is_grey:
+        first, middle, last = shape[-3:]
+        if first == middle or (middle != last and last <= first):  # the channels are last
+            axes.insert(-2, axes.pop())
+    return Image(shape, tuple(axes)) if min(shape[k] for k in axes[-2:]) >= 5 else None
+
+
+def stack_of(layout: Layout) -> int:
+    """Return how many frames an observation may be a stack of, along its first axis."""
+    image = None if "parts" in layout else image_of(layout)
+    return image.shape[0] if image and 0 not in image.axes[-2:] else 1
 
 
 def layout_of(space: Any) -> Layout:

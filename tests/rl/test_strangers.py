@@ -1,0 +1,260 @@
+"""DQN's defaults on environments and networks that they were not made for."""
+
+import warnings
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
+
+import tinygrad_rl as tg
+from tests.rl.test_dqn import everything, quick
+from tests.rl.toy_envs import Corridor, Counted, Doors, Lottery, Quiz
+from tinygrad_rl import nn, optim, rl
+from tinygrad_rl.rl.evaluation import Rollout
+from tinygrad_rl.rl.model_selection import Selection, doubt_about, measure
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e3])
+def test_values_and_their_derivations_are_in_the_units_of_the_rewards(size, tmp_path):
+    env = TransformReward(Corridor(), lambda reward: size * reward)
+    quick(env, discount=0.5, evaluations=0, updates=16).learn(600).save(tmp_path / "agent")
+    q = rl.DQN.load(tmp_path / "agent").q
+    np.testing.assert_allclose(q([[1], [2], [3]], 1).data / size, [-1.75, -1.5, -1], atol=0.15)
+    before, bias = q([2], 1).item(), q.net.layers[-1].bias
+    slope = tg.explain(q([2], 1), "b_22").value
+    bias.assign(bias.data + 1)
+    assert slope == pytest.approx(q([2], 1).item() - before, rel=1e-3) == pytest.approx(size)
+
+
+def test_the_scale_follows_a_prize_that_the_warm_up_never_saw():
+    replay = rl.ReplayBuffer(5)
+    for reward, scale in ((0.0, 1), (-0.001, 0.001), (0.0, 0.001), (50.0, 30)):
+        replay.add(0, 0, reward, 0, True)
+        assert replay.rewards.scale(1.0) == scale
+
+
+@pytest.mark.parametrize("settings", [{}, {"double": False, "n_step": 3, "max_hold": 30}])
+def test_a_mask_is_obeyed_in_acting_exploring_and_targets(settings, tmp_path):
+    agent = quick(Doors(), discount=0.5, updates=16, **settings).learn(600)
+    np.testing.assert_allclose(agent.q(0).data[[0, 1]], [-1.5, -2.5], atol=0.1)
+    agent.save(tmp_path / "agent")
+    agent = rl.DQN.load(tmp_path / "agent")
+    agent.q.net.layers[-1].bias.assign([0, 0, 99])  # the door that is never open
+    for policy in (agent, agent.policy, lambda observation: agent.act(observation)):
+        assert rl.evaluate(policy, Doors(), episodes=1).mean == -2
+    assert agent.act(0, {"action_mask": [0, 1, 0]}) == agent.policy(0, [0, 1, 0]) == 1
+
+
+@pytest.mark.parametrize("kind", [rl.QLearner, rl.SarsaLearner])
+def test_online_agents_obey_masks_too(kind):
+    q = rl.QTable(2, 3)
+    learner = kind(q, optim.SGD(q.parameters(), lr=0.5), discount=0.5)
+    rl.OnlineAgent(Doors(), learner, epsilon=0.5).learn(300)
+    np.testing.assert_allclose(q.table.data[0], [-1.5, -2.5, 0], atol=1e-3)
+
+
+def test_acting_without_the_mask_warns_where_states_cannot_be_counted():
+    agent = quick(Doors(in_observation=True)).learn(5)
+    with pytest.warns(UserWarning, match=r"act\(observation, info\)"):
+        agent.act(np.ones(4))
+
+
+class Masking(nn.Module):
+    def __init__(self, fill):
+        self.layers, self.fill = nn.MLP([4, 16, 3], rng=0), fill
+
+    def forward(self, x):
+        return np.where(x[:, 1:] == 1, self.layers(x), self.fill)
+
+
+@pytest.mark.parametrize(("fill", "jit"), [(-np.inf, False), (-np.inf, True), (-1e9, False)])
+def test_a_network_may_mask_actions_by_flags_in_its_observation(fill, jit):
+    env = Doors(in_observation=True)
+    agent = quick(env, q=Masking(fill), action_masks=False, discount=0.5, jit=jit).learn(600)
+    np.testing.assert_allclose(agent.q([0, 1, 1, 0]).data, [-1.5, -2.5, fill], atol=0.1)
+
+
+class Dueling(nn.Module):
+    def __init__(self):
+        self.value, self.advantage = nn.MLP([1, 16, 1], rng=0), nn.MLP([1, 16, 2], rng=1)
+
+    def forward(self, x):
+        advantage = self.advantage(x)
+        return self.value(x) + advantage - advantage.mean(1)[:, None]
+
+
+def test_a_users_network_is_always_given_a_batch():
+    agent = quick(Corridor(), q=Dueling()).learn(600)
+    assert rl.evaluate(agent, episodes=1).mean == -4
+    assert (agent.q([1]).shape, agent.q([1], 0).shape) == ((2,), ())
+
+
+def test_every_step_in_the_environment_is_reported():
+    env = Counted(Corridor())
+    agent = quick(env).learn(301).learn(299)
+    assert agent.total_steps == env.steps > 600
+    assert f"600 steps ({env.steps:,} with" in repr(agent)
+
+
+def test_the_policy_is_one_module_of_raw_observations(tmp_path):
+    trained, fresh = quick().learn(200), quick(seed=1)
+    states = np.random.default_rng(0).normal(0, 0.1, (30, 4)).astype(np.float32)
+    actions = [trained.act(state) for state in states]
+    tg.save(trained.policy, tmp_path / "policy")
+    tg.load(tmp_path / "policy", into=fresh.policy)
+    assert len(set(actions)) == 2
+    assert fresh.policy(states).tolist() == tg.jit(fresh.policy)(states).tolist() == actions
+
+
+def selected(means, seed):
+    """Return the selection after a run whose weights have these true scores, with noise of 1."""
+    net, selection = nn.Linear(1, 1), Selection()
+    for step, mean in enumerate(means):
+        net.bias.assign([mean])
+
+        def games(number, step=step):
+            rng = np.random.default_rng([seed, step, number, int(net.bias.item() * 1e6) % 2**31])
+            while True:
+                yield Rollout(net.bias.item() + rng.normal(), 1, False, True)
+
+        selection.consider(net, step, games, 20, 100, is_last=step == len(means) - 1)
+    return selection
+
+
+def test_among_equal_weights_the_last_are_kept_and_their_score_is_unbiased():
+    runs = [selected(np.arange(10) * 1e-5, seed).best for seed in range(200)]
+    assert np.mean([best.step == 9 for best in runs]) > 0.94
+    assert abs(np.mean([best.mean for best in runs])) < 3 / np.sqrt(20 * 200)
+
+
+def test_earlier_weights_that_are_really_better_are_kept():
+    assert np.mean([selected([0, 1.5, 0], seed).best.step == 1 for seed in range(50)]) > 0.94
+
+
+def test_a_budget_of_steps_does_not_bias_the_mean():
+    rng = np.random.default_rng(0)
+    games = (Rollout(n, n, False, True) for n in iter(lambda: rng.choice([1, 9]), None))
+    means = [measure(games, 100, 12).mean for _ in range(4000)]
+    assert np.mean(means) == pytest.approx(5, abs=0.15)
+
+
+def test_a_run_that_has_learned_nothing_says_so_and_one_that_has_does_not():
+    long = {"schedule_steps": 5000, "updates": 1, "evaluation_episodes": 100, "jit": None}
+    with pytest.warns(UserWarning, match="learned nothing in 5,000 steps.*random actions get"):
+        assert "learned nothing" in repr(quick(Lottery(), **long).learn(5000))
+    with warnings.catch_warnings(action="error"):
+        assert quick(Corridor(), **long).learn(5000).doubt is None
+    assert "warm-up" in repr(quick().learn(10))
+    stuck, chance = (rl.Evaluation.of([Rollout(r, 200, False, False)] * 5) for r in (-200, -700))
+    assert "runs out of time" in doubt_about(stuck, chance)
+
+
+def test_an_agent_of_layout_1_goes_on_with_the_settings_that_it_had():
+    env = TransformReward(Corridor(), lambda reward: 100 * reward)
+    agent = rl.DQN.load(Path(__file__).with_name("dqn_version_1.safetensors"), env, jit=False)
+    settings = agent.learn(50).settings
+    assert (settings.action_masks, settings.huber_delta, agent.q.scale.item()) == (False, 1, 1)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_vector_environment_gives_only_true_transitions(mode, copies):
+    envs = [Counted(Corridor(limit=limit)) for limit in (7, 8, 20)]
+    makers = [lambda env=env: env for env in envs]
+    vector = gymnasium.vector.SyncVectorEnv(makers, copy=copies, autoreset_mode=mode)
+    agent = quick(vector, discount=0.5, updates=16).learn(600)
+    assert 600 <= agent.steps == len(agent.replay) < 603
+    for state, action, reward, next_state, terminated, _ in agent.replay:
+        assert (next_state, reward, terminated) == (state + action, -1, next_state == 4)
+    np.testing.assert_allclose(agent.q([[1], [2], [3]], 1).data, [-1.75, -1.5, -1], atol=0.15)
+    assert rl.evaluate(agent, episodes=5).returns.tolist() == [-4] * 5
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_each_member_of_a_vector_environment_has_its_own_mask(mode):
+    vector = gymnasium.vector.SyncVectorEnv([Doors] * 40, autoreset_mode=mode)
+    agent = quick(vector, evaluations=1).learn(600)
+    assert agent.best.mean == -2 and agent.updates >= 8 * (600 - 80) // 16
+
+
+PICTURES = {
+    "channels last": (spaces.Box(0, 255, (7, 6, 3), np.uint8), lambda x: x[..., 0]),
+    "channels first": (spaces.Box(0, 255, (2, 16, 6), np.uint8), lambda x: x[0]),
+    "grey": (spaces.Box(0, 255, (6, 6), np.uint8), lambda x: x),
+    "stacked": (spaces.Box(0, 255, (2, 6, 6, 3), np.uint8), lambda x: x[1, ..., 2]),
+}
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_an_image_meets_a_convolution_with_its_height_and_width(name):
+    space, plane = PICTURES[name]
+    agent = rl.DQN(Quiz(space, None), jit=False)
+    (part,) = agent.q.net.convolutions
+    assert part.input_shape[1:] == plane(space.sample()).shape
+    image = np.zeros(space.shape, np.uint8)
+    plane(image)[0, 0] = 1  # only the first window sees this corner
+    features = part(agent.encoder(image)).data.reshape(16, -1)
+    assert features[:, 0].any() and not features[:, 1:].any()
+
+
+def test_an_agent_learns_from_an_image_and_the_numbers_beside_it(tmp_path):
+    space = spaces.Dict(a=spaces.Discrete(2), b=spaces.Box(0, 1, (5, 5, 1), bool))
+    env = Quiz(space, lambda x: x["a"] or x["b"][2, 2, 0])
+    quick(env, jit=None, lr=0.005, updates=16).learn(600).save(tmp_path / "agent")
+    assert rl.evaluate(rl.DQN.load(tmp_path / "agent"), env).mean > 0.9
+
+
+def squared(q, target_network, batch):
+    next_q = target_network(batch.next_states)
+    target = rl.q_target(batch.rewards, next_q, batch.terminated, batch.discounts)
+    return (q(batch.states, batch.actions) - target) ** 2
+
+
+PARTS = {
+    "loss of two": lambda: {"loss": nn.mse_loss},
+    "loss module": lambda: {"loss": nn.MSELoss()},
+    "loss of three": lambda: {"loss": squared, "replay": rl.PrioritizedReplay(200)},
+    "optimizer class": lambda: {"optimizer": optim.AdamW},
+    "optimizer function": lambda: {"optimizer": lambda ps: optim.SGD(ps, 0.02, momentum=0.9)},
+    "prioritized": lambda: {"replay": rl.PrioritizedReplay(200)},
+}
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_a_part_of_ones_own_learns_compiled_and_resumes(name, tmp_path):
+    whole, part = (
+        quick(Corridor(), jit=True, discount=0.5, updates=16, evaluations=0, **PARTS[name]())
+        for _ in range(2)
+    )
+    part.learn(300).save(tmp_path / "agent")
+    code = {key: value for key, value in PARTS[name]().items() if key != "replay"}
+    resumed = rl.DQN.load(tmp_path / "agent", Corridor(), jit=True, **code).learn(300)
+    np.testing.assert_equal(everything(resumed), everything(whole.learn(600)))
+    np.testing.assert_allclose(whole.q([[1], [2], [3]], 1).data, [-1.75, -1.5, -1], atol=0.15)
+    assert whole.learner._step.traces
+    if code:
+        with pytest.raises(tg.ArgumentError, match=f"{next(iter(code))}="):
+            rl.DQN.load(tmp_path / "agent")
+
+
+def test_an_optimizers_own_step_size_begins_the_schedule():
+    agent = rl.DQN(Corridor(), optimizer=lambda params: optim.SGD(params, lr=0.3)).learn(1)
+    assert agent.settings.lr == agent.learner.optimizer.lr == 0.3
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"loss": "mse"}, "loss must be a function"),
+        ({"loss": nn.MSELoss(), "replay": rl.PrioritizedReplay()}, "for each of the 32"),
+        ({"optimizer": optim.SGD(nn.Linear(1, 2).parameters())}, "agent's network"),
+        ({"replay": 1000}, "must be a ReplayBuffer"),
+        ({"replay": rl.ReplayBuffer(9, n_step=2), "n_step": 3}, "n_step=3.*has 2"),
+    ],
+)
+def test_a_part_that_does_not_fit_is_refused(given, message):
+    with pytest.raises(tg.ArgumentError, match=message):
+        quick(Corridor(), **given).learn(64)
