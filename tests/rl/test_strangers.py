@@ -100,8 +100,8 @@ def test_every_step_in_the_environment_is_reported():
 
 
 def test_the_policy_is_one_module_of_raw_observations(tmp_path):
-    trained, fresh = quick().learn(200), quick(seed=1)
-    states = np.random.default_rng(0).normal(0, 0.1, (30, 4)).astype(np.float32)
+    trained, fresh = quick().learn(600), quick(seed=1)
+    states = np.random.default_rng(0).normal(0, 1, (30, 4)).astype(np.float32)
     actions = [trained.act(state) for state in states]
     tg.save(trained.policy, tmp_path / "policy")
     tg.load(tmp_path / "policy", into=fresh.policy)
