@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -75,7 +75,7 @@ def diagnose(loss: Tensor | Callable[..., Tensor], /, *args: Any, **kwargs: Any)
             if next(originals, None) is step and result.shape == step.shape:
                 result._array = edit(result.data)
 
-        with recording(loss, args, kwargs, edited) as again:
+        with recording(cast(Any, loss), args, kwargs, edited) as again:
             again.join()
             return as_tensor(again.result)
 

@@ -58,7 +58,7 @@ def _parts(term: _Term) -> list[_Term] | None:
     if name == "divide" and [k for k, _ in tracked] == [0]:
         source = tracked[0][1]
         is_mean = op_name(source) == "sum"
-        divisor = 1.0 if is_mean else float(np.min(np.abs(node.saved[1]), initial=np.inf))
+        divisor = 1.0 if is_mean else float(np.min(np.abs(node.saved[1] * 1.0), initial=np.inf))
         return [replace(term, node=source, scale=term.scale / divisor)] if divisor else None
     if name in ("max", "maximum", "logsumexp"):
         return [replace(term, node=x, greedy=True) for _, x in tracked]

@@ -43,9 +43,11 @@ def plot_samples(samples: Sequence[Sample], findings: Sequence[Finding]) -> Figu
             values = [getattr(sample, measure).get(layer, np.nan) for sample in samples]
             ax.plot(steps, values, color=colour, **style)
         _scale(ax, measure)
-        ax.set_xlim(-0.02 * steps[-1], 1.02 * max([steps[-1], *(x.step or 0 for x in findings)]))
-        ax.xaxis.set_major_locator(ticker.MaxNLocator(4, integer=True))
+        ax.set_xscale("log")  # as the samples are spaced
+        ax.set_xlim(0.8, 1.25 * max([10, steps[-1], *(x.step or 0 for x in findings)]))
+        ax.xaxis.set_major_locator(ticker.LogLocator(numticks=5))
         ax.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
+        ax.xaxis.set_minor_formatter(ticker.NullFormatter())
         for finding in findings:
             ax.axvline(finding.step, color=_WARNING, linewidth=0.8, linestyle=":")
     _key(grid.flat[-1], grid.flat[3].lines[: len(layers)], layers, findings)
@@ -73,7 +75,16 @@ def _scale(ax: Axes, measure: str) -> None:
         ax.set_ylim(-0.03, 1.03)
         ax.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     elif values.min() >= 0 and values.max() > 10 * values[values > 0].min(initial=np.inf):
-        ax.set_yscale("log", nonpositive="mask")
+        if values.all():
+            ax.set_yscale("log")
+        else:  # 0 is what a dead layer has, and must not drop out of the picture
+            least = max(values[values > 0].min(), 1e-12 * values.max())
+            decades = np.log10(values.max() / least)
+            floor = 10 ** np.floor(np.log10(least))
+            ax.set_yscale("symlog", linthresh=floor, linscale=max(decades / 6, 0.5))
+            ax.set_ylim(-0.2 * floor, 2 * values.max())
+            powers = np.arange(np.log10(floor), np.log10(values.max()), decades // 5 + 1)
+            ax.set_yticks([0, *10**powers])
         ax.yaxis.set_minor_formatter(ticker.NullFormatter())
 
 

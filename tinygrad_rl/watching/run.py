@@ -128,9 +128,10 @@ def _gap(step: SampledStep) -> int:
     """
     nodes, elements = len(step.grads), sum(node.size for node in step.grads)
     eager = 3 * nodes + elements / 300
-    one_step = 1 + elements / 2000 if step.is_compiled else eager
-    sampling = 300 + 4 * eager + (300 + 3 * eager) * step.is_compiled
-    return max(1, min(step.number // 2, round(sampling / one_step / _SHARE)))
+    one_step = 0.2 + elements / 3000 if step.is_compiled else eager
+    sampling = 400 + 2 * eager + (1000 + 2 * eager) * step.is_compiled
+    growing = step.number // 2 if step.number < 6 else step.number * (1 + step.is_compiled)
+    return max(1, min(growing, round(sampling / one_step / _SHARE)))
 
 
 def _paths(net: Any, optimizer: Optimizer | None) -> dict[Parameter, str]:

@@ -71,7 +71,7 @@ class Symptoms:
         self._unchanged = [p for p in paths if p.requires_grad]
         self._steepest: dict[str, float] = {}
         self._recent: deque[Sample] = deque(maxlen=8)
-        self._first_losses: list[float] = []
+        self._first_loss = math.nan
         self._uncleared: tuple[int, set[Parameter]] = (0, set())
         self._largest_update, self._could_go_further = math.nan, True
         self._jump: Sample | None = None
@@ -88,8 +88,8 @@ class Symptoms:
         """Measure a step, and look for events in it."""
         sample = self.sampler.measure(step)
         self._recent.append(sample)
-        if len(self._first_losses) < 3:
-            self._first_losses.append(abs(sample.loss))
+        if self.root is None:
+            self._first_loss = abs(sample.loss)
         for path, size in sample.gradient.items():
             self._steepest[path] = max(self._steepest.get(path, 0.0), size)
         for sizes in targets_in(step, self._networks):
@@ -99,7 +99,8 @@ class Symptoms:
         new = {x.kind: _at(x, step.number) for x in events if x.kind not in self._events}
         self._events = self._events | new  # a new dict, as another thread may be reading the old
         self._largest_update = float(np.fmax(self._largest_update, sample.total_update))
-        if 0 < self._largest_update < _TINY_UPDATE and math.isfinite(sample.loss_after):
+        is_tiny = 0 < self._largest_update < _TINY_UPDATE and math.isfinite(sample.loss_after)
+        if is_tiny and self._could_go_further and step.number < 2 * _PATIENCE:
             self._could_go_further &= loss_along(step, [*self._paths], 100) <= sample.loss_after
         return sample
 
@@ -160,7 +161,7 @@ class Symptoms:
 
     def _too_high(self, sample: Sample) -> Iterator[Finding]:
         """An update that starts downhill and ends higher up was too long for its own batch."""
-        first, overshoots = self._first_losses[0], [x for x in self._recent if _overshoots(x)]
+        first, overshoots = self._first_loss, [x for x in self._recent if _overshoots(x)]
         if self._jump is None and sample.total_update > 0.5 and _overshoots(sample):
             self._jump = sample
         worst = max(overshoots, key=lambda x: x.loss_after, default=sample)
@@ -295,7 +296,8 @@ def _equal(a: Value, b: Value) -> bool:
 
 
 def _overshoots(sample: Sample) -> bool:
-    return sample.loss_after > sample.loss + 0.1 * abs(sample.loss)
+    """At a minimum any update may raise the loss, so a small one does not count."""
+    return sample.total_update > 0.02 and sample.loss_after > sample.loss + 0.1 * abs(sample.loss)
 
 
 def _at(finding: Finding, step: int) -> Finding:
