@@ -71,7 +71,7 @@ def note_call(
 def _weak(value: Any) -> Any:
     """A call may detach its argument, and then must not keep the graph behind that alive."""
     if isinstance(value, GraphNode):
-        return weakref.ref(value)
+        return weakref.ref(value) if value.op or value.requires_grad else value
     return trees.map_leaves(_weak, value) if trees.children(value) else value
 
 

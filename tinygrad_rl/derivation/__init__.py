@@ -2,13 +2,23 @@
 
 ``quantities`` names the tensors, ``jacobians`` has each operation's slopes, and ``elements`` joins
 the two. ``factors`` gives one step as a formula. ``chain_rule`` multiplies and adds such steps:
-along ``paths``, in the δ-``recursion``, and for ``whole_tensors``. ``derivation`` and ``sheet``
-make documents of them.
+along ``paths``, and in the δ-``recursion``. ``derivation`` and ``sheet`` make documents of them.
+``matrix`` derives whole tensors, and ``choice`` decides which of the two forms is asked for.
 """
 
-from tinygrad_rl.derivation.derivation import Derivation, explain
+from tinygrad_rl.derivation.choice import explain
+from tinygrad_rl.derivation.derivation import Derivation
 from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.matrix import MatrixDerivation
 from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.derivation.sheet import Sheet, explain_step
 
-__all__ = ["Derivation", "ElementGraph", "Notation", "Sheet", "explain", "explain_step"]
+__all__ = [
+    "Derivation",
+    "ElementGraph",
+    "MatrixDerivation",
+    "Notation",
+    "Sheet",
+    "explain",
+    "explain_step",
+]

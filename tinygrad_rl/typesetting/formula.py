@@ -44,6 +44,18 @@ class Number(Formula):
 
 
 @dataclass(frozen=True)
+class Position(Number):
+    """A number in an index, counted from 0."""
+
+
+@dataclass(frozen=True)
+class Transposed(Formula):
+    """A matrix with its rows as columns. Its base needs no brackets."""
+
+    base: Formula
+
+
+@dataclass(frozen=True)
 class Words(Formula):
     """Plain words inside mathematics."""
 

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from tinygrad_rl.typesetting.document import Block, Phrase, Prose, Table
-from tinygrad_rl.typesetting.formula import Formula, Symbol
+from tinygrad_rl.typesetting.formula import Call, Formula, Partial, Symbol
 from tinygrad_rl.typesetting.line_breaking import equation_rows, table_parts, unbroken
 from tinygrad_rl.typesetting.style import BREAK, SIGNS, Style, greek_name, superscript
 
@@ -110,6 +110,13 @@ class Latex(Style):
     """A formula comes out for math mode, and words for text mode."""
 
     dot, wide_dot, minus, separator = r" \cdot ", r" \cdot ", "-", ","
+    side_by_side = r"\, "
+
+    def __call__(self, formula: Formula | str) -> str:
+        match formula:
+            case Call("", (Partial() as fraction,)):
+                return rf"\Bigl({self(fraction)}\Bigr)"
+        return super().__call__(formula)
 
     def width(self, text: str) -> float:
         return _width(iter(_TOKEN.findall(text)))
@@ -162,7 +169,14 @@ class Latex(Style):
         return rf"\frac{{\partial {top}}}{{\partial {bottom}}}"
 
     def sigma(self, letters: tuple[str, ...]) -> str:
-        return rf"\sum_{{{','.join(letters)}}}"
+        first, _, last = ",".join(letters).partition("..")
+        return rf"\sum_{{{first}}}" + f"^{{{last}}}" * bool(last)
+
+    def sign(self, sign: str) -> str:
+        return f" {SIGNS[sign][1]} " if sign in ("⊙", "⊗") else super().sign(sign)
+
+    def transposed(self, base: str) -> str:
+        return rf"{base}^\top "
 
     def power(self, base: str, exponent: Formula) -> str:
         return f"{{{base}}}^{{{self(exponent)}}}"

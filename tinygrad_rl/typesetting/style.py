@@ -18,6 +18,7 @@ from tinygrad_rl.typesetting.formula import (
     Product,
     Sum,
     Symbol,
+    Transposed,
     Values,
     Words,
     raised,
@@ -52,6 +53,7 @@ SIGNS = {
     "√": ("sqrt ", r"\surd"),
     "≈": ("~", r"\approx"),
     "±": ("+-", r"\pm"),
+    "≠": ("!=", r"\neq"),
     "≤": ("<=", r"\leq"),
     "≥": (">=", r"\geq"),
     "∞": ("inf", r"\infty"),
@@ -104,6 +106,7 @@ class Style:
     dot, wide_dot, minus, prime = "·", " · ", "−", "'"
     #: What stands between the positions of a subscript, where one has two digits.
     separator = "_"
+    side_by_side = " "
 
     def __init__(self, digits: int = 4, *, breaks: bool = False) -> None:
         self.digits = digits
@@ -123,6 +126,9 @@ class Style:
                 return self.function(name, primed) + self.brackets(", ".join(map(self, arguments)))
             case Joined(parts):
                 return "".join(map(self, parts))
+            case Transposed(base):
+                raised_already = isinstance(base, Symbol) and superscript(base)
+                return self.transposed(self.brackets(self(base)) if raised_already else self(base))
             case Values(numbers):
                 return self.brackets(f", {self._break}".join(map(self, numbers)))
             case Partial(top, bottom):
@@ -143,8 +149,16 @@ class Style:
 
     def infix(self, formula: Infix, first: bool) -> str:
         """Join the operands. A negative one gets brackets, unless it comes ``first``."""
-        sign = self.wide_dot if formula.sign == "·" else f" {self.inline_words(formula.sign)} "
-        return self._multiplied(formula.operands, self._break + sign, first)
+        return self._multiplied(formula.operands, self._break + self.sign(formula.sign), first)
+
+    def sign(self, sign: str) -> str:
+        """Return what stands between two operands. No sign is a matrix product."""
+        if not sign:
+            return self.side_by_side
+        return self.wide_dot if sign == "·" else f" {self.inline_words(sign)} "
+
+    def transposed(self, base: str) -> str:
+        return base + self.words("ᵀ")
 
     def _later_term(self, term: Formula) -> str:
         coefficient, factors = split(term)
@@ -263,6 +277,7 @@ class Ascii(Style):
     """Text for any console."""
 
     dot, wide_dot, minus = "*", " * ", "-"
+    side_by_side = " @ "
 
     def words(self, text: str) -> str:
         return in_ascii(super().words(text))

@@ -1,0 +1,81 @@
+"""The arrays that a graph holds with no name: data, labels and masks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl import trees
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.calls import calls_of
+from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.derivation.matrix.simplify import ROWS
+from tinygrad_rl.derivation.matrix.terms import Table, Term
+from tinygrad_rl.operation import Params, Value
+
+#: Data is called x, unless it is a target or a factor.
+_BY_READER = {"subtract": "t", "huber_loss": "t", "logistic_loss": "t", "multiply": "c"}
+
+
+class Constants:
+    """Makes a term of each. What is data becomes an input, so that no formula has it baked in."""
+
+    def __init__(self, table: Table, nodes: Sequence[Tensor]) -> None:
+        self.table = table
+        #: The letter, or the user's name, of each input that is no node of the graph.
+        self.names: dict[Term, str] = {}
+        self._letters = {
+            x: _BY_READER[node.op.name]
+            for node in nodes
+            if node.op and node.op.name in _BY_READER
+            for x in sources_of(node)
+        }
+        #: For an index inside a loss, the call that was given it.
+        self._calls = [(x, call) for x in nodes for call in calls_of(x) if "entropy" in call.name]
+
+    def leaf(self, value: Value, name: str) -> Term:
+        """Return a new input."""
+        term = self.table.leaf(value)
+        self.names[term] = name
+        return term
+
+    def term_of(self, node: Tensor, terms: Mapping[Tensor, Term]) -> Term:
+        """Return the term of a constant node. One number is written out."""
+        if not node.ndim and node.dtype.kind != "b":
+            return self.table.lift(node.data)
+        return self.leaf(node.data, "m" if node.dtype.kind == "b" else self._letters.get(node, "x"))
+
+    def settings_of(self, node: Tensor, terms: Mapping[Tensor, Term]) -> Params:
+        """Return a node's settings, with a term for each array in an index."""
+        if "index" in node.params and node.op and node.op.kind == "move":
+            return {"index": self._index(node, node.params["index"])}
+        if "indices" in node.params and node.op and node.op.kind == "move":
+            indices = tuple(self._index(node, index) for index in node.params["indices"])
+            return {**node.params, "indices": indices}
+        return node.params
+
+    def _index(self, node: Tensor, index: Sequence[Any]) -> tuple[Any, ...]:
+        arrays = [k for k, part in enumerate(index) if isinstance(part, (np.ndarray, np.generic))]
+        parts = list(index)
+        for k in arrays:
+            part = index[k]
+            if k != arrays[-1] and _counts_rows(part):
+                trailing = (
+                    part.ndim - int(np.argmax(part.shape)) if part.size > 1 else part.ndim - k
+                )
+                parts[k] = self.table.make(ROWS, count=part.size, ndim=max(trailing, 1))
+            else:
+                parts[k] = self.leaf(part, self._name_of(node, part))
+        return tuple(parts)
+
+    def _name_of(self, node: Tensor, part: Value) -> str:
+        for result, call in self._calls:
+            if call.since < node.order <= result.order:
+                given = trees.flatten((call.args[1:], call.kwargs.get("target")))
+                return next((x.name for x in given if isinstance(x, Tensor) and x.name), "t")
+        return "m" if part.dtype.kind == "b" else "a"
+
+
+def _counts_rows(part: Value) -> bool:
+    along_one_axis = part.ndim and part.dtype.kind in "iu" and part.size == max(part.shape)
+    return bool(along_one_axis) and np.array_equal(part.ravel(), np.arange(part.size))

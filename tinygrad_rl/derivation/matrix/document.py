@@ -1,0 +1,276 @@
+"""The gradient of whole tensors, worked out in matrix form."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.arguments import flag
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.matrix import checks
+from tinygrad_rl.derivation.matrix.folding import Run, listed, runs_of, with_sigmas
+from tinygrad_rl.derivation.matrix.legend import legend
+from tinygrad_rl.derivation.matrix.naming import Names
+from tinygrad_rl.derivation.matrix.source import Source
+from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts, subscripted
+from tinygrad_rl.derivation.matrix.steps import Opened, require_known
+from tinygrad_rl.derivation.matrix.terms import Term, behind
+from tinygrad_rl.derivation.matrix.trace import Trace
+from tinygrad_rl.derivation.recursion import Deltas
+from tinygrad_rl.derivation.verification import Check
+from tinygrad_rl.errors import LimitError
+from tinygrad_rl.state.isolation import Isolation
+from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose, abridged
+from tinygrad_rl.typesetting.formula import Formula, Number, Symbol, Values, negated
+from tinygrad_rl.typesetting.style import TEXT
+from tinygrad_rl.typesetting.worked import Worked
+
+MOST_NODES = 20_000
+#: Past this many lines in one pass, only the first and the last are written.
+_MOST_LINES = 80
+#: From this many lines on, two that are alike are folded, and not only three.
+_CROWDED = 16
+_MOST_NUMBERS = 12
+
+
+class MatrixDerivation(Worked):
+    """The forward pass and the backward pass to some tensors, each line a formula with its shape.
+
+    With ``by_name``, the value is a dict. ``fold=False`` writes every layer and time step out.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(
+        self,
+        graph: ElementGraph,
+        variables: Sequence[Tensor],
+        *,
+        by_name: bool = True,
+        opened: Opened = (),
+        fold: bool = True,
+    ) -> None:
+        require_known(graph.nodes, opened)
+        self.graph, self._variables = graph, list(variables)
+        self._opened, self._fold, self._by_name = opened, flag("fold", fold), by_name
+        self._names = names = self._derived(as_written=True)
+        self._gradients = {}
+        for node in variables:
+            value = np.asarray(names.trace.gradients[node].value)
+            value = value.T if node in self._transposed else value
+            self._gradients[node] = np.array(value, np.result_type(node.dtype, np.float16))
+        given = [str(node.name) for node in variables]
+        unique = all(node.name for node in variables) and len(set(given)) == len(given)
+        #: What ``value`` and the code call each variable.
+        self._keys = {x: str(x.name) if unique else TEXT(names.symbol(x)) for x in variables}
+        values = {self._keys[node]: g[()] for node, g in self._gradients.items()}
+        #: The gradient, or a dict of them by name.
+        self.value: Any = values if by_name else next(iter(values.values()))
+
+    @cached_property
+    def _transposed(self) -> set[Tensor]:
+        return {x.node for x in self.graph.quantities.values() if x.transposed and not x.node.op}
+
+    def _derived(self, as_written: bool) -> Names:
+        """Trace the graph: as the notation writes it, or as the arrays are stored."""
+        graph, deltas = self.graph, Deltas(self.graph)
+        named = [x for x in graph.quantities.values() if not x.invented or x.node.stopped]
+        with Isolation({node.op for node in graph.nodes}):
+            trace = Trace(
+                graph.root,
+                self._variables,
+                named=[x.node for x in named],
+                opened=self._opened,
+                transposed=self._transposed if as_written else (),
+                negated={x.node for x in named if as_written and deltas.sign_of(x) < 0},
+            )
+            trace.backward()
+        return Names(graph, trace)
+
+    @property
+    def symbols(self) -> dict[str, Any]:
+        """The value of each symbol in the formulas, by how plain text writes it."""
+        return {TEXT(x): np.array(term.value)[()] for term, x in self._names.symbols.items()}
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def backprop(self) -> Check:
+        """Whether the formulas give what the engine's backward pass does."""
+        return checks.against_backprop(self.graph, self._gradients)
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def finite_differences(self) -> Check:
+        """Whether moving the variables a little, which uses no rule, gives the same gradients."""
+        quantities = self.graph.quantities
+        values = {x: quantities[x].value if x in quantities else x.data for x in self._variables}
+        check = checks.against_differences(self.graph, values)
+        return Check(0, False) if check.agrees and self.backprop.agrees is False else check
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def _source(self) -> Source:
+        with Isolation({node.op for node in self.graph.nodes}):
+            return Source(self._derived(as_written=False), self._keys)
+
+    def code(self) -> str:
+        """Return source that imports only NumPy and defines ``gradients(**inputs)``.
+
+        That function returns a dict by name, and is right at any inputs of the same shapes.
+        """
+        return self._source.text
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The arrays with which to call the function in ``code()``, by the names it gives them."""
+        return {name: np.array(x.value) for x, name in self._source.inputs.items()}
+
+    def blocks(self) -> Sequence[Block]:
+        return self._blocks
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def _blocks(self) -> list[Block]:
+        names = self._names
+        layered = any(x.layer is not None for x in self.graph.quantities.values())
+        repeats = any(isinstance(x, Symbol) and x.call for x in names.symbols.values())
+        letters = names.free("ltkmn" if layered and not repeats else "tkmn")
+        self._letter, self._inner = next(letters), next(letters)
+        spell = Speller(names.symbols)
+        passes = [
+            (terms, [self._sides(spell, x) for x in terms])
+            for terms in (names.forward, names.backward)
+        ]
+        runs = [self._runs(*one, least=3) for one in passes]
+        if sum(map(len, runs)) >= _CROWDED or any(run.values for one in runs for run in one):
+            runs = [self._runs(*one, least=2) for one in passes]
+        forward, backward = (
+            self._equations(terms, one) for (terms, _), one in zip(passes, runs, strict=True)
+        )
+        printed = " ".join(TEXT(x) for line in [*forward, *backward] for x in line.right if x)
+        terms = behind([*names.forward, *names.backward], shown_parts)
+        meanings = [part for phrase in legend(terms, printed) for part in (*phrase, "; ")]
+        blocks: list[Block] = [Prose(self._given())]
+        if forward:
+            blocks += [Prose(["Forward pass:"], heading=True), Equations(forward)]
+        blocks += [Prose(["Backward pass:"], heading=True), Equations(backward)]
+        if meanings:
+            blocks.append(Prose(["Here ", *meanings[:-1], "."], heading=True))
+        return [*blocks, Prose(self._verdicts(), heading=not meanings)]
+
+    def _sides(self, spell: Speller, term: Term) -> tuple[Formula, ...]:
+        """Return the left side of a term's line, and the steps on its right."""
+        names = self._names
+        letters, right = spell.definition(term)
+        sides = [names.symbols[term]]
+        if term in names.gradient_of and isinstance(sides[0], Symbol):  # a δ says what it is
+            node = names.gradient_of[term]
+            negative = Deltas(self.graph).sign < 0 if self.graph.notation.negative_delta else False
+            sides.append(negated(names.partial(node)) if negative else names.partial(node))
+        if letters:
+            sides = [subscripted(side, letters) for side in sides]
+        return (*sides, with_sigmas(right, self._letter) if self._fold else right)
+
+    def _runs(self, terms: Sequence[Term], sides: Sequence[Any], least: int) -> list[Run]:
+        # A line with a Σ over the letter of the recursion stays apart.
+        kinds = [
+            k if f"{self._letter}=" in TEXT(line[-1]) else self._remark(term)
+            for k, (term, line) in enumerate(zip(terms, sides, strict=True))
+        ]
+        runs = runs_of(sides, self._letter, least if self._fold else len(sides) + 1, kinds)
+        results = {self._names.trace.gradients[node] for node in self._variables}
+        return sorted(runs, key=lambda run: run.places[-(terms[run.places[0]] in results)])
+
+    def _remark(self, term: Term) -> str:
+        """Return which step a line is, or that the gradient stops there."""
+        names = self._names
+        node = names.node_of.get(term) if term.form in ("line", "given") else None
+        if node is None:
+            return ""
+        step = names.trace.steps.get(node)
+        stop = "held fixed: the gradient stops here" * (node in self._stops)
+        return ", ".join(filter(None, [step and step.name, stop]))
+
+    @cached_property
+    def _stops(self) -> set[Tensor]:
+        return set(self.graph.stops)
+
+    def _equations(self, terms: Sequence[Term], runs: Sequence[Run]) -> list[Equation]:
+        def line(run: Run) -> list[Equation]:
+            term, (left, *right) = terms[run.places[0]], run.formula
+            is_result = self._names.gradient_of.get(term) in self._gradients
+            few = is_result and not self._by_name and 0 < term.size <= _MOST_NUMBERS
+            if (
+                run.values is None
+                and (few or not term.ndim)
+                and np.isscalar(np.ravel(term.value)[0])
+            ):
+                right.append(_numbers(np.asarray(term.value)))
+            return [Equation(left, right, self._note([terms[k] for k in run.places], run.values))]
+
+        return abridged(runs, _MOST_LINES if self._fold else len(runs), line)
+
+    def _note(self, terms: Sequence[Term], values: range | None) -> Phrase:
+        shapes = [shape for shape, _ in itertools.groupby(map(_shape, terms))]
+        size = ", then ".join(shapes) if len(shapes) <= 3 else f"{shapes[0]} to {shapes[-1]}"
+        words = ", ".join(filter(None, [size, self._remark(terms[0])]))
+        note: list[str | Formula] = [f"({words})"] if words else []
+        if values is not None:
+            note += [" " * bool(words) + "for ", Symbol(self._letter), f" = {listed(values)}"]
+        return note
+
+    def _given(self) -> Phrase:
+        terms = self._names.given
+        symbols = [self._names.symbols[term] for term in terms]
+        least = 3 if self._fold else len(terms) + 1
+        runs = runs_of(symbols, self._letter, least, [self._remark(term) for term in terms])
+        parts: list[str | Formula] = ["Given, with shapes in brackets: "]
+        for run in runs[:_MOST_LINES]:
+            members = [terms[k] for k in run.places]
+            note = self._note(members, run.values)
+            if run.values is None and not members[0].ndim:
+                parts += [run.formula, " = ", Number(float(members[0].value))]
+            else:
+                parts.append(run.formula)
+            parts += [*[" "] * bool(note), *note, "; " if run.values else ", "]
+        more = len(runs) - _MOST_LINES
+        return [*parts[:-1], f" and {more:,} more." if more > 0 else "."]
+
+    def _verdicts(self) -> Phrase:
+        held = [
+            TEXT(self._names.symbol(x))
+            for x in self.graph.stops
+            if self._names.trace.terms.get(x) in self._names.symbols and x not in self._gradients
+        ]
+        held = held if len(held) <= 3 else ["what is stopped"]
+        fixed = f"{', '.join(held)} held fixed" if held else ""
+        return [
+            _verdict("backprop", self.backprop),
+            "   ",
+            _verdict("finite differences", self.finite_differences, fixed),
+        ]
+
+
+def require_writable(nodes: Sequence[Tensor]) -> None:
+    """Refuse a graph that nobody could read the derivation of."""
+    if len(nodes) > MOST_NODES:
+        raise LimitError(
+            f"A derivation in matrix form takes a graph of at most {MOST_NODES:,} nodes, and got "
+            f"{len(nodes):,}. Explain fewer time steps, or use whole arrays in place of a loop."
+        )
+
+
+def _verdict(source: str, check: Check, fixed: str = "") -> str:
+    mark = {True: " ✓", False: " ✗", None: ""}[check.agrees]
+    remark = "; ".join(filter(None, [fixed, check.remark]))
+    return f"{source}{mark}" + f" ({remark})" * bool(remark)
+
+
+def _shape(term: Term) -> str:
+    return "×".join(map(str, term.shape))
+
+
+def _numbers(value: Any) -> Formula:
+    return Values(tuple(map(_numbers, value))) if value.ndim else Number(float(value))

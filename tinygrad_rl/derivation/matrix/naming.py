@@ -1,0 +1,155 @@
+"""Which terms get a line of their own, and what each is called."""
+
+import dataclasses
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.matrix.spelling import is_contraction, shown_parts
+from tinygrad_rl.derivation.matrix.terms import Term, behind
+from tinygrad_rl.derivation.matrix.trace import Trace
+from tinygrad_rl.derivation.recursion import Deltas
+from tinygrad_rl.typesetting.formula import Formula, Partial, Symbol
+from tinygrad_rl.typesetting.symbols import symbol_of
+
+#: In symbols and signs: what is used twice gets a name from this size, and anything past that one.
+_REPEATED, _LONGEST = 5, 24
+#: What to fall back on where a letter is taken.
+_LETTERS = {"z": "zas", "h": "hya", "w": "wθ", "x": "xc", "t": "tdy", "a": "aik", "p": "pπP"}
+_LETTERS |= {"v": "vur", "g": "gd", "s": "sd", "m": "mM", "c": "cC"}
+_BY_FORM = {"softmax": "p", "sqrt": "s", "literal": "c"}
+
+
+class Names:
+    """The symbols of a trace, and its lines in the order of reading."""
+
+    def __init__(self, graph: ElementGraph, trace: Trace) -> None:
+        self.graph, self.trace = graph, trace
+        #: The node whose value a term is, and the node whose gradient it is.
+        self.node_of = {term: node for node, term in reversed(trace.terms.items())}
+        self.gradient_of = {term: node for node, term in trace.gradients.items()}
+        root = trace.terms[trace.root]
+        variables = sorted(trace.variables, key=lambda node: node.order)
+        results = [trace.gradients[node] for node in variables]
+        forward = set(behind([root], shown_parts))
+        terms = behind([root, *results], shown_parts)
+        terms += [trace.terms[x] for x in variables if trace.terms[x] not in forward]
+        terms = sorted(dict.fromkeys(terms), key=lambda term: term.order)
+        named = _worth_a_name(terms)
+
+        self.given = [x for x in named if x.op is None]
+        self.forward = [x for x in named if x.op is not None and x in forward]
+        self.backward = [x for x in named if x.op is not None and x not in forward]
+        # A weight's gradient is read right after the last term that it needs.
+        ends = {trace.gradients[x]: trace.found_at[x] + 0.5 for x in variables if not x.op}
+        self.backward.sort(key=lambda x: ends.get(x, x.order))
+
+        self.symbols: dict[Term, Formula] = {}
+        self._taken: set[str] = set()
+        self._name_values([x for x in named if x not in self.gradient_of], forward)
+        self.output = self.symbol(trace.root)
+        self._name_gradients([x for x in named if x in self.gradient_of])
+
+    def symbol(self, node: Tensor) -> Symbol:
+        """Return the symbol of a node that has one."""
+        return self.symbols[self.trace.terms[node]]  # type: ignore[return-value]
+
+    def partial(self, node: Tensor) -> Partial:
+        """Return ∂output/∂node."""
+        return Partial(self.output, self.symbol(node))
+
+    def free(self, letters: str) -> Iterator[str]:
+        """Yield those of some letters that no symbol has, and then the first with primes."""
+        primed = (letters[0] + "′" * count for count in itertools.count(1))
+        return (x for x in itertools.chain(letters, primed) if x not in self._taken)
+
+    def _name_values(self, terms: list[Term], forward: set[Term]) -> None:
+        nameless: dict[str, list[Term]] = defaultdict(list)
+        for term in terms:
+            node = self.node_of.get(term)
+            quantity = self.graph.quantities.get(node) if node is not None else None
+            is_its_own = term.form in ("line", "given")
+            if quantity and is_its_own and not _is_numbered(quantity.symbol, quantity.invented):
+                self.symbols[term] = quantity.symbol
+            else:
+                nameless[self._letter(term, node if is_its_own else None, term in forward)].append(
+                    term
+                )
+        self._taken = {x.base for x in self.symbols.values() if isinstance(x, Symbol)}
+        self._invented_sums: set[Term] = set()
+        for letter, group in nameless.items():
+            symbol = symbol_of(letter)
+            if len(group) > 1 or symbol in self.symbols.values() or letter in _LETTERS:
+                base = next(self.free(_LETTERS[letter])) if letter in _LETTERS else symbol.base
+                while base in self._taken:
+                    base += "′"
+                symbol = dataclasses.replace(symbol, base=base)
+            self._taken.add(symbol.base)
+            self._invented_sums.update(group if letter == "z" else ())
+            for k, term in enumerate(group, 1):
+                below = (*symbol.subscript, *[k] * (len(group) > 1))
+                self.symbols[term] = dataclasses.replace(symbol, subscript=below)
+
+    def _letter(self, term: Term, node: Tensor | None, is_forward: bool) -> str:
+        if term in self.trace.constants.names:
+            return self.trace.constants.names[term]
+        if node is None:
+            return _BY_FORM.get(term.form, "v" if is_forward else "g")
+        if isinstance(node.name, LayerName) and node.name.layer is not None:
+            return "x"
+        if node.op is not None or node.name:
+            return node.name or self.trace.lined.get(node, "v")
+        return "w" if isinstance(node, Parameter) else "x"
+
+    def _name_gradients(self, terms: list[Term]) -> None:
+        deltas, quantities = Deltas(self.graph), self.graph.quantities
+        layered = any(quantity.role == "z" for quantity in quantities.values())
+        for term in terms:
+            node = self.gradient_of[term]
+            self.symbols[term] = self.partial(node)
+            if not deltas.letter or node in self.trace.variables:
+                continue
+            if node in quantities and quantities[node].role == "z":
+                self.symbols[term] = deltas.of(quantities[node], None)
+            elif not layered and self.trace.terms[node] in self._invented_sums and deltas.sign > 0:
+                self.symbols[term] = dataclasses.replace(self.symbol(node), base=deltas.letter)
+            elif deltas.sign > 0 and _is_one_letter(symbol := self.symbol(node)):
+                self.symbols[term] = Symbol(deltas.letter, (symbol.base,))
+
+
+def _is_one_letter(symbol: Symbol) -> bool:
+    return symbol == Symbol(symbol.base[:1]) and symbol.base.isalpha()
+
+
+def _is_numbered(symbol: Symbol, invented: bool) -> bool:
+    return invented and bool(symbol.subscript)
+
+
+def _worth_a_name(terms: list[Term]) -> list[Term]:
+    """Return the terms that have lines or are given, and those that repeat or make a line long."""
+    uses = Counter(part for term in terms for part in shown_parts(term))
+    named = {x for x in terms if x.form in ("line", "given", "literal")}
+    lines_of = {x.args[0] for x in terms if x.form == "line" and uses[x.args[0]] == 1}
+    sizes: dict[Term, int] = {}
+
+    def size(term: Term) -> int:
+        parts = sorted((1 if x in named else sizes[x] for x in shown_parts(term)), reverse=True)
+        return 1 + sum(parts[:3] if len(parts) > 4 else parts)  # long lists are folded
+
+    for term in terms:
+        parts = [x for x in shown_parts(term) if x not in named]
+        if term.form not in ("line", "unpatch") and not (
+            term.form == "addition" and term in lines_of
+        ):
+            named.update(filter(is_contraction, parts))
+        for part in sorted(parts, key=sizes.__getitem__, reverse=True):
+            if size(term) > _LONGEST and term.form != "line" and sizes[part] >= _REPEATED:
+                named.add(part)
+        sizes[term] = size(term)
+        repeats = uses[term] > 1 and (sizes[term] >= _REPEATED or term.form == "softmax")
+        if repeats and term.form != "patches":
+            named.add(term)
+    return [term for term in terms if term in named]

@@ -1,0 +1,305 @@
+"""Writes a backward pass as a function in plain NumPy."""
+
+import inspect
+import keyword
+import re
+import textwrap
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.matrix import numpy_helpers
+from tinygrad_rl.derivation.matrix.algebra import as_ratio
+from tinygrad_rl.derivation.matrix.naming import Names
+from tinygrad_rl.derivation.matrix.simplify import is_transposed
+from tinygrad_rl.derivation.matrix.spelling import new_axes
+from tinygrad_rl.derivation.matrix.terms import Term, behind
+from tinygrad_rl.errors import UnsupportedError
+from tinygrad_rl.operation import Primitive
+from tinygrad_rl.ops.registry import DIFFERENTIABLE
+from tinygrad_rl.typesetting.style import TEXT, in_ascii
+
+_TEMPLATE = '''\
+import numpy as np
+
+{helpers}
+def gradients({parameters}):
+    """Return the gradient of {output} by each variable, in a dict by name."""
+{body}
+    return {results}
+'''
+_HELPERS = {k: x for k, x in vars(numpy_helpers).items() if inspect.isfunction(x)}
+_RESERVED = {*keyword.kwlist, *_HELPERS, "np", "gradients", "float", "slice", "list", "len"}
+_RESERVED |= {"zip", "range", "tuple", "__debug__"}
+#: How tightly an expression binds.
+_COMPARISON, _LOGIC, _SUM, _PRODUCT, _SIGN, _POWER, _ATOM = range(7)
+_SIGNS = {
+    **{f"np.{name}": (sign, _COMPARISON) for name, sign in (("greater", ">"), ("less", "<"))},
+    "np.greater_equal": (">=", _COMPARISON),
+    "np.less_equal": ("<=", _COMPARISON),
+    "np.equal": ("==", _COMPARISON),
+    "np.not_equal": ("!=", _COMPARISON),
+    "np.bitwise_and": ("&", _LOGIC),
+    "np.bitwise_or": ("|", _LOGIC),
+    "matmul": ("@", _PRODUCT),
+}
+#: These are written as np.<name>(*args, **params).
+_AS_THEY_ARE = ("outer", "clip", "where", "roll", "cumsum", "cumprod", "prod")
+_METHODS = ("sum", "max", "min", "reshape", "transpose", "cast")
+_OWN = (
+    *("given", "number", "literal", "line", "alias", "addition", "product", "index", "item"),
+    *("rows", "broadcast_to", "contraction", "concatenate", "stack"),
+)
+_WIDTH, _LONGEST = 100, 76
+
+
+class Source:
+    """The code for a trace: ``text``, and the identifier of each of its ``inputs``."""
+
+    def __init__(self, names: Names, keys: Mapping[Tensor, str]) -> None:
+        self._names, trace = names, names.trace
+        self._used, self._helpers = set(_RESERVED), set[str]()
+        self._lowered: dict[Term, Term] = {}
+        self._written: dict[Term, tuple[str, int]] = {}
+        self._identifiers: dict[Term, str] = {}
+        results = {key: trace.gradients[node] for node, key in keys.items()}
+        for node, key in keys.items():  # the user's own names come first
+            self._identifiers[trace.terms[node]] = self._new_identifier(key)
+        self.inputs = {x: self._identifier(x) for x in names.given if x.form == "given"}
+
+        trace.table.as_numpy, trace.table.rearranges = True, False
+        terms = behind([*names.backward, *results.values()], self._parts)
+        wanted = set(terms)
+        lines = [x for x in [*names.forward, *names.backward] if x in wanted]
+        terms = behind(lines, self._parts)
+        uses = Counter(part for term in terms for part in self._parts(term))
+        body, whole = [], {x.args[0] for x in lines if x.form == "line"}
+        for term in terms:
+            if term.form == "given":
+                self.inputs.setdefault(term, self._identifier(term))
+                self._written[term] = self.inputs[term], _ATOM
+                continue
+            text, _ = self._written[term] = self._expression(term)
+            shared = uses[term] > 1 and len(text) > _LONGEST / 4
+            if term in names.symbols or shared or (len(text) > _LONGEST and term not in whole):
+                name = self._identifier(term)
+                body.append(f"    {name} = {text}")
+                self._written[term] = name, _ATOM
+        pairs = [f"{key!r}: {self._text(term)}" for key, term in results.items()]
+        self.text = _TEMPLATE.format(
+            helpers="".join(f"\n{_source_of(x)}\n" for x in _HELPERS if x in self._helpers),
+            parameters=_wrapped(list(self.inputs.values()), 4),
+            output=_safe(TEXT(names.output)),
+            body="\n".join(body),
+            results=f"{{{_wrapped(pairs, 8)}}}",
+        )
+
+    def _new_identifier(self, text: str) -> str:
+        name = _safe(text)
+        while name in self._used:
+            name += "_"
+        self._used.add(name)
+        return name
+
+    def _identifier(self, term: Term) -> str:
+        if term not in self._identifiers:
+            names = self._names
+            node = names.node_of.get(term)
+            if term in names.gradient_of:
+                text = f"d{self._identifier(names.trace.terms[names.gradient_of[term]])}"
+            elif term not in names.symbols:
+                text = f"tmp_{1 + sum(x.startswith('tmp_') for x in self._used)}"
+            else:
+                symbol = names.symbols[term]
+                plain = node is not None and node.name and not (symbol.scope or symbol.call)  # type: ignore[attr-defined]
+                text = node.name if plain and term.form in ("line", "given") else TEXT(symbol)  # type: ignore[assignment, union-attr]
+            self._identifiers[term] = self._new_identifier(text)
+        return self._identifiers[term]
+
+    def _parts(self, term: Term) -> list[Term]:
+        """Return what a term is computed from. A primitive that NumPy lacks is spelled out."""
+        if term.form == "alias":
+            return term.parts[1:]
+        if term in self._lowered or not (_is_written(term) or _numpy_name(term)):
+            return [self._lower(term)]
+        return term.parts
+
+    def _lower(self, term: Term) -> Term:
+        if term not in self._lowered:
+            name = (term.params["of"] if term.form == "opaque" else term.op).__getattribute__
+            try:
+                if term.form == "opaque" or not isinstance(term.op, Primitive):
+                    raise UnsupportedError("it is not written in NumPy's functions alone")
+                args = [
+                    x.value if x.form == "number" and len(term.args) > 1 else x for x in term.args
+                ]
+                lowered = term.table.lift(term.op.forward(*args, **term.params))
+                if term in {*behind([lowered], lambda x: x.parts if x.order > term.order else [])}:
+                    raise UnsupportedError("NumPy has no such function")
+            except Exception as error:
+                what = name("name" if isinstance(term.op, Primitive) else "__name__")
+                rule = "the rule of " * (term.form == "opaque")
+                raise UnsupportedError(
+                    f"code() cannot write {rule}{what} as plain NumPy: {error} "
+                    "The derivation and its .value do not need that."
+                ) from error
+            self._lowered[term] = lowered
+        return self._lowered[term]
+
+    def _text(self, x: Any, least: int = _COMPARISON) -> str:
+        """Return an argument, in brackets if it binds less tightly than it must."""
+        if isinstance(x, Term):
+            text, binds = self._written[x]
+            return text if binds >= least else f"({text})"
+        if isinstance(x, (tuple, list)):
+            return f"({', '.join(map(self._text, x))}{',' * (len(x) == 1)})"
+        if isinstance(x, slice):
+            return f"slice({x.start}, {x.stop}, {x.step})"
+        if isinstance(x, np.ndarray):
+            return f"np.array({self._text(x.tolist())}, {self._text(x.dtype)}).reshape({x.shape})"
+        if isinstance(x, (np.dtype, type)):
+            return "float" if np.dtype(x) == float else f"np.{np.dtype(x).name}"
+        x = x.item() if isinstance(x, np.generic) else x
+        if isinstance(x, float) and not np.isfinite(x):
+            return "np.nan" if np.isnan(x) else "-" * (x < 0) + "np.inf"
+        if not (x is None or x is ... or isinstance(x, (int, float, str))):
+            raise UnsupportedError(f"code() cannot write a {type(x).__name__} as plain NumPy.")
+        return "..." if x is ... else ascii(x)
+
+    def _call(self, function: str, args: Any, params: Mapping[str, Any]) -> tuple[str, int]:
+        settings = [
+            f"{key}={self._text(x[0] if key == 'axis' and type(x) is tuple and len(x) == 1 else x)}"
+            for key, x in params.items()
+            if not (key == "keepdims" and x is False)
+        ]
+        return f"{function}({', '.join([*map(self._text, args), *settings])})", _ATOM
+
+    def _subscript(self, part: Any) -> str:
+        if not isinstance(part, slice):
+            return self._text(part)
+        ends = ["" if n is None else str(n) for n in (part.start, part.stop, part.step)]
+        return ":".join(ends).removesuffix(":")
+
+    def _expression(self, term: Term) -> tuple[str, int]:
+        args, params, form = term.args, term.params, term.form
+        if term in self._lowered or form in ("line", "alias"):
+            return self._written[self._parts(term)[0]]
+        if form in _SIGNS and not params:
+            sign, binds = _SIGNS[form]
+            least = binds + (form != "matmul") + (binds == _LOGIC) * 5
+            least = _SIGN if form == "matmul" and args[0].form != "matmul" else min(least, _ATOM)
+            return (
+                f"{self._text(args[0], least)} {sign} {self._text(args[1], max(least, binds + 1))}",
+                binds,
+            )
+        first = self._text(args[0], _ATOM) if args else ""
+        if args and isinstance(args[0], Term) and args[0].form == "number":
+            first = f"np.array({self._text(args[0])})"
+        match form:
+            case "number" | "literal":
+                text = self._text(term.value)
+                return text, _SIGN if text.startswith("-") else _ATOM
+            case "addition":
+                addends = [self._text(x, _SUM + (k > 0)) for k, x in enumerate(args)]
+                later = (f" - {x[1:]}" if x.startswith("-") else f" + {x}" for x in addends[1:])
+                return addends[0] + "".join(later), _SUM
+            case "product":
+                return self._product(term)
+            case "index":
+                return f"{first}[{', '.join(map(self._subscript, params['index'])) or '()'}]", _ATOM
+            case "reshape" if index := new_axes(args[0].shape, term.shape):
+                return f"{first}[{', '.join(map(self._subscript, index))}]", _ATOM
+            case "item":
+                return f"{first}[{params['k']}]", _ATOM
+            case "rows":
+                return f"np.arange({term.size})" + f".reshape{term.shape}" * (term.ndim > 1), _ATOM
+            case "broadcast_to" if args[0].form == "number":
+                return self._call("np.full", (term.shape, args[0]), {})
+            case "broadcast_to":
+                return self._call("np.broadcast_to", (args[0], term.shape), {})
+            case "contraction":
+                return self._call("np.einsum", (params["subscripts"], *args), {})
+            case "concatenate" | "stack":
+                return self._call(f"np.{form}", (args,), params)
+            case "transpose" if is_transposed(term):
+                return first + (".T" if term.ndim == 2 else ".swapaxes(-1, -2)"), _ATOM
+            case "sum" | "max" | "min":
+                whole = len(params["axis"]) == args[0].ndim and not params["keepdims"]
+                return self._call(f"{first}.{form}", (), {} if whole else params)
+            case "reshape" | "transpose" | "cast":
+                method = "astype" if form == "cast" else form
+                return self._call(f"{first}.{method}", params.values(), {})
+        if form in _HELPERS:
+            self._helpers |= {form, *["window_index"] * ("patch" in form)}
+            return self._call(form, args, params)
+        return self._call(_numpy_name(term) or f"np.{form}", args, params)
+
+    def _product(self, term: Term) -> tuple[str, int]:
+        coefficient = term.params["coefficient"]
+        above, below = [], []
+        for x, n in zip(term.args, term.params["powers"], strict=True):
+            x = x.args[1] if x.form == "alias" and x not in self._identifiers else x
+            if x.form == "cast" and n == 1 and above and x not in self._identifiers:
+                x = x.args[0]  # beside floats, a flag needs no cast
+            text = self._text(x, _SIGN) if abs(n) == 1 else f"{self._text(x, _ATOM)}**{abs(n):.17g}"
+            (above if n > 0 else below).append(text)
+        size, divisor, is_root = as_ratio(abs(coefficient))
+        if divisor != 1:
+            below.append(f"{divisor:.0f}" + "**0.5" * is_root)
+        if size != 1:
+            above.insert(0, repr(size).removesuffix(".0"))
+        text = "-" * (coefficient < 0) + " / ".join([" * ".join(above) or "1", *below])
+        return text, _POWER if len(above) == 1 and not below and coefficient > 0 else _PRODUCT
+
+
+def _is_written(term: Term) -> bool:
+    return term.form in (*_OWN, *_METHODS, *_AS_THEY_ARE, *_HELPERS, *_SIGNS)
+
+
+def _numpy_name(term: Term) -> str | None:
+    """Return how code calls the function of a term, if it is one of NumPy's own."""
+    function = term.op
+    if isinstance(function, Primitive):
+        ufunc: Any = getattr(np, function.name, None)
+        return (
+            f"np.{function.name}"
+            if callable(ufunc) and DIFFERENTIABLE.get(ufunc) is function
+            else None
+        )
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, np.ufunc) and getattr(np, owner.__name__, None) is owner:
+        return f"np.{owner.__name__}.{function.__name__}"
+    for path, module in (
+        ("np", np),
+        ("np.linalg", np.linalg),
+        ("np.fft", np.fft),
+        ("np.lib.stride_tricks", np.lib.stride_tricks),
+    ):
+        if getattr(module, function.__name__, None) is function:
+            return f"{path}.{function.__name__}"
+    return None
+
+
+def _safe(text: str) -> str:
+    """Return an identifier that reads like a name, whatever that holds."""
+    text = unicodedata.normalize("NFKD", re.sub("['′]", "_prime", text))
+    name = re.sub(r"\W+", "_", in_ascii(text).replace("\\", "_"), flags=re.ASCII)
+    name = name if name == text else name.strip("_")
+    return name if name.isidentifier() else f"x_{name}".rstrip("_")
+
+
+def _wrapped(items: list[str], indent: int) -> str:
+    if len(line := ", ".join(items)) <= _LONGEST:
+        return line
+    pad = " " * indent
+    text = ", ".join(item.replace(" ", "\0") for item in items) + ","
+    rows = textwrap.wrap(text, _WIDTH - indent, break_long_words=False, break_on_hyphens=False)
+    return "".join(f"\n{pad}{row}" for row in rows).replace("\0", " ") + f"\n{pad[4:]}"
+
+
+def _source_of(name: str) -> str:
+    return re.sub(r": Any| -> Any", "", inspect.getsource(_HELPERS[name]))

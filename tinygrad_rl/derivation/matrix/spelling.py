@@ -1,0 +1,343 @@
+"""From a term to a formula. Side by side is a matrix product, and ⊙ is an elementwise one."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.derivation.matrix.algebra import as_ratio, compact
+from tinygrad_rl.derivation.matrix.restated import letters_of
+from tinygrad_rl.derivation.matrix.simplify import is_transposed
+from tinygrad_rl.derivation.matrix.terms import Term, is_number
+from tinygrad_rl.ops.reductions import layout_of
+from tinygrad_rl.typesetting.formula import (
+    Call,
+    Formula,
+    Infix,
+    Joined,
+    Number,
+    Over,
+    Partial,
+    Position,
+    Power,
+    Product,
+    Sum,
+    Symbol,
+    Transposed,
+    Words,
+)
+
+COMPARISONS = {
+    "np.greater": ">",
+    "np.less": "<",
+    "np.greater_equal": "≥",
+    "np.less_equal": "≤",
+    "np.equal": "=",
+    "np.not_equal": "≠",
+}
+_NAMES = {
+    "np.bitwise_and": "and",
+    "np.bitwise_or": "or",
+    "np.invert": "not",
+    "np.logical_not": "not",
+    "broadcast_to": "broadcast",
+    "maximum": "maximum",
+    "minimum": "minimum",
+}
+_REDUCTIONS = ("sum", "max", "min")
+
+
+@dataclass(frozen=True)
+class _Closed(Joined):
+    """Parts that end in a bracket, and so need no other around them."""
+
+
+def shown_parts(term: Term) -> list[Term]:
+    """Return the terms that the formula of a term mentions."""
+    return term.parts[:1] if term.form == "alias" else term.parts
+
+
+def is_contraction(term: Term) -> bool:
+    """Tell whether a term is written element by element, as a Σ over letters."""
+    return (term.args[0] if term.form == "unpatch" else term).form == "contraction"
+
+
+def _bracketed(formula: Formula) -> Formula:
+    return Call("", (formula,))
+
+
+def _tight(formula: Formula) -> Formula:
+    is_tight = isinstance(formula, (Symbol, Call, _Closed, Transposed))
+    plain = isinstance(formula, Number) and formula.value >= 0
+    return formula if is_tight or plain else _bracketed(formula)
+
+
+def subscripted(formula: Formula, positions: Iterable[Formula]) -> Formula:
+    """Return x[i, j]."""
+    inside = [part for position in positions for part in (position, Words(", "))][:-1]
+    if not inside:
+        return formula
+    return _Closed((_tight(formula), Words("["), *inside, Words("]")))
+
+
+def _multiplied(factors: Sequence[Formula], sign: str) -> Formula:
+    tight = [x if isinstance(x, Power) else _tight(x) for x in factors]
+    return Infix(tuple(tight), sign) if len(factors) > 1 else factors[0]
+
+
+class Speller:
+    """Writes terms with the symbols that some of them have."""
+
+    def __init__(self, symbols: Mapping[Term, Formula]) -> None:
+        self.symbols = symbols
+
+    def __call__(self, term: Term) -> Formula:
+        return self.symbols.get(term) or self.expanded(term)
+
+    def definition(self, term: Term) -> tuple[Sequence[Formula], Formula]:
+        """Return the letters that the left side of a term's line needs, and its right side."""
+        term = term.args[0] if term.form == "line" else term
+        if term in self.symbols and term.form == "line":
+            return (), self(term)
+        addends = term.args if term.form == "addition" else [term]
+        sums = [core for x in addends if (core := self._contraction_in(x)) is not None]
+        if is_contraction(term):
+            sums = [term]
+        if not sums or any(x.shape != term.shape for x in sums):
+            return (), self.expanded(term)
+        if len({_result_letters(x) for x in sums}) > 1:
+            return (), self.expanded(term)
+        letters = _result_letters(sums[0])
+        parts = [self._element(x, letters, x is term) for x in addends]
+        return [Symbol(k) for k in letters], Sum(tuple(parts)) if len(parts) > 1 else parts[0]
+
+    def _contraction_in(self, term: Term) -> Term | None:
+        return term if is_contraction(term) and term not in self.symbols else None
+
+    def _element(self, term: Term, letters: str, whole: bool = False) -> Formula:
+        """Return the element of a term at some letters, to which it may be broadcast."""
+        if is_contraction(term) and (whole or term not in self.symbols):
+            return self._sigma(term)
+        if term.form == "patches" and term not in self.symbols:
+            rank = len(term.params["kernel"])
+            places, taps = letters[-2 * rank : -rank], letters[-rank:]
+            moved = [_seen_at(term, k, places[k], taps[k]) for k in range(rank)]
+            return subscripted(self(term.args[0]), [*map(Symbol, letters[: -2 * rank]), *moved])
+        own = list(zip(letters[len(letters) - term.ndim :], term.shape, strict=True))
+        long = [Symbol(k) for k, n in own if n != 1]
+        is_vector = term.form == "reshape" and term.args[0].shape == (max(term.shape, default=0),)
+        if is_vector and term not in self.symbols:
+            return subscripted(self(term.args[0]), long or [Position(0)])
+        fixed = term.form == "reshape" or term.ndim < len(letters)
+        return subscripted(
+            self(term), [Position(0) if fixed and n == 1 else Symbol(k) for k, n in own]
+        )
+
+    def _sigma(self, term: Term) -> Formula:
+        core = term.args[0] if term.form == "unpatch" else term
+        inputs, _ = letters_of(core.params["subscripts"])
+        letters = _result_letters(term)
+        factors = []
+        for x, own in zip(core.args, inputs, strict=True):
+            if term is core:
+                factors.append(self._element(x, own) if x.form == "patches" else self._at(x, own))
+            else:  # the places from which a window saw this element
+                rank = len(term.params["kernel"])
+                taps = letters_of(core.params["subscripts"])[1][-rank:]
+                moved = {
+                    place: _seen_from(term, k, place, taps[k])
+                    for k, place in enumerate(letters[-rank:])
+                }
+                factors.append(subscripted(self(x), [moved.get(k, Symbol(k)) for k in own]))
+        body = Product(1.0, tuple(factors)) if len(factors) > 1 else factors[0]
+        summed = tuple(k for k in dict.fromkeys("".join(inputs)) if k not in letters)
+        return Over(summed, body) if summed else body
+
+    def _at(self, term: Term, letters: str) -> Formula:
+        return subscripted(self(term), map(Symbol, letters))
+
+    def expanded(self, term: Term) -> Formula:
+        """Return the formula of a term, even if it has a symbol."""
+        args, params = term.args, term.params
+        match term.form:
+            case "number":
+                return Number(float(term.value))
+            case "line" | "cast" if term.dtype.kind == "f":
+                return self(args[0])
+            case "addition":
+                return Sum(tuple(map(self, args)))
+            case "product":
+                return self._product(term)
+            case "matmul":
+                chained = args[0].form == "matmul" and args[0] not in self.symbols
+                left = self(args[0]) if chained else _tight(self(args[0]))
+                return Infix((left, _tight(self(args[1]))), "" if term.ndim else "·")
+            case "outer":
+                return _multiplied([self(x) for x in args], "⊗")
+            case "transpose" if is_transposed(term):
+                return Transposed(_tight(self(args[0])))
+            case "alias":
+                settings = self._settings(dict(params.get("settings", ())))
+                return Call(params["name"], (self(args[0]), *settings), "of" in params)
+            case "index":
+                return subscripted(self(args[0]), map(self._position, params["index"]))
+            case "reshape" | "broadcast_to" if index := new_axes(args[0].shape, term.shape):
+                return subscripted(self(args[0]), map(self._position, index))
+            case "broadcast_to" if is_number(compact(term), 0) or is_number(compact(term), 1):
+                name = "ones" if compact(term).value else "zeros"
+                return Call(name, tuple(Number(float(n)) for n in term.shape))
+            case "reshape":
+                return Call("reshape", (self(args[0]), Words(str(term.shape))))
+            case "rows":
+                rows = Call("arange", (Number(float(term.size)),))
+                return subscripted(
+                    rows, [Words(":"), *[Words("None")] * (term.ndim - 1)] * (term.ndim > 1)
+                )
+            case "onehot":
+                return Call("onehot", (self(args[0]),))
+            case "scatter":
+                places = [
+                    Joined((_tight(self(x)), Words(" at "), self._index(index)))
+                    for x, index in zip(args, params["indices"], strict=True)
+                ]
+                return Call("scatter", (*places, Words(f"shape={term.shape}")))
+            case "patches" | "unpatch":
+                return Call(term.form, (self(args[0]),))
+            case "opaque":
+                number = f"_{params['position'] + 1}" * (len(args) > 3)
+                return Call(f"{params['of'].name}_vjp{number}", tuple(map(self, args)))
+            case "item":
+                return subscripted(self(args[0]), [Position(params["k"])])
+            case form if form in _REDUCTIONS:
+                return self._reduction(term, form)
+            case form if form in COMPARISONS and not params:
+                sign = Words(f" {COMPARISONS[form]} ")
+                return _Closed((Words("["), self(args[0]), sign, self(args[1]), Words("]")))
+        if term.form in ("softmax", "log_softmax") and params["axis"] == (term.ndim - 1,):
+            params = {}
+        return Call(name_of(term), (*map(self._argument, args), *self._settings(params)))
+
+    def _argument(self, x: Any) -> Formula:
+        if isinstance(x, Term):
+            return self(x)
+        if isinstance(x, (list, tuple)) and any(isinstance(part, Term) for part in x):
+            return Call("", tuple(map(self._argument, x)))
+        if isinstance(x, np.ndarray):
+            return Words(str(x.tolist()) if x.size <= 6 else "…")
+        plain = isinstance(x, (int, float, str, tuple, list, np.generic, np.dtype)) or x is None
+        return Words(str(x) if plain else getattr(x, "__name__", type(x).__name__))
+
+    def _settings(self, params: Mapping[str, Any]) -> list[Formula]:
+        return [
+            Joined((Words(f"{key}="), self._argument(_lone(x) if key == "axis" else x)))
+            for key, x in params.items()
+            if not (key == "keepdims" and not x)
+        ]
+
+    def _position(self, part: Any) -> Formula:
+        if isinstance(part, slice):
+            ends = [[] if n is None else [Position(n)] for n in (part.start, part.stop, part.step)]
+            step = [Words(":"), *ends[2]] if ends[2] else []
+            return Joined((*ends[0], Words(":"), *ends[1], *step))
+        if isinstance(part, int):
+            return Position(part)
+        return Words("...") if part is ... else self._argument(part)
+
+    def _index(self, index: Sequence[Any]) -> Formula:
+        return subscripted(Symbol(""), map(self._position, index or [...]))
+
+    def _reduction(self, term: Term, name: str) -> Formula:
+        x, axis, keepdims = term.args[0], term.params["axis"], term.params["keepdims"]
+        if len(axis) == x.ndim and not keepdims:
+            return Call(name, (self(x),))
+        if keepdims and axis == (x.ndim - 1,):
+            return Call(f"row{name}", (self(x),))
+        return Call(name, (self(x), *self._settings(term.params)))
+
+    def _product(self, term: Term) -> Formula:
+        coefficient = term.params["coefficient"]
+        numbers: list[Formula] = []
+        above: list[Formula] = []
+        below: list[Formula] = []
+        for x, n in zip(term.args, term.params["powers"], strict=True):
+            formula = self(x)
+            if n == 1 and x not in self.symbols and (left := _beside_a_mean(x, coefficient)):
+                coefficient, formula = left, self._reduction(x, "mean")
+            if abs(n) == 0.5:
+                formula = Call("sqrt", (formula,))
+            elif abs(n) != 1:
+                formula = Power(formula, Number(float(abs(n))))
+            (below if n < 0 else above if x.ndim else numbers).append(formula)
+        factors = [x if isinstance(x, Power) else _tight(x) for x in numbers]
+        if above:
+            top = _multiplied(above, "⊙")
+            factors.append(_tight(top) if isinstance(top, (Product, Partial, Sum)) else top)
+        size, divisor, is_root = as_ratio(abs(coefficient))
+        bottom: list[Formula] = [Number(divisor)] * (divisor != 1)
+        bottom = [Call("sqrt", tuple(bottom))] if is_root else bottom
+        if below:
+            whole = _multiplied(below, "⊙")
+            bottom.append(whole if isinstance(whole, Power) else _tight(whole))
+        factors += [Power(x, Number(-1.0)) for x in bottom]
+        if coefficient == 1 and len(factors) == 1 and not bottom:
+            return factors[0]
+        return Product(math.copysign(size, coefficient), tuple(factors))
+
+
+def _beside_a_mean(x: Term, coefficient: float) -> float:
+    """Return what is left of a coefficient if a sum is written as a mean, or 0 if it is none."""
+    if x.form != "sum" or abs(coefficient) == 0.5:
+        return 0
+    left = coefficient * layout_of(x.args[0].shape, x.params["axis"]).count_each
+    is_plain = any(math.isclose(abs(left), size, rel_tol=1e-14) for size in (1, 0.5))
+    return round(2 * left) / 2 if is_plain else 0
+
+
+def name_of(term: Term) -> str:
+    """Return what a formula calls the function of a term."""
+    if term.form in _NAMES or term.form.startswith("np."):
+        return _NAMES.get(term.form, term.form.removeprefix("np."))
+    symbol: str = term.op.symbol
+    return symbol if term.form == "custom" or (symbol.isalpha() and symbol != "Σ") else term.form
+
+
+def _lone(axis: Any) -> Any:
+    return axis[0] if isinstance(axis, tuple) and len(axis) == 1 else axis
+
+
+def new_axes(before: Sequence[int], after: Sequence[int]) -> list[Any] | None:
+    """Return the index, such as [:, None], that only adds axes of length 1, if there is one."""
+    left, index = list(before), []
+    for n in after:
+        if left and left[0] == n:
+            index.append(slice(None))
+            left.pop(0)
+        elif n == 1:
+            index.append(None)  # type: ignore[arg-type]
+        else:
+            return None
+    return None if left else index
+
+
+def _result_letters(term: Term) -> str:
+    if term.form == "unpatch":
+        return _result_letters(term.args[0])[: -len(term.params["kernel"])]
+    return letters_of(term.params["subscripts"])[1]
+
+
+def _linear(*pairs: tuple[float, str], offset: float) -> Formula:
+    terms = [Product(float(n), (Symbol(letter),)) for n, letter in pairs]
+    return Sum((*terms, *[Number(float(offset))] * bool(offset)))
+
+
+def _seen_at(term: Term, k: int, place: str, tap: str) -> Formula:
+    stride, gap, (margin, _) = (term.params[key][k] for key in ("stride", "dilation", "padding"))
+    return _linear((stride, place), (gap, tap), offset=-margin)
+
+
+def _seen_from(term: Term, k: int, place: str, tap: str) -> Formula:
+    stride, gap, (margin, _) = (term.params[key][k] for key in ("stride", "dilation", "padding"))
+    moved = _linear((1, place), (-gap, tap), offset=margin)
+    return moved if stride == 1 else Product(1 / stride, (moved,))

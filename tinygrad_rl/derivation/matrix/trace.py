@@ -1,0 +1,218 @@
+"""Runs backprop on a copy of a graph whose values are terms, which leaves its formulas."""
+
+from collections import Counter
+from collections.abc import Collection, Container, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tinygrad_rl.core import Parameter, Tensor, backpropagate
+from tinygrad_rl.core.calls import calls_of
+from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.core.tensor import new_node
+from tinygrad_rl.derivation.matrix.algebra import compact, scale, spread
+from tinygrad_rl.derivation.matrix.constants import Constants
+from tinygrad_rl.derivation.matrix.restated import restate, standardized
+from tinygrad_rl.derivation.matrix.rules import is_primed, on_terms
+from tinygrad_rl.derivation.matrix.simplify import simplify
+from tinygrad_rl.derivation.matrix.steps import Opened, is_opened, steps_of
+from tinygrad_rl.derivation.matrix.terms import Table, Term, behind, is_number
+from tinygrad_rl.operation import Primitive, Value
+from tinygrad_rl.ops.elementwise import identity
+
+
+class Trace:
+    """The forward and the backward pass between a root and some variables, as terms.
+
+    The ``named`` nodes get lines of their own, and so do those that a reader needs a name for. The
+    nodes that are ``given`` are not looked behind, and then no other gets a line. A ``transposed``
+    weight is written the other way round, and a ``negated`` node's line is minus its gradient.
+    """
+
+    def __init__(
+        self,
+        root: Tensor,
+        variables: Collection[Tensor],
+        *,
+        named: Collection[Tensor] = (),
+        given: Container[Tensor] | None = None,
+        opened: Opened = (),
+        transposed: Collection[Tensor] = (),
+        negated: Collection[Tensor] = (),
+    ) -> None:
+        self.root, self.variables, self.table = root, set(variables), Table(simplify)
+        self.table.columns = bool(transposed)
+        self._given, self._transposed, self._negated = given or (), transposed, negated
+        #: A restated step's new result, and the tensor behind each stand-in of that statement.
+        self._same_as: dict[Tensor, Tensor] = {}
+        self._order: dict[Tensor, tuple[int, int]] = {}
+        self._named, self._opened = {*named, *variables}, opened
+        self.nodes = sorted(behind([root], self._restated_sources), key=self._place)
+        self.steps = steps_of([x for x in self.nodes if x not in self._order], opened)
+        self.constants = Constants(self.table, self.nodes)
+        #: The nodes that have lines, each with the letters to choose from if it has no name.
+        self.lined = self._lined() if given is None else {}
+        #: The term of each node, and the line of its gradient if it has one.
+        self.terms: dict[Tensor, Term] = {}
+        self.gradients: dict[Tensor, Term] = {}
+        #: When each variable's gradient was complete, as the order of a term.
+        self.found_at: dict[Tensor, int] = {}
+        self._copies: dict[Tensor, Tensor] = {}
+        self._primitives: dict[Primitive, Primitive] = {}
+        self._values = _values_seen(self.nodes)
+        for node in self.nodes:
+            self._copies[node] = self._copy(node)
+
+    def _place(self, node: Tensor) -> tuple[float, float]:
+        return self._order.get(node, (node.order, np.inf))
+
+    def _sources(self, node: Tensor) -> list[Tensor]:
+        if node in self._same_as:
+            return [self._same_as[node]]
+        return [] if node in self._given else sources_of(node)
+
+    def _restated_sources(self, node: Tensor) -> list[Tensor]:
+        """Return what a node is computed from, once its step has been restated."""
+        for call in () if node in self._order or node in self._given else calls_of(node):
+            if is_opened(call, self._opened) or call.name in ("Sequential", "MLP"):
+                continue
+            made = nodes_of(node, since=call.since)
+            if any(x.op and (x in self._named or x in self._given) for x in made[:-1]):
+                continue
+            start = new_node(0.0).order
+            result = restate(call, node, partial(self._stand_in, node, _values_seen(made), start))
+            if result is not None:
+                self._order |= {x: (node.order, x.order) for x in nodes_of(result, since=start)}
+                self._same_as[node] = result
+                break
+        return self._sources(node)
+
+    def _stand_in(self, host: Tensor, seen: dict[Tensor, Value], start: int, x: Tensor) -> Tensor:
+        if x.order > start:  # it was made just now, from a plain array
+            self._order[x] = (host.order, 0)
+        stand_in = new_node(seen.get(x, x.data))
+        stand_in.requires_grad, self._same_as[stand_in] = True, x
+        return stand_in
+
+    def _lined(self) -> dict[Tensor, str]:
+        """Choose the nodes that get a line: where steps end, paths fork or an activation acts."""
+        lined = dict.fromkeys([self.root, *self._named, *self.steps], "v")
+        hidden = {x for step in self.steps.values() if not step.opened for x in step.inside}
+        readers = Counter(x for node in self.nodes for x in set(self._sources(node)))
+        for step in self.steps.values():
+            shown = [x for x in step.inside if step.opened and x.op and x.op.kind != "move"]
+            lined |= dict.fromkeys(shown, "v")
+        for node in (x for x in self.nodes if x.op and x.requires_grad):
+            assert node.op is not None
+            forks = readers[node] > 1 and node not in hidden and node not in self._order
+            if forks and node.op.kind != "move":
+                lined.setdefault(node, "v")
+            if node.op is standardized:
+                lined[node] = "x̂"
+            elif is_primed(node.op) and node not in self._same_as:
+                lined |= dict.fromkeys(sources_of(node), "z")
+            elif node.op.name == "matmul":
+                lined |= {x: "h" for x in sources_of(node) if is_primed(x.op)}
+            elif node.op.name in ("softmax", "log_softmax"):
+                lined |= dict.fromkeys(sources_of(node), "z")
+        for node in self.nodes:  # of two names for one tensor, the later will do
+            if node.op is identity and node.name and readers[x := node.inputs[0]] == 1:
+                lined.pop(None if x in self.variables or x in self.steps else x, None)  # type: ignore[arg-type]
+        return {x: letter for x, letter in lined.items() if x.op or x is self.root}
+
+    def _copy(self, node: Tensor) -> Tensor:
+        if node in self._same_as:
+            copy = self._copies[self._same_as[node]]
+        elif node.op is None or node in self._given:
+            copy = self._leaf(node)
+        else:
+            copy = self._computed(node, node.op)
+        term, flows = copy._array, copy.requires_grad and not node.stopped
+        if node in self.lined and node.op:
+            term = self.table.line(term, node.order, stands_in=not node.stopped)
+        if node in self.variables or term is not copy._array or flows != copy.requires_grad:
+            if node not in self._same_as and node.op:
+                copy._array = term  # so that its rule reads its output by that name
+            mark = Primitive(
+                "line", identity.forward, (partial(self._mark, node),), "elementwise", ""
+            )
+            copy = new_node(term, mark if flows else None, (copy,) * flows, (copy._array,) * flows)
+            copy.requires_grad = flows or node in self.variables
+        self.terms.setdefault(node, term)
+        return copy
+
+    def _leaf(self, node: Tensor) -> Tensor:
+        value = self._values.get(node, node.data)
+        if node in self._transposed:
+            self.terms[node] = self.table.leaf(value.T)
+            return new_node(self.terms[node].T)
+        if node.name or node.stopped or node in self._named or node in self._given:
+            return new_node(self.table.leaf(value))
+        if node.requires_grad or isinstance(node, Parameter):
+            return new_node(self.table.leaf(value))
+        return new_node(self.constants.term_of(node, self.terms))
+
+    def _computed(self, node: Tensor, op: Primitive) -> Tensor:
+        inputs = tuple(map(self._input, node.inputs, node.saved))
+        saved = [x._array if isinstance(x, Tensor) else x for x in inputs]
+        params = self.constants.settings_of(node, self.terms)
+        # A user's function may be slow or have a memory, so it does not run again.
+        known = node.data if type(op) is not Primitive else None
+        if op not in self._primitives:
+            self._primitives[op] = on_terms(op, self.table)
+        if op is standardized:
+            term = op.forward(*saved, **params)
+        else:
+            term = self.table.apply(op, saved, params, known)
+        copy = new_node(term, self._primitives[op], inputs, saved, params)
+        copy.requires_grad = node.dtype.kind == "f" and any(
+            isinstance(x, Tensor) and x.requires_grad and op.has_rule(k)
+            for k, x in enumerate(inputs)
+        )
+        return copy
+
+    def _input(self, x: Value, saved: Value) -> Value:
+        if not isinstance(x, Tensor):
+            return x
+        copy, usual = self._copies[x], self._values.get(x, saved)
+        if usual is saved or np.array_equal(usual, saved, equal_nan=True):
+            return copy
+        earlier = self.constants.leaf(saved, "w")  # a weight that was assigned between two uses
+        copy = new_node(earlier, identity, (copy,), (copy._array,))
+        copy.requires_grad = self._copies[x].requires_grad
+        return copy
+
+    def _mark(self, node: Tensor, g: Value, *values: Value) -> Any:
+        """The rule of a line: it gives the gradient a line too, if that is worth reading."""
+        g = self.table.lift(g)
+        in_the_next = is_primed(node.op) or (node.op and node.op.name == "log_softmax")
+        if node not in self.variables and (in_the_next or is_number(compact(g))):
+            return g
+        if node.op is None:
+            return g
+        sign = -1 if node in self._negated and node not in self.variables else 1
+        self.gradients[node] = self.table.line(scale(sign, g), -node.order)
+        return scale(sign, self.gradients[node])
+
+    def backward(self, seed: Term | None = None) -> None:
+        """Find the gradient of each variable, from ∂root/∂root = 1 or from a seed."""
+        self.table.rearranges = True
+        one, root = spread(self.table.lift(1.0), self.root.shape), self._copies[self.root]
+        found = backpropagate(root, one if seed is None else seed) if root.requires_grad else {}
+        for node in self.variables:
+            g = found.get(self._copies.get(node))  # type: ignore[arg-type]
+            g = spread(self.table.lift(0.0), node.shape) if g is None else self.table.lift(g)
+            self.found_at[node] = g.order
+            g = g.T if node in self._transposed else g
+            self.gradients[node] = self.table.line(g, -node.order)
+
+
+def _values_seen(nodes: Sequence[Tensor]) -> dict[Tensor, Value]:
+    """Return the value that each Parameter had at its first use. It may have changed since."""
+    return {
+        x: saved
+        for node in reversed(nodes)
+        for x, saved in zip(node.inputs, node._saved, strict=True)
+        if isinstance(x, Parameter)
+    }
