@@ -286,7 +286,6 @@ def test_bad_input_says_what_to_do():
         (lambda: tg.explain(q, "w_100"), tg.UnknownNameError, "count from 1"),
         (lambda: tg.explain(q, ""), tg.UnknownNameError, "b_21"),
         (lambda: tg.explain(net(np.ones((3, 2))), "w_111"), tg.ShapeError, r"y\[0, 0\]"),
-        (lambda: tg.explain(q, weight), tg.ShapeError, r"\(tensor, \(0, 0\)\)"),
         (lambda: tg.explain(q, (weight, (2, 0))), tg.ShapeError, r"shape \(2, 2\)"),
         (lambda: tg.explain(q, 3), tg.ArgumentError, "w_111"),
         (lambda: tg.explain(unrecorded, "w_111"), tg.NoGraphError, "no_grad"),
@@ -333,5 +332,5 @@ def test_a_nan_gets_no_tick():
 
 def test_the_formulas_of_a_variance_have_its_divisor():
     x = tg.Tensor([1.0, 2.0, 6.0], requires_grad=True, name="x")
-    text = tg.explain(np.var(x) * 5, (x, 0), paths=1, open="var").text()
+    text = tg.explain(np.var(x) * 5, (x, 0), paths=1, opened="var").text()
     assert "v_1(3)²)/3" in text and "0.6667·v_1(j)" in text

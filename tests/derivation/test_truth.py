@@ -183,7 +183,7 @@ def test_each_formula_of_a_random_graph_gives_the_number_beside_it(seed):
         return nodes[-1][0] * nodes[-1][1]
 
     subject, opened = loss if rng.random() < 0.5 else loss(), bool(rng.random() < 0.3)
-    d = tg.explain(subject, "w_1", open=opened)
+    d = tg.explain(subject, "w_1", opened=opened)
     sheet = tg.explain_step(subject, optim.SGD(leaves, lr=0.1), open=opened)
     for worked in (d, sheet):
         assert check_equations(worked, names_of(worked.graph))

@@ -6,7 +6,7 @@ from typing import Any
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.derivation import lookup
-from tinygrad_rl.derivation.derivation import Derivation, _is_recorded, require_graph
+from tinygrad_rl.derivation.derivation import Derivation, is_recorded, require_graph
 from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
 from tinygrad_rl.derivation.matrix.document import MatrixDerivation, require_writable
 from tinygrad_rl.derivation.matrix.steps import Opened
@@ -24,6 +24,7 @@ def explain(
     notation: str | Notation = "yang-ying",
     opened: Opened = (),
     fold: bool = True,
+    true_gradient: bool = False,
 ) -> Any:
     """Derive ∂output/∂variable from the graph. No weight and no ``.grad`` changes.
 
@@ -41,6 +42,7 @@ def explain(
 
     A whole tensor, a list of them, or with no variable every weight, is derived in matrix form.
     ``opened`` names the steps to show from the inside, and ``fold=False`` writes out every layer.
+    Given a function, ``true_gradient`` adds the gradient that no TD target or ``detach`` stops.
 
     >>> w, x = Tensor(np.eye(2), requires_grad=True, name="W"), Tensor(np.eye(2), name="X")
     >>> explain(np.sum((x @ w) ** 2), "W").value
@@ -51,15 +53,17 @@ def explain(
     several = variable is None or isinstance(variable, list)
     if not several and not _is_whole(variable):
         keep = [] if isinstance(variable, str) else [tensor_and_index(variable)[0]]
-        graph = ElementGraph(root, notation=notation, keep=keep)
+        graph = ElementGraph(root, notation=notation, keep=keep, open=opened)
         if not isinstance(variable, str) or not _names_a_whole(graph, variable):
-            return Derivation(graph, variable, paths=paths)
+            return Derivation(graph, variable, paths=paths, true_gradient=true_gradient)
 
     require_graph(root)
     require_writable(nodes_of(root))
     graph = ElementGraph(root, notation=notation, name=notation_of(notation).loss, only_kept=True)
     variables = _variables(graph, variable if several else [variable])
-    return MatrixDerivation(graph, variables, by_name=several, opened=opened, fold=fold)
+    return MatrixDerivation(
+        graph, variables, by_name=several, opened=opened, fold=fold, true_gradient=true_gradient
+    )
 
 
 def _is_whole(variable: Any) -> bool:
@@ -100,7 +104,7 @@ def _variables(graph: ElementGraph, wanted: Sequence[Any] | None) -> list[Tensor
         raise ArgumentError(f"explain needs a list of names or Tensors, and got {wanted!r:.60}.")
     found = [_tensor_called(graph, x) if isinstance(x, str) else x for x in wanted]
     for node in found:
-        if not node.requires_grad and not _is_recorded(graph, node):
+        if not node.requires_grad and not is_recorded(graph, node):
             raise NoGraphError(
                 f"The graph holds no full record of {node.name or 'this tensor'}. Make it with "
                 "requires_grad=True before the forward pass."

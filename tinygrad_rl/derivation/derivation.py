@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_rl.arguments import flag, whole
 from tinygrad_rl.core import Tensor, seed_for
-from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
+from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.glossary import glossary
 from tinygrad_rl.derivation.paths import MOST_SLOPES, Path, path_sums
@@ -23,7 +23,6 @@ from tinygrad_rl.derivation.targets import cause_of, held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check, agree, finite_differences
 from tinygrad_rl.derivation.zeros import why_zero
 from tinygrad_rl.errors import LimitError, NoGraphError
-from tinygrad_rl.state.recording import recorded
 from tinygrad_rl.typesetting.document import (
     Block,
     Equation,
@@ -53,33 +52,6 @@ _RECURSION_LINES, _GLOSSARY_LINES = 8, 4  # that long paths must leave free
 _LONGEST_WORKED = 74  # characters of a δ's formula and its numbers, past which the numbers go
 
 
-def explain(
-    output: Any,
-    variable: Any,
-    *,
-    paths: int = _USUAL_PATHS,
-    notation: Any = "yang-ying",
-    open: Any = (),
-    true_gradient: bool = False,
-) -> Derivation:
-    """Derive ∂output/∂variable from the graph. No weight and no ``.grad`` changes.
-
-    The variable is a name such as ``"w_111"``, a Tensor of one element, or ``(tensor, index)``.
-    ``paths`` is how many of the largest paths to list. ``notation`` may also be ``"wiering"``.
-
-    >>> w, x = Tensor(3.0, requires_grad=True, name="w"), Tensor(2.0, name="x")
-    >>> z = (w * x).named("z")
-    >>> print(explain(np.tanh(z / 4).named("y"), w))
-    ∂y/∂w = ∂y/∂z · ∂z/∂w
-          = tanh'(z/4)/4 · x
-          = 0.04518 · 2
-          = 0.09035        backprop 0.09035 ✓   finite differences 0.09035 ✓
-    """
-    keep = [] if isinstance(variable, str) else [tensor_and_index(variable)[0]]
-    graph = ElementGraph(recorded(output, "explain"), notation=notation, keep=keep, open=open)
-    return Derivation(graph, variable, paths=paths, true_gradient=true_gradient)
-
-
 def require_graph(root: Tensor) -> None:
     """Refuse an output of several numbers, and one with no graph, where a 0 would mislead."""
     seed_for(root)
@@ -90,7 +62,7 @@ def require_graph(root: Tensor) -> None:
         )
 
 
-def _is_recorded(graph: ElementGraph, constant: Tensor) -> bool:
+def is_recorded(graph: ElementGraph, constant: Tensor) -> bool:
     """Tell whether a constant is in the graph, and no other there may be computed from it."""
     since = getattr(constant, "unrecorded_since", math.inf)
     later = (x.order >= since and not (x.requires_grad or x.stopped or x.op) for x in graph.nodes)
@@ -119,7 +91,7 @@ class Derivation(Worked):
         require_graph(graph.root)
         self.variable = graph.find(variable)
         node = self.variable.quantity.node
-        if not node.requires_grad and not _is_recorded(graph, node):
+        if not node.requires_grad and not is_recorded(graph, node):
             raise NoGraphError(
                 f"The graph holds no full record of {self.variable.quantity.name}. Make it with "
                 "requires_grad=True before the forward pass."

@@ -9,6 +9,5 @@ them as NumPy, and ``arrows`` gives single steps to pictures.
 
 from tinygrad_rl.derivation.matrix.arrows import share_formulas, value_formula
 from tinygrad_rl.derivation.matrix.document import MatrixDerivation
-from tinygrad_rl.derivation.matrix.steps import Step, steps_of
 
-__all__ = ["MatrixDerivation", "Step", "share_formulas", "steps_of", "value_formula"]
+__all__ = ["MatrixDerivation", "share_formulas", "value_formula"]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.calls import calls_of
 from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
 from tinygrad_rl.derivation.matrix.steps import Opened
 from tinygrad_rl.derivation.matrix.terms import Term, behind
@@ -56,7 +57,7 @@ def _known(trace: Trace, symbols: Mapping[Tensor, Formula]) -> dict[Term, Formul
 
 
 def _name(trace: Trace) -> str:
-    return trace.steps[trace.root].name if trace.root in trace.steps else "f"
+    return next((call.name for call in calls_of(trace.root)), "f")
 
 
 @np.errstate(all="ignore")

@@ -16,12 +16,13 @@ from tinygrad_rl.derivation.matrix.legend import legend
 from tinygrad_rl.derivation.matrix.naming import Names
 from tinygrad_rl.derivation.matrix.source import Source
 from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts, subscripted
-from tinygrad_rl.derivation.matrix.steps import Opened, require_known
+from tinygrad_rl.derivation.matrix.steps import Opened
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace
 from tinygrad_rl.derivation.recursion import Deltas
+from tinygrad_rl.derivation.targets import held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check
-from tinygrad_rl.errors import LimitError
+from tinygrad_rl.errors import LimitError, NoGraphError
 from tinygrad_rl.state.isolation import Isolation
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose, abridged
 from tinygrad_rl.typesetting.formula import Formula, Number, Symbol, Values, negated
@@ -51,8 +52,8 @@ class MatrixDerivation(Worked):
         by_name: bool = True,
         opened: Opened = (),
         fold: bool = True,
+        true_gradient: bool = False,
     ) -> None:
-        require_known(graph.nodes, opened)
         self.graph, self._variables = graph, list(variables)
         self._opened, self._fold, self._by_name = opened, flag("fold", fold), by_name
         self._names = names = self._derived(as_written=True)
@@ -68,6 +69,20 @@ class MatrixDerivation(Worked):
         values = {self._keys[node]: g[()] for node, g in self._gradients.items()}
         #: The gradient, or a dict of them by name.
         self.value: Any = values if by_name else next(iter(values.values()))
+        self._beside = self.true_gradient if flag("true_gradient", true_gradient) else None
+
+    @cached_property
+    def true_gradient(self) -> "MatrixDerivation":
+        """The same derivation with no stop: for a TD loss, the true gradient of ½δ²."""
+        if any(stop.op is None for stop in self.graph.stops):
+            raise NoGraphError(
+                "The true gradient needs what lies behind the stops. Give explain a function that "
+                "computes both the target and the loss."
+            )
+        graph = self.graph.unstopped
+        twins = {node.order: node for node in graph.nodes}
+        variables = [twins.get(node.order, node) for node in self._variables]
+        return MatrixDerivation(graph, variables, by_name=self._by_name, fold=self._fold)
 
     @cached_property
     def _transposed(self) -> set[Tensor]:
@@ -128,7 +143,10 @@ class MatrixDerivation(Worked):
         return {name: np.array(x.value) for x, name in self._source.inputs.items()}
 
     def blocks(self) -> Sequence[Block]:
-        return self._blocks
+        if self._beside is None:
+            return self._blocks
+        heading = Prose(["The true gradient, which flows through every stop:"], heading=True)
+        return [*self._blocks, heading, *self._beside.blocks()[1:]]
 
     @cached_property
     @np.errstate(all="ignore")
@@ -155,6 +173,8 @@ class MatrixDerivation(Worked):
         blocks: list[Block] = [Prose(self._given())]
         if forward:
             blocks += [Prose(["Forward pass:"], heading=True), Equations(forward)]
+        if any(hasattr(x, "backup") and x.op is None for x in self.graph.stops):
+            blocks += stop_blocks(self.graph)  # the graph has no steps to show for such a target
         blocks += [Prose(["Backward pass:"], heading=True), Equations(backward)]
         if meanings:
             blocks.append(Prose(["Here ", *meanings[:-1], "."], heading=True))
@@ -191,7 +211,7 @@ class MatrixDerivation(Worked):
             return ""
         step = names.trace.steps.get(node)
         stop = "held fixed: the gradient stops here" * (node in self._stops)
-        return ", ".join(filter(None, [step and step.name, stop]))
+        return ", ".join(filter(None, [step, stop]))
 
     @cached_property
     def _stops(self) -> set[Tensor]:
@@ -239,13 +259,7 @@ class MatrixDerivation(Worked):
         return [*parts[:-1], f" and {more:,} more." if more > 0 else "."]
 
     def _verdicts(self) -> Phrase:
-        held = [
-            TEXT(self._names.symbol(x))
-            for x in self.graph.stops
-            if self._names.trace.terms.get(x) in self._names.symbols and x not in self._gradients
-        ]
-        held = held if len(held) <= 3 else ["what is stopped"]
-        fixed = f"{', '.join(held)} held fixed" if held else ""
+        fixed = held_fixed(self.graph) if self.finite_differences.agrees else ""
         return [
             _verdict("backprop", self.backprop),
             "   ",

@@ -15,6 +15,7 @@ from tinygrad_rl import nn, trees
 from tinygrad_rl.core import Tensor, enable_grad
 from tinygrad_rl.core.calls import NamedCall
 from tinygrad_rl.derivation.matrix import numpy_helpers
+from tinygrad_rl.derivation.matrix.steps import is_ours
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops import activations
@@ -162,8 +163,7 @@ def restate(call: NamedCall, node: Tensor, stand_in: Callable[[Tensor], Tensor])
     It is computed from a ``stand_in`` for each tensor that the call read.
     """
     function = call.function
-    ours = getattr(function, "__module__", "").partition(".")[0] in ("numpy", "tinygrad_rl")
-    statement = _STATEMENTS.get(call.name) if ours else None
+    statement = _STATEMENTS.get(call.name) if is_ours(call) else None
     if (statement is None and call.formula is None) or any(x is None for x in call.args):
         return None
 

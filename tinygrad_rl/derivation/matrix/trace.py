@@ -11,12 +11,13 @@ from tinygrad_rl.core import Parameter, Tensor, backpropagate
 from tinygrad_rl.core.calls import calls_of
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.core.tensor import new_node
+from tinygrad_rl.derivation.levels import Level, level_of
 from tinygrad_rl.derivation.matrix.algebra import compact, scale, spread
 from tinygrad_rl.derivation.matrix.constants import Constants
 from tinygrad_rl.derivation.matrix.restated import restate, standardized
 from tinygrad_rl.derivation.matrix.rules import is_primed, on_terms
 from tinygrad_rl.derivation.matrix.simplify import simplify
-from tinygrad_rl.derivation.matrix.steps import Opened, is_opened, steps_of
+from tinygrad_rl.derivation.matrix.steps import Opened, is_opened, step_names
 from tinygrad_rl.derivation.matrix.terms import Table, Term, behind, is_number
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.elementwise import identity
@@ -49,10 +50,16 @@ class Trace:
         self._order: dict[Tensor, tuple[int, int]] = {}
         self._named, self._opened = {*named, *variables}, opened
         self.nodes = sorted(behind([root], self._restated_sources), key=self._place)
-        self.steps = steps_of([x for x in self.nodes if x not in self._order], opened)
         self.constants = Constants(self.table, self.nodes)
         #: The nodes that have lines, each with the letters to choose from if it has no name.
-        self.lined = self._lined() if given is None else {}
+        self.lined: dict[Tensor, str] = {}
+        #: The name of each step, by its result.
+        self.steps: dict[Tensor, str] = {}
+        if given is None:
+            recorded = nodes_of(root)
+            level = level_of(recorded, self.variables, opened)
+            self.steps = step_names(recorded, level)
+            self.lined = self._lined(level)
         #: The term of each node, and the line of its gradient if it has one.
         self.terms: dict[Tensor, Term] = {}
         self.gradients: dict[Tensor, Term] = {}
@@ -95,17 +102,14 @@ class Trace:
         stand_in.requires_grad, self._same_as[stand_in] = True, x
         return stand_in
 
-    def _lined(self) -> dict[Tensor, str]:
+    def _lined(self, level: Level) -> dict[Tensor, str]:
         """Choose the nodes that get a line: where steps end, paths fork or an activation acts."""
         lined = dict.fromkeys([self.root, *self._named, *self.steps], "v")
-        hidden = {x for step in self.steps.values() if not step.opened for x in step.inside}
+        lined |= {x: "v" for x in level.opened - level.hidden if x.op and x.op.kind != "move"}
         readers = Counter(x for node in self.nodes for x in set(self._sources(node)))
-        for step in self.steps.values():
-            shown = [x for x in step.inside if step.opened and x.op and x.op.kind != "move"]
-            lined |= dict.fromkeys(shown, "v")
         for node in (x for x in self.nodes if x.op and x.requires_grad):
             assert node.op is not None
-            forks = readers[node] > 1 and node not in hidden and node not in self._order
+            forks = readers[node] > 1 and node not in level.hidden and node not in self._order
             if forks and node.op.kind != "move":
                 lined.setdefault(node, "v")
             if node.op is standardized:
