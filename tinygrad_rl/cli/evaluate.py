@@ -24,14 +24,13 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
     parser.set_defaults(run=run)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    """Print one line."""
+def loaded(checkpoint: str, name: str | None, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Return a saved agent, and its environment or the one named. The caller closes that."""
     from tinygrad_rl.cli.plans import TrainingPlan, environment_of, same_id
-    from tinygrad_rl.rl import DQN, evaluate
+    from tinygrad_rl.rl import DQN
     from tinygrad_rl.rl.agent_file import FILE_NAME
 
-    agent, path = DQN.load(arguments.checkpoint), Path(arguments.checkpoint).expanduser()
-    name, options = arguments.env, dict(arguments.env_option)
+    agent, path = DQN.load(checkpoint), Path(checkpoint).expanduser()
     # A run's plan knows what a checkpoint cannot hold, such as an id that comes with wrappers.
     plan = TrainingPlan.read(path.parent if path.name == FILE_NAME else path)
     if plan and all(same_id(each, plan.env) for each in (name, agent.env_id) if each):
@@ -39,7 +38,15 @@ def run(arguments: argparse.Namespace) -> None:
             raise ArgumentError(f"No module is imported on a file's word. Give --env {plan.env}")
         name = name or plan.env
         options = {k: v for k, v in plan.env_options.items() if k != "render_mode"} | options
-    with environment_of(agent, name, options) as env:
+    return agent, environment_of(agent, name, options)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Print one line."""
+    from tinygrad_rl.rl import evaluate
+
+    agent, env = loaded(arguments.checkpoint, arguments.env, dict(arguments.env_option))
+    with env:
         result = evaluate(
             agent, env, arguments.episodes, arguments.seed, max_steps=arguments.max_steps
         )
