@@ -19,7 +19,8 @@ Params: TypeAlias = Mapping[str, Any]
 Rule: TypeAlias = Callable[..., Value]
 #: ``elementwise``: each output element depends on the input elements broadcast to its position.
 #: ``move``: each output element is a copy of an input element, or a plain sum of some.
-Kind: TypeAlias = Literal["elementwise", "move", "reduction", "linalg", "random", "custom"]
+#: ``scan``: a compiled loop. Its ``pull_back_masked`` takes the careful walk through its steps.
+Kind: TypeAlias = Literal["elementwise", "move", "reduction", "linalg", "random", "custom", "scan"]
 
 NO_PARAMS: Params = MappingProxyType({})
 

@@ -26,7 +26,7 @@ import tinygrad_rl as tg
 from tests.compiler.comparing import assert_same, normal, state_of
 from tinygrad_rl import nn, optim
 from tinygrad_rl.compiler.runtime import variant
-from tinygrad_rl.compiler.tracing import program as graph
+from tinygrad_rl.compiler.tracing import tape
 
 X, Y = normal(6, 3), normal(6, 2)
 ONES = np.ones(2)
@@ -511,7 +511,6 @@ def keep_a_result(world):
         count_in_an_array,
         keep_a_result,
         lambda world: world.log.append(1),
-        lambda world: world.rng.random(),
         lambda world: np.random.rand(),  # noqa: NPY002
         lambda world: random.random() < 2,
         lambda world, draw=random.random: draw() < 2,
@@ -677,7 +676,7 @@ def test_a_captured_tracked_tensor_is_refused():
 
 
 def test_a_step_that_is_too_long_is_refused(monkeypatch):
-    monkeypatch.setattr(graph, "MOST_OPERATIONS", 100)
+    monkeypatch.setattr(tape, "MOST_OPERATIONS", 100)
     with pytest.raises(tg.LimitError, match=r"step\.scan"):
         tg.jit(lambda x: sum(x * k for k in range(10**9)))(1.0)
 

@@ -125,8 +125,10 @@ class Policy:
         usage.break_even = cost / (_SAVING_PER_CALL + len(sizes) + _SAVING_PER_ELEMENT * sum(sizes))
         return result
 
-    def note_trace(self, usage: Usage) -> None:
-        """Count a new program."""
+    def note_trace(self, usage: Usage, unrolled: list[str]) -> None:
+        """Count a new program, and say so if a scan in it is no loop."""
+        if unrolled and self.jit:
+            self._warn(f"tg.jit has unrolled a scan, which is slow to compile. {unrolled[0]}")
         self._traces += 1
         usage.calls, usage.is_compiled, usage.has_failed = 0, True, False
 

@@ -39,7 +39,7 @@ def backpropagate(
         grads = walk(root, seed, plain)
         if not _needs_care(grads, within, mask is not None):
             return grads
-    return walk(root, seed, _Masks(root, mask, within, differentiable).pull_back)
+    return walk(root, seed, Masks(root, mask, within, differentiable).pull_back)
 
 
 def _needs_care(grads: dict[AnyNode, Value], within: Container[Any] | None, masked: bool) -> bool:
@@ -69,7 +69,7 @@ def _rarely(flag: Value) -> bool:
     return flag._rarely() if isinstance(flag, Operand) else bool(flag)
 
 
-class _Masks:
+class Masks:
     """The careful ``pull_back``, and the masks of the nodes that the walk has yet to take."""
 
     def __init__(
@@ -80,9 +80,12 @@ class _Masks:
         self.within, self.differentiable = within, differentiable
 
     def pull_back(self, node: GraphNode, g: Value) -> Shares:
+        """Return the shares, with 0 for each element that does not reach the result."""
         assert node.op is not None
         reach = self.reach.pop(node)
         mask = None if reach is None else _unless_all(dense(reach) != 0)
+        if node.op.kind == "scan":
+            return self._through_steps(node, g, mask)
         values = as_nodes(node) if self.differentiable else None
         if mask is None and not node.op.selects:
             shares = pull_back(node, g, self.within, values)
@@ -101,17 +104,27 @@ class _Masks:
 
         shares = []
         for position, share in pull_back(node, g, self.within, values):
-            self._add(node.inputs[position], reach[position])
+            self.add(node.inputs[position], reach[position])
             if node.op.kind != "move" and share is not g:  # or else it holds only g's own zeros
                 counts = _unless_all(_in_shape(reach[position], share.shape))
                 share = share if counts is None else select(counts, share, 0)
             shares.append((position, share))
         return shares
 
-    def _add(self, x: GraphNode, reach: Value) -> None:
-        if type(reach) is not SparseGradient:
+    def _through_steps(self, node: Any, g: Value, mask: Value) -> Shares:
+        shares = []
+        for position, share, reach in node.op.pull_back_masked(node, g, mask, self.differentiable):
+            x = node.inputs[position]
+            if x.requires_grad if self.within is None else x in self.within:
+                self.add(x, reach)
+                shares.append((position, share))
+        return shares
+
+    def add(self, x: GraphNode, reach: Value) -> None:
+        """Note that some more elements of a node reach the result."""
+        if reach is not None and type(reach) is not SparseGradient:
             reach = _in_shape(reach, x.shape).astype(np.float32)
-        if x not in self.reach:
+        if reach is None or x not in self.reach:
             self.reach[x] = reach
         elif self.reach[x] is not None:
             self.reach[x] = add_gradients(self.reach[x], reach)

@@ -1,5 +1,6 @@
 """``scan``: a loop with a carry. Eagerly it is a ``for`` loop, and under ``jit`` it stays one."""
 
+import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -12,17 +13,19 @@ from tinygrad_rl.errors import ArgumentError, DTypeError, ShapeError
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS, as_operand
 
-Body: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
+StepFunction: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
-#: Set by ``jit``: ``tracer(body, carry, xs, steps)`` records some steps as one loop. It returns the
-#: carry and the ys, or None if the first of those steps is not like the others.
-LOOP_TRACER: ContextVar[Callable[[Body, Any, Any, range], tuple[Any, Any] | None] | None] = (
-    ContextVar("loop_tracer", default=None)
+#: Set by ``jit``: ``tracer(step, carry, xs, length, reverse, is_last_try)`` records a loop. It
+#: returns the carry and the ys, or None if the first step is not like the others.
+LOOP_TRACER: ContextVar[Callable[..., tuple[Any, Any] | None] | None] = ContextVar(
+    "loop_tracer", default=None
 )
+#: Up to this many steps may stand before a compiled loop. After them, all are unrolled.
+_MOST_PEELED = 2
 
 
 def scan(
-    f: Body, carry: Any, xs: Any = None, *, length: int | None = None, reverse: bool = False
+    f: StepFunction, carry: Any, xs: Any = None, *, length: int | None = None, reverse: bool = False
 ) -> tuple[Any, Any]:
     """Run ``carry, y = f(carry, x)`` for each row x of xs. Return the last carry and the ys.
 
@@ -38,7 +41,7 @@ def scan(
     xs = trees.map_leaves(as_operand, xs, _is_row_of_numbers)
     steps = range(_count_steps(xs, length))[:: -1 if arguments.flag("reverse", reverse) else 1]
 
-    def body(carry: Any, x: Any) -> tuple[Any, Any]:
+    def step(carry: Any, x: Any) -> tuple[Any, Any]:
         result = f(trees.map_leaves(_editable, carry), x)
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise ArgumentError(
@@ -47,12 +50,15 @@ def scan(
             )
         return _like_carry(carry, result[0]), trees.map_leaves(_snapshot, result[1])
 
-    tracer, ys, looped = LOOP_TRACER.get(), [], []
+    tracer, ys, looped = LOOP_TRACER.get(), [], list[Any]()
     for done, t in enumerate(steps):
-        if tracer and (result := tracer(body, carry, xs, steps[done:])):
-            carry, *looped = result
-            break
-        carry, y = body(carry, trees.map_leaves(lambda rows: rows[t], xs))  # noqa: B023
+        if tracer and done <= _MOST_PEELED and (left := len(steps) - done) > 1:
+            part = operator.itemgetter(slice(left) if reverse else slice(done, None))
+            rest = trees.map_leaves(part, xs) if done else xs
+            if result := tracer(step, carry, rest, left, bool(reverse), done == _MOST_PEELED):
+                carry, *looped = result
+                break
+        carry, y = step(carry, trees.map_leaves(operator.itemgetter(t), xs))
         ys.append(y)
     return carry, _joined(ys, looped, steps.step) if ys else looped[0]
 

@@ -209,7 +209,8 @@ class Builder:
         dtype = np.dtype(f"{kind}{x.dtype.itemsize}")
         return self.emit(f"bitcast {x} to {type_name(dtype, x.width)}", dtype, x.width)
 
-    def _address(self, buffer: Pointer, index: Any) -> str:
+    def address(self, buffer: Pointer, index: Any) -> str:
+        """Return the place of an element."""
         element = f"i{8 * buffer.dtype.itemsize}"
         position = self.convert(index, INT64)
         return self.emit(f"getelementptr {element}, ptr {buffer.name}, {position}", INT64).name
@@ -224,7 +225,7 @@ class Builder:
     def load(self, buffer: Pointer, index: Any, count: int = 1, width: int = 1) -> Register:
         """Read ``count`` neighbours into the first lanes of a vector."""
         x = Register("zeroinitializer", _as_stored(buffer.dtype), width)
-        address = self._address(buffer, index)
+        address = self.address(buffer, index)
         instruction = f"load {x.type}, ptr {address}, align 1"
         if count < width:
             mask = self.mask(count, width)
@@ -234,7 +235,7 @@ class Builder:
 
     def store(self, buffer: Pointer, index: Any, x: Register, count: int = 1) -> None:
         """Write the first ``count`` lanes to neighbouring places."""
-        x, address = self.convert(x, _as_stored(buffer.dtype)), self._address(buffer, index)
+        x, address = self.convert(x, _as_stored(buffer.dtype)), self.address(buffer, index)
         instruction = f"store {x}, ptr {address}, align 1"
         if count < x.width:
             mask = self.mask(count, x.width)

@@ -44,7 +44,7 @@ def write_kernel(
 ) -> None:
     """Write the body of a kernel's function."""
     root = kernel.root
-    if not math.prod(root.shape):
+    if not math.prod(root.shape) or root.kind == "stack":
         return
     if kernel.ops[0].kind == "matmul":
         _write_tiles(code, kernel, buffers)
@@ -52,6 +52,8 @@ def write_kernel(
         _write_transpose(code, root)
     elif root.kind == "assemble":
         _write_assemble(code, root)
+    elif root.kind == "draw":
+        _write_draw(code, root)
     elif root.kind == "check":
         _write_check(code, root, control["fault"])
     else:
@@ -252,6 +254,24 @@ def _write_check(code: KernelWriter, op: Op, fault: Allocation) -> None:
     code.add(f"{_element(nest, whole(op))} = where(index < 0, index + {length}, index)")
     code.close(len(nest.loops))
     code.add("return False")
+
+
+def _write_draw(code: KernelWriter, op: Op) -> None:
+    addresses, *bounds = op.inputs
+    out, count, nest = code.buffer(op), math.prod(op.shape), Nest(code, (), [], None)
+    call = f"c_call({code.buffer(addresses.op)}[0], {code.buffer(addresses.op)}[1]"
+    if op.detail == "integers":
+        low, high = [_element(nest, x) for x in bounds]
+        code.add(f"{call}, {low}, {high} - {low}, {count}, 0, {out})")
+    elif op.detail == "permutation":  # Fisher and Yates's shuffle, from the back
+        code.add(f"for i in range({count}): {out}[i] = i")
+        code.open(f"for k in range({count - 1}):")
+        code.add(f"i = {count - 1} - k")
+        code.add(f"j = {call}, i)")
+        for line in (f"held = {out}[i]", f"{out}[i] = {out}[j]", f"{out}[j] = held"):
+            code.add(line)
+    else:
+        code.add(f"{call}, {count}, {out})")
 
 
 def _write_assemble(code: KernelWriter, op: Op) -> None:

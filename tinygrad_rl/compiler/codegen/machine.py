@@ -42,7 +42,7 @@ def processor() -> Processor:
     """Return this machine's processor."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    for name in ("PyObject_CallNoArgs", "Py_DecRef", "PyLong_FromLongLong"):
+    for name in ("PyObject_CallNoArgs", "Py_DecRef", "PyLong_FromLongLong", "PyErr_CheckSignals"):
         llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
     features = llvm.get_host_cpu_features()
     vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16

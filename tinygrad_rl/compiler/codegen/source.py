@@ -12,10 +12,10 @@ import numpy as np
 
 from tinygrad_rl.compiler.codegen.kernels import write_kernel
 from tinygrad_rl.compiler.codegen.machine import RAISED, Processor
-from tinygrad_rl.compiler.codegen.nests import KernelWriter, dtype_name
+from tinygrad_rl.compiler.codegen.nests import KernelWriter, dtype_name, position
 from tinygrad_rl.compiler.loops import language, math_library
 from tinygrad_rl.compiler.loops.fusion import Kernel
-from tinygrad_rl.compiler.loops.ir import Op
+from tinygrad_rl.compiler.loops.ir import Block, Op
 from tinygrad_rl.compiler.loops.planning import Allocation, MemoryPlan
 from tinygrad_rl.compiler.tracing.program import Type
 
@@ -40,6 +40,8 @@ class Source:
         self.checks: list[Op] = []
         #: The parameters of ``step``, ports first.
         self.names: dict[Allocation, str] = {}
+        #: The names of the rows, which are variables of ``step``.
+        self._rows: dict[Allocation, str] = {}
         self._taken = set(_RESERVED)
         self._counts: collections.Counter[str] = collections.Counter()
         self._functions: dict[str, str] = {}
@@ -50,7 +52,12 @@ class Source:
             f"    {name}: {dtype_name(buffer.type.dtype)},  # {_remark(buffer)}"
             for buffer, name in self.names.items()
         ]
-        step = ["def step(", *parameters, "):", *[f"    {line}" for line in [*body, "return 0"]]]
+        step = [
+            "def step(",
+            *parameters,
+            "):",
+            textwrap.indent("\n".join([*body, "return 0"]), "    "),
+        ]
         functions = [f"def {name}{text}" for text, name in self._functions.items()]
         self.text = "\n\n\n".join([_HEADER.rstrip(), "\n".join(step), *functions]) + "\n"
 
@@ -66,6 +73,8 @@ class Source:
         return name
 
     def _name(self, buffer: Allocation) -> str:
+        if buffer.role == "row":
+            return self._rows[buffer]
         if buffer not in self.names:
             numbered = buffer.role in ("scratch", "constant") or buffer.label in (
                 "memory",
@@ -74,9 +83,27 @@ class Source:
             self.names[buffer] = self._unused(buffer.label, numbered=numbered)
         return self.names[buffer]
 
+    def _scan(self, block: Block) -> list[str]:
+        """Return the ``for`` loop of ``step`` that runs a scan."""
+        index, kernels = self._unused("i", numbered=True), self._plan.bodies[block]
+        lines = ["if interrupted():", f"    return {RAISED}"]
+        for buffer in (self._plan.buffers.get(op) for op in block.ops):
+            if buffer is not None and buffer.role == "row":
+                rows, name = buffer.place, self._unused("row", numbered=True)
+                step, first = rows.strides[0], rows.offset
+                if block.reverse:
+                    step, first = -step, first + (block.length - 1) * step
+                whole = self._name(self._plan.buffers[rows.op])
+                lines.append(f"{name} = {whole}[{position([index], [step], first)} :]")
+                self._rows[buffer] = name
+        lines += [line for kernel in kernels for line in self._call(kernel)]
+        return [f"for {index} in range({block.length}):", textwrap.indent("\n".join(lines), "    ")]
+
     def _call(self, kernel: Kernel) -> list[str]:
         """Return the lines of ``step`` that run a kernel."""
         root, buffers = kernel.root, self._plan.buffers
+        if root.kind == "scan":
+            return self._scan(root.detail)
         if root.kind == "numpy":
             self.calls.append(root)
             inputs = ", ".join(self._name(buffers[view.op]) for view in root.inputs)
@@ -91,24 +118,24 @@ class Source:
         parameters = [
             f"{x}: {dtype_name(buffer.type.dtype)}" for buffer, x in code.parameters.items()
         ]
-        text = "\n".join([f"{_listed(parameters, 0)}:", *code.lines])
+        text = "\n".join([f"{_listed(parameters)}:", *code.lines])
         if text not in self._functions:
             self._functions[text] = self._unused(_title(kernel), numbered=True)
-        call = self._functions[text] + _listed([self._name(x) for x in code.parameters], 4)
+        call = self._functions[text] + _listed([self._name(x) for x in code.parameters])
         if root.kind != "check":
             return [call]
         self.checks.append(root)
         return [f"if {call}:", f"    return {len(self.checks)}"]
 
 
-def _listed(items: list[str], indent: int) -> str:
+def _listed(items: list[str]) -> str:
     """Return items in brackets, on lines of their own if they are many."""
     text = ", ".join(items)
     if len(text) < 76:
         return f"({text})"
-    lines = textwrap.wrap(text.replace(": ", ":\0"), 92 - indent, break_long_words=False)
-    inner = "".join(f"{' ' * (indent + 4)}{line}\n" for line in lines).replace("\0", " ")
-    return f"(\n{inner}{' ' * indent})"
+    lines = textwrap.wrap(text.replace(": ", ":\0"), 88, break_long_words=False)
+    inner = "".join(f"    {line}\n" for line in lines).replace("\0", " ")
+    return f"(\n{inner})"
 
 
 def _title(kernel: Kernel) -> str:

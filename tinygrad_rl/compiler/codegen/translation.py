@@ -14,6 +14,7 @@ import numpy as np
 from tinygrad_rl.compiler.codegen.instructions import (
     BOOL,
     FLOAT64,
+    INT32,
     INT64,
     Builder,
     Pointer,
@@ -201,6 +202,8 @@ class _Function:
     def read(self, buffer: Any, index: Any) -> Any:
         if isinstance(buffer, tuple) and not isinstance(buffer, Pointer):
             return buffer[index]
+        if isinstance(index, slice):
+            return Pointer(self.code.address(buffer, index.start), buffer.dtype)
         if not isinstance(index, Lanes):
             return self.code.load(buffer, index)
         if index.step == 1:
@@ -343,6 +346,16 @@ class _Function:
         for k in range(self.width // size):
             group = self.code.shuffle(value, None, range(k * size, (k + 1) * size))
             self.code.store(out, self.operate("Add", first, k * step), group, size)
+
+    def _interrupted(self) -> Register:
+        self.code.declarations.add("declare i32 @PyErr_CheckSignals()")
+        return self.code.emit("call i32 @PyErr_CheckSignals()", INT32)
+
+    def _c_call(self, address: Register, *args: Any) -> Register:
+        code = self.code
+        function = code.emit(f"inttoptr {address} to ptr", INT64).name
+        words = [f"ptr {x.name}" if type(x) is Pointer else code.convert(x, INT64) for x in args]
+        return code.emit(f"call i64 {function}({', '.join(map(str, words))})", INT64)
 
     def _numpy_call(self, calls: Pointer, number: int) -> Register:
         code = self.code

@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_rl.compiler.guards.links import MISSING
 from tinygrad_rl.compiler.tracing import refusals
 from tinygrad_rl.compiler.tracing.leaves import is_input
-from tinygrad_rl.compiler.tracing.program import TAPE
+from tinygrad_rl.compiler.tracing.tape import TAPE
 from tinygrad_rl.compiler.tracing.traced import Traced
 from tinygrad_rl.core import Tensor
 

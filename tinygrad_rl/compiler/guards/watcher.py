@@ -6,15 +6,17 @@ allow-list. So a step that cannot be compiled is stopped before it has any effec
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from tinygrad_rl.compiler.guards import allowlist
 from tinygrad_rl.compiler.guards.bytecode import lines_of
+from tinygrad_rl.compiler.guards.changes import undo_changes
 from tinygrad_rl.compiler.guards.lines import LineReader, Stop
 from tinygrad_rl.compiler.guards.links import (
     attribute,
@@ -24,6 +26,7 @@ from tinygrad_rl.compiler.guards.links import (
 from tinygrad_rl.compiler.guards.reads import Reads
 from tinygrad_rl.compiler.tracing import refusals
 from tinygrad_rl.compiler.tracing.origins import origin_of
+from tinygrad_rl.compiler.tracing.tape import UnlikeStepsError
 from tinygrad_rl.compiler.tracing.traced import Traced
 from tinygrad_rl.errors import TraceError
 
@@ -66,6 +69,8 @@ class Watcher:
     ) -> None:
         self._lines = LineReader(earlier)
         self.reads, self._own_only = self._lines.reads, own_only
+        #: A reader for the body of each scan that is running, to which the step is outside.
+        self._bodies: list[LineReader] = []
         self.ran_users_code = False
         self._methods: set[tuple[type, types.CodeType]] = set()
         try:
@@ -86,6 +91,33 @@ class Watcher:
         if self._lines.objection and not isinstance(error, (KeyboardInterrupt, SystemExit)):
             raise self._lines.objection from None
 
+    @contextlib.contextmanager
+    def repeating(self, roots: Iterable[Any]) -> Iterator[None]:
+        """Run the body of a scan. If it changes an object outside itself, undo that and object."""
+        self._bodies.append(reader := LineReader(None))
+        try:
+            reader.read_roots(roots)
+            yield
+        except Stop:
+            if self._lines.objection or not reader.objection:
+                raise
+        finally:
+            self._bodies.pop()
+            outside = reader.reads.outside()
+            changes = undo_changes(outside)
+        if reader.objection:
+            raise UnlikeStepsError("uses an object whose changes cannot be seen, as an iterator")
+        if changes:
+            raise UnlikeStepsError(f"changes Python state: {changes[0]}")
+        if any(seen.has_graph for seen in outside):
+            raise UnlikeStepsError("uses the gradient of a Tensor that is no Parameter")
+
+    def bodies_since(self, value: Any) -> int | None:
+        """Return how many running bodies began after an object was made. None: before the step."""
+        found = [x.reads.seen.get(id(value)) for x in (self._lines, *self._bodies)]
+        is_outside = [bool(seen and seen.name) for seen in found]
+        return None if is_outside[0] else sum(is_outside)
+
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         try:
             return self._on_line if self._enter(frame) else None
@@ -96,7 +128,8 @@ class Watcher:
     def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         if event == "line" and (line := lines_of(frame.f_code).get(frame.f_lineno)):
             try:
-                self._lines.read(frame, line)
+                for reader in (self._lines, *self._bodies):
+                    reader.read(frame, line)
             except (Stop, TraceError):
                 frame.f_trace = _Resume(frame)  # type: ignore[assignment]
                 raise

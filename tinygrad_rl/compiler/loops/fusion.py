@@ -31,9 +31,9 @@ class Kernel:
         return self.ops[-1]
 
     def may_fail(self) -> bool:
-        """Tell whether the step can end here."""
+        """Tell whether the step can end here. Ctrl-C can end a scan."""
         root = self.root
-        return root.kind == "check" or (root.kind == "numpy" and root.detail.may_fail)
+        return root.kind in ("check", "scan") or (root.kind == "numpy" and root.detail.may_fail)
 
 
 def in_step(reader: Op, position: int) -> bool:
@@ -58,8 +58,9 @@ def fuse(ops: list[Op], wanted: Iterable[Op]) -> list[Kernel]:
     kernels: list[Kernel] = []  # the last to run comes first
     users: dict[Op, list[tuple[int, bool]]] = defaultdict(list)
     for op in reversed(ops):
-        has_effect = op.kind == "check" or (op.kind == "numpy" and op.detail.has_effect)
-        if op.kind in SOURCES or not (op in live or op in users or has_effect):
+        if op.kind in SOURCES or not (
+            op in live or op in users or op.has_effect or op.kind == "scan"
+        ):
             continue
         uses = users.get(op, [])
         number = max((number for number, _ in uses), default=None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
 #: given: an argument or a slot. literal: a number in the source. constant: data beside the source.
 #: map: elementwise. assemble: pieces put or added into place. check: indices, if in range.
+#: scan: runs a block. carry and row: what a step of it finds. stack: the memory for its ys.
 Kind: TypeAlias = Literal[
     "given",
     "literal",
@@ -24,10 +25,15 @@ Kind: TypeAlias = Literal[
     "assemble",
     "check",
     "numpy",
+    "draw",
+    "scan",
+    "carry",
+    "row",
+    "stack",
 ]
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 #: The kinds that take no work.
-SOURCES = ("given", "literal", "constant")
+SOURCES = ("given", "literal", "constant", "carry", "row")
 #: Other floats are data, so that a new discount or learning rate needs no new machine code.
 _LITERALS = (0.0, 0.5, 1.0, 2.0, math.inf)
 #: Below this side, moving elements one by one is as quick as transposing blocks.
@@ -44,6 +50,36 @@ class Op:
     inputs: tuple[View, ...] = ()
     #: What the kind leaves open: the name of a function, the value of a constant.
     detail: Any = None
+    #: Where it runs. ``LoopProgram.add`` decides that, unless it is given.
+    block: Block | None = None
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether it must run even if its result is not used."""
+        return self.kind in ("check", "draw") or (self.kind == "numpy" and self.detail.has_effect)
+
+
+class Carry(NamedTuple):
+    """The copy of a carry's start, which each step overwrites, and what it writes there."""
+
+    memory: Op
+    following: View
+
+
+@dataclass(eq=False)
+class Block:
+    """Ops in order: those of the whole step, or those that a scan repeats."""
+
+    parent: Block | None = None
+    length: int = 1
+    reverse: bool = False
+    depth: int = 0
+    ops: list[Op] = field(default_factory=list)
+    #: The op in the parent that runs it.
+    op: Op | None = None
+    carries: dict[Op, Carry] = field(default_factory=dict)
+    #: For each view that is kept from every step, the op that holds them all.
+    stacks: dict[View, Op] = field(default_factory=dict)
 
 
 class View(NamedTuple):
@@ -119,14 +155,17 @@ class LoopProgram:
     """Ops in the order of their making. Asked for the same op twice, it makes one."""
 
     def __init__(self) -> None:
-        self.ops: list[Op] = []
+        #: The whole step's comes first, and each comes before those inside it.
+        self.blocks = [Block()]
         self._known: dict[Hashable, Op] = {}
 
     def add(self, op: Op, key: Hashable = None) -> View:
         """Add an op. With a key for its detail, an equal op that is already there stands for it."""
         known = op if key is None else self._known.setdefault((*_head(op), key), op)
         if known is op:
-            self.ops.append(op)
+            homes = [self.blocks[0], *[view.op.block for view in op.inputs]]
+            op.block = op.block or max(filter(None, homes), key=lambda block: block.depth)
+            op.block.ops.append(op)
         return whole(known)
 
     def constant(self, value: Any, dtype: DType | None = None) -> View:
@@ -162,10 +201,10 @@ class LoopProgram:
             return self.constant(x.on(x.op.detail), dtype)
         return self.map("cast", dtype, x)
 
-    def copy(self, x: View) -> View:
-        """Return a new array with the elements of a view."""
+    def copy(self, x: View, block: Block | None = None) -> View:
+        """Return a new array with the elements of a view, perhaps made in a certain block."""
         inner = x.axes([k for k, n in enumerate(x.shape) if n != 1])
-        op = Op("map", inner.shape, x.dtype, (inner,), "cast")
+        op = Op("map", inner.shape, x.dtype, (inner,), "cast", block)
         return whole(self.add(op).op, x.shape)
 
     def contiguous(self, x: View) -> View:

@@ -5,6 +5,7 @@ what each built-in means, so generated code also runs, slowly, as ordinary Pytho
 ``translation.py`` gives each the same meaning in native code.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -105,6 +106,17 @@ def read_group(lane: int, size: int, source: Any, first: int) -> Number:
 def write_groups(lane: int, size: int, out: Any, first: int, step: int, value: Number) -> None:
     """Write each group of lanes to neighbouring places, ``step`` on from the group before."""
     out[first + lane // size * step + lane % size] = value
+
+
+def interrupted() -> bool:
+    """Let Python handle any signal, and tell whether that raised an error, as Ctrl-C does."""
+    return False
+
+
+def c_call(address: Number, *args: Any) -> Number:
+    """Call a C function that takes integers and buffers, and may return an integer."""
+    words = [x.ctypes.data if isinstance(x, np.ndarray) else int(x) for x in args]
+    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * (1 + len(args)))(int(address))(*words)
 
 
 def numpy_call(calls: Any, number: int) -> bool:

@@ -9,13 +9,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops import gathering, matmuls, ufuncs
-from tinygrad_rl.compiler.loops.ir import BOOL, INT64, DType, LoopProgram, Op, View, value_of, whole
-from tinygrad_rl.compiler.tracing.program import NUMBERS, Node, replaced
+from tinygrad_rl.compiler.loops import gathering, matmuls, sampling, scanning, ufuncs
+from tinygrad_rl.compiler.loops.ir import (
+    BOOL,
+    INT64,
+    Block,
+    DType,
+    LoopProgram,
+    Op,
+    View,
+    value_of,
+    whole,
+)
+from tinygrad_rl.compiler.tracing.program import NUMBERS, Node, Scan, replaced
 from tinygrad_rl.operation import PRIMITIVES
 
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _REDUCTIONS |= {"any": "maximum", "all": "minimum"}
+_DRAWING = ("draw", "basic_draw", "restart")
+_NEVER_FOLDED = (None, *_DRAWING, "carried", "row_of", "end_of_scan", "final", "stacked")
 
 
 class NumPyCall(NamedTuple):
@@ -37,16 +49,18 @@ class Lowering:
         self.program = LoopProgram()
         self.views: dict[Node, View] = {}
         self._constants: dict[Node, Any] = {}
+        self._blocks: dict[Scan | None, Block] = {None: self.program.blocks[0]}
         for node in nodes:
             self.views[node] = self._lower(node)
-        matmuls.stack_rows(self.program)
+        for block in self.program.blocks:
+            matmuls.stack_rows(self.program, block)
 
     def _lower(self, node: Node) -> View:
         shape, dtype, _ = node.type
         if node.function is None:
             return self.program.add(Op("given", shape, dtype, (), node))
         name = ufuncs.known_name(node)
-        if name not in (None, "uniform_like") and all(x in self._constants for x in node.sources()):
+        if name not in _NEVER_FOLDED and all(x in self._constants for x in node.sources()):
             with np.errstate(all="ignore"):
                 self._constants[node] = node.run(self._constants.__getitem__)
             return self.program.constant(self._constants[node], dtype)
@@ -189,10 +203,14 @@ class Lowering:
             return None
         shape, dtype, _ = node.type
         x, program = self.view(source), self.program
-        if not x.size or not x.shape or isinstance(axis, Node):
+        if not x.size or isinstance(axis, Node):
             return None
         rank = len(x.shape)
-        axes = range(rank) if axis is None else [k % rank for k in np.atleast_1d(axis).tolist()]
+        axes = (
+            range(rank)
+            if axis is None or not rank
+            else [k % rank for k in np.atleast_1d(axis).tolist()]
+        )
         if name in ("argmax", "argmin"):
             if x.size >= 2**14 and x.shape[-1] >= ufuncs.NUMPY_FROM and rank - 1 in axes:
                 return self._numpy_search(node, name, x, axis)
@@ -208,6 +226,43 @@ class Lowering:
             return matmuls.lower_product(self.program, a, b, node.type.shape)
         inputs = [x if 1 in x.strides[-2:] else self.program.contiguous(x) for x in (a, b)]
         return self._numpy_function(np.matmul, node, inputs)
+
+    # Scans and draws.
+
+    def _block(self, scan: Scan | None) -> Block:
+        if scan is not None and scan not in self._blocks:
+            parent = self._block(scan.parent)
+            self._blocks[scan] = Block(parent, scan.length, scan.reverse, parent.depth + 1)
+            self.program.blocks.append(self._blocks[scan])
+        return self._blocks[scan]
+
+    def _lower_carried(self, node: Node, start: Any) -> View:
+        if node.scan is None or node.scan.carries[node] is node:  # no step changes it
+            return self.view(start)
+        return self.program.add(Op("carry", *node.type[:2], block=self._block(node.scan)))
+
+    def _lower_row_of(self, node: Node, xs: Node) -> View:
+        return scanning.row_of(self.program, self._block(node.scan), self.view(xs))
+
+    def _lower_end_of_scan(self, node: Node, scan: Scan, *structure: Any) -> View:
+        carries = [(x.args[0], x, new) for x, new in scan.carries.items() if new is not x]
+        views = [(self.view(a), self.view(b), self.view(c)) for a, b, c in carries]
+        scanning.end_scan(self.program, self._block(scan), views)
+        return self.view(True)
+
+    def _lower_final(self, node: Node, end: Node, carry: Node) -> View:
+        found, carries = self.view(carry), self._block(end.args[0]).carries
+        is_fixed = end.args[0].carries[carry] is carry
+        return found if is_fixed else whole(carries[found.op].memory, found.shape)
+
+    def _lower_stacked(self, node: Node, end: Node, row: Node) -> View:
+        return scanning.stacked(self._block(end.args[0]), self.view(row))
+
+    def _lower_basic_draw(self, node: Node, rng: Any, method: str, *args: Any) -> View:
+        bounds = [self.view(x, INT64) for x in args[:2]] if method == "integers" else []
+        addresses = self.program.constant(sampling.addresses_for(rng, method, node.type.dtype))
+        op = Op("draw", *node.type[:2], (addresses, *bounds), method, self._block(node.scan))
+        return self.program.add(op)
 
     # Calls back into Python.
 
@@ -227,12 +282,6 @@ class Lowering:
 
         return self._callback(node, [x], NumPyCall(name, bind, may_fail=False))
 
-    def _lower_uniform_like(self, node: Node, x: Any, rng: np.random.Generator) -> View:
-        def bind(arrays: list[Any], out: Any) -> Callable[[], Any]:
-            return functools.partial(rng.random, None, out.dtype, out)
-
-        return self._callback(node, [], NumPyCall(node.name, bind, False, has_effect=True))
-
     def _python_call(self, node: Node) -> View:
         sources = list(dict.fromkeys(node.sources()))
 
@@ -241,9 +290,12 @@ class Lowering:
                 array.flags.writeable = False
             return node.bound(dict(zip(sources, arrays, strict=True)), out)
 
-        call = NumPyCall(node.name, bind, may_fail=True)
+        call = NumPyCall(node.name, bind, True, has_effect=ufuncs.known_name(node) in _DRAWING)
         return self._callback(node, [self.views[x] for x in sources], call)
 
     def _callback(self, node: Node, inputs: list[View], call: NumPyCall, key: Any = None) -> View:
-        op = Op("numpy", *node.type[:2], tuple(inputs), call)
+        # A call is bound to its arrays once, and a row is in another place at each step.
+        inputs = [self.program.copy(x) if x.op.kind == "row" else x for x in inputs]
+        block = self._block(node.scan) if call.has_effect else None
+        op = Op("numpy", *node.type[:2], tuple(inputs), call, block)
         return whole(self.program.add(op, key).op)

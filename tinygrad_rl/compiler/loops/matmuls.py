@@ -8,6 +8,7 @@ from tinygrad_rl.compiler.loops.gathering import assemble
 from tinygrad_rl.compiler.loops.ir import (
     SMALLEST_BLOCK,
     SOURCES,
+    Block,
     LoopProgram,
     Op,
     View,
@@ -81,22 +82,22 @@ def _tiled(program: LoopProgram, a: View, b: View) -> View:
     return program.add(Op("matmul", shape, a.dtype, (a, b)), ())
 
 
-def stack_rows(program: LoopProgram) -> None:
+def stack_rows(program: LoopProgram, block: Block) -> None:
     """Make one product of those that multiply single rows by the same matrix.
 
     It reads the matrix once, and no sum waits for its last update. A later product can join the
     first only if its row is known by then.
     """
-    place = {op: -1 if op.kind in SOURCES else k for k, op in enumerate(program.ops)}
+    place = {op: -1 if op.kind in SOURCES else k for k, op in enumerate(block.ops)}
     groups: dict[View, list[Op]] = {}
-    for op in program.ops:
-        if op.kind == "matmul" and op.shape[:-1] == (1,):
+    for op in block.ops:
+        if op.kind == "matmul" and op.shape[:-1] == (1,) and op.inputs[0].op.block is block:
             row, matrix = op.inputs
             group = groups.setdefault(matrix, [])
             if not group or place[row.op] < place[group[0]]:
                 group.append(op)
     starts = {group[0]: group for group in groups.values() if len(group) > 1}
-    ops, program.ops = program.ops, []
+    ops, block.ops = block.ops, []
     for op in ops:
         if group := starts.get(op, []):
             rows, (k, n) = [member.inputs[0] for member in group], op.inputs[1].shape
@@ -107,7 +108,7 @@ def stack_rows(program: LoopProgram) -> None:
             for i, member in enumerate(group):  # each becomes a copy, which its users can fuse
                 member.kind, member.detail, member.shape = "map", "cast", (n,)
                 member.inputs = (View(product.op, (n,), (1,), i * n),)
-        program.ops.append(op)
+        block.ops.append(op)
 
 
 def factors_of(program: LoopProgram, x: View) -> View | None:

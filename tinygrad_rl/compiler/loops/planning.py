@@ -6,20 +6,23 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Hashable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from tinygrad_rl.compiler.loops.fusion import Kernel, fuse, in_step
-from tinygrad_rl.compiler.loops.ir import SOURCES, Op, View, whole
+from tinygrad_rl.compiler.loops.ir import SOURCES, Block, Op, View, whole
 from tinygrad_rl.compiler.loops.lowering import Lowering
 from tinygrad_rl.compiler.loops.matmuls import factors_of
+from tinygrad_rl.compiler.loops.scanning import drop_dead_ops
 from tinygrad_rl.compiler.tracing.program import Node, Type
 from tinygrad_rl.compiler.tracing.state import label_of
 from tinygrad_rl.compiler.tracing.trace import Trace
 
 #: From this many bytes on, copying an array takes longer than binding a NumPy call to it anew.
 _LARGE = 2**16
+#: For each op, the number of each kernel that reads it, and whether it does so in step.
+_Readers: TypeAlias = dict[Op, list[tuple[int, bool]]]
 
 
 @dataclass(eq=False)
@@ -27,10 +30,11 @@ class Allocation:
     """Memory that the generated function is given."""
 
     #: A port is an argument or a result, whose address changes from call to call.
-    role: Literal["port", "slot", "constant", "scratch", "control"]
+    #: A row is part of another allocation, and moves on at each step of a scan.
+    role: Literal["port", "slot", "constant", "scratch", "control", "row"]
     label: str
     type: Type
-    #: The Slot, the constant's array, or where the scratch starts.
+    #: The Slot, the constant's array, where the scratch starts, or a view of all the rows.
     place: Any = None
     #: Whether nothing reads it during a scan, so that only the last row has to write it.
     last_row_only: bool = False
@@ -57,6 +61,7 @@ class MemoryPlan:
             if isinstance(node, Node):
                 given[slot.key] = views[node].op
                 self.buffers[views[node].op] = Allocation("slot", node.label, node.type, slot)
+        top = self._program.blocks[0]
         self._keep_ports_from_numpy(math.inf if trace.writes else _LARGE)
 
         targets: dict[Op, Allocation] = {}
@@ -76,22 +81,21 @@ class MemoryPlan:
                 buffer = Allocation(
                     "slot", label_of(slot), node.type._replace(shape=view.shape), slot
                 )
-                targets[self._maker_of(view, targets)] = buffer
+                targets[self._maker_of(view, targets, top)] = buffer
         taken = {*targets, *self._shared}
         for result in trace.results:
             self.ports.append(Allocation("port", "result", result.node.type))
-            maker = self._maker_of(views[result.node], taken)
+            maker = self._maker_of(views[result.node], taken, top)
             targets[maker] = self.ports[-1]
             taken.add(maker)
 
-        self.kernels = fuse(self._program.ops, targets)
-        self._readers: dict[Op, list[tuple[int, bool]]] = defaultdict(list)
-        for number, kernel in enumerate(self.kernels):
-            for op in kernel.ops:
-                for position, view in enumerate(op.inputs):
-                    self._readers[view.op].append((number, in_step(op, position)))
-        self._place_targets(targets, given)
-        self.scratch_bytes = self._place_others()
+        drop_dead_ops(self._program, targets)
+        #: The kernels of each scan's body.
+        self.bodies: dict[Block, list[Kernel]] = {}
+        self.scratch_bytes = 0
+        self._free: dict[int, list[int]] = defaultdict(list)
+        old = {op: given.get(x.place.key) for op, x in targets.items() if x.role == "slot"}
+        self.kernels = self._schedule(top, targets, old)
 
     def _keep_ports_from_numpy(self, below: float) -> None:
         """Give NumPy calls copies of the ports below some size, so that they can be bound once.
@@ -102,58 +106,103 @@ class MemoryPlan:
         def is_copied(op: Op) -> bool:
             return math.prod(op.shape) * op.dtype.itemsize < below
 
-        program, ops = self._program, self._program.ops
+        program, top = self._program, self._program.blocks[0]
+        calls = [op for block in program.blocks for op in block.ops if op.kind == "numpy"]
         self._shared: set[Op] = set()
         copies: dict[Op, Op] = {}
-        program.ops = []
-        for op in ops:
-            if op.kind == "numpy":
-                for view in op.inputs:
-                    buffer = self.buffers.get(view.op)
-                    is_port = buffer is not None and buffer.role == "port"
-                    if is_port and is_copied(view.op) and view.op not in copies:
-                        copies[view.op] = program.copy(whole(view.op)).op
-                op.inputs = tuple([x._replace(op=copies.get(x.op, x.op)) for x in op.inputs])
-                self._shared |= set(filter(is_copied, [op, *[view.op for view in op.inputs]]))
-            program.ops.append(op)
+        others, top.ops = top.ops, []
+        for op in calls:
+            for view in op.inputs:
+                buffer = self.buffers.get(view.op)
+                is_port = buffer is not None and buffer.role == "port"
+                if is_port and is_copied(view.op) and view.op not in copies:
+                    copies[view.op] = program.copy(whole(view.op)).op
+            op.inputs = tuple([x._replace(op=copies.get(x.op, x.op)) for x in op.inputs])
+            self._shared |= set(filter(is_copied, [op, *[view.op for view in op.inputs]]))
+        top.ops += others
 
-    def _maker_of(self, view: View, taken: Container[Op]) -> Op:
+    def _maker_of(self, view: View, taken: Container[Op], block: Block) -> Op:
         """Return an op whose own array is the view, so that it can write straight to a target."""
         op = view.op
+        is_scans = op.kind == "stack" or any(
+            op is carry.memory for x in self._program.blocks for carry in x.carries.values()
+        )
+        if op.block is not block or is_scans:
+            return self._program.copy(view, block).op
         if op.kind in SOURCES or op in taken or not view.is_whole():
             copy = self._program.contiguous(view).op
-            is_new = copy is not op and copy not in taken
+            is_new = copy is not op and copy not in taken and block.parent is None
             return copy if is_new else self._program.copy(view).op
         return op
 
-    def _place_targets(self, targets: dict[Op, Allocation], given: dict[Hashable, Op]) -> None:
-        """Write a slot in place if no later kernel can fail or needs the old value; else copy."""
-        number_of = {op: number for number, kernel in enumerate(self.kernels) for op in kernel.ops}
-        safe_from = max((k + 1 for k, x in enumerate(self.kernels) if x.may_fail()), default=0)
+    def _schedule_body(self, block: Block) -> None:
+        """Plan a scan's body, which writes each carry over the old one, and a row of each stack."""
+        targets: dict[Op, Allocation] = {}
+        old: dict[Op, Op | None] = {}
+        for op in block.ops:
+            if op.kind == "row":
+                self.buffers[op] = Allocation("row", "row", Type(op.shape, op.dtype), op.inputs[0])
+        calls = [op for op in block.ops if op.kind == "numpy"]
+        taken = {*calls, *[view.op for op in calls for view in op.inputs]}
+        for view, stack in block.stacks.items():
+            maker = self._maker_of(view, taken, block)
+            if view.op.kind == "carry":  # saved first, the carry can be updated in place
+                block.ops.remove(maker)
+                block.ops.insert(0, maker)
+            targets[maker] = Allocation("row", "row", Type(view.shape, view.dtype), whole(stack))
+            taken.add(maker)
+        for found, (memory, following) in block.carries.items():
+            maker = self._maker_of(following, targets, block)
+            targets[maker] = self.buffers[found] = self.buffers[memory]
+            old[maker] = found
+        self.bodies[block] = self._schedule(block, targets, old)
+
+    def _schedule(
+        self, block: Block, targets: dict[Op, Allocation], old: dict[Op, Op | None]
+    ) -> list[Kernel]:
+        """Return a block's kernels, and give its ops memory. Some targets replace an old value."""
+        kernels = fuse(block.ops, targets)
+        readers: _Readers = defaultdict(list)
+        for number, kernel in enumerate(kernels):
+            for op in kernel.ops:
+                for position, view in enumerate(op.inputs):
+                    readers[view.op].append((number, in_step(op, position)))
+        self._place_targets(kernels, readers, targets, old)
+        self._place_others(kernels, readers)
+        return kernels
+
+    def _place_targets(
+        self,
+        kernels: list[Kernel],
+        readers: _Readers,
+        targets: dict[Op, Allocation],
+        replaced: dict[Op, Op | None],
+    ) -> None:
+        """Write in place if no later kernel needs the old value, or can fail for a slot."""
+        number_of = {op: number for number, kernel in enumerate(kernels) for op in kernel.ops}
+        safe_from = max((k + 1 for k, x in enumerate(kernels) if x.may_fail()), default=0)
         for op, buffer in targets.items():
-            number, in_place = number_of[op], True
+            number, old = number_of[op], replaced.get(op)
+            in_place = all(
+                reader < number or (reader == number and fusable and op.kind == "map")
+                for reader, fusable in readers.get(old or _NOTHING, ())
+            )
             if buffer.role == "slot":
-                old = given.get(buffer.place.key)
-                in_place = number >= safe_from and all(
-                    reader < number or (reader == number and fusable and op.kind == "map")
-                    for reader, fusable in self._readers.get(old or _NOTHING, ())
-                )
+                in_place = in_place and number >= safe_from
                 if old is not None and self.buffers[old].type == buffer.type:
                     buffer = self.buffers[old]
                 elif old is None and not safe_from and op.kind == "map":
-                    buffer.last_row_only = all(k == number for k, _ in self._readers.get(op, ()))
+                    buffer.last_row_only = all(k == number for k, _ in readers.get(op, ()))
             if not in_place:
                 op, source = self._program.copy(whole(op)).op, op
-                self._readers[source].append((len(self.kernels), False))
-                self.kernels.append(Kernel([op], op.shape))
+                readers[source].append((len(kernels), False))
+                kernels.append(Kernel([op], op.shape))
             self.buffers[op] = buffer
 
-    def _place_others(self) -> int:
-        """Give scratch memory to what passes between kernels, and reuse it. Return the total."""
-        free: dict[int, list[int]] = defaultdict(list)
+    def _place_others(self, kernels: list[Kernel], readers: _Readers) -> None:
+        """Give scratch memory to what passes between kernels, and reuse it."""
         ending: dict[int, list[Allocation]] = defaultdict(list)
-        total = 0
-        for number, kernel in enumerate(self.kernels):
+        for number, kernel in enumerate(kernels):
             for op in kernel.ops:
                 for source in (view.op for view in op.inputs):
                     if source.kind in ("constant", "literal") and source not in self.buffers:
@@ -161,20 +210,24 @@ class MemoryPlan:
                         self.buffers[source] = Allocation(
                             "constant", "constant", like, source.detail
                         )
-                last = max((reader for reader, _ in self._readers.get(op, ())), default=number)
+                last = max((reader for reader, _ in readers.get(op, ())), default=number)
                 is_passed_on = op.kind == "map" or op is not kernel.root
-                if op in self.buffers or (is_passed_on and last == number):
-                    continue
-                buffer = self.buffers[op] = Allocation("scratch", "t", Type(op.shape, op.dtype))
-                if free[buffer.size]:
-                    buffer.place = free[buffer.size].pop()
-                else:
-                    buffer.place = total + -total % min(buffer.size, 64)
-                    total = buffer.place + buffer.size
-                ending[last].append(buffer)
+                if op.kind == "scan":
+                    self._schedule_body(op.detail)
+                elif op not in self.buffers and not (is_passed_on and last == number):
+                    self.buffers[op] = self._scratch(Type(op.shape, op.dtype))
+                    ending[last].append(self.buffers[op])
             for buffer in ending.pop(number, ()):
-                free[buffer.size].append(buffer.place)
-        return total
+                self._free[buffer.size].append(buffer.place)
+
+    def _scratch(self, like: Type) -> Allocation:
+        buffer = Allocation("scratch", "t", like)
+        if self._free[buffer.size]:
+            buffer.place = self._free[buffer.size].pop()
+        else:
+            buffer.place = self.scratch_bytes + -self.scratch_bytes % min(buffer.size, 64)
+            self.scratch_bytes = buffer.place + buffer.size
+        return buffer
 
 
 _NOTHING = Op("given", (), np.dtype(bool))

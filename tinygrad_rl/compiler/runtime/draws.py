@@ -2,22 +2,19 @@
 
 from typing import Any
 
-import numpy as np
-
+from tinygrad_rl.compiler.tracing import calls
 from tinygrad_rl.compiler.tracing.trace import Trace
-from tinygrad_rl.operation import Primitive
 
 
 class Draws:
     """What one call of a program draws, in order."""
 
     def __init__(self, trace: Trace) -> None:
-        self._draws = [
-            (node.function, np.broadcast_to(0, node.type.shape), node.kwargs["rng"])
-            for node in trace.nodes
-            if isinstance(node.function, Primitive) and node.function.kind == "random"
-        ]
-        self.generators = list({rng.bit_generator: None for _, _, rng in self._draws})
+        drawing = (calls.draw, calls.basic_draw, calls.restart)
+        self._draws = [node for node in trace.nodes if node.function in drawing]
+        self.generators = list({node.args[0].bit_generator: None for node in self._draws})
+        #: Whether the draws of a call can be made again with no program, as ``rewind`` may have to.
+        self.are_fixed = not any(node.scan or node.sources() for node in self._draws)
 
     def mark(self) -> list[Any]:
         """Return the state of each generator."""
@@ -27,5 +24,5 @@ class Draws:
         """Leave the generators as they were some whole calls after a mark."""
         for generator, state in zip(self.generators, mark, strict=True):
             generator.state = state
-        for op, like, rng in self._draws * calls:
-            op.forward(like, rng=rng)
+        for node in self._draws * calls:
+            node.checked(*node.args, **node.kwargs)

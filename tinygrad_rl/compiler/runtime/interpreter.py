@@ -1,14 +1,17 @@
 """Running a program with one NumPy call for each operation, where there is no native code."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.compiler.script import MISS, Script
-from tinygrad_rl.compiler.tracing.program import Node
+from tinygrad_rl.compiler.tracing import calls
+from tinygrad_rl.compiler.tracing.observer import kind_of
+from tinygrad_rl.compiler.tracing.program import Node, Scan
 from tinygrad_rl.compiler.tracing.state import Slot
-from tinygrad_rl.compiler.tracing.trace import Trace, kind_of
+from tinygrad_rl.compiler.tracing.trace import Trace
 from tinygrad_rl.operation import PRIMITIVES, Value
 
 #: The first row that was not run, and the error that it raised, if any.
@@ -40,18 +43,43 @@ def _written_out(trace: Trace, given: list[Node], wanted: list[Node]) -> tuple[s
         objects[name] = value
         return name
 
-    lines = [f"def step({', '.join(map(text, given))}):"]
-    for node in trace.nodes:
+    def call(node: Node) -> str:
         function: Any = node.function
-        if function is None:
-            continue
         # Built-in primitives give the same type on every call. Other functions have to be checked.
         is_fixed = PRIMITIVES.get(node.name) is function and not node.type.weak
         forward = function.forward if is_fixed else node.checked
         args = [*map(text, node.args), *[f"{key}={text(x)}" for key, x in node.kwargs.items()]]
         stem = node.name if node.name.isidentifier() else "call"
-        lines.append(f"    {names[node]} = {text(forward, stem)}({', '.join(args)})  # {node.type}")
-    return "\n".join([*lines, f"    return [{', '.join(map(text, wanted))}]\n"]), objects
+        return f"{text(forward, stem)}({', '.join(args)})"
+
+    def block(scan: Scan | None) -> Iterator[str]:
+        for node in bodies[scan]:
+            if node.function is calls.end_of_scan:
+                yield from loop(node.args[0])
+            elif node.function is calls.final:
+                yield f"{names[node]} = {names[node.args[1]]}"
+            elif node.function is calls.row_of:
+                row = f"{text(node.args[0])}[i{len(scan.chain)}]"  # type: ignore[union-attr]
+                yield f"{names[node]} = {row}{'.item()' * node.type.weak}"
+            elif node.function not in (None, calls.carried, calls.stacked):
+                yield f"{names[node]} = {call(node)}  # {node.type}"
+
+    def loop(scan: Scan) -> Iterator[str]:
+        index, steps = f"i{len(scan.chain)}", range(scan.length)[:: -1 if scan.reverse else 1]
+        stacks = [x for x in scan.stacks.values() if x in names]
+        yield from [f"{names[x]} = {text(x.args[0])}" for x in scan.carries]
+        yield from [f"{names[x]} = {text(np.empty, 'empty')}(*{text(x.type[:2])})" for x in stacks]
+        yield f"for {index} in {steps}:"
+        yield from [f"    {line}" for line in block(scan)]
+        yield from [f"    {names[x]}[{index}] = {names[x.args[1]]}" for x in stacks]
+        found, following = (", ".join(map(text, x)) for x in (scan.carries, scan.carries.values()))
+        yield f"    [{found}] = [{following}]"
+
+    bodies: dict[Scan | None, list[Node]] = collections.defaultdict(list)
+    for node in trace.nodes:
+        bodies[node.scan].append(node)
+    lines = [*block(None), f"return [{', '.join(map(text, wanted))}]\n"]
+    return "\n    ".join([f"def step({', '.join(map(text, given))}):", *lines]), objects
 
 
 class Interpreter:

@@ -13,6 +13,7 @@ import numpy as np
 
 from tinygrad_rl.compiler.codegen import machine
 from tinygrad_rl.compiler.codegen.source import Source
+from tinygrad_rl.compiler.loops.fusion import Kernel
 from tinygrad_rl.compiler.loops.planning import Allocation, MemoryPlan
 from tinygrad_rl.compiler.runtime.buffers import (
     FACTORED,
@@ -26,8 +27,9 @@ from tinygrad_rl.compiler.runtime.buffers import (
 from tinygrad_rl.compiler.runtime.callbacks import NumPyCalls
 from tinygrad_rl.compiler.runtime.interpreter import Progress
 from tinygrad_rl.compiler.script import Script
+from tinygrad_rl.compiler.tracing.observer import kind_of
 from tinygrad_rl.compiler.tracing.program import Node
-from tinygrad_rl.compiler.tracing.trace import Trace, kind_of
+from tinygrad_rl.compiler.tracing.trace import Trace
 
 #: A scan comes back to Python after about this many elements' work, so that Ctrl-C is heard.
 _WORK_BETWEEN_SIGNALS = 20_000_000
@@ -93,7 +95,7 @@ class Native:
         repeats = all(left.get(slot.key, kind_of(x)) == kind_of(x) for slot, x in trace.reads)
         self.rows_at_once = 1
         if repeats and not self._calls.use_ports:
-            self.rows_at_once = max(1, _WORK_BETWEEN_SIGNALS // _work_of(plan))
+            self.rows_at_once = max(1, _WORK_BETWEEN_SIGNALS // _work_of(plan, plan.kernels))
 
     def _entry(self, rows: int) -> Callable[..., int]:
         """Return the function that runs the program on some rows. See ``entry.template``."""
@@ -214,10 +216,12 @@ class Native:
         return (stop if has_run else start), None
 
 
-def _work_of(plan: MemoryPlan) -> int:
+def _work_of(plan: MemoryPlan, kernels: list[Kernel]) -> int:
     """Return a rough measure of one call's time, in which an elementwise operation counts 1."""
     work = 100
-    for op in (op for kernel in plan.kernels for op in kernel.ops):
+    for op in (op for kernel in kernels for op in kernel.ops):
+        if op.kind == "scan":
+            work += op.detail.length * _work_of(plan, plan.bodies[op.detail])
         size = max([math.prod(op.shape), *[view.size for view in op.inputs]])
         work += 20 + size * {"matmul": 16, "numpy": 100}.get(op.kind, 1)
         work += 1_000_000 if op.kind == "numpy" and op.detail.may_fail else 0

@@ -103,7 +103,7 @@ class Variant:
         if self._draws.generators:
             draws = script.name(self._draws)
             lines = [f"mark = {draws}.mark()", "try:", *[f"    {line}" for line in lines]]
-            lines += ["except Exception:", f"    {draws}.rewind(mark)", "    raise"]
+            lines += ["except BaseException:", f"    {draws}.rewind(mark)", "    raise"]
         draws, given = script.name(self._draws), f"{script.name(function)}, args, kwargs"
         lines = [
             f"if (watch := {script.name(WATCH.get)}()) is not None:",
@@ -139,7 +139,8 @@ class Variant:
     def run_rows(self, inputs: list[Any], outputs: list[Any], start: int, stop: int) -> Progress:
         """Run rows for as long as the program fits. A row that fails has changed nothing."""
         while start < stop:
-            mark, end = self._draws.mark(), min(stop, start + self.runner.rows_at_once)
+            at_once = self.runner.rows_at_once if self._draws.are_fixed else 1
+            mark, end = self._draws.mark(), min(stop, start + at_once)
             done, error = self.runner.run_rows(inputs, outputs, start, end)
             if done < end:
                 self._draws.rewind(mark, done - start)

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 from tinygrad_rl.compiler.tracing import refusals
 from tinygrad_rl.compiler.tracing.origins import is_user_asking
-from tinygrad_rl.compiler.tracing.program import TAPE, Node
+from tinygrad_rl.compiler.tracing.program import Node
+from tinygrad_rl.compiler.tracing.tape import TAPE
 from tinygrad_rl.operation import Value
 
 

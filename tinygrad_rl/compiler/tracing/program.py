@@ -1,21 +1,18 @@
-"""The flat program that a trace records: calls in order, each on the results of earlier ones."""
+"""The program that a trace records: calls in order, each on the results of earlier ones."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.errors import LimitError, TraceError
+from tinygrad_rl.errors import TraceError
 from tinygrad_rl.operation import Primitive, Value
 
 NUMBERS = (float, int, bool)
-MOST_OPERATIONS = 100_000
 
 
 class Type(NamedTuple):
@@ -37,6 +34,31 @@ class Type(NamedTuple):
         return f"{self.dtype}{list(self.shape) or ''}"
 
 
+@dataclass(eq=False)
+class Scan:
+    """A loop of the program. Its body is the nodes that name it."""
+
+    parent: Scan | None
+    length: int
+    reverse: bool
+    #: How many nodes there were when it began.
+    since: int
+    #: For a backward scan, the finished ones whose steps it takes back.
+    twins: list[Scan]
+    #: Each carry as a step finds it, and as the step leaves it.
+    carries: dict[Node, Node] = field(default_factory=dict)
+    #: The node that stands where the scan runs.
+    end: Node | None = None
+    #: For a node of the body, its values at all steps; for one of a twin, its value at this step.
+    stacks: dict[Node, Node] = field(default_factory=dict)
+    residuals: dict[Node, Node] = field(default_factory=dict)
+
+    @property
+    def chain(self) -> tuple[Scan, ...]:
+        """This scan and those around it, from the inside out."""
+        return (self, *self.parent.chain) if self.parent else (self,)
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     """One value of the program: an input, or the result of a call."""
@@ -49,6 +71,8 @@ class Node:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     #: What the generated code calls an input; for a call, the user's line that made it.
     label: str = ""
+    #: The scan in whose body it is computed.
+    scan: Scan | None = None
 
     @property
     def name(self) -> str:
@@ -96,31 +120,6 @@ class Node:
         return result
 
 
-@dataclass
-class Tape:
-    """The nodes of one trace, in order."""
-
-    nodes: list[Node] = field(default_factory=list)
-    #: The primitives whose ``forward`` is being traced through.
-    opened: set[Primitive] = field(default_factory=set)
-    #: What was refused so far. Whether or not the step has caught it, the program is then wrong.
-    refusals: list[TraceError] = field(default_factory=list)
-    #: The code that called the step. Frames beyond it are no part of the step.
-    caller: CodeType | None = None
-
-    def add(self, node: Node) -> None:
-        """Add a node, unless the program has grown past what can be compiled in good time."""
-        if len(self.nodes) >= MOST_OPERATIONS:
-            raise LimitError(
-                f"jit compiles up to {MOST_OPERATIONS:,} operations, and the step has more. Python "
-                "loops are unrolled: work on whole arrays, or loop over rows with step.scan."
-            )
-        self.nodes.append(node)
-
-
-TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
-
-
 def name_of(function: Any) -> str:
     """Return a function's name, or else its class's."""
     return getattr(function, "__name__", type(function).__name__)
@@ -148,7 +147,7 @@ def fingerprint(value: Any, numbers: Mapping[Node, int]) -> Hashable:
     if isinstance(value, (np.ndarray, np.generic)):
         return Type.of(value), hashlib.blake2b(value.tobytes()).digest()
     if isinstance(value, np.random.Generator):
-        return (id(value),)
+        return fingerprint(value.bit_generator.state, numbers)
     if isinstance(value, (*NUMBERS, str, bytes, slice)):
         return repr(value)
     return name_of(value)

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import TypeVar
 
 from tinygrad_rl.compiler.tracing.origins import INSTALLED
-from tinygrad_rl.compiler.tracing.program import TAPE
+from tinygrad_rl.compiler.tracing.tape import TAPE
 from tinygrad_rl.errors import TraceError
 
 _Error = TypeVar("_Error", bound=TraceError)

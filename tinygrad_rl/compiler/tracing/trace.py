@@ -15,10 +15,14 @@ import numpy as np
 
 from tinygrad_rl import trees
 from tinygrad_rl.compiler.tracing import refusals, state
+from tinygrad_rl.compiler.tracing.forward_scan import trace_scan
+from tinygrad_rl.compiler.tracing.generators import draws_recorded
 from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
+from tinygrad_rl.compiler.tracing.observer import Content, SlotValues
 from tinygrad_rl.compiler.tracing.origins import origin_of
-from tinygrad_rl.compiler.tracing.program import TAPE, Node, Tape, Type, fingerprint
+from tinygrad_rl.compiler.tracing.program import Node, fingerprint
 from tinygrad_rl.compiler.tracing.state import Slot
+from tinygrad_rl.compiler.tracing.tape import TAPE, Tape, Watch
 from tinygrad_rl.compiler.tracing.traced import (
     BASIC,
     Traced,
@@ -36,11 +40,9 @@ from tinygrad_rl.operation import PRIMITIVES, Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import identity, stop_gradient
 from tinygrad_rl.ops.indexing import gather, scatter
 from tinygrad_rl.ops.matmul import matmul
-from tinygrad_rl.ops.sampling import uniform_like
+from tinygrad_rl.transforms.scan import LOOP_TRACER
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-#: What a slot holds: a value of the program, None, or a flag.
-Content = Node | bool | None
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,6 +69,8 @@ class Trace:
     results: list[Result] = dataclasses.field(default_factory=list)
     #: For each of the leaves of ``returned``, whether it is one of the results.
     computed: list[bool] = dataclasses.field(default_factory=list)
+    #: For each scan that could not stay a loop, why not.
+    unrolled: list[str] = dataclasses.field(default_factory=list)
 
     def fingerprint(self) -> Hashable:
         """Return a key that is equal for two traces that compute the same."""
@@ -77,80 +81,22 @@ class Trace:
         return fingerprint([calls, slots, [x.node for x in self.results], texts], numbers)
 
 
-def kind_of(content: Content) -> Type | bool | None:
-    """Return ``Slot.kind`` for what a slot holds."""
-    return content.type if isinstance(content, Node) else content
-
-
-class _Observer:
-    """Holds the slots' values for the length of a trace."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.first_order = Tensor(0.0).order
-        self.values: dict[Hashable, Value] = {}
-        self.written: dict[Hashable, Slot] = {}
-        self.local: dict[int, Any] = {}
-
-    def is_local(self, owner: Any) -> bool:
-        """Tell a Parameter or Setting that the step itself has made."""
-        if isinstance(owner, Parameter):
-            return getattr(owner, "order", self.first_order) >= self.first_order
-        try:
-            Slot(owner, "value").get()
-        except AttributeError:
-            self.local[id(owner)] = owner
-        return id(owner) in self.local
-
-    def read(self, slot: Slot) -> Value:
-        if self.is_local(slot.owner) or TAPE.get() is None:
-            return slot.get()
-        if slot.key not in self.values:
-            value = content = slot.get()
-            if isinstance(slot.kind(), Type):
-                value = new_input(value, state.label_of(slot))
-                content, value.editable = value.node, slot.name == "_grad"
-            self.values[slot.key] = value
-            self.trace.reads.append((slot, content))
-        return self.values[slot.key]
-
-    def write(self, slot: Slot, value: Value) -> None:
-        if self.is_local(slot.owner):
-            slot.set(value)
-            return
-        if slot.name == "requires_grad":
-            value = bool(value)
-        elif value is not None:
-            value = lifted(value)
-            if slot.name == "value" and not value.node.type.weak:
-                value = value.item()  # a Setting holds a Python number
-            value = Traced(node_of(value), value.sample, editable=slot.name == "_grad")
-        self.values[slot.key], self.written[slot.key] = value, slot
-
-    def writes(self) -> list[tuple[Slot, Content]]:
-        for slot, found in self.trace.reads:
-            if isinstance(found, Node) and getattr(self.values[slot.key], "node", 0) is not found:
-                self.written[slot.key] = slot  # also by an edit in place, as in p.grad[0] = 0
-        values = {key: self.values[key] for key in self.written}
-        return [
-            (self.written[key], value.node if isinstance(value, Traced) else value)
-            for key, value in values.items()
-        ]
-
-    def operation(self, op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
-        """Run an operation on Tensors."""
-        operands = tuple([_holding(x) if isinstance(x, Traced) else x for x in operands])
-        for x in operands:
-            outside = isinstance(x, Tensor) and x.order < self.first_order
-            if outside and not isinstance(x, Parameter) and x.requires_grad and RECORDING.get():
-                raise refusals.outside_graph()
-        is_basic = op in _built_in() and op.kind == "elementwise" and op.name in BASIC
-        result = apply(op if is_basic or op in _AS_IS else _dispatching(op), operands, params)
-        if result.op is not None and result.op is not op:
-            result.op = op if op.kind == "move" else _with_fallback(op)
-        if isinstance(value := result.data, Traced):
-            value.editable = False
-        return result
+def _operation(
+    first_order: int, op: Primitive, operands: tuple[Value, ...], params: Params
+) -> Tensor:
+    """Run an operation on Tensors."""
+    operands = tuple([_holding(x) if isinstance(x, Traced) else x for x in operands])
+    for x in operands:
+        outside = isinstance(x, Tensor) and x.order < first_order
+        if outside and not isinstance(x, Parameter) and x.requires_grad and RECORDING.get():
+            raise refusals.outside_graph()
+    is_basic = op in _built_in() and op.kind == "elementwise" and op.name in BASIC
+    result = apply(op if is_basic or op in _AS_IS else _dispatching(op), operands, params)
+    if result.op is not None and result.op is not op:
+        result.op = op if op.kind == "move" else _with_fallback(op)
+    if isinstance(value := result.data, Traced):
+        value.editable = False
+    return result
 
 
 #: These work on traced values as they are, and the engine tells them by their identity.
@@ -193,23 +139,26 @@ def _with_fallback(op: Primitive) -> Primitive:
 
 
 @contextlib.contextmanager
-def _hidden_calls() -> Iterator[None]:
-    """Record the calls that dispatch cannot see: a draw, or a traced index, for a constant."""
+def _hidden_calls(unrolled: list[str]) -> Iterator[None]:
+    """Record the calls that dispatch cannot see: a traced index for a constant, draws and scans."""
 
     def hooked(op: Primitive, forward: Callable[..., Value]) -> Callable[..., Value]:
         def call(*args: Value, **params: Any) -> Value:
-            if TAPE.get() is not None and (op is uniform_like or traced_in(params)):
+            if TAPE.get() is not None and traced_in(params):
                 return record(op, args, params)
             return forward(*args, **params)
 
         return call
 
-    usual = {op: op.forward for op in (gather, scatter, uniform_like)}
+    usual = {op: op.forward for op in (gather, scatter)}
+    token = LOOP_TRACER.set(functools.partial(trace_scan, unrolled))
     try:
         for op, forward in usual.items():
             op.forward = hooked(op, forward)
-        yield
+        with draws_recorded():
+            yield
     finally:
+        LOOP_TRACER.reset(token)
         for op, forward in usual.items():
             op.forward = forward
 
@@ -225,11 +174,10 @@ def _argument_names(function: Callable[..., Any], call: Call) -> Iterator[str]:
         yield from [name] * len(trees.flatten(value, is_leaf))
 
 
-def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
+def trace(function: Callable[..., Any], call: Call, watch: Watch | None = None) -> Trace:
     """Return the program of ``function(*args, **kwargs)``. It runs in the context ``watch``."""
-    tape = Tape(caller=trace.__code__)
-    result = Trace(tape.nodes)
-    observer = _Observer(result)
+    tape, observer = Tape(caller=trace.__code__, watch=watch), SlotValues()
+    result = Trace(tape.nodes, reads=observer.reads)
     names = _argument_names(function, call)
 
     def stand_in(value: Any) -> Any:
@@ -247,8 +195,8 @@ def trace(function: Callable[..., Any], call: Call, watch: Any = None) -> Trace:
         before = trees.flatten(given, is_leaf)
         with (
             state.observed(observer),
-            _hidden_calls(),
-            intercept(observer.operation),
+            _hidden_calls(result.unrolled),
+            intercept(functools.partial(_operation, observer.first_order)),
             np.errstate(all="ignore"),
         ):
             with watch or contextlib.nullcontext():
@@ -290,7 +238,7 @@ def _caught(refusal: TraceError) -> TraceError:
     return refusals.RunEagerly(f"The step catches an error that only tracing raises: {refusal}")
 
 
-def _collect_results(trace: Trace, observer: _Observer) -> None:
+def _collect_results(trace: Trace, observer: SlotValues) -> None:
     def collect(leaf: Any) -> Any:
         if isinstance(leaf, Parameter) and observer.is_local(leaf):
             raise refusals.changed_state("it makes and returns a new Parameter")

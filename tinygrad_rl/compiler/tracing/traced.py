@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 from collections.abc import Callable
@@ -11,12 +10,21 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.compiler.tracing import error_handling, refusals
-from tinygrad_rl.compiler.tracing.calls import cast, identity_of, item, require, with_item
+from tinygrad_rl.compiler.tracing.calls import (
+    basic_draw,
+    cast,
+    identity_of,
+    item,
+    require,
+    with_item,
+)
 from tinygrad_rl.compiler.tracing.conversions import Conversions
 from tinygrad_rl.compiler.tracing.operators import Operators, is_traced_number, is_weak
-from tinygrad_rl.compiler.tracing.program import NUMBERS, TAPE, Node, Tape, Type, replaced
+from tinygrad_rl.compiler.tracing.program import NUMBERS, Node, Type, replaced
 from tinygrad_rl.compiler.tracing.python_numbers import with_bounds_in_range
+from tinygrad_rl.compiler.tracing.samples import run_on_samples
 from tinygrad_rl.compiler.tracing.speculation import CAREFUL, MispredictionError
+from tinygrad_rl.compiler.tracing.tape import TAPE, Tape, UnlikeStepsError
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import TraceError
 from tinygrad_rl.operation import NO_PARAMS, PRIMITIVES, Params, Primitive, Value, handler_of
@@ -29,7 +37,7 @@ BASIC = frozenset(
     {name for name in PRIMITIVES if isinstance(getattr(np, name, None), np.ufunc)} - {"square"}
     | {"where", "cast", "sum", "max", "min", "prod", "cumsum", "cumprod", "concatenate", "stack"}
     | {"reshape", "transpose", "broadcast_to", "index", "scatter", "windows"}
-    | {"uniform_like", "solve", "inv", "det"}
+    | {"solve", "inv", "det"}
 )
 _SHAPE_ONLY = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
 _FILLED_LIKE = {np.zeros_like: np.zeros_like, np.empty_like: np.zeros_like}
@@ -57,10 +65,11 @@ class Traced(Conversions, Operators):
     That sample is what gives each result NumPy's own shape, dtype and errors.
     """
 
-    __slots__ = ("editable", "node", "sample", "tape")
+    __slots__ = ("editable", "node", "sample", "scan", "tape")
 
     def __init__(self, node: Node, sample: Value, *, editable: bool = False) -> None:
         self.node, self.sample, self.tape = node, sample, TAPE.get()
+        self.scan = self.tape and self.tape.scan
         #: Whether this is a fresh array with no views, so that an edit can be seen only here.
         self.editable = editable
 
@@ -86,7 +95,7 @@ class Traced(Conversions, Operators):
                 return operands[0]._plain(editable=True)
             if op.name in BASIC:
                 return record(op, operands, params)
-        tape = _tape()
+        tape = running_tape()
         if op in tape.opened:
             return record(op, operands, params)
         tape.opened.add(op)
@@ -152,6 +161,8 @@ class Traced(Conversions, Operators):
     def _become(self, other: Any) -> Traced:
         if not self.editable:
             raise refusals.edit_in_place()
+        if self.scan is not running_tape().scan:
+            raise UnlikeStepsError("edits in place an array that is not in its carry")
         self.node, self.sample = other.node, other.sample
         return self
 
@@ -190,7 +201,8 @@ class Traced(Conversions, Operators):
     __copy__ = __deepcopy__
 
 
-def _tape() -> Tape:
+def running_tape() -> Tape:
+    """Return the tape, or refuse a tracer that has outlived its trace."""
     tape = TAPE.get()
     if tape is None:
         raise refusals.changed_state("a traced value was kept after the step had ended")
@@ -199,9 +211,12 @@ def _tape() -> Tape:
 
 def node_of(value: Traced) -> Node:
     """Return the node of a value of the running trace."""
-    if value.tape is not _tape():
+    tape = running_tape()
+    if value.tape is not tape:
         raise refusals.changed_state("a traced value was kept from an earlier call")
-    return value.node
+    if (node := tape.visible(value.node, tape.scan)) is None:
+        raise refusals.run_eagerly("keeps a value from inside a scan", "Return it in y.")
+    return node
 
 
 def sample_of(value: Any) -> Any:
@@ -219,7 +234,7 @@ def traced_in(value: Any) -> list[Traced]:
 def new_input(sample: Value, label: str) -> Traced:
     """Return a value that the program is given on each call."""
     node = Node(Type.of(sample), label=label)
-    _tape().add(node)
+    running_tape().add(node)
     return Traced(node, sample)
 
 
@@ -236,34 +251,25 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params =
     """Run a call on the samples, and add it to the program."""
     call = (args, dict(kwargs))
     call = replaced(call, np.ndarray, np.ndarray.copy)  # the caller may edit its arrays later
-    samples, settings = sample_of(call)
-    forward = function
+    tape, forward = running_tape(), function
     if isinstance(function, Primitive):
-        forward = function.forward
-        if function.kind == "random":  # tracing must not use up a draw
-            settings = replaced(settings, np.random.Generator, copy.deepcopy)
-        elif function.name == "cast":
-            forward = cast
-        elif function.kind == "move" and any(x.dtype.kind == "b" for x in traced_in(call[1])):
+        forward = cast if function.name == "cast" else function.forward
+        if function.kind == "move" and any(x.dtype.kind == "b" for x in traced_in(call[1])):
             raise refusals.varying_shape("a mask as an index")
     error_handling.require_float_errors_ignored()
     if _can_fail(function, call):
-        error_handling.require_no_handler(_tape().caller)
-    token = TAPE.set(None)  # what a function does to its samples is no part of the program
-    try:
-        result = forward(*samples, **settings)
-    finally:
-        TAPE.reset(token)
+        error_handling.require_no_handler(tape.caller)
+    result = run_on_samples(tape, forward, call, Traced)
     if isinstance(result, (tuple, list)):
         parts = [record(_part(function, k), args, kwargs) for k in range(len(result))]
         return getattr(result, "_make", type(result))(parts)
     if not isinstance(result, (*NUMBERS, np.ndarray, np.generic)):
         raise refusals.conversion(f"a {type(result).__name__}")
 
-    node = Node(Type.of(result), forward if forward is cast else function)
+    node = Node(Type.of(result), forward if forward is cast else function, scan=tape.scan)
     node.args, node.kwargs = replaced(call, Traced, node_of)
     node.label = refusals.users_line()
-    _tape().add(node)
+    tape.add(node)
     viewed = [x for x in traced_in(args) if np.may_share_memory(result, x.sample)]
     for source in viewed:
         source.editable = False
@@ -277,6 +283,7 @@ def _can_fail(function: Callable[..., Any], call: Any) -> bool:
         is_safe = (is_safe or function.name == "matmul") and not traced_in(call[1])
     else:
         is_safe = isinstance(function, np.ufunc) or function in (identity_of, item)
+        is_safe |= function is basic_draw
         is_safe |= function is require and isinstance(call[0][1], MispredictionError)
     return not is_safe or any(type(x.sample) is int for x in traced_in(call[0]))
 
@@ -297,8 +304,8 @@ def traced_or_opaque(
     whole: Callable[..., Any] | None = None,
 ) -> Any:
     """Trace through a rule. If it needs real arrays, make it one NumPy call of the program."""
-    nodes, refused = _tape().nodes, _tape().refusals
-    start, refused_before = len(nodes), len(refused)
+    tape = running_tape()
+    start, refused, refused_before = len(tape.nodes), tape.refusals, len(tape.refusals)
     frozen = replaced(args, Traced, lambda x: Traced(node_of(x), x.sample))
     try:
         result = function(*frozen, **kwargs)
@@ -308,5 +315,5 @@ def traced_or_opaque(
         if handler_of(args) is None or isinstance(handler_of(args), Tensor):
             raise
     del refused[refused_before:]
-    nodes[start:] = [node for node in nodes[start:] if node.function is None]
+    tape.drop_since(start)
     return record(whole or function, args, kwargs)
