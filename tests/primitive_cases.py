@@ -183,6 +183,16 @@ def solve(draw):
     return [a, draw(values((*batch, a.shape[-1], columns)))], {}
 
 
+@st.composite
+def separated(draw, *, square=False, **params):
+    """A matrix whose eigenvalues and singular values are far from each other and from 0."""
+    m = draw(st.integers(1, 3))
+    n = m if square else draw(st.integers(1, 3))
+    # LAPACK's choice of a vector's sign jumps where an element is 0.
+    a = draw(values((*draw(st.sampled_from([(), (2,)])), m, n), (0.2, 0.6)))
+    return [a + np.eye(m, n) * np.array([8.0, 5.0, 2.0])[:n]], params
+
+
 def each(names, strategy):
     return dict.fromkeys(names.split(), strategy)
 
@@ -190,10 +200,11 @@ def each(names, strategy):
 _ARGUMENTS = {
     **each(
         "negative square absolute exp exp2 expm1 sin cos arctan sinh cosh tanh arcsinh sign floor "
-        "ceil trunc rint identity sigmoid relu softplus gelu silu",
+        "ceil trunc rint identity sigmoid relu softplus gelu silu erf erfc ndtr",
         elementwise(ANY),
     ),
-    **each("sqrt log log2 log10 log1p", elementwise(POSITIVE)),
+    **each("sqrt log log2 log10 log1p gammaln", elementwise(POSITIVE)),
+    "polygamma": elementwise((0.5, 4), n=[0, 1, 2]),
     **each("arcsin arccos arctanh tan", elementwise(UNIT)),
     **each("reciprocal cbrt", elementwise(NONZERO)),
     "arccosh": elementwise((1.1, 4)),
@@ -228,6 +239,10 @@ _ARGUMENTS = {
     "matmul": matmul(),
     "solve": solve(),
     "inv": matrices(invertible=True).map(lambda a: ([a], {})),
+    "slogdet": matrices(invertible=True).map(lambda a: ([a], {})),
+    **each("cholesky eigh", separated(square=True)),
+    "svd": separated(full=False) | separated(square=True, full=True),
+    "pinv": separated(rcond=None),
     "det": matrices().map(lambda a: ([a], {})),
 }
 

@@ -12,6 +12,7 @@ MODULES = {
     "tg": "tinygrad_rl",
     "nn": "tinygrad_rl.nn",
     "nn.functional": "tinygrad_rl.nn.functional",
+    "nn.distributions": "tinygrad_rl.nn.distributions",
     "nn.init": "tinygrad_rl.nn.init",
     "optim": "tinygrad_rl.optim",
     "optim.lr_scheduler": "tinygrad_rl.optim.lr_scheduler",

@@ -15,6 +15,18 @@ from tinygrad_rl.nn import images
 from tinygrad_rl.testing import arrays, check_example
 
 IMAGE = (2, 4, 5)
+
+
+class First(nn.Module):
+    """The first result of a layer that takes the input once or more."""
+
+    def __init__(self, layer, times=1):
+        self.layer, self.times = layer, times
+
+    def forward(self, x):
+        return self.layer(*[x] * self.times)[0]
+
+
 #: For each case: how to make it from ``dtype`` and ``rng``, and the shape of one example.
 CASES = {
     "Linear": (lambda **k: nn.Linear(3, 2, **k), (3,)),
@@ -37,6 +49,13 @@ CASES = {
     "AvgPool1d": (lambda **k: nn.AvgPool1d(2), (2, 5)),
     "BatchNorm1d": (lambda dtype, rng: nn.BatchNorm1d(3, dtype=dtype).eval(), (3,)),
     "BatchNorm2d": (lambda dtype, rng: nn.BatchNorm2d(2, dtype=dtype), IMAGE),
+    "LSTM": (lambda **k: First(nn.LSTM(2, 2, batch_first=True, **k)), (3, 2)),
+    "GRU": (lambda **k: First(nn.GRU(2, 1, 2, True, True, 0.3, True, **k)), (3, 2)),
+    "MultiheadAttention": (
+        lambda **k: First(nn.MultiheadAttention(4, 2, 0.3, batch_first=True, **k), 3),
+        (3, 4),
+    ),
+    "GELU, exact": (lambda **k: nn.GELU("none"), (3,)),
     "MaxPool2d": (lambda **k: nn.MaxPool2d(3, 2, 1), IMAGE),
     "AvgPool2d": (lambda **k: nn.AvgPool2d(2), IMAGE),
     "Flatten": (lambda **k: nn.Flatten(-2), (2, 3)),
@@ -360,7 +379,7 @@ def test_a_wrong_shape_names_the_layer_and_both_sizes(call, message):
         (lambda: nn.Conv2d(1, 1, (1, 2, 3)), r"\(height, width\)"),
         (lambda: nn.MaxPool2d(2, padding=2), "at most half"),
         (lambda: nn.Softmax(np.ones(2)), "dim must be the number of an axis"),
-        (lambda: nn.GELU("none"), "tanh"),
+        (lambda: nn.GELU("erf"), "tanh"),
         (lambda: nn.ReLU(np.ones(2)), "inplace must be True or False"),
     ],
 )

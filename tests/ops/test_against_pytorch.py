@@ -80,7 +80,7 @@ def unfold(x, dim, size, step):
 
 def norm(x, ord=None, dim=None, keepdim=False):
     is_matrix = (x.ndim if dim is None else np.size(dim)) == 2
-    require(not (is_matrix and ord in (2, -2, "nuc")))  # we have no SVD
+    require(not (is_matrix and ord in (2, -2, "nuc")))  # the two choose differently at ties
     return np.linalg.norm(x, ord, dim, keepdim)
 
 

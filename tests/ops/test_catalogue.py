@@ -5,15 +5,16 @@ from pathlib import Path
 
 from tinygrad_rl.operation import PRIMITIVES
 from tinygrad_rl.ops.failures import name_of
-from tinygrad_rl.ops.registry import DIFFERENTIABLE, VALUE_ONLY
+from tinygrad_rl.ops.registry import DIFFERENTIABLE, SCIPY_SPECIAL, VALUE_ONLY
 
 PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 MARK = "<!-- generated -->\n"
 FAMILIES = {
     "Elementwise": ["operation", "elementwise", "choices", "activations"],
     "Reductions and running totals": ["reductions", "spread", "scans", "ordering"],
+    "Sampled curves": ["samples"],
     "Indexing and shapes": ["indexing", "shapes", "joining", "patterns"],
-    "Products and linear algebra": ["matmul", "products", "linalg"],
+    "Products and linear algebra": ["matmul", "products", "linalg", "decompositions"],
 }
 OUR_OWN = "sigmoid relu leaky_relu softplus softmax log_softmax logsumexp scatter_add"
 
@@ -33,6 +34,7 @@ def page():
     for title in FAMILIES:
         functions = [f for f, ours in DIFFERENTIABLE.items() if family_of(ours) == title]
         text += section(title, map(name_of, functions))
+    text += section("SciPy", [*SCIPY_SPECIAL, "digamma"], "These ufuncs of `scipy.special`: ")
     text += section("Beyond NumPy", [f"tg.{name}" for name in OUR_OWN.split()])
     text += section("Plain results", map(name_of, VALUE_ONLY), "These have no gradient to lose: ")
     return text + section("Primitives", PRIMITIVES, "All of the above are composed of these: ")

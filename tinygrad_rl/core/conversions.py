@@ -15,6 +15,7 @@ from tinygrad_rl.core.node import GraphNode, next_order, read_only
 from tinygrad_rl.core.unrecorded import NotedNode
 from tinygrad_rl.errors import ShapeError, UnsupportedError
 from tinygrad_rl.operation import Operand, Params, Value
+from tinygrad_rl.ops.detours import detour
 from tinygrad_rl.ops.failures import no_derivative, would_drop_gradient
 from tinygrad_rl.ops.interface import ArrayInterface
 from tinygrad_rl.ops.registry import VALUE_ONLY
@@ -93,6 +94,8 @@ class ConvertibleNode(NotedNode):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if self.requires_grad and RECORDING.get():
+            if found := detour():
+                raise would_drop_gradient(f"{found[0]} converts to arrays, so it", found[1])
             raise would_drop_gradient(
                 "Converting to a NumPy array (np.asarray, np.array, array.dot(t), array[:] = t)",
                 "Join a list of Tensors with np.stack, and write array @ t.",

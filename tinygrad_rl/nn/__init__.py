@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.errors import advise_on_missing
-from tinygrad_rl.nn import functional, init
+from tinygrad_rl.nn import distributions, functional, init
 from tinygrad_rl.nn.activations import (
     ELU,
     GELU,
@@ -19,6 +19,7 @@ from tinygrad_rl.nn.activations import (
     Softplus,
     Tanh,
 )
+from tinygrad_rl.nn.attention import MultiheadAttention
 from tinygrad_rl.nn.batch_norm import BatchNorm1d, BatchNorm2d
 from tinygrad_rl.nn.containers import (
     ModuleDict,
@@ -49,6 +50,7 @@ from tinygrad_rl.nn.losses import (
     smooth_l1_loss,
 )
 from tinygrad_rl.nn.module import Module
+from tinygrad_rl.nn.recurrent import GRU, LSTM
 from tinygrad_rl.nn.substitution import (
     functional_call,
     parameters_to_vector,
@@ -59,6 +61,8 @@ from tinygrad_rl.nn.substitution import (
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
     "MLP",
     "RBF",
     "AvgPool1d",
@@ -86,6 +90,7 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "Parameter",
     "ParameterDict",
     "ParameterList",
@@ -101,6 +106,7 @@ __all__ = [
     "Tanh",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "distributions",
     "functional",
     "functional_call",
     "half_sse_loss",

@@ -10,7 +10,7 @@ from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.nn.layer import floats
 from tinygrad_rl.nn.module import Module
-from tinygrad_rl.ops import activations
+from tinygrad_rl.ops import activations, special
 from tinygrad_rl.ops.activations import leaky_relu, log_softmax, relu, sigmoid, softmax, softplus
 
 Function: TypeAlias = Callable[[Tensor], Any]
@@ -24,16 +24,14 @@ def silu(x: Any) -> Any:
 
 
 def _check_approximation(approximate: str) -> None:
-    if approximate != "tanh":
-        raise ArgumentError(
-            f'NumPy has no erf, so approximate must be "tanh", not {approximate!r}.'
-        )
+    if approximate not in ("tanh", "none"):
+        raise ArgumentError(f'approximate must be "tanh" or "none", and got {approximate!r}.')
 
 
 def gelu(x: Any, approximate: str = "tanh") -> Any:
-    """Return x · Φ(x), with the tanh approximation of the normal distribution Φ."""
+    """Return x · Φ(x), where Φ is the normal distribution: exactly if ``approximate="none"``."""
     _check_approximation(approximate)
-    return activations.gelu(floats(x))
+    return (activations.gelu if approximate == "tanh" else special.exact_gelu)(floats(x))
 
 
 def elu(x: Any, alpha: float = 1.0) -> Any:
@@ -150,13 +148,21 @@ class ELU(Module):
 
 
 class GELU(Module):
-    """x · Φ(x), in the tanh approximation."""
+    """x · Φ(x), in the tanh approximation. With ``approximate="none"`` it is exact."""
+
+    #: Only the exact form sets its own, so a checkpoint that has none is of the tanh form.
+    approximate = "tanh"
 
     def __init__(self, approximate: str = "tanh") -> None:
         _check_approximation(approximate)
+        if approximate != self.approximate:
+            self.approximate = approximate
 
     def forward(self, x: Any) -> Any:
-        return gelu(x)
+        return gelu(x, self.approximate)
+
+    def extra_repr(self) -> str:
+        return f"approximate={self.approximate!r}"
 
 
 class SiLU(Module):

@@ -8,6 +8,7 @@ from tinygrad_rl.arguments import positions, whole
 from tinygrad_rl.core import as_tensor
 from tinygrad_rl.errors import advise_on_missing
 from tinygrad_rl.nn.activations import elu, gelu, silu, step
+from tinygrad_rl.nn.attention import scaled_dot_product_attention
 from tinygrad_rl.nn.images import AvgPool2d, MaxPool2d
 from tinygrad_rl.nn.losses import (
     binary_cross_entropy_with_logits,
@@ -36,6 +37,7 @@ __all__ = [
     "mse_loss",
     "one_hot",
     "relu",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "smooth_l1_loss",

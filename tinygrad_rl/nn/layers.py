@@ -184,6 +184,14 @@ class Embedding(Layer):
         return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
 
 
+def dropped(x: Any, p: float, rng: np.random.Generator) -> Any:
+    """Set each element to 0 with probability p, and divide the rest by 1 − p."""
+    if p == 0:
+        return x
+    kept = uniform_like(x, rng=rng) >= p
+    return x * (kept.astype(x.dtype) * (1 / (1 - p) if p < 1 else 0.0))
+
+
 class Dropout(Module):
     """In training, sets each element to 0 with probability p, and divides the rest by 1 − p."""
 
@@ -194,10 +202,7 @@ class Dropout(Module):
     def forward(self, x: Any) -> Any:
         """Take any shape. After ``eval()``, return the input."""
         x = floats(x)
-        if not self.training or self.p == 0:
-            return x
-        kept = uniform_like(x, rng=self.rng) >= self.p
-        return x * (kept.astype(x.dtype) * (1 / (1 - self.p) if self.p < 1 else 0.0))
+        return dropped(x, self.p, self.rng) if self.training else x
 
     def extra_repr(self) -> str:
         return f"p={self.p}"

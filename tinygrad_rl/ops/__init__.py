@@ -3,6 +3,7 @@
 from tinygrad_rl.ops import (  # noqa: F401
     activations,
     choices,
+    decompositions,
     elementwise,
     indexing,
     joining,
@@ -13,8 +14,10 @@ from tinygrad_rl.ops import (  # noqa: F401
     patterns,
     products,
     reductions,
+    samples,
     sampling,
     scans,
     shapes,
+    special,
     spread,
 )

@@ -14,7 +14,7 @@ from tinygrad_rl.operation import Operand, Params, Primitive
 from tinygrad_rl.ops import elementwise, indexing, shapes
 from tinygrad_rl.ops.matmul import matmul
 from tinygrad_rl.ops.operands import as_operand, as_weak_operand, with_dtype
-from tinygrad_rl.ops.registry import DIFFERENTIABLE
+from tinygrad_rl.ops.registry import DIFFERENTIABLE, our_ufunc
 from tinygrad_rl.ops.shapes import Shape
 
 _Operator = Callable[[Any, Any], Any]
@@ -102,9 +102,9 @@ class ArrayInterface(Operand):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__":
-            if kwargs and kwargs.keys() == {"dtype"} and ufunc in DIFFERENTIABLE:
+            if kwargs and kwargs.keys() == {"dtype"} and our_ufunc(ufunc):
                 return ufunc(*[with_dtype(as_operand(x), kwargs["dtype"]) for x in inputs])
-            ours = None if kwargs else DIFFERENTIABLE.get(ufunc)
+            ours = None if kwargs else our_ufunc(ufunc)
             if isinstance(ours, Primitive):
                 return ours(*inputs)
             if ours is not None:

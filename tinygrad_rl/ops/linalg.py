@@ -7,7 +7,7 @@ import numpy as np
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.operation import Operand, Value, builtin
 from tinygrad_rl.ops.choices import where
-from tinygrad_rl.ops.operands import as_floats, as_operand
+from tinygrad_rl.ops.operands import as_floats, as_operand, value_of
 from tinygrad_rl.ops.reductions import Axis, axes_of, max_, min_, sum_
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import squeeze
@@ -56,21 +56,22 @@ _det = builtin(
 )
 
 
-def _square(name: str, a: Any) -> Value:
+def square_matrix(name: str, a: Any) -> Value:
+    """Return the operand of a function, unless it is not square."""
     a = as_operand(a)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ShapeError(f"{name} needs a square matrix, or a stack of them, and got {a.shape}.")
     return a
 
 
-implements(np.linalg.inv)(lambda a: _inv(_square("inv", a)))
-implements(np.linalg.det)(lambda a: _det(_square("det", a)))
+implements(np.linalg.inv)(lambda a: _inv(square_matrix("inv", a)))
+implements(np.linalg.det)(lambda a: _det(square_matrix("det", a)))
 
 
 @implements(np.linalg.solve)
 def solve(a: Any, b: Any) -> Value:
     """Return the x for which a @ x = b."""
-    a, b = _square("solve", a), as_operand(b)
+    a, b = square_matrix("solve", a), as_operand(b)
     if b.shape[-2:][:1] != a.shape[-1:]:
         raise ShapeError(f"solve got shapes {a.shape} and {b.shape}. b needs {a.shape[-1]} rows.")
     return _solve(a, b[:, None])[..., 0] if b.ndim == 1 else _solve(a, b)
@@ -93,7 +94,7 @@ def vector_norm(x: Value, *, axis: Axis = None, keepdims: bool = False, ord: Any
         return (max_ if order > 0 else min_)(abs(x), axis, keepdims=keepdims)
     axes = axes_of(x, axis)
     # ‖x‖ = c‖x / c‖ for any constant c, and this one keeps the powers in range.
-    scale = largest_size(x._plain() if isinstance(x, Operand) else x, axes) if order > 1 else 1
+    scale = largest_size(value_of(x), axes) if order > 1 else 1
     powers = where(x == 0, 0, abs(x) ** order) if 0 < order < 1 else abs(x / scale) ** order
     total = sum_(powers, axes, keepdims=True)
     result = scale * where(total == (0 if order > 0 else np.inf), 0, total ** (1 / order))
@@ -102,7 +103,7 @@ def vector_norm(x: Value, *, axis: Axis = None, keepdims: bool = False, ord: Any
 
 @implements(np.linalg.norm)
 def norm(x: Value, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Value:
-    """Return a vector norm or a matrix norm; not those that need singular values."""
+    """Return a vector norm or a matrix norm."""
     axes = axes_of(x, axis)
     if (ord is None and (axis is None or len(axes) <= 2)) or (len(axes) == 2 and ord == "fro"):
         return vector_norm(x, axis=axes, keepdims=keepdims)
@@ -110,6 +111,10 @@ def norm(x: Value, ord: Any = None, axis: Axis = None, keepdims: bool = False) -
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if len(axes) != 2:
         raise ShapeError(f"norm works over one axis or two, and got {axes} of shape {x.shape}.")
+    if ord in (2, -2, "nuc"):
+        values = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
+        result = vector_norm(values, axis=-1, ord=1 if ord == "nuc" else np.inf * ord)
+        return np.expand_dims(result, axes) if keepdims else result
     if ord not in (1, -1, np.inf, -np.inf):
         return NotImplemented
     summed, compared = axes if abs(ord) == 1 else axes[::-1]

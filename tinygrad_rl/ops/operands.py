@@ -96,6 +96,11 @@ def as_floats(data: Any) -> Value:
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
+def value_of(x: Value) -> Value:
+    """Return a value with no gradient attached."""
+    return x._plain() if isinstance(x, Operand) else x
+
+
 def with_dtype(a: Value, dtype: DTypeLike | None) -> Value:
     """Apply the ``dtype`` argument of a NumPy function."""
     return a if dtype is None else a.astype(dtype)

@@ -80,6 +80,14 @@ implements(np.flipud)(lambda m: flip(m, 0))
 implements(np.fliplr)(lambda m: flip(m, 1))
 
 
+@implements(np.rot90)
+def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
+    """Turn by k quarters, from the first of two axes towards the second."""
+    first, second = normalize_axis_tuple(axes, m.ndim)
+    turned = flip(m, [(), second, (first, second), first][k % 4])
+    return turned.swapaxes(first, second) if k % 2 else turned
+
+
 @implements(np.tile)
 def tile(A: Any, reps: Any) -> Value:
     """Repeat the whole array along each axis."""

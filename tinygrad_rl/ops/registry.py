@@ -1,5 +1,7 @@
 """Which of our functions stands in for which of NumPy's."""
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +12,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 #: Our version of each differentiable NumPy function and ufunc. One may return NotImplemented for a
 #: variant that it has no derivative for.
 DIFFERENTIABLE: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+#: The same for the ufuncs of ``scipy.special``. They go by name, so that SciPy need not be loaded.
+SCIPY_SPECIAL: dict[str, Callable[..., Any]] = {}
 
 #: Functions that give flags, positions, sizes or fresh arrays. No gradient can be lost in them, so
 #: they run on the plain values and return plain values.
@@ -36,3 +41,27 @@ def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Function], Fun
         return function
 
     return register
+
+
+def implements_for_reals(numpy_function: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Like ``implements``, but leave to NumPy the complex values that a compiled step may have."""
+
+    def register(function: Function) -> Function:
+        @functools.wraps(function)
+        def for_reals(*args: Any, **kwargs: Any) -> Any:
+            is_complex = any(x.dtype.kind == "c" for x in args if hasattr(x, "ndim"))
+            return NotImplemented if is_complex else function(*args, **kwargs)
+
+        DIFFERENTIABLE[numpy_function] = for_reals
+        return function
+
+    return register
+
+
+def our_ufunc(ufunc: np.ufunc) -> Callable[..., Any] | None:
+    """Return the differentiable version of a ufunc of NumPy's or of SciPy's, if there is one."""
+    ours = DIFFERENTIABLE.get(ufunc)
+    if ours is None and ufunc.__name__ in SCIPY_SPECIAL:
+        is_scipys = getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc
+        return SCIPY_SPECIAL[ufunc.__name__] if is_scipys else None
+    return ours
