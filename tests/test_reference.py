@@ -34,7 +34,7 @@ RESULTS = [
 
 
 #: Members that only the package itself calls.
-INTERNAL = """forward function param_groups of environment check_fits pack blank features index
+INTERNAL = """forward function of environment check_fits pack blank features index
     pack_any from_numbers from_packed fit console_text blocks_after_forward_pass add_skip
     or_raise"""
 

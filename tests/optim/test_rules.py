@@ -253,7 +253,6 @@ def test_minimize_refuses_a_loss_that_reaches_none_of_its_parameters():
         (lambda p: optim.SGD([]), "got none"),
         (lambda p: optim.SGD(nn.Linear(1, 1)), r"net.parameters\(\)"),
         (lambda p: optim.SGD([tg.Tensor(1.0, True)]), "tg.Parameter"),
-        (lambda p: optim.SGD([{"params": p}]), "one optimizer for each"),
         (lambda p: optim.SGD([tg.Parameter(np.float16(1))]), "float16"),
         (lambda p: optim.SGD(p, lr=-1), "lr must be"),
         (lambda p: optim.SGD(p, lr="0.1"), "lr must be"),

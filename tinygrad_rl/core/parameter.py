@@ -114,6 +114,6 @@ def parameter_list(params: Any) -> list[Parameter]:
         if not isinstance(item, Parameter):
             advice = "Use net.parameters(), or make it with tg.Parameter(value)."
             if isinstance(item, dict):
-                advice = "For groups with settings of their own, make one optimizer for each."
+                advice = "For the Parameters of all groups, use opt.params."
             raise ArgumentError(f"Expected Parameters, and got a {type(item).__name__}. {advice}")
     return list(dict.fromkeys(found))

@@ -123,12 +123,14 @@ class Sheet(Worked):
         self._memory = optimizer.memory
         self._carried = {}
         if "velocity" in optimizer.memory:
-            slot, share = optimizer.memory.index("velocity"), getattr(optimizer, "momentum", 1.0)
-            self._carried = {p: share * optimizer.state[p][slot].data for p in moved}
+            slot = optimizer.memory.index("velocity")
+            shares = {p: getattr(optimizer.of(p), "momentum", 1.0) for p in moved}
+            self._carried = {p: shares[p] * optimizer.state[p][slot].data for p in moved}
         self._step_size = symbol_of(graph.notation.step_size)
         self._slope = Partial(self._output.symbol, Symbol("w"))
         self._descent = negated(times(self._step_size, self._slope))
         plain = type(optimizer) is SGD and not optimizer.weight_decay and not optimizer.nesterov
+        plain = plain and len(optimizer.param_groups) == 1
         self._lr = optimizer.lr if plain else None
         self._rule = self._sgd_rule(optimizer) if plain else _described(optimizer)
         self._shown = self._chosen(weights)

@@ -5,8 +5,8 @@ Each is an expression with no branch on that count, so that it can run inside a 
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -14,23 +14,54 @@ from tinygrad_rl.arguments import check_keys, number, whole
 from tinygrad_rl.core import Setting
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Value
+from tinygrad_rl.optim.groups import step_size
 from tinygrad_rl.optim.optimizer import Optimizer
+
+_Factor: TypeAlias = Callable[[Value], Value]
 
 
 class LRScheduler:
-    """Moves ``optimizer.lr`` along ``at(t)``, where t counts the calls of ``step``."""
+    """Moves the step size of each group along ``at(t)``, where t counts the calls of ``step``."""
+
+    #: What ``base_lr`` is for the groups after the first.
+    _later_base_lrs: tuple[float, ...] = ()
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise ArgumentError(f"A schedule needs an optimizer, and got {optimizer!r:.60}.")
         self.optimizer, self._count = optimizer, Setting(0)
         # Schedules that are made one after another start from the same step size.
-        self.base_lr = getattr(optimizer, "_base_lr", {}).get(optimizer.lr, optimizer.lr)
-        optimizer.lr = self._first(optimizer.lr)
-        vars(optimizer)["_base_lr"] = {optimizer.lr: self.base_lr}
+        bases = [group.scheduled.get(group.lr.value, group.lr.value) for group in optimizer._groups]
+        self._set_bases(bases)
+        self._move(lambda schedule, lr: schedule._first(lr))
+        for group, base in zip(optimizer._groups, bases, strict=True):
+            group.scheduled = {group.lr.value: base}
+
+    def _set_bases(self, bases: list[float]) -> None:
+        self.base_lr = bases[0]
+        if bases[1:]:
+            self._later_base_lrs = tuple(bases[1:])
+
+    @property
+    def base_lrs(self) -> list[float]:
+        """The step size from which each group started."""
+        known = [self.base_lr, *self._later_base_lrs]
+        return known + [group.first_lr for group in self.optimizer._groups[len(known) :]]
+
+    def _of_group(self, k: int) -> Self:
+        """Return a twin on which ``at`` reads a later group's ``base_lr``."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), base_lr=self.base_lrs[k])
+        return twin
+
+    def _move(self, change: Callable[[Self, Value], Value]) -> None:
+        groups = self.optimizer._groups
+        lrs = [change(self._of_group(k) if k else self, g.lr.value) for k, g in enumerate(groups)]
+        for group, lr in zip(groups, list(map(step_size, lrs)), strict=True):
+            group.lr.value = lr
 
     def at(self, t: Value) -> Value:
-        """Return the step size after t calls of ``step``, if nothing else changes it."""
+        """Return the first group's step size after t calls of ``step``, if nothing else sets it."""
         raise NotImplementedError(f"{type(self).__name__} needs an at method.")
 
     def _first(self, lr: Value) -> Value:
@@ -43,39 +74,63 @@ class LRScheduler:
     def step(self) -> None:
         """Move on by one: call it after each epoch, or after each step of the optimizer."""
         t = self._count.value + 1
-        self.optimizer.lr = self._next(self.optimizer.lr, t)
+        self._move(lambda schedule, lr: schedule._next(lr, t))
         self._count.value = t
 
     def get_last_lr(self) -> list[float]:
-        """Return ``[optimizer.lr]``."""
-        return [self.optimizer.lr]
+        """Return the step size of each group."""
+        return [group.lr.value for group in self.optimizer._groups]
+
+    def _suffixes(self) -> list[str]:
+        return ["", *(f".{k}" for k in range(1, len(self.optimizer._groups)))]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return how far the schedule has come, and the first and the present step size."""
-        state = {"steps": self._count.value, "base_lr": self.base_lr, "lr": self.optimizer.lr}
+        """Return how far the schedule has come, and the first and the present step sizes."""
+        state = {"steps": self._count.value}
+        for end, base, lr in zip(self._suffixes(), self.base_lrs, self.get_last_lr(), strict=True):
+            state |= {f"base_lr{end}": base, f"lr{end}": lr}
         return {key: np.array(value) for key, value in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a ``state_dict``. If anything does not fit, nothing changes."""
         has_lr = isinstance(state, Mapping) and "lr" in state  # early checkpoints have none
-        check_keys(self, state, ["steps", "base_lr"] + ["lr"] * has_lr)
-        steps, base_lr = number("steps", state["steps"]), number("base_lr", state["base_lr"])
-        lr = number("lr", state["lr"]) if has_lr else None
-        self._count.value, self.base_lr = int(steps), base_lr
-        self.optimizer.lr = self.at(int(steps)) if lr is None else lr
+        base_keys = [f"base_lr{end}" for end in self._suffixes()]
+        lr_keys = [f"lr{end}" for end in self._suffixes() if has_lr]
+        check_keys(self, state, ["steps", *base_keys, *lr_keys])
+        steps = int(number("steps", state["steps"]))
+        bases, lrs = ([number(key, state[key]) for key in keys] for keys in (base_keys, lr_keys))
+        self._count.value, saved = steps, iter(lrs)
+        self._set_bases(bases)
+        self._move(lambda schedule, lr: next(saved) if has_lr else schedule.at(steps))
 
 
 class LambdaLR(LRScheduler):
-    """lr · lr_lambda(t). It alone replaces the step size that it finds, as PyTorch's does."""
+    """lr · lr_lambda(t). It alone replaces the step size that it finds, as PyTorch's does.
 
-    def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[Value], Value]) -> None:
-        if not callable(lr_lambda):
+    ``lr_lambda`` is one function, or a list with one for each group.
+    """
+
+    def __init__(self, optimizer: Optimizer, lr_lambda: _Factor | Sequence[_Factor]) -> None:
+        factors = lr_lambda if isinstance(lr_lambda, Sequence) else [lr_lambda]
+        if not factors or not all(map(callable, factors)):
             raise ArgumentError(f"lr_lambda must be a function of the step, not {lr_lambda!r}.")
-        self.lr_lambda = lr_lambda
+        self.lr_lambda: Any = lr_lambda
         super().__init__(optimizer)
 
+    def _move(self, change: Callable[[Self, Value], Value]) -> None:
+        count = len(self.optimizer._groups)
+        if not callable(self.lr_lambda) and len(self.lr_lambda) != count:
+            raise ArgumentError(f"LambdaLR has {len(self.lr_lambda)} functions for {count} groups.")
+        super()._move(change)
+
+    def _of_group(self, k: int) -> Self:
+        twin = super()._of_group(k)
+        twin.lr_lambda = self.lr_lambda if callable(self.lr_lambda) else self.lr_lambda[k]
+        return twin
+
     def at(self, t: Value) -> Value:
-        return self.base_lr * self.lr_lambda(t)
+        factor = self.lr_lambda if callable(self.lr_lambda) else self.lr_lambda[0]
+        return self.base_lr * factor(t)
 
 
 class StepLR(LRScheduler):

@@ -1,10 +1,9 @@
 """What all optimizers share. A subclass gives only its update rule."""
 
 import copy
-import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from tinygrad_rl.errors import ArgumentError, DTypeError, NoGraphError, ShapeErr
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.optim.bundles import Bundling, Changes, Rule, in_dtype
 from tinygrad_rl.optim.clipping import clip_grad_norm_
+from tinygrad_rl.optim.groups import Group, Parameters, ParamGroup, step_size
 
 _FLUSH_EVERY = 32
 #: How far above the denormals memory is flushed, so that it does not reach them in between.
@@ -61,48 +61,105 @@ class Optimizer(Patchable):
     #: The attributes, besides ``lr``, that ``state_dict`` saves and ``repr`` shows.
     settings: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, params: Iterable[Parameter], lr: float) -> None:
+    def __init__(self, params: Parameters, lr: float) -> None:
         if isinstance(params, (set, frozenset)):
             raise ArgumentError(
                 "A set has no order, so saved memory could go to the wrong Parameter. Pass a list."
             )
-        self.params = parameter_list(params)
+        is_many = isinstance(params, Iterable) and not isinstance(params, Tensor)
+        given: Any = list(params) if is_many and not hasattr(params, "parameters") else params
+        is_grouped = isinstance(given, list) and any(isinstance(x, Mapping) for x in given)
+        groups = given if is_grouped else [{"params": given}]
+        #: What a group takes if it does not say, where that is no longer the optimizer's attribute.
+        self._defaults: dict[str, Any] = {"lr": number("lr", lr)}
+        self._groups: list[Group] = []
+        self._names: list[str] = []
+        self._steps: dict[Parameter, Setting] = {}
+        self._eager_steps = Setting(0)
+        self.params: list[Parameter] = []
+        self.state: dict[Parameter, list[Parameter]] = {}
+        for group in groups:
+            self._add_group(group, alone=len(groups) == 1)
         if not self.params:
             raise ArgumentError("An optimizer needs Parameters, and got none.")
-        for p in self.params:
+        self._lr = self._groups[0].lr
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Also change some more Parameters, given as ``{"params": ..., "lr": ...}``."""
+        self._add_group(param_group, alone=False)
+
+    def _add_group(self, given: Any, *, alone: bool) -> None:
+        if not isinstance(given, Mapping) or "params" not in given:
+            raise ArgumentError(
+                'A group is a dict such as {"params": net.parameters(), "lr": 0.1}, and got '
+                f"{given!r:.60}."
+            )
+        settings = self._defaults | dict(given)
+        params, lr = parameter_list(settings.pop("params")), number("lr", settings.pop("lr"))
+        for p in params:
             if p.requires_grad and p.dtype.itemsize < 4:
                 raise DTypeError(f"Small steps round away in {p.dtype}. Use float32 or float64.")
-        self._names = [str(getattr(p.name, "path", p.name or "")) for p in self.params]
-        self._lr = Setting(number("lr", lr))
-        self.state = {
-            p: [Parameter(np.zeros(p.shape, p.dtype), requires_grad=False) for _ in self.memory]
-            for p in self.params
-        }
-        self._steps = {p: Setting(0.0) for p in self.params if self.counts_steps}
-        self._bundling: Bundling | None = None
-        self._eager_steps = Setting(0)
+            if p in self.state:
+                raise ArgumentError(f"The Parameter {p.name or p.shape} is in two groups.")
+        group = Group(params, Setting(lr), lr)
+        self._set_for(group, settings, alone=alone)
+        self._groups = [*self._groups, group]
+        self.params = self.params + params
+        self._names += [str(getattr(p.name, "path", p.name or "")) for p in params]
+        for p in params:
+            zeros = np.zeros(p.shape, p.dtype)
+            self.state[p] = [Parameter(zeros, requires_grad=False) for _ in self.memory]
+        self._steps |= {p: Setting(0.0) for p in params if self.counts_steps}
+
+    def _set_for(self, group: Group, settings: Mapping[str, Any], *, alone: bool = False) -> None:
+        """Give a group settings of its own. Those of a sole group are the optimizer's."""
+        if unknown := sorted(settings.keys() - {"name", *self.settings}):
+            raise ArgumentError(
+                f"A group of {type(self).__name__} can set {', '.join(('lr', *self.settings))} and "
+                f"a name, and got {', '.join(unknown)}."
+            )
+        trial = copy.copy(self)  # a bad setting is refused by the copy
+        for name, value in settings.items():
+            setattr(trial, name, value)
+        for name in settings:
+            if name != "name" and (alone or self._groups == [group]):
+                self._defaults.setdefault(name, getattr(self, name, getattr(trial, name)))
+                setattr(self, name, getattr(trial, name))
+            else:
+                group.own = group.own | {name: getattr(trial, name)}
+
+    @property
+    def param_groups(self) -> list[ParamGroup]:
+        """Each group as a dict, in which ``lr`` and the other settings can be read and set."""
+        return [ParamGroup(self, group) for group in self._groups]
+
+    def of(self, parameter: Parameter) -> Self:
+        """Return this optimizer with the settings of one Parameter's group, to read them."""
+        if len(self._groups) == 1:
+            return self
+        return self._with(next(g for g in self._groups if any(p is parameter for p in g.params)))
+
+    def _with(self, group: Group) -> Self:
+        """Return a twin that shares all memory, on which ``rule`` reads a group's settings."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _lr=group.lr, _groups=[group], **group.own)
+        return twin
 
     @property
     def lr(self) -> float:
-        """The step size. It can be set between steps, and inside a compiled one."""
+        """The step size, of the first group. It can be set between steps and in a compiled one."""
         return self._lr.value  # type: ignore[no-any-return]
 
     @lr.setter
     def lr(self, value: Value) -> None:
-        if isinstance(value, Tensor):
-            value = value.data
-        if isinstance(value, Operand):
-            value = value.item()  # type: ignore[attr-defined]
-            refusal = ArgumentError("lr must be a number that is 0 or more and finite.")
-            ((value >= 0) & (value < math.inf))._require(refusal)
-            self._lr.value = value * 1.0
-        else:
-            self._lr.value = number("lr", value)
-
-    @property
-    def param_groups(self) -> Any:
-        """Not offered. This says what to write in its place."""
-        raise AttributeError("There are no param_groups. Use opt.lr and opt.params.")
+        value = step_size(value)
+        if any(group.first_lr != self._groups[0].first_lr for group in self._groups):
+            raise ArgumentError(
+                "This optimizer's groups have different step sizes, which one lr would replace. "
+                'Set group["lr"] for each group in opt.param_groups, or use a schedule.'
+            )
+        for group in self._groups:
+            group.lr.value = value
 
     def rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         """Return the new weights and the new memory, from the old ones and the gradient."""
@@ -110,7 +167,7 @@ class Optimizer(Patchable):
 
     def preview(self, parameter: Parameter, gradient: Value) -> tuple[Value, ...]:
         """Return what ``rule`` would make of a Parameter, and change nothing."""
-        return self._guarded_rule(parameter.data, gradient, *self._recall(parameter))
+        return self.of(parameter)._guarded_rule(parameter.data, gradient, *self._recall(parameter))
 
     def _guarded_rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         """Apply a rule that may be the user's, so that a slip in it cannot damage the model."""
@@ -154,20 +211,31 @@ class Optimizer(Patchable):
                 "backward() called, and is it the optimizer of the network in the loss?",
                 stacklevel=2,
             )
-        changes: Changes  # by way of data and adopt, a small step would take up to a third longer
-        if not self.memory and not self.counts_steps and hasattr(self.rule, "elementwise"):
-            changes = [(p, in_dtype(self.rule(p._array, p._grad)[0], p)) for p in learning]
-        elif isinstance(self._lr.value, Operand) or isinstance(self.params[0]._array, Operand):
-            # Under jit the flush is fused into the rule's loop, so every step can afford it.
-            changes = self._one_by_one(self._rule_then_flush, learning)
+        changes: Changes
+        if len(self._groups) == 1:
+            changes = self._changes(learning, 1)
         else:
-            changes = self._eager_changes(learning)
+            changes, moving = [], set(learning)
+            for k, group in enumerate(self._groups):
+                members = [p for p in group.params if p in moving]
+                changes = [*changes, *self._with(group)._changes(members, int(k == 0))]
 
+        # By way of data and adopt, a small step would take up to a third longer.
         for slot, value in changes:
             slot._array = value
         if self.counts_steps:
             for parameter in learning:
                 self._steps[parameter].value += 1
+
+    def _changes(self, learning: list[Parameter], count: int) -> Changes:
+        """Return the changes of one group. Only the first group adds to the count of steps."""
+        if not self.memory and not self.counts_steps and hasattr(self.rule, "elementwise"):
+            return [(p, in_dtype(self.rule(p._array, p._grad)[0], p)) for p in learning]
+        if isinstance(self._lr.value, Operand) or isinstance(self.params[0]._array, Operand):
+            # Under jit the flush is fused into the rule's loop, so every step can afford it.
+            return self._one_by_one(self._rule_then_flush, learning)
+        self._eager_steps.value += count
+        return self._eager_changes(learning)
 
     def _one_by_one(self, rule: Rule, parameters: list[Parameter]) -> list[tuple[Parameter, Value]]:
         changes: list[tuple[Parameter, Value]] = []
@@ -177,17 +245,17 @@ class Optimizer(Patchable):
         return changes
 
     def _eager_changes(self, learning: list[Parameter]) -> Changes:
-        self._eager_steps.value += 1
         flush = not self._eager_steps.value % _FLUSH_EVERY
         if not hasattr(self.rule, "elementwise"):
             return self._one_by_one(
                 self._rule_then_flush if flush else self._guarded_rule, learning
             )
         rule = self._rule_then_flush if flush else self.rule
-        if self._bundling is None or not self._bundling.fits(learning):
-            self._bundling = Bundling(learning, self.state, self._steps)
-        changes = self._one_by_one(rule, self._bundling.alone) if self._bundling.alone else []
-        for bundle in self._bundling.bundles:
+        bundling = self._groups[0].bundling
+        if bundling is None or not bundling.fits(learning):
+            bundling = self._groups[0].bundling = Bundling(learning, self.state, self._steps)
+        changes = self._one_by_one(rule, bundling.alone) if bundling.alone else []
+        for bundle in bundling.bundles:
             changes += bundle.run(rule, *self._next_count(bundle.params[0]))
         return changes
 
@@ -199,9 +267,6 @@ class Optimizer(Patchable):
         """
         w, *kept = self._guarded_rule(w, g, *memory)
         return w, *[m * (abs(m) > float(np.finfo(m.dtype).tiny) * _FLUSH_MARGIN) for m in kept]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_bundling": None}
 
     def minimize(self, loss: Tensor, *, max_norm: float | None = None) -> None:
         """Do ``zero_grad()``, ``loss.backward()`` and ``step()``, and clip to a norm if given."""
@@ -236,7 +301,8 @@ class Optimizer(Patchable):
     def state_dict(self) -> dict[str, Any]:
         """Return the settings and the memory as NumPy values: ``lr``, ``0.mean``, ``0.steps``.
 
-        With several Parameters, ``names`` says which is which, as lines of UTF-8.
+        With several Parameters, ``names`` says which is which, as lines of UTF-8. With
+        several groups, ``0.group`` says where each is, and ``groups.1.lr`` is a group's setting.
         """
         text = "\n".join(self._names).encode()
         return {
@@ -244,10 +310,23 @@ class Optimizer(Patchable):
             **{name: np.array(getattr(self, name)) for name in ("lr", *self.settings)},
             **{key: slot.data for key, slot in self._slots().items()},
             **{key: np.array(steps.value) for key, steps in self._counters().items()},
+            **{key: np.array(value) for key, value in self._membership().items()},
+            **{key: np.array(group[name]) for key, (group, name) in self._by_group().items()},
+        }
+
+    def _membership(self) -> dict[str, int]:
+        numbers = [k for k, group in enumerate(self._groups) for _ in group.params]
+        return {f"{i}.group": k for i, k in enumerate(numbers) if len(self._groups) > 1}
+
+    def _by_group(self) -> dict[str, tuple[ParamGroup, str]]:
+        return {
+            f"groups.{k}.{name}": (group, name)
+            for k, group in enumerate(self.param_groups if len(self._groups) > 1 else ())
+            for name in ("lr", *self.settings)
         }
 
     def _needs_names(self) -> bool:
-        return len(self.params) > 1 and bool(self.memory or self.counts_steps)
+        return len(self.params) > 1 and bool(self.memory or self.counts_steps or self._groups[1:])
 
     def renumbered(self, state: Mapping[str, Any], order: Sequence[int]) -> dict[str, Any]:
         """Return a state with no names, in which Parameter k has the memory of ``order[k]``."""
@@ -261,7 +340,15 @@ class Optimizer(Patchable):
             saved = np.asarray(state["names"], np.uint8).tobytes().decode().split("\n")
             state = self.renumbered(state, _order(saved, self._names))
         slots, counters = self._slots(), self._counters()
-        check_keys(self, state, ("lr", *self.settings, *slots, *counters))
+        membership, by_group = self._membership(), self._by_group()
+        check_keys(self, state, ("lr", *self.settings, *slots, *counters, *membership, *by_group))
+        if any(state[key] != k for key, k in membership.items()):
+            raise ArgumentError("The state has the same Parameters, but in other groups.")
+        of_groups = {key: np.asarray(state[key]).tolist() for key in by_group}
+        for key, (_, name) in by_group.items():  # a bad setting is refused here
+            step_size(of_groups[key]) if name == "lr" else setattr(
+                copy.copy(self), name, of_groups[key]
+            )
         arrays = {s: s._like_me(state[key], f"The entry {key!r}") for key, s in slots.items()}
         numbers = {s: number(key, state[key]) for key, s in {"lr": self._lr, **counters}.items()}
         for owner in (copy.copy(self), self):  # a bad setting is refused by the copy
@@ -271,7 +358,13 @@ class Optimizer(Patchable):
             slot.adopt(array)
         for setting, value in numbers.items():
             setting.value = value
+        for key, (group, name) in by_group.items():
+            if not np.array_equal(group[name], of_groups[key]):
+                group[name] = of_groups[key]
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={getattr(self, name)}" for name in ("lr", *self.settings))
+        shown = "; ".join(
+            ", ".join(f"{name}={group[name]}" for name in ("lr", *self.settings))
+            for group in self.param_groups
+        )
         return f"{type(self).__name__}({shown})"

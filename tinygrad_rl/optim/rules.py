@@ -1,6 +1,6 @@
 """The update rules, each written once as array expressions."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from tinygrad_rl.core import Parameter
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim.bundles import elementwise
+from tinygrad_rl.optim.groups import Parameters
 from tinygrad_rl.optim.optimizer import Optimizer
 
 
@@ -34,6 +35,18 @@ class _Checked(Optimizer):
             )
         super().__setattr__(name, value)
 
+    def _add_group(self, given: Any, *, alone: bool) -> None:
+        """One group with momentum gives all a velocity. With momentum 0, it changes no step."""
+        is_building = "_lr" not in vars(self)
+        wanted = (
+            isinstance(given, Mapping) and given.get("momentum") and "momentum" in self.settings
+        )
+        if is_building and wanted and "velocity" not in self.memory:
+            self.memory = (*self.memory, "velocity")
+            for p, slots in self.state.items():
+                slots.append(Parameter(np.zeros(p.shape, p.dtype), requires_grad=False))
+        super()._add_group(given, alone=alone)
+
     def _with_decay(self, w: Value, g: Value) -> Value:
         """Add the gradient of the penalty ½ · weight_decay · w²."""
         return g + self.weight_decay * w if self.weight_decay else g
@@ -54,7 +67,7 @@ class SGD(_Checked):
 
     def __init__(
         self,
-        params: Iterable[Parameter],
+        params: Parameters,
         lr: float = 1e-3,
         momentum: float = 0.0,
         *,
@@ -86,7 +99,7 @@ class RMSprop(_Checked):
 
     def __init__(
         self,
-        params: Iterable[Parameter],
+        params: Parameters,
         lr: float = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
@@ -124,7 +137,7 @@ class Adam(_Checked):
 
     def __init__(
         self,
-        params: Iterable[Parameter],
+        params: Parameters,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -151,7 +164,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        params: Iterable[Parameter],
+        params: Parameters,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
