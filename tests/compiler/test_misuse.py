@@ -677,7 +677,7 @@ def test_a_captured_tracked_tensor_is_refused():
 
 def test_a_step_that_is_too_long_is_refused(monkeypatch):
     monkeypatch.setattr(tape, "MOST_OPERATIONS", 100)
-    with pytest.raises(tg.LimitError, match=r"step\.scan"):
+    with pytest.raises(tg.LimitError, match=r"tg\.scan"):
         tg.jit(lambda x: sum(x * k for k in range(10**9)))(1.0)
 
 
