@@ -112,6 +112,14 @@ def test_a_gradient_that_is_left_out_is_a_fault():
     assert "Not checked: t" in repr(tg.check_backward(forward, backward, *normal(3, 3)))
 
 
+def test_a_backward_pass_that_raises_still_gets_a_report():
+    report = failure(*planted("affine", "w.T", "w"))
+    assert [(fault.variable, fault.kind) for fault in report.faults] == [
+        (x, "raised") for x in "xwb"
+    ]
+    assert "ValueError" in report.failure
+
+
 def test_kinks_are_skipped_and_a_check_of_nothing_does_not_pass():
     forward, backward, _ = LAYERS["relu"]
     assert tg.check_backward(forward, backward, [-1.0, 0.0, 2.0]).skipped == 1

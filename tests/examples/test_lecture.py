@@ -12,14 +12,16 @@ NAMES = sorted(path.stem for path in (ROOT / "examples" / "lecture").glob("*.py"
 
 
 @pytest.fixture
-def run(request, tmp_path, monkeypatch, capsys):
+def run(request, tmp_path, monkeypatch, capsys, findings_of):
     """Run the example that the test is named after, and return what it printed."""
     name = next(name for name in NAMES if request.node.name.startswith(f"test_{name}_"))
     example = importlib.import_module(f"examples.lecture.{name}")
     monkeypatch.chdir(tmp_path)
 
     def run(**size):
-        example.main(**size)
+        # One example shows a batch rule that diverges. The others are to be healthy.
+        diverges = {"step_too_high", "non_finite"} if name == "batch_vs_online" else set()
+        assert findings_of(lambda: example.main(**size)) == diverges
         assert (tmp_path / f"{name}.png").exists() == bool(pyplot.get_fignums())
         return capsys.readouterr().out
 

@@ -152,6 +152,7 @@ OVER_TIME = [
     ),
     (dqn, "stale_target", (SYNC, "pass"), (SYNC, "net.load_state_dict(target.state_dict())")),
     (dqn, "stale_target", ("k % 50 == 0", "k == 0"), (SYNC, "unused = copy.deepcopy(net)")),
+    (dqn, "mixing", ("max(1)", "max()"), (BEST, "np.amax(target(s2).data)")),
     (dqn, "shared_target", ("copy.deepcopy(net)", "net"), ("copy.deepcopy(net)", "copy.copy(net)")),
     (dqn, "value_too_large", RUNAWAY, (*RUNAWAY, Y, "rl.td_target(r, best, done > 0, 0.9)")),
 ]

@@ -10,7 +10,7 @@ from tinygrad_rl.arguments import number
 from tinygrad_rl.checking.comparison import Comparison, Mismatch
 from tinygrad_rl.checking.differences import RTOL
 from tinygrad_rl.checking.flat_function import Array, Variable, element_name
-from tinygrad_rl.checking.hand_written import HandWritten, OneGradient
+from tinygrad_rl.checking.hand_written import BackwardRaisedError, HandWritten, OneGradient
 from tinygrad_rl.checking.patterns import Evidence, Pattern, pattern_of
 from tinygrad_rl.checking.report import Fault, Report, Skip
 from tinygrad_rl.errors import ArgumentError
@@ -44,16 +44,30 @@ def check_backward(
         )
     if not 0 < number("rtol", rtol) < 1:
         raise ArgumentError(f"rtol must lie between 0 and 1, and got {rtol!r}.")
-    report, rng = Report(1), np.random.default_rng(seed)
-    with np.errstate(all="ignore"), Isolation(forward, backward, args, kwargs) as isolation:
-        passes = HandWritten(forward, backward, args, kwargs, isolation)
-        if not np.array_equal(passes.output({}), passes.value, equal_nan=True):
-            raise ArgumentError(
-                "forward gave two results for the same input, so it has no finite differences. "
-                "Draw its random numbers from a generator that is made outside it or has a seed."
-            )
-        for variable in passes.variables:
-            report.verdicts[variable.label] = _judged(passes, variable, report, rng, rtol)
+    try:
+        with np.errstate(all="ignore"), Isolation(forward, backward, args, kwargs) as isolation:
+            passes = HandWritten(forward, backward, args, kwargs, isolation)
+            report = _report_on(passes, np.random.default_rng(seed), rtol)
+    except BackwardRaisedError as raised:
+        cause, names = raised.__cause__, raised.args[0]
+        report = Report(1, failure=f"backward raised {type(cause).__name__}: {cause}")
+        for name in names:
+            report.verdicts[name] = "wrong"
+            message = f"The gradient of {name} was not returned."
+            report.faults.append(Fault("raised", message, name, math.nan, math.nan, None, name))
+        return report.or_raise(cause)
+    return report.or_raise()
+
+
+def _report_on(passes: HandWritten, rng: np.random.Generator, rtol: float) -> Report:
+    report = Report(1)
+    if not np.array_equal(passes.output({}), passes.value, equal_nan=True):
+        raise ArgumentError(
+            "forward gave two results for the same input, so it has no finite differences. "
+            "Draw its random numbers from a generator that is made outside it or has a seed."
+        )
+    for variable in passes.variables:
+        report.verdicts[variable.label] = _judged(passes, variable, report, rng, rtol)
     report.notes += [
         f"Not checked: {name}, for which backward gives no gradient." for name in passes.left_out
     ]
@@ -66,7 +80,7 @@ def check_backward(
             f"Nothing was checked of {', '.join(unknown) or 'any argument'}: every element was "
             "skipped. Try another point."
         )
-    return report.or_raise()
+    return report
 
 
 def _judged(

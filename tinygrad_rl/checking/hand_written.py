@@ -27,6 +27,10 @@ from tinygrad_rl.state.isolation import Isolation
 _ABSENT = object()
 
 
+class BackwardRaisedError(Exception):
+    """The backward pass raised this error's cause. It holds the names of the arguments."""
+
+
 class HandWritten:
     """``out, cache = forward(*args)`` and ``gradients = backward(dout, cache)``.
 
@@ -126,6 +130,13 @@ class HandWritten:
             cache = trees.map_leaves(edit, cache, _is_array)
         nesting = trees.map_leaves(lambda _: 0, self._out, _is_array)
         dout = trees.unflatten(nesting, self.douts(seed))
+        try:
+            return self._call_backward(dout, cache)
+        except (ArithmeticError, LookupError, ValueError, TypeError) as error:
+            floats = [n for n, x in zip(self.names, self._args, strict=True) if _rank(x) == 0]
+            raise BackwardRaisedError(floats or self.names) from error
+
+    def _call_backward(self, dout: Any, cache: Any) -> Any:
         if isinstance(dout, tuple) and _takes(self._backward, len(dout) + 1):
             return self._backward(*dout, cache)
         if self.shapes == [()] and _takes(self._backward, 1):  # a loss: its dout is 1

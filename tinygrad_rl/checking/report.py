@@ -95,13 +95,13 @@ class Report:
                 return
         self.skips.append(new)
 
-    def or_raise(self) -> Self:
+    def or_raise(self, cause: BaseException | None = None) -> Self:
         """Return the report if the check passed, or else raise it as a ``GradientError``."""
         if self.passed:
             return self
         error = GradientError(repr(self))
         error.report = self
-        raise error
+        raise error from cause
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as data for ``json.dumps``. A number that is not finite is None."""

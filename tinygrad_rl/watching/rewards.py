@@ -26,15 +26,33 @@ class TargetSizes(NamedTuple):
     value: float
 
 
-def targets_in(step: SampledStep, networks: Collection[Any]) -> list[TargetSizes]:
-    """Return what a step shows of its TD targets, if it has any."""
-    near = {x: None for node in step.grads for x in sources_of(node)}
-    given = [
-        TargetSizes(_largest(x.backup.reward), _largest(x.backup.discount), _largest(x))
-        for x in near
-        if hasattr(x, "backup")
-    ]
-    return given or list(_inferred(step, networks, [x for x in near if not x.requires_grad]))
+def targets_in(step: SampledStep, networks: Collection[Any]) -> Iterator[TargetSizes]:
+    """Yield what a step shows of its TD targets, if it has any."""
+    if given := [x for x in _operands(step) if hasattr(x, "backup")]:
+        for x in given:
+            yield TargetSizes(_largest(x.backup.reward), _largest(x.backup.discount), _largest(x))
+        return
+    for following, columns in _candidates(step, networks):
+        for y in columns:
+            if (discount := common_slope(following.max(1), y, _FEWEST_POINTS)) is not None:
+                # Double Q-learning may have taken another action, and at an end y is r itself.
+                rewards = np.minimum(abs(y[:, None] - discount * following).min(1), abs(y))
+                others = (_largest(x) for x in columns if x is not y)
+                yield TargetSizes(max([_largest(rewards), *others]), discount, _largest(y))
+                return
+
+
+def middle_target(step: SampledStep, networks: Collection[Any]) -> tuple[float, float] | None:
+    """Return the largest next value of a batch, and a target that many of its examples share.
+
+    After a max with no axis, these pairs lie on one line from step to step.
+    """
+    for following, columns in _candidates(step, networks):
+        for y in columns:
+            values, counts = np.unique(y[y != y.round()], return_counts=True)
+            if 4 * counts.max(initial=0) > len(y) and 2 * len(np.unique(following.max(1))) > len(y):
+                return float(following.max()), float(values[counts.argmax()])
+    return None
 
 
 def _largest(values: Any) -> float:
@@ -42,9 +60,14 @@ def _largest(values: Any) -> float:
     return float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
 
 
-def _inferred(
-    step: SampledStep, networks: Collection[Any], constants: list[Tensor]
-) -> Iterator[TargetSizes]:
+def _operands(step: SampledStep) -> list[Tensor]:
+    return list({x: None for node in step.grads for x in sources_of(node)})
+
+
+def _candidates(
+    step: SampledStep, networks: Collection[Any]
+) -> Iterator[tuple[Value, list[Value]]]:
+    """Yield each output that got no gradient, and the constants that may be targets made of it."""
     outputs = [
         result
         for function, _, _, result in step.calls
@@ -52,22 +75,17 @@ def _inferred(
     ]
     unlearned = [x for x in outputs if x not in step.grads and x.ndim and len(x) >= _FEWEST_POINTS]
     for output in unlearned[-2:]:
-        following = np.asarray(output.data, float).reshape(len(output), -1)
-        columns = [x for x in constants if x.size == len(output) and x.dtype.kind == "f"]
-        for column in columns:
-            y = np.asarray(column.data, float).ravel()
-            if (discount := _common_slope(following.max(1), y)) is not None:
-                # Double Q-learning may have taken another action, and at an end y is r itself.
-                rewards = np.minimum(abs(y[:, None] - discount * following).min(1), abs(y))
-                others = (_largest(x) for x in columns if x is not column)
-                yield TargetSizes(max([_largest(rewards), *others]), discount, _largest(y))
-                return
+        constants = [x for x in _operands(step) if not x.requires_grad and x.dtype.kind == "f"]
+        yield (
+            output.data.astype(float).reshape(len(output), -1),
+            [x.data.astype(float).ravel() for x in constants if x.size == len(output)],
+        )
 
 
-def _common_slope(x: Value, y: Value) -> float | None:
+def common_slope(x: Value, y: Value, fewest: int) -> float | None:
     """Return the slope between 0 and 1 that many pairs of points share, if there is one."""
     x, kept = np.unique(x[:_MOST_POINTS], return_index=True)
-    if len(x) < _FEWEST_POINTS:
+    if len(x) < fewest:
         return None
     slopes = np.round((y[kept, None] - y[kept]) / (x[:, None] - x), 3)
     values, counts = np.unique(slopes[(slopes > 0.1) & (slopes < 1)], return_counts=True)

@@ -18,7 +18,7 @@ from tinygrad_rl.diagnosis import Finding, diagnose
 from tinygrad_rl.nn import Module
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import Optimizer
-from tinygrad_rl.watching.rewards import TargetSizes, targets_in
+from tinygrad_rl.watching.rewards import TargetSizes, common_slope, middle_target, targets_in
 from tinygrad_rl.watching.samples import Sample, Sampler, loss_along, squares
 from tinygrad_rl.watching.steps import SampledStep
 
@@ -75,6 +75,8 @@ class Symptoms:
         self._uncleared: tuple[int, set[Parameter]] = (0, set())
         self._largest_update, self._could_go_further = math.nan, True
         self._jump: Sample | None = None
+        self._leap, self._has_recovered = 0.0, False
+        self._middles: list[tuple[float, float]] = []
         self._target_values: list[Value] | None = [p.data for p in self._targets]
         self._rewards = TargetSizes(0, 0, 0)
 
@@ -82,6 +84,8 @@ class Symptoms:
     def findings(self) -> list[Finding]:
         """All that holds so far, in the order of their steps."""
         found = [*self._events.values(), *self._standing.values()]
+        if self._has_recovered:
+            found = [finding for finding in found if finding.kind != "step_too_high"]
         return sorted(found, key=lambda finding: finding.step or 0)
 
     def add(self, step: SampledStep) -> Sample:
@@ -95,7 +99,7 @@ class Symptoms:
         for sizes in targets_in(step, self._networks):
             self._rewards = TargetSizes(*map(max, self._rewards, sizes))
         events = [*self._in_the_graph(step, sample), *self._forgotten_zero_grad(step)]
-        events += self._too_high(sample)
+        events += [*self._too_high(sample), *self._max_over_the_batch(step)]
         new = {x.kind: _at(x, step.number) for x in events if x.kind not in self._events}
         self._events = self._events | new  # a new dict, as another thread may be reading the old
         self._largest_update = float(np.fmax(self._largest_update, sample.total_update))
@@ -164,15 +168,17 @@ class Symptoms:
         first, overshoots = self._first_loss, [x for x in self._recent if _overshoots(x)]
         if self._jump is None and sample.total_update > 0.5 and _overshoots(sample):
             self._jump = sample
+        self._leap = max([self._leap, *(x.loss_after / first for x in overshoots if first)])
         worst = max(overshoots, key=lambda x: x.loss_after, default=sample)
         recent = statistics.median(abs(x.loss) for x in [*self._recent][-5:])
+        self._has_recovered = recent < 0.2 * first and self._leap < 30
         is_stuck = len(self._recent) == self._recent.maxlen and not recent < 0.7 * first
         wild = [x for x in overshoots if x.total_update > 0.5 and x.loss_after > 3 * first]
         if len(wild) >= 2 or (wild and worst.loss_after > 100 * first):
             worst = wild[0]
         elif is_stuck and self._jump is not None:
             worst = self._jump
-        elif not (len(overshoots) >= 4 and is_stuck and worst.loss_after > 1.5 * first):
+        elif not (len(overshoots) >= 2 and is_stuck and recent > 1.5 * first):
             return
         yield Finding(
             "step_too_high",
@@ -182,6 +188,17 @@ class Symptoms:
             self._weight,
             step=worst.step,
         )
+
+    def _max_over_the_batch(self, step: SampledStep) -> Iterator[Finding]:
+        if len(self._middles) < 12 and (point := middle_target(step, self._networks)):
+            self._middles.append(point)
+            if common_slope(*np.transpose(self._middles), fewest=4):
+                yield Finding(
+                    "mixing",
+                    "Every example's target follows the largest next value in the whole batch. "
+                    "Give that max axis=1.",
+                    self._weight,
+                )
 
     # How things stand
 
