@@ -15,8 +15,8 @@ _KEEP_VALUES = ("identity", "cast", "reshape", "transpose", "index", "clip")
 
 def _made_by(node: Tensor) -> str | None:
     """Return what made a value into probabilities, if that is what it holds."""
-    while op_name(node) in _KEEP_VALUES or _is_shifted(node):
-        node = node.inputs[0]
+    while (op_name(node) in _KEEP_VALUES and sources_of(node)) or _is_shifted(node):
+        node = sources_of(node)[0]
     name = op_name(node)
     if name in ("softmax", "sigmoid"):
         return name

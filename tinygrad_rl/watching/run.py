@@ -100,7 +100,10 @@ class Watch:
         counter = self._counter
         while counter.ready:
             step = counter.ready.pop(0)
-            self._keep(self._apart(self._symptoms.add, step))
+            try:
+                self._keep(self._apart(self._symptoms.add, step))
+            except Exception as error:  # looking on must not end hours of training
+                warnings.warn(f"tg.watch could not measure a step: {error!r}", stacklevel=2)
             self._apart(self._symptoms.review, step.number, max(counter.passes, step.number), False)
             counter.due = step.number + (self._every or _gap(step))
 
