@@ -285,9 +285,10 @@ class Derivation(Worked):
                 one, deltas = [k + 1 for k in element.index], recursion.deltas
                 example = recursion.expression(quantity, one, deltas.sign_of(quantity)).formula
                 if example and not _is_bare(example, element.symbol):
-                    line = line._replace(
-                        note=["such as ", deltas.of(quantity, one), " = ", example]
-                    )
+                    left = deltas.of(quantity, one)
+                    if line.left == formula:  # with no δ, the general line would say nothing
+                        return Equation(left, [example], ["and so on for the others"])
+                    line = line._replace(note=["such as ", left, " = ", example])
         return line
 
     def _listing(self, most_factors: int, shown: int) -> list[Block]:

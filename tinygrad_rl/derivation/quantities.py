@@ -19,6 +19,8 @@ from tinygrad_rl.typesetting.formula import Label, Symbol
 from tinygrad_rl.typesetting.style import TEXT
 from tinygrad_rl.typesetting.symbols import symbol_of
 
+_OF_ERRORS = ("square", "power", "absolute", "huber")
+
 
 @dataclass(eq=False, slots=True)
 class Quantity:
@@ -172,14 +174,18 @@ def quantities_of(
 
 
 def _targets(nodes: Sequence[Tensor], behind: Collection[Tensor]) -> set[Tensor]:
-    """Return the TD targets with no name: ours, and a recorded stop that an error is taken from."""
+    """Return the TD targets with no name: ours, and a stop whose error a loss squares."""
     found = {node for node in nodes if node.name == RESIDUAL_TARGET}
-    for node in nodes:
-        if node.stopped == TD_TARGET and not node.name and node not in behind:
-            found.add(node)
-        elif node.op and node.op.name in ("subtract", "huber_loss") and node.requires_grad:
-            found.update(x for x in sources_of(node) if x.stopped and x.op and not x.name)
-    return found
+    stops = {node for node in nodes if node.stopped and not node.name and node not in behind}
+    errors: set[Tensor] = set()
+    for node in reversed(nodes) if stops else ():
+        name, sources = node.op.name if node.op else None, sources_of(node)
+        is_square = name == "multiply" and len(sources) == 2 and sources[0] is sources[1]
+        if is_square or name in _OF_ERRORS or (node in errors and name in ("identity", "reshape")):
+            errors.update(sources)
+        elif name == "huber_loss" or (name == "subtract" and node in errors):
+            found.update(stops.intersection(sources))
+    return found | {node for node in stops if node.stopped == TD_TARGET}
 
 
 def _free(choices: Sequence[str], taken: Collection[str]) -> str:

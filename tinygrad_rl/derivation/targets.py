@@ -53,7 +53,7 @@ def stop_blocks(graph: ElementGraph, *, behind: bool = True) -> list[Block]:
     """Work out each TD target, say where the gradient stops, and show what is ``behind`` that."""
     live = [x for x in graph.quantities.values() if x.node not in graph.behind]
     targets = [x for x in live if hasattr(x.node, "backup")][-_MOST_NAMED:]
-    others = [x for x in live if x.node.stopped and x.node.op and x not in targets]
+    others = [x for x in live if x.node.stopped and x not in targets]
     blocks: list[Block] = []
     for target in targets:
         flows = "stops at" if target.node.stopped else "flows on through"
@@ -63,6 +63,10 @@ def stop_blocks(graph: ElementGraph, *, behind: bool = True) -> list[Block]:
         heading = ["The gradient stops at ", stop.symbol, f", which {cause_of(stop.node)}"]
         blocks.append(Prose([*heading, ":" if behind else "."], heading=behind))
         blocks += [forward_pass(graph, [stop], _MOST_BEHIND)] if behind else []
+    if any(stop.node.op is None for stop in others):
+        blocks.append(
+            Prose(["  To see how it was computed, give a function in place of the loss."])
+        )
     shown = [x for x in graph.quantities.values() if x.node in graph.behind and x.is_computed]
     shown = [x for x in shown if not (targets and x.node.name in ("r", "γ", "terminated"))]
     if behind and shown:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.core.graph import dependents_of, sources_of
 from tinygrad_rl.derivation.paths import Path, PathSums
 from tinygrad_rl.typesetting.document import Phrase
 from tinygrad_rl.typesetting.formula import Call, Number, symbols_in, with_numbers
@@ -30,9 +30,9 @@ def why_zero(sums: PathSums, largest: Path | None) -> Phrase:
 def _why_no_path(sums: PathSums) -> Phrase:
     graph, variable, output = sums.graph, sums.variable, sums.output.symbol
     start: Phrase = [output, " does not depend on ", variable.symbol]
-    if variable.quantity.node in graph.behind or (graph.root.stopped and graph.root.op):
-        stops = [x for x in graph.stops if variable.quantity.node in set(nodes_of(x))]
-        where = [graph.quantities[x].symbol for x in stops if x in graph.quantities]
+    if variable.quantity.node in graph.behind:
+        after = dependents_of(graph.root, [variable.quantity.node]) & graph.quantities.keys()
+        where = [graph.quantities[x].symbol for x in graph.stops if x in after]
         start = ["No gradient flows from ", output, " to ", variable.symbol]
         return [*start, ": the gradient stops at ", *(where[:1] or ["a detached value"]), "."]
     if variable.quantity.node not in graph.quantities:

@@ -14,7 +14,7 @@ from tinygrad_rl.typesetting.formula import Infix, Number
 from tinygrad_rl.typesetting.style import Style
 
 _LOWERED = dict(zip("0123456789ijkln,", "₀₁₂₃₄₅₆₇₈₉ᵢⱼₖₗₙ,", strict=True))
-_RAISED = dict(zip("0123456789n()", "⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ⁽⁾", strict=True))
+_RAISED = dict(zip("0123456789n()+-−", "⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ⁽⁾⁺⁻⁻", strict=True))
 _LONGEST_NAME = 60
 #: They are unprintable, so no name can bring one in.
 _MARKS, _END = {"sub": "\x01", "sup": "\x02"}, "\x03"

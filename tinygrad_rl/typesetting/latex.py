@@ -193,9 +193,9 @@ def _table(cells: Sequence[Sequence[str]]) -> Iterable[str]:
     head, *body = map(" & ".join, cells)
     columns = "l" + "r" * (len(cells[0]) - 1)
     for start in range(0, len(body), _TABLE_ROWS):
-        rows = " \\\\[3pt]\n".join(body[start : start + _TABLE_ROWS])
+        rows = " \\\\[5pt]\n".join(body[start : start + _TABLE_ROWS])
         yield (
-            f"\\[\\begin{{array}}{{{columns}}}\n{head} \\\\[3pt] \\hline\n{rows}\n\\end{{array}}\\]"
+            f"\\[\\begin{{array}}{{{columns}}}\n{head} \\\\[5pt] \\hline\n{rows}\n\\end{{array}}\\]"
         )
 
 

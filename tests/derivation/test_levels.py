@@ -1,0 +1,55 @@
+"""A call is one named step, and can be opened."""
+
+import numpy as np
+import pytest
+
+import tinygrad_rl as tg
+from tinygrad_rl import nn
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        return x * tg.sigmoid(x)
+
+
+@tg.named_step
+def cube(x):
+    return x * x * x
+
+
+CALLS = {
+    "var": lambda x: x.var(),
+    "einsum": lambda x: np.einsum("ij,kj->ik", x, x),
+    "cross_entropy": lambda x: nn.functional.cross_entropy(x, [0, 2]),
+    "LayerNorm": nn.LayerNorm(3, dtype=np.float64),
+    "Conv2d": lambda x: nn.Conv2d(1, 1, 2, dtype=np.float64, rng=0)(x.reshape(1, 1, 2, 3)),
+    "Gate": Gate(),
+    "cube": cube,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_is_one_step_with_its_name_until_it_is_opened(name):
+    x = tg.Parameter([[1.0, 2.0, 4.0], [0.5, -1.0, 3.0]], name="x")
+    loss = np.sin(CALLS[name](x).named("r")).sum().named("L")
+    closed, opened = (tg.explain(loss, "x_11", open=which) for which in ((), name))
+    assert f"= {name}(" in closed.text()
+    assert {len(path.factors) for path in closed.paths} == {2}
+    assert max(len(path.factors) for path in opened.paths) > 2
+    loss.backward()
+    assert closed.value == pytest.approx(x.grad[0, 0]) == opened.value
+
+
+def test_opening_one_call_leaves_those_inside_it_closed():
+    spread = tg.named_step(name="spread")(lambda x: np.sqrt(x.var() + 1))
+    y = spread(tg.Parameter([1.0, 2.0, 6.0], name="x"))
+    assert "v_1 = var(x)" in tg.explain(y, "x_1", open="spread").text()
+    assert "var(" not in tg.explain(y, "x_1", open=True).text()
+    with pytest.raises(tg.UnknownNameError, match="spread, var"):
+        tg.explain(y, "x_1", open="std")
+
+
+def test_a_folded_path_keeps_both_ends_and_says_what_it_leaves_out():
+    net = nn.MLP([3] * 9, "tanh", rng=0)
+    text = tg.explain(net(np.ones(3))[0], "w_111").text()
+    assert "· (9 factors, y_63 to z_21) · w_211 · tanh'(z_11) · y_01" in text
