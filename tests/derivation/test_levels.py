@@ -32,10 +32,12 @@ CALLS = {
 def test_a_call_is_one_step_with_its_name_until_it_is_opened(name):
     x = tg.Parameter([[1.0, 2.0, 4.0], [0.5, -1.0, 3.0]], name="x")
     loss = np.sin(CALLS[name](x).named("r")).sum().named("L")
-    closed, opened = (tg.explain(loss, "x_11", open=which) for which in ((), name))
+    closed, opened = (tg.explain(loss, "x_11", opened=which) for which in ((), name))
     assert f"= {name}(" in closed.text()
     assert {len(path.factors) for path in closed.paths} == {2}
-    assert max(len(path.factors) for path in opened.paths) > 2
+    assert (
+        len(opened.paths[0].elements) > len(closed.paths[0].elements) or opened.count > closed.count
+    )
     loss.backward()
     assert closed.value == pytest.approx(x.grad[0, 0]) == opened.value
 
@@ -43,10 +45,10 @@ def test_a_call_is_one_step_with_its_name_until_it_is_opened(name):
 def test_opening_one_call_leaves_those_inside_it_closed():
     spread = tg.named_step(name="spread")(lambda x: np.sqrt(x.var() + 1))
     y = spread(tg.Parameter([1.0, 2.0, 6.0], name="x"))
-    assert "v_1 = var(x)" in tg.explain(y, "x_1", open="spread").text()
-    assert "var(" not in tg.explain(y, "x_1", open=True).text()
+    assert "v_1 = var(x)" in tg.explain(y, "x_1", opened="spread").text()
+    assert "var(" not in tg.explain(y, "x_1", opened=True).text()
     with pytest.raises(tg.UnknownNameError, match="spread, var"):
-        tg.explain(y, "x_1", open="std")
+        tg.explain(y, "x_1", opened="std")
 
 
 def test_a_folded_path_keeps_both_ends_and_says_what_it_leaves_out():

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tinygrad_rl as tg
@@ -166,6 +166,8 @@ STEPS = [
 
 @settings(max_examples=settings().max_examples * 3)
 @given(st.integers(0, 10**6))
+@example(154)  # a step with no formula, beside another way to the same tensor
+@example(231)
 def test_each_formula_of_a_random_graph_gives_the_number_beside_it(seed):
     rng = np.random.default_rng(seed)
     size, named = rng.integers(2, 4), rng.choice([0, 0.6])
@@ -184,7 +186,7 @@ def test_each_formula_of_a_random_graph_gives_the_number_beside_it(seed):
 
     subject, opened = loss if rng.random() < 0.5 else loss(), bool(rng.random() < 0.3)
     d = tg.explain(subject, "w_1", opened=opened)
-    sheet = tg.explain_step(subject, optim.SGD(leaves, lr=0.1), open=opened)
+    sheet = tg.explain_step(subject, optim.SGD(leaves, lr=0.1), opened=opened)
     for worked in (d, sheet):
         assert check_equations(worked, names_of(worked.graph))
         check_defined(worked)

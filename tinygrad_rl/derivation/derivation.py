@@ -46,7 +46,6 @@ from tinygrad_rl.typesetting.text import height_of
 from tinygrad_rl.typesetting.worked import Worked
 
 MOST_PATHS = 10_000
-_DIRECT = "direct("
 _MOST_LINES, _MOST_FACTORS, _USUAL_PATHS = 25, 9, 5
 _RECURSION_LINES, _GLOSSARY_LINES = 8, 4  # that long paths must leave free
 _LONGEST_WORKED = 74  # characters of a δ's formula and its numbers, past which the numbers go
@@ -209,7 +208,8 @@ class Derivation(Worked):
         on_paths = [factor.upper for path in self.paths for factor in path.factors]
         steps = [x for x in on_paths if x.quantity.invented and x != self.output]
         steps = steps if self.count == 1 and len(on_paths) <= _MOST_FACTORS else []
-        calls = (x.quantity for x in on_paths if x.quantity.node in self.graph.calls)
+        passed = (x.quantity for path in self.paths for x in path.elements[:-1])
+        calls = (x for x in passed if x.node in self.graph.calls)
         first = [*steps, *(x.at(0) if x.value.size == 1 else x for x in dict.fromkeys(calls))]
         if self.paths and (steps or self.output.quantity.invented):
             first.append(self.output)
@@ -226,8 +226,6 @@ class Derivation(Worked):
     def _sum_over_paths(self, allowed: int) -> list[Block]:
         labels, notes = [k + 1 for k in self.variable.index], self._notes()
         result = self._result(self._recursion.expression(self.variable.quantity, labels))
-        if _DIRECT in TEXT(result.lines[0].right[0] or ""):
-            notes.append(Prose([f"  {_DIRECT}…) is the term that passes no other named tensor."]))
         allowed -= height_of([result, *notes])
         for_paths = allowed - height_of(self._recursion_blocks(_RECURSION_LINES))
         # Paths that wrap give up their middle, and then the smallest are left to the remainder.

@@ -176,6 +176,12 @@ class ElementGraph:
         inputs = (source for node in self.region(quantity) for source in sources_of(node))
         return [self.quantities[node] for node in dict.fromkeys(inputs) if node in self.quantities]
 
+    def has_detour(self, upper: Quantity, lower: Quantity) -> bool:
+        """Tell whether a quantity also reaches a later one by way of a third."""
+        since = lower.node.order
+        between = (x for x in self.sources(upper) if x.node.order > since and not x.node.stopped)
+        return any(lower.node in set(nodes_of(x.node, since=since)) for x in between)
+
     def copied_from(self, element: Element) -> Element | None:
         """Return the element that this one merely selects or renames: Q is y_21."""
         node, flat = element.quantity.node, element.flat

@@ -20,7 +20,7 @@ from tinygrad_rl.derivation.jacobians import (
     Termwise,
     identity_rows,
 )
-from tinygrad_rl.derivation.quantities import Element
+from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.operation import PRIMITIVES, Primitive
 from tinygrad_rl.typesetting.formula import (
     ONE,
@@ -42,6 +42,8 @@ from tinygrad_rl.typesetting.style import TEXT
 
 #: Past these sizes a formula no longer helps: characters, terms of a sum, and operations read.
 _LONGEST, _MOST_TERMS, _MOST_STEPS = 64, 4, 60
+
+DIRECT = "direct"
 
 #: Their slope is 0 everywhere, so whatever follows them does not matter.
 _STEP_FUNCTIONS = ("sign", "floor", "ceil", "trunc", "rint")
@@ -344,7 +346,14 @@ class Writer:
 
 def slope_formula(graph: ElementGraph, upper: Element, lower: Element) -> Formula:
     """Return ∂upper/∂lower, for elements of neighbouring quantities: σ'(z_21), or w_211."""
-    return Writer(graph, upper).slope_by(lower) or Partial(upper.symbol, lower.symbol)
+    formula = Writer(graph, upper).slope_by(lower)
+    partial = Partial(upper.symbol, lower.symbol)
+    return formula or one_step(graph, upper.quantity, lower.quantity, partial)
+
+
+def one_step(graph: ElementGraph, upper: Quantity, lower: Quantity, partial: Formula) -> Formula:
+    """Return the ∂ of one step, marked as direct where the whole derivative has other terms."""
+    return Call(DIRECT, (partial,)) if graph.has_detour(upper, lower) else partial
 
 
 @np.errstate(all="ignore")

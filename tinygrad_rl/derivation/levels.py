@@ -55,7 +55,7 @@ def _names_to_open(to_open: Any, names: set[str]) -> set[str]:
     wanted = [to_open] if isinstance(to_open, str) else to_open
     if not isinstance(wanted, Collection) or not all(isinstance(x, str) for x in wanted):
         raise ArgumentError(
-            f'open takes True, or the names of calls such as ["var"], and got {to_open!r:.60}.'
+            f'opened takes True, or the names of calls such as ["var"], and got {to_open!r:.60}.'
         )
     if unknown := sorted(set(wanted) - names):
         raise UnknownNameError(

@@ -17,7 +17,7 @@ import numpy as np
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.chain_rule import Working, product, total
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.factors import Writer, slope_formula
+from tinygrad_rl.derivation.factors import DIRECT, Writer, one_step, slope_formula
 from tinygrad_rl.derivation.jacobians import Array, Rows
 from tinygrad_rl.derivation.paths import PathSums
 from tinygrad_rl.derivation.quantities import Quantity
@@ -194,13 +194,17 @@ class Recursion:
         top = output.symbol if upper is output.quantity else upper.labelled(above)
         partial: Formula = Partial(top, lower.labelled(labels))
         if upper is output.quantity and len(self.sums.links[lower]) > 1:
-            partial = Call("direct", (partial,))  # or the whole would seem a term of itself
+            partial = Call(DIRECT, (partial,))  # or the whole would seem a term of itself
         concrete = _is_concrete([*labels, *above])
         if concrete:
             factor = slope_formula(self.graph, upper.at(rows.row[0]), lower.at(rows.column[0]))
             factor = partial if isinstance(factor, Partial) else factor
         else:
-            factor = self._general(lower, labels, upper, above, rows, summed) or partial
+            general = self._general(lower, labels, upper, above, rows, summed)
+            is_marked = isinstance(partial, Call)
+            factor = general or (
+                partial if is_marked else one_step(self.graph, upper, lower, partial)
+            )
         slope: Formula = Number(float(rows.slope[0]))
         if upper is output.quantity and sign < 0:
             factor, slope = negated(factor), negated(slope)

@@ -81,11 +81,12 @@ def explain_step(
     *,
     weights: Any = 24,
     notation: str | Notation = "yang-ying",
-    open: bool | str | Collection[str] = (),
+    opened: bool | str | Collection[str] = (),
 ) -> Sheet:
     """Work out what ``optimizer.minimize(loss)`` would do, and change nothing.
 
-    ``weights`` is a list of the weights to show, or how many of those that change most.
+    ``weights`` is a list of the weights to show, or how many of those that change most. The
+    loss may be a function that returns it. ``notation`` and ``opened`` are as for ``explain``.
 
     >>> from tinygrad_rl import Parameter
     >>> w = Parameter([0.3, 0.5, 0.0], name="w")
@@ -99,7 +100,7 @@ def explain_step(
             "explain_step needs a loss Tensor and an optimizer, in that order, and got "
             f"{type(loss).__name__} and {type(optimizer).__name__}."
         )
-    graph = ElementGraph(loss, notation=notation, name=notation_of(notation).loss, open=open)
+    graph = ElementGraph(loss, notation=notation, name=notation_of(notation).loss, open=opened)
     return Sheet(graph, optimizer, weights)
 
 

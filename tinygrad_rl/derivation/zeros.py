@@ -34,7 +34,7 @@ def _why_no_path(sums: PathSums) -> Phrase:
         after = dependents_of(graph.root, [variable.quantity.node]) & graph.quantities.keys()
         where = [graph.quantities[x].symbol for x in graph.stops if x in after]
         start = ["No gradient flows from ", output, " to ", variable.symbol]
-        return [*start, ": the gradient stops at ", *(where[:1] or ["a detached value"]), "."]
+        return [*start, ": the gradient stops at ", where[0] if where else "a detached value", "."]
     if variable.quantity.node not in graph.quantities:
         cuts = sorted({node.stopped for node in graph.nodes if node.stopped})
         if cuts:

@@ -135,7 +135,7 @@ class Latex(Style):
             return text.replace("Δ", r"\Delta ")
         if (bare := text.rstrip("'′")) and bare != text:
             return "{" + self.name(bare) + "'" * (len(text) - len(bare)) + "}"
-        letter, *marks = unicodedata.normalize("NFD", text)
+        letter, *marks = list(unicodedata.normalize("NFD", text))
         if len(marks) == 1 and marks[0] in _MATH_ACCENTS:
             return f"\\{_MATH_ACCENTS[marks[0]]}{{{self.name(letter)}}}"
         return self.inline_words(text)
