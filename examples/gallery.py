@@ -3,6 +3,7 @@
 Usage: python examples/gallery.py [FOLDER]
 """
 
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import tinygrad_rl as tg
 from tinygrad_rl import nn, rl
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
+SLIDES = Path(__file__).with_name("slides")
 
 
 def reference_q():
@@ -122,6 +124,39 @@ def not_finite():
     return tg.draw(distance, findings=tg.diagnose(distance))
 
 
+def slide(name):
+    """Return the function that draws one of the programs in examples/slides."""
+
+    def picture():
+        program = runpy.run_path(str(SLIDES / f"{name}.py"))
+        return tg.draw(program["loss"], "matrix")
+
+    picture.__name__ = name
+    return picture
+
+
+def heat_maps():
+    convolution = nn.Conv2d(1, 4, 5, rng=0)
+    ring = np.abs(np.hypot(*np.indices((1, 28, 28))[1:] - 14) - 8) < 2
+
+    def loss():
+        features = tg.relu(convolution(tg.Tensor(ring * np.float32(1), name="x"))).named("h")
+        return np.mean(features**2).named("L")
+
+    return tg.draw(loss, "matrix")
+
+
+def true_gradient():
+    w = tg.Parameter([0.5, -1.0], name="w")
+    now, after = tg.Tensor([1.0, 0.5], name="x"), tg.Tensor([0.0, 2.0], name="x′")
+
+    def loss():
+        target = rl.td_target(1.0, (after @ w).named("V′"), False, discount=0.9).named("y")
+        return rl.td_loss((now @ w).named("V"), target).named("L")
+
+    return tg.draw(loss, "matrix", true_gradient=True)
+
+
 PICTURES = [
     reference_neurons,
     reference_ops,
@@ -137,6 +172,9 @@ PICTURES = [
     folded_modules,
     dead_units,
     not_finite,
+    heat_maps,
+    true_gradient,
+    *(slide(path.stem) for path in sorted(SLIDES.glob("*.py"))),
 ]
 
 

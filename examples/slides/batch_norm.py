@@ -9,9 +9,9 @@ gamma, beta = tg.Parameter([1.0, 2.0], name="γ"), tg.Parameter([0.0, 0.5], name
 
 
 def loss():
-    mean, variance = x.mean(0).named("μ"), x.var(0).named("v")
-    normal = ((x - mean) / np.sqrt(variance + 1e-5)).named("n")
-    y = (gamma * normal + beta).named("y")
+    centred = (x - x.mean(0)).named("d")
+    spread = np.sqrt(np.mean(centred**2, 0) + 1e-5).named("σ")
+    y = (gamma * (centred / spread) + beta).named("y")
     return tg.relu(y).sum().named("L")
 
 

@@ -1,11 +1,11 @@
-"""A network with one hidden layer, on a batch of three, with cross-entropy."""
+"""A network with one hidden layer, on a batch of two, with cross-entropy."""
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn
 
-net = nn.MLP([2, 3, 2], "tanh", rng=0)
-x = [[1.0, 0.5], [-1.0, 2.0], [0.5, -1.5]]
-t = tg.Tensor([0, 1, 1], name="t")
+net = nn.MLP([2, 2, 3], "tanh", rng=0)
+x = [[1.0, 0.5], [-1.0, 2.0]]
+t = tg.Tensor([0, 2], name="t")
 
 
 def loss():

@@ -9,9 +9,9 @@ inputs = [[1.0, 0.0], [0.0, 1.0], [-1.0, 0.5]]
 
 
 def loss():
-    h = tg.Tensor([0.5, -0.5], name="h_0")
+    h = tg.Tensor([[0.5, -0.5]], name="h_0")
     for t, x in enumerate(inputs, 1):
-        h = np.tanh(h @ w + tg.Tensor(x, name=f"x_{t}")).named(f"h_{t}")
+        h = np.tanh(h @ w + tg.Tensor([x], name=f"x_{t}")).named(f"h_{t}")
     return (np.sum(h**2) / 2).named("L")
 
 

@@ -10,10 +10,6 @@ from hypothesis import strategies as st
 import tinygrad_rl as tg
 from tests.derivation.reading import backward_equations, evaluate
 from tinygrad_rl import nn, optim
-from tinygrad_rl.derivation.whole_tensors import vjp_formula
-from tinygrad_rl.typesetting.formula import Symbol
-from tinygrad_rl.typesetting.latex import Latex
-from tinygrad_rl.typesetting.style import TEXT
 
 
 @pytest.mark.parametrize("batch", [(), (3,)])
@@ -111,10 +107,3 @@ def test_paths_follow_products_reductions_and_broadcasts_along_any_axis(function
         step[index] = 1e-6
         above, below = (np.sin(function(x.data + way * step)).sum() for way in (1, -1))
         assert tg.explain(loss, (x, index)).value == pytest.approx((above - below) / 2e-6, abs=1e-5)
-
-
-def test_a_rule_on_whole_tensors_is_one_formula_for_every_medium():
-    product = tg.Tensor(np.ones((3, 2))) @ tg.Parameter(np.ones((2, 4)))
-    formula = vjp_formula(product, 1, [Symbol("X"), Symbol("W")], Symbol("δ"))
-    assert TEXT(formula) == "Xᵀ @ δ"
-    assert Latex()(formula) == r"X{{}^\top} \text{@} {\delta}"

@@ -1,4 +1,6 @@
+import re
 import xml.etree.ElementTree as ET
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -6,6 +8,10 @@ import pytest
 from examples import gallery
 
 SVG = "{http://www.w3.org/2000/svg}"
+
+
+def _height(text):
+    return text.get("y")
 
 
 class Seen:
@@ -23,8 +29,26 @@ class Seen:
 
     def find(self, text):
         """Return the id of the one card or label with this text."""
-        (name,) = [n for n in self.groups if n != "title" and text in self.says(n)]
+        (name,) = [
+            n for n in self.groups if n != "title" and n[:2] != "a_" and text in self.says(n)
+        ]
         return name
+
+    def _cells(self, name, role=""):
+        wanted = re.compile(rf"a_{name}_\d+_{role}")
+        return [group for key, group in self.groups.items() if wanted.match(key)]
+
+    def grids(self, name):
+        """Return the numbers of each grid in a box, row by row as they lie on the page."""
+        return [
+            [[x.text for x in row] for _, row in groupby(group.iter(f"{SVG}text"), _height)]
+            for group in self._cells(name)
+        ]
+
+    def fills(self, name, role):
+        """Return the colour of each cell of a box's heat map."""
+        (group,) = self._cells(name, role)
+        return [x.get("fill") for x in group.iter(f"{SVG}polygon") if x.get("fill") != "none"]
 
     def outline(self, name):
         return next(x for x in self.groups[name] if x.tag in (f"{SVG}path", f"{SVG}polygon"))

@@ -122,3 +122,41 @@ def test_a_wide_picture_of_a_batch_needs_little_shrinking_on_a_slide():
     width, height = map(float, re.search(r'viewBox="\S+ \S+ (\S+) (\S+)"', svg).groups())
     smallest = min(map(float, re.findall(r'font-size="([\d.]+)"', svg)))
     assert smallest * min(960 / width, 540 / height) >= 8
+
+
+def test_a_weight_used_at_three_time_steps_shows_each_share_and_the_total_once(seen):
+    w, h = tg.Parameter(2.0, name="w"), tg.Tensor(1.0, name="h_0")
+    for t in (1, 2, 3):
+        h = (w * h + 1).named(f"h_{t}")  # 3, 7, 15, and ∂h_3/∂h_t is 4, 2, 1
+    text = seen(tg.draw(h, "neurons")).text
+    assert numbers("share = ", text) == [4 * 1, 2 * 3, 1 * 7]
+    assert text.count("/∂w") == 1 and "∂h₃/∂w = 4 + 6 + 7 = 17" in text
+
+
+def test_every_weight_of_a_batch_has_its_arrow_on_a_path_to_the_loss():
+    inputs = np.random.default_rng(0).normal(size=(8, 2))
+    view = tg.draw(np.mean(nn.MLP([2, 2, 1], "tanh", rng=0)(inputs) ** 2), "neurons").view
+    for part, weight in view.weights():
+        on_path = view.parts_on(view.derive(weight).paths[:1])
+        assert part in on_path and view.picture.boxes[-1] in on_path
+
+
+@pytest.mark.parametrize(
+    "subject", [gallery.td_loss, gallery.td_loss()], ids=["function", "tensor"]
+)
+def test_picking_a_stopped_target_says_that_the_gradient_stops(subject):
+    view = tg.draw(subject, "neurons").view
+    (target,) = [element for _, element in view.weights() if element.name == "d"]
+    derivation = view.derive(target)
+    assert "stops" in str(derivation) and view.parts_on(derivation.paths) == []
+
+
+def test_no_slope_label_covers_another_arrow(seen):
+    net = nn.Sequential(nn.Linear(2, 3, rng=0), nn.LayerNorm(3), nn.Linear(3, 1, rng=0))
+    picture = seen(tg.draw(net([1.0, 2.0])[0], "neurons"))
+    slopes = {n: box for n, box in picture.boxes().items() if picture.says(n).startswith("slope")}
+    assert len(slopes) >= 6
+    for arrow in filter(re.compile(r"e\d+").fullmatch, picture.groups):
+        line = np.linspace(*picture.points(arrow)[[0, -1]], 200)
+        for name, (low, high) in slopes.items():
+            assert name == f"{arrow}_label" or not ((low < line) & (line < high)).all(1).any()

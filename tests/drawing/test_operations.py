@@ -74,3 +74,19 @@ def test_in_a_wrapped_picture_each_arrow_still_joins_its_boxes(seen):
         for point, box in ((start, tail), (end, head)):
             low, high = boxes[box]
             assert (low - 14 <= point).all() and (point <= high + 14).all()
+
+
+def test_each_path_is_highlighted_alone():
+    x = tg.Tensor(3.0, requires_grad=True, name="x")
+    view = tg.draw((x * x + x).named("y"), highlight=x).view
+    labels = [
+        sorted(str(part.lines[0]) for part in view.parts_on([path]) if part.id[0] == "e")
+        for path in view.derivation.paths
+    ]
+    assert [path.value for path in view.derivation.paths] == [6, 1]
+    assert labels == [["× 1", "× 3", "× 3"], ["× 1"]]
+
+
+def test_a_variance_is_shown_as_the_variance(seen):
+    picture = seen(tg.draw(tg.Parameter([1.0, 2.0, 3.0, 6.0], name="x").var().named("s")))
+    assert picture.says(picture.find("s = 3.5")).startswith("var\nmean((x − mean(x))²)\n")

@@ -1,17 +1,14 @@
-"""One operation on whole tensors, and its backward rule, as formulas."""
+"""One operation on whole tensors as a formula."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.derivation.factors import NoFormulaError, elementwise_slope
 from tinygrad_rl.ops.elementwise import identity, negative
 from tinygrad_rl.ops.indexing import gather
-from tinygrad_rl.ops.matmul import matmul
-from tinygrad_rl.typesetting.formula import ONE, Call, Formula, Infix, Joined, Product, Words
+from tinygrad_rl.typesetting.formula import Call, Formula, Infix, Joined, Product, Words
 
 _INFIX = ("+", "−", "×", "÷", "^", "@", "//", "%")
 
@@ -47,21 +44,3 @@ def _index_text(index: Any) -> str:
     if isinstance(index, np.ndarray):
         return str(index.tolist()) if index.size <= 4 else "⋯"
     return str(index)
-
-
-def vjp_formula(node: Tensor, position: int, operands: Sequence[Formula], g: Formula) -> Formula:
-    """Return what a node sends back to one input, where g is its own gradient."""
-    assert node.op is not None
-    saved, call = node.saved, call_formula(node, operands)
-    if node.op is matmul and max(map(np.ndim, saved)) <= 2:
-        other, sign = operands[1 - position], "⊗" if saved[position].ndim == 2 else "·"
-        if saved[1 - position].ndim == 2:
-            other, sign = Joined((other, Words("ᵀ"))), "@"
-        return Infix((other, g) if position else (g, other), sign)
-    if node.op.kind == "elementwise":
-        named = {"out": call} | {f"x{k}": operand for k, operand in enumerate(operands)}
-        with contextlib.suppress(NoFormulaError):
-            slope = elementwise_slope(node, position, named.__getitem__)
-            part = g if slope == ONE else Infix((g, slope), "⊙" if node.ndim else "·")
-            return part if np.size(saved[position]) == node.size else Joined((Words("Σ "), part))
-    return Joined((g, Words(", taken back through "), call))

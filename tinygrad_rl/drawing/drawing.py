@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import graphviz
 
@@ -82,15 +82,20 @@ class Drawing:
 
     def opening(self, name: str) -> "Drawing":
         """Return this picture with one more call or fold opened."""
-        opened = (*self._options.opened, name)
+        opened = (*self._opened(), name)
         return Drawing(self._outputs, dataclasses.replace(self._options, opened=opened))
 
     def closing(self, name: str) -> "Drawing":
         """Return this picture with a call or fold closed again, and all that was opened in it."""
         paths = [box.within for box in self.view.picture.boxes if name in box.within]
         inner = {name, *(x for path in paths for x in path[path.index(name) :])}
-        opened = tuple(x for x in self._options.opened if x not in inner)
+        opened = tuple(x for x in self._opened() if x not in inner)
         return Drawing(self._outputs, dataclasses.replace(self._options, opened=opened))
+
+    def _opened(self) -> Iterable[str]:
+        if self._options.opened is True:
+            return dict.fromkeys(name for box in self.view.picture.boxes for name in box.within)
+        return self._options.opened
 
     def _repr_svg_(self) -> str:
         return fitted_to_cell(self.svg())
@@ -126,7 +131,9 @@ def _outputs(given: Any) -> list[Tensor]:
     return list(dict.fromkeys(outputs))
 
 
-def _names(opened: Any) -> tuple[str, ...]:
+def _names(opened: Any) -> tuple[str, ...] | Literal[True]:
+    if isinstance(opened, bool):
+        return opened or ()
     names = tuple(opened) if isinstance(opened, (list, tuple, set, frozenset)) else (opened,)
     if not all(isinstance(name, str) for name in names):
         raise ArgumentError(f'opened takes names, as in opened=["Conv2d"], and got {opened!r:.60}.')
@@ -143,7 +150,7 @@ def draw(
     digits: int | None = None,
     gradients: bool = True,
     true_gradient: bool = False,
-    opened: str | Collection[str] = (),
+    opened: bool | str | Collection[str] = (),
     example: int | None = None,
     max_nodes: int = 30,
     max_neurons: int | None = None,

@@ -32,6 +32,8 @@ class Row:
     marked: bool = False
     #: A tensor, shown in place of the text. Below a heat map, the text gives its range.
     grid: Grid | None = None
+    #: If set, a formula of more characters than this is broken between its parts.
+    longest: int | None = None
     #: It is broken into rows, so that a wide picture gets narrower. Its label is then centred.
     stacked: bool = False
 
@@ -85,6 +87,8 @@ class Arrow:
     essential: bool = False
     #: Labelled only where the label covers no other arrow, since nothing else says whose it is.
     optional: bool = False
+    #: Its tail stands right above (1) or below (−1) its head, and not to the left (0).
+    side: int = 0
     #: The points of a cubic spline and then the arrow's tip, unless that is left to Graphviz.
     route: list[Point] = field(default_factory=list)
     label_position: Point | None = None

@@ -22,10 +22,10 @@ Points = NDArray[np.float64]
 #: A 16:9 slide. A strip that fits it at this scale is left whole.
 SLIDE, _WHOLE = (960.0, 540.0), 0.77
 #: The share of the text's size that it is worth to bend one arrow less.
-_PRICE_OF_BEND = 0.04
+_PRICE_OF_BEND = 0.07
 _MOST_CUT_ARROWS, _CAPTION = 6, 90.0
 _MOST_BENDS = 800
-_MARGIN, _LANE, _CORNER = 14.0, 8.0, 10.0
+_MARGIN, _LANE, _CORNER, _TIP = 14.0, 8.0, 10.0, 8.0
 
 
 def bezier(controls: Any, t: Any) -> Any:
@@ -54,12 +54,30 @@ class _Strip:
             x.get("id"): x for x in layout["objects"] + layout.get("edges", [])
         }
         boxes, arrows = ([found[x.id] for x in parts] for parts in (bare.boxes, bare.arrows))
-        return cls(
+        strip = cls(
             np.vstack([_points(box["pos"]) for box in boxes]),
             36 * np.array([[box["width"], box["height"]] for box in boxes], float),
             [np.roll(_points(arrow["pos"]), -1, axis=0) for arrow in arrows],
             [_points(arrow["lp"])[0] if "lp" in arrow else None for arrow in arrows],
         )
+        strip._stand_upright(picture)
+        return strip
+
+    def _stand_upright(self, picture: Picture) -> None:
+        """Draw each arrow from above or below straight, with its label on its right."""
+        upright = {k: arrow for k, arrow in enumerate(picture.arrows) if arrow.side}
+        labelled = [arrow for arrow in upright.values() if arrow.lines]
+        sizes = measure(sizing_graph(Picture(), labelled).source) if labelled else {}
+        for k, arrow in upright.items():
+            tail, head = map(picture.boxes.index, (arrow.tail, arrow.head))
+            down = np.sign(self.centres[tail, 1] - self.centres[head, 1])
+            start = self.centres[tail, 1] - down * self.halves[tail, 1]
+            end = self.centres[head, 1] + down * self.halves[head, 1]
+            wide = sizes.get(arrow.id, (0, 0))[0]
+            x = self.centres[head, 0] - min(wide / 2, self.halves[[tail, head], 0].min() - _MARGIN)
+            heights = [*np.linspace(start, end + down * _TIP, 4), end]
+            self.splines[k] = np.column_stack([np.full(5, x), heights])
+            self.labels[k] = np.array([x + wide / 2, (start + end) / 2]) if wide else None
 
     def crossing(self, x: float) -> list[int]:
         """Return the arrows that a cut at x would meet."""
@@ -117,7 +135,7 @@ def wrap(picture: Picture) -> None:
     strip = _Strip.of(picture)
     height = measure(sizing_graph(Picture(title=picture.title), []).source)["title"][1]
     cuts = strip.cuts(height)
-    if len(cuts) == 2:
+    if len(cuts) == 2 and not any(arrow.side for arrow in picture.arrows):
         return
     met = [strip.crossing(x) for x in cuts[1:]]  # at the end of each row
     curves = strip.curves

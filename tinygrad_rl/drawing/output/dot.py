@@ -72,12 +72,13 @@ def _arrow_style(arrow: Arrow, scale: Scale, strength: float) -> dict[str, str]:
         style |= {"color": INK["name"], "penwidth": "3", "style": "solid"}
     if arrow.stopped:
         style |= {"style": "dotted", "color": palette.LINE, "arrowhead": "tee", "penwidth": "1.6"}
+        style["arrowsize"] = "1.5"
     if arrow.route:
         style["pos"] = f"e,{_point(arrow.route[-1])} {' '.join(map(_point, arrow.route[:-1]))}"
     elif arrow.tail.kind in ("computed", "fold"):
         style["weight"] = "8"  # keeps the chain of operations in line, with the leaves beside it
     if arrow.lines and not arrow.tagged and (arrow.label_position or not arrow.route):
-        style["label"] = label_of(arrow.lines, 13, padding=2)
+        style["label"] = label_of(arrow.lines, padding=2)
         style |= {"lp": _point(arrow.label_position)} if arrow.label_position else {}
     return style
 
@@ -196,6 +197,11 @@ def graph_of(picture: Picture) -> graphviz.Digraph:
     strength = 1.0 if len(picture.arrows) <= 20 else 0.55  # a thicket of arrows must not shout
     for arrow in picture.arrows:
         style = _arrow_style(arrow, arrow_scale, strength)
+        if arrow.side and not arrow.route:  # dot keeps the room, and the layout draws the arrow
+            with graph.subgraph(graph_attr={"rank": "same"}) as column:
+                upper, lower = (arrow.tail.id, arrow.head.id)[:: arrow.side]
+                column.edge(upper, lower, id=arrow.id, minlen="2", weight="100")
+            continue
         graph.edge(arrow.tail.id, arrow.head.id, id=arrow.id, **style)
         if arrow.tagged and arrow.label_position:
             name, where = f"{arrow.id}_label", _point(arrow.label_position)

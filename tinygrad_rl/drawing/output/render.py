@@ -94,6 +94,8 @@ def svg_of(source: str, tooltips: Mapping[str, str]) -> str:
     svg = re.sub(r"(?s)<!--.*?-->\n", "", svg[svg.index("<svg") :])
     # Graphviz gives a cell an id only if the cell has a tooltip.
     svg = re.sub(r'(?s)<a xlink:title="&#45;">(.*?)</a>', r"\1", svg)
+    for kind, shift in (("sub", "0.25em"), ("super", "-0.4em")):  # Firefox has no baseline-shift
+        svg = svg.replace(f'baseline-shift="{kind}"', f'dy="{shift}"')
 
     def retitle(group: re.Match[str]) -> str:
         tooltip = tooltips.get(group["id"])

@@ -1,7 +1,8 @@
 """Rows and grids as Graphviz's HTML-like tables. This is the only place where text becomes DOT."""
 
 import html
-import textwrap
+import itertools
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,9 @@ from tinygrad_rl.typesetting.labels import runs
 from tinygrad_rl.typesetting.style import printable
 
 _STACKED_WIDTH = 20  # characters
+_SIGNS = "+−⊙⊗·="
+_DEPTHS = {"(": 1, ")": -1, "[": 5, "]": -5}  # an index is the last place to break
+_BREAKABLE = re.compile(rf"(?<![{_SIGNS}]) (?!axis=)|(?<=\))[/\[]|(?<=\])·")
 _DIGIT_WIDTH = 7.4  # points
 #: A heat map's cell is a square with a side in this range, and the map about this wide, in points.
 _SMALLEST_CELL, _LARGEST_CELL, _MAP_WIDTH, _MAP_HEIGHT = 3, 12, 110, 60
@@ -29,10 +33,10 @@ def table(body: str, padding: int, attributes: str = "") -> str:
 
 def styled(text: str, colour: str, *, size: int | None = None, bold: bool = False) -> str:
     """Return markup that shows the text letter for letter, and what cannot be printed as \\n."""
-    markup = ""
+    markup, small = "", round(0.8 * (size or 14))
     for piece, kind in runs(text) or [(" ", "")]:
         piece = html.escape(printable(piece)).replace("\\", "\\\\")  # or \N would be expanded
-        markup += f"<{kind}>{piece}</{kind}>" if kind else piece
+        markup += f'<font point-size="{small}"><{kind}>{piece}</{kind}></font>' if kind else piece
     point_size = f' point-size="{size}"' if size else ""
     return f'<font color="{colour}"{point_size}>{f"<b>{markup}</b>" if bold else markup}</font>'
 
@@ -46,19 +50,40 @@ def label_of(
     return f"<{table(rows, padding)}>"
 
 
+def broken(text: str, longest: int | None) -> list[str]:
+    """Break a formula near its middle, before a sign and inside few brackets, until it fits.
+
+    >>> broken("(softmax(z) − onehot(t))/3", 18)
+    ['(softmax(z)', '− onehot(t))/3']
+    """
+    if longest is None or len(text) <= longest:
+        return [text]
+    depths = list(itertools.accumulate(_DEPTHS.get(c, 0) for c in text))
+
+    def cost(k: int) -> float:
+        is_operator = text[k] == "/" or text[k + 1] in _SIGNS
+        return 6 * depths[k - 1] + abs(k - len(text) / 2) + 5 * (not is_operator)
+
+    places = [k for k in range(5, len(text) - 5) if _BREAKABLE.match(text, k)]
+    if not places:
+        return [text]
+    k = min(places, key=cost)
+    return broken(text[:k], longest) + broken(text[k:].lstrip(), longest)
+
+
 def _row(line: Row, size: int | None, centred: bool, name: str) -> str:
     size = size or (12 if line.role == "note" else None)
     pen = f' bgcolor="{palette.MARKER}"' if line.marked else ""
     bold = line.bold or line.marked
     if not line.symbol:
-        rows = textwrap.wrap(line.text, _STACKED_WIDTH) if line.stacked else [line.text]
+        rows = broken(line.text, _STACKED_WIDTH if line.stacked else line.longest)
         texts = (styled(row, INK[line.role], size=size, bold=bold) for row in rows)
-        return "".join(f'<tr><td colspan="2"{pen}>{text}</td></tr>' for text in texts)
+        return f'<tr><td colspan="2"{pen}>{"<br/>".join(texts)}</td></tr>'
     ink = INK["name" if line.role == "value" else line.role]
     symbol = styled(line.symbol, ink, size=size, bold=bold)
     if line.grid:
-        cell = f'<td align="left" id="{name}_{line.role}" tooltip="-">{_grid(line.grid, line)}</td>'
-        return f'<tr><td align="right" cellpadding="3"{pen}>{symbol}</td>{cell}</tr>'
+        cell = f'<td cellpadding="2" id="{name}_{line.role}" tooltip="-">{_grid(line.grid, line)}'
+        return f'<tr><td align="right"{pen}>{symbol}</td>{cell}</td></tr>'
     number = styled(f" = {line.text}", INK[line.role], size=size, bold=bold)
     if centred:
         rows = [symbol, number] if line.stacked else [symbol + number]

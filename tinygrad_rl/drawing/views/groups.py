@@ -66,8 +66,9 @@ def merged(groups: Sequence[Group], reason: Reason, repeats: int = 0) -> Group:
 class Opened:
     """The names of what the reader wants opened. "Conv2d" also stands for "Conv2d#2"."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = tuple(names)
+    def __init__(self, names: Iterable[str] | Literal[True]) -> None:
+        self.every_call = names is True
+        self.names = () if names is True else tuple(names)
 
     def __contains__(self, name: str) -> bool:
         return name in self.names or name.partition("#")[0] in self.names

@@ -18,7 +18,15 @@ from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.drawing.picture import column_numbers
 from tinygrad_rl.drawing.views.groups import is_part_of_target, nodes_of_all
-from tinygrad_rl.ops.elementwise import absolute, cast, identity, multiply, negative, square
+from tinygrad_rl.ops.elementwise import (
+    absolute,
+    cast,
+    identity,
+    multiply,
+    negative,
+    square,
+    stop_gradient,
+)
 from tinygrad_rl.ops.matmul import matmul
 
 #: Past this many nodes, unnamed operations are not gathered into neurons: folds hide them anyway.
@@ -58,7 +66,7 @@ def _is_weight(node: Tensor) -> bool:
 
 
 def _is_activation(node: Tensor) -> bool:
-    if node.op is None or node.op in (identity, cast, negative, square, absolute):
+    if node.op is None or node.op in (identity, cast, stop_gradient, negative, square, absolute):
         return False
     return len(node.inputs) == 1 and node.op.kind in ("elementwise", "custom")
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tinygrad_rl.arguments import whole
+from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.chain_rule import in_sum, use_of
 from tinygrad_rl.derivation.paths import Path
@@ -27,7 +28,7 @@ from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
 from tinygrad_rl.drawing.views.neuron_slides import neuron_slides
 from tinygrad_rl.drawing.views.salience import Bank, Selector
 from tinygrad_rl.drawing.views.steps import target_formula
-from tinygrad_rl.drawing.views.view import CLICKABLE, GraphView, Options
+from tinygrad_rl.drawing.views.view import CLICKABLE, GraphView, Options, flows_along
 from tinygrad_rl.drawing.views.wiring import Connection, Wiring
 from tinygrad_rl.drawing.views.workings import target_sum
 from tinygrad_rl.errors import ArgumentError
@@ -108,6 +109,9 @@ class NeuronView(GraphView):
             wanted += network.units(layer, finding.units[:2], self.example)
         return wanted + [network.neuron_at(element) for element in network.aliases.values()]
 
+    def _has_gradient(self, node: Tensor) -> bool:
+        return self.has_gradients and node.requires_grad and node in self.graph.gradients
+
     def _stated(self, element: Element, *, known: bool = False) -> Row:
         role: Role = "name" if known else "value"
         return Row(role, self.label(element.symbol), self.label.number(element.value))
@@ -159,8 +163,9 @@ class NeuronView(GraphView):
             lines[-1].symbol = f"{self.label(names[-1])} = {lines[-1].symbol}"
         lines[-1].bold = True
         node = total.quantity.node
-        box = self.picture.box(lines, "constant" if not node.requires_grad else "computed")
-        if self.has_gradients and node.requires_grad:
+        is_live = node.requires_grad and node not in self.graph.behind
+        box = self.picture.box(lines, "computed" if is_live else "constant")
+        if self._has_gradient(node):
             if total != output:
                 details.append(self._activation_slope(total, output))
                 lines.append(details[-1])
@@ -196,7 +201,8 @@ class NeuronView(GraphView):
         return self._arrows[ends]
 
     def _connect(self, banks: list[Bank]) -> None:
-        count = sum(len(self.inflows[neuron].links) for bank in banks for neuron in bank.shown)
+        links = (x for bank in banks for neuron in bank.shown for x in self.inflows[neuron].links)
+        count = sum(bool(x.weight) and self._has_gradient(x.use.user.quantity.node) for x in links)
         for bank in banks:
             for neuron in bank.shown:
                 inflow = self.inflows[neuron]
@@ -215,8 +221,9 @@ class NeuronView(GraphView):
     def _label(self, arrow: Arrow, link: Connection, roomy: bool) -> None:
         self.links[arrow] = link
         source, head = link.source.output.quantity.node, link.use.user.quantity.node
-        arrow.stopped = bool(source.stopped and not head.stopped) and link.weight is None
-        flows = self.has_gradients and not head.stopped
+        behind = self.graph.behind
+        arrow.stopped = bool(source.stopped) and source not in behind and link.weight is None
+        flows = self._has_gradient(head)
         if link.weight is not None:
             arrow.lines = [self._stated(link.weight, known=True)]
             if flows and link.weight.quantity.node.requires_grad:
@@ -228,8 +235,15 @@ class NeuronView(GraphView):
                 line = Row("gradient", name, self.label.number(arrow.gradient))
                 chosen = self.derivation is not None and self.derivation.variable == link.weight
                 line.bold = chosen
-                (arrow.lines if roomy or chosen else arrow.details).append(line)
-        elif self.options.gradients and not (arrow.stopped or head.stopped) and link.use.slope != 1:
+                (arrow.lines if roomy or chosen or name == "share" else arrow.details).append(line)
+                if (true := self.true_gradients.get(link.weight.quantity.node)) is not None:
+                    name, value = self.partial(link.weight.symbol), true[link.weight.index]
+                    arrow.lines.append(Row("gradient", f"true {name}", self.label.number(value)))
+        elif (
+            self.options.gradients
+            and not (arrow.stopped or head.stopped or head in behind)
+            and link.use.slope != 1
+        ):
             text = self.label(link.use.formula)
             wordy = len(text) > (_LONGEST_SLOPE if text in self._marked else _SHORT_SLOPE)
             name = (
@@ -245,8 +259,8 @@ class NeuronView(GraphView):
     def _shared_weights(self) -> set[Element]:
         """Return the weights on arrows that one example uses more than once."""
         links = (link for inflow in self.inflows.values() for link in inflow.links)
-        uses = Counter(x.weight for x in links if not x.use.user.quantity.node.stopped)
-        layers = (layer for layer in self.network.layers if not layer.total.node.stopped)
+        uses = Counter(x.weight for x in links if self._has_gradient(x.use.user.quantity.node))
+        layers = (layer for layer in self.network.layers if self._has_gradient(layer.total.node))
         readers = Counter(weights for layer in layers for weights in layer.weights)
         return {w for w, count in uses.items() if w and (count > 1 or readers[w.quantity] > 1)}
 
@@ -312,7 +326,7 @@ class NeuronView(GraphView):
 
     def parts_on(self, paths: Sequence[Path]) -> list[Box | Arrow]:
         parts: list[Box | Arrow | None] = []
-        for path in paths:
+        for path in filter(flows_along, paths):
             boxes = list(map(self._box_holding, self.network.neurons_on(path)))
             parts += [*boxes, *map(self._arrows.get, itertools.pairwise(boxes))]
         return list(filter(None, dict.fromkeys(parts)))

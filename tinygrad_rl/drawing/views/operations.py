@@ -1,7 +1,7 @@
 """The operations view and the matrix view: a box for each step, and an arrow with its rule."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -15,18 +15,26 @@ from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.grids import grid_of
-from tinygrad_rl.drawing.picture import Arrow, Box, BoxKind, Role, Row, Slide
+from tinygrad_rl.drawing.picture import Arrow, Box, BoxKind, Picture, Role, Row, Slide
 from tinygrad_rl.drawing.views.groups import Group
 from tinygrad_rl.drawing.views.step_slides import backward_sides, step_slides
 from tinygrad_rl.drawing.views.steps import Link, StepGraph
-from tinygrad_rl.drawing.views.view import CLICKABLE, SHOWN_PATHS, GraphView, Options, fitted
+from tinygrad_rl.drawing.views.view import (
+    CLICKABLE,
+    SHOWN_PATHS,
+    GraphView,
+    Options,
+    fitted,
+    flows_along,
+)
 from tinygrad_rl.drawing.views.workings import workings_of
-from tinygrad_rl.typesetting.formula import Symbol
+from tinygrad_rl.typesetting.formula import Formula, Symbol, symbols_in
 from tinygrad_rl.typesetting.labels import LabelStyle, counted, summary
 
 _MOST_KEPT_FINDINGS = 4
-_MOST_TITLE_ROWS = 5
-_LONGEST_RULE = 44  # characters. A longer one shows on hover.
+_MOST_LISTED = 5  # rows of a title, or items in a note
+#: In characters: the rows of a box's formula and an arrow's rule, and the most that is shown.
+_FORMULA_WIDTH, _RULE_WIDTH, _LONGEST_FORMULA, _LONGEST_RULE = 26, 26, 100, 70
 _FOLDED = {
     "layer": "by layer",
     "module": "by module",
@@ -56,10 +64,13 @@ class OperationsView(GraphView):
                 self.derivation = self.derive(quantity[chosen.index] if quantity else chosen)
         self._outputs = set(outputs)
         self._gradients = self.graph.gradients if self.has_gradients else {}
+        #: The formulas in each box, and on the arrows into it.
+        self._formulas: dict[Box, list[Formula]] = defaultdict(list)
         self.boxes = {group: self._box(group) for group in self.steps.groups}
         self.links: dict[Arrow, Link] = {}
         self._g = Symbol("g" if "g" not in map(self._name, self.steps.shown) else "grad")
         self._connect()
+        self._define_constants()
         self._add_notes()
         self.annotate()
 
@@ -76,21 +87,19 @@ class OperationsView(GraphView):
     def _gradient(self, node: Tensor) -> Any:
         return self._gradients.get(node) if node.requires_grad else None
 
-    @cached_property
-    def _true_gradients(self) -> dict[Tensor, Any]:
-        """The gradients if nothing stopped them. A leaf is the same node in both graphs."""
-        wanted = self.options.true_gradient and self.has_gradients
-        return self.graph.unstopped.gradients if wanted else {}
-
-    def _row(self, role: Role, symbol: str, node: Tensor, array: Any) -> Row:
+    def _row(self, role: Role, symbol: str, node: Tensor | None, array: Any) -> Row:
         """Return a number, or a tensor as a grid with the highlighted element marked."""
         if np.size(array) <= 1:
-            return Row(role, symbol, self.label.number(array.item()) if np.size(array) else "[]")
+            return Row(
+                role,
+                symbol,
+                self.label.number(np.asarray(array, float).item()) if np.size(array) else "[]",
+            )
         marked = None
         if self.derivation and self.derivation.variable.quantity.node is node:
-            marked = np.zeros(node.shape, bool)
+            marked = np.zeros(np.shape(array), bool)
             marked[self.derivation.variable.index] = True
-        digits = self.options.digits or (3 if np.size(array) <= 4 else 2)
+        digits = self.options.digits or (3 if np.size(array) <= 3 else 2)
         grid = grid_of(array, LabelStyle(digits).number, marked)
         return Row(role, symbol, ", ".join(summary(array)), grid=grid)
 
@@ -100,7 +109,8 @@ class OperationsView(GraphView):
         kind: BoxKind = "computed" if node.op else "leaf"
         if not node.requires_grad or node in self.graph.behind:
             kind = "constant"
-        box = self.picture.box(self._heading(group), "fold" if group.is_fold else kind)
+        box = self.picture.box([], "fold" if group.is_fold else kind)
+        box.lines += self._heading(group, box)
         box.fold, box.within, box.is_output = group.name, group.within, node in self._outputs
         if group.reason == "leaves":
             return box
@@ -120,7 +130,7 @@ class OperationsView(GraphView):
         rows = [self._row("value", self.label(symbol), node, self.steps.value(node))]
         if (gradient := self._gradient(node)) is not None and node.size:
             rows.append(self._row("gradient", self.partial(symbol), node, gradient))
-        if (true := self._true_gradients.get(node)) is not None and node.requires_grad:
+        if (true := self.true_gradients.get(node)) is not None and node.requires_grad:
             rows.append(self._row("gradient", f"true {self.partial(symbol)}", node, true))
         if node.size != 1 and not (
             rows[0].grid and rows[0].grid.texts is not None and node.ndim <= 2
@@ -128,7 +138,7 @@ class OperationsView(GraphView):
             rows.append(Row("note", "", f"shape {node.shape}"))
         return rows
 
-    def _heading(self, group: Group) -> list[Row]:
+    def _heading(self, group: Group, box: Box) -> list[Row]:
         if group.reason == "leaves":
             names = f"{self._name(group.nodes[0])} … {self._name(group.nodes[-1])}"
             return [Row("name", "", f"{len(group.nodes):,} leaves", True), Row("note", "", names)]
@@ -136,7 +146,16 @@ class OperationsView(GraphView):
             return [Row("name", "", self._fold_title(group)), Row("note", "", group.contents())]
         if not group.nodes[-1].op and not hasattr(group.nodes[-1], "backup"):
             return []
-        return [Row("name", "", self.label(self.steps.formula(group)))]
+        node, *others = self.steps.results(group)
+        name, written = group.call.name if group.call else "", self.steps.formula(node)
+        if others or len(formula := self.label(written)) > _LONGEST_FORMULA:
+            return [Row("name", "", name or group.contents())]
+        self._formulas[box].append(written)
+        if name not in formula and (name, self.options.view) != ("Linear", "matrix"):
+            return [Row("name", "", name), Row("name", "", formula, longest=_FORMULA_WIDTH)]
+        if self.options.view == "matrix":
+            formula = f"{self._name(node)} = {formula}"
+        return [Row("name", "", formula, longest=_FORMULA_WIDTH)]
 
     def _fold_title(self, group: Group) -> str:
         if group.reason == "layer":
@@ -154,24 +173,42 @@ class OperationsView(GraphView):
         joined: set[tuple[Box, Box]] = set()
         for link in self.steps.links:
             ends, source = (self._box_of(link.source), self.boxes[link.reader]), link.source
-            plain = link.reader.is_fold or source not in self.steps.shown
-            if plain and ends in joined:
+            if ends in joined and self._is_plain(link):
                 continue
             joined.add(ends)
             arrow = self.picture.arrow(*ends)
             self.links[arrow] = link
             arrow.stopped = source.stopped is not None and source not in self.graph.behind
-            flows = all(self._gradient(x) is not None for x in (source, link.reader.nodes[-1]))
-            if flows and not plain:
+        if self.options.view == "matrix":
+            _set_weights_aside(self.picture)
+        for arrow, link in self.links.items():
+            flows = all(self._gradient(x) is not None for x in (link.source, link.reader.nodes[-1]))
+            if flows and not self._is_plain(link):
                 self._label(arrow, link)
+
+    def _is_plain(self, link: Link) -> bool:
+        """Tell whether a link starts or ends inside a fold, so that its arrow has no rule."""
+        return link.reader.is_fold or link.source not in self.steps.shown
 
     def _label(self, arrow: Arrow, link: Link) -> None:
         if (slope := self.steps.slope(link)) is not None:
             text = self.label.number(slope)
             arrow.lines = [Row("gradient", "", f"× ({text})" if slope < 0 else f"× {text}")]
-        elif rule := self.steps.rule(link, self._g):
-            line = Row("gradient", "", self.label(rule))
+        elif rule := self.steps.rule(
+            link, None if link.reader.nodes[-1] is self.graph.root else self._g
+        ):
+            line = Row("gradient", "", self.label(rule), longest=_RULE_WIDTH)
+            self._formulas[arrow.head].append(rule)
             (arrow.lines if len(line.text) <= _LONGEST_RULE else arrow.details).append(line)
+
+    def _define_constants(self) -> None:
+        """Give the values of an index or a mask in the first box whose formulas use it."""
+        unseen = dict(self.steps.glossary.constants)
+        for box in self.picture.boxes:
+            for symbol in symbols_in(self._formulas[box]):
+                if symbol in unseen:
+                    row = self._row("value", self.label(symbol), None, unseen.pop(symbol))
+                    box.lines.insert([bool(x.symbol) for x in box.lines].index(True), row)
 
     def _add_notes(self) -> None:
         picture = self.picture
@@ -183,13 +220,14 @@ class OperationsView(GraphView):
             )
         elif labels:
             picture.note("On an arrow: the local derivative, which multiplies the gradient.")
+        phrases = self.steps.glossary.meanings.values() if False in labels else ()
+        if meanings := ["".join(map(self.label, phrase)) for phrase in phrases]:
+            picture.note("; ".join(meanings[:_MOST_LISTED]) + ".")
         if any(line.grid and line.grid.pooled for box in picture.boxes for line in box.lines):
             picture.note("In a large heat map, a cell shows the largest number of its block.")
         opened = dict.fromkeys(x.partition("#")[0] for box in picture.boxes for x in box.within)
         if names := [name for name in opened if name not in ("MLP", "Sequential")]:
-            picture.note(f"Shown from the inside: {', '.join(names[:_MOST_TITLE_ROWS])}.")
-        if self._true_gradients:
-            picture.note("The true gradient also passes the stop. Training uses the other one.")
+            picture.note(f"Shown from the inside: {', '.join(names[:_MOST_LISTED])}.")
         sizes = Counter[str | None]()
         for group in self.steps.groups:
             sizes[group.reason] += len(group.nodes)
@@ -215,7 +253,7 @@ class OperationsView(GraphView):
             links = [self.links[arrow] for arrow in arrows if self.links[arrow].source is node]
             if text := fitted(self.label, backward_sides(self.steps, node, links)[0]):
                 rows.append([self.partial(self.steps.symbol(node)), "=", text])
-        self.picture.title = rows[-_MOST_TITLE_ROWS:]
+        self.picture.title = rows[-_MOST_LISTED:]
 
     @cached_property
     def _named_graph(self) -> ElementGraph:
@@ -231,7 +269,7 @@ class OperationsView(GraphView):
 
     def parts_on(self, paths: Sequence[Path]) -> list[Box | Arrow]:
         edges: set[tuple[Tensor, Group]] = set()
-        for path in paths:
+        for path in filter(flows_along, paths):
             quantity = path.elements[0].quantity
             is_ours = self.graph.quantities.get(quantity.node) is quantity
             graph = self.graph if is_ours else self._named_graph
@@ -263,3 +301,19 @@ class OperationsView(GraphView):
 
     def slides(self) -> Iterator[Slide]:
         return step_slides(self.steps, self.picture, self.boxes)
+
+
+def _set_weights_aside(picture: Picture) -> None:
+    """Put weights above and below the first step that reads them, so that the chain is short."""
+    into, out_of = picture.arrows_by_box()
+    for arrows in into.values():
+        own = [x for x in arrows if not into[x.tail] and out_of[x.tail][0] is x]
+        if len(own) == len(arrows) > 0:  # the chain starts here, with an input on the left
+            own.remove(next((x for x in own if x.tail.kind == "constant"), own[0]))
+            if len(own) == 1 and all(len(out_of[x.tail]) == 1 for x in arrows):
+                continue
+        own = [x for x in own if sum(other.tail is x.tail for other in arrows) == 1]
+        own.sort(key=lambda arrow: arrow.tail.kind == "constant")
+        inputs_only = all(arrow.tail.kind == "constant" for arrow in own)
+        for arrow, side in zip(own, (-1, 1) if inputs_only else (1, -1), strict=False):
+            arrow.side = side

@@ -48,7 +48,7 @@ def _partial(steps: StepGraph, node: Tensor) -> Partial:
 
 
 def _forward(steps: StepGraph, group: Group, node: Tensor) -> Equation:
-    sides = [] if group.is_fold or node is not group.nodes[-1] else [steps.formula(group)]
+    sides = [] if group.is_fold else [steps.formula(node)]
     if not group.reason and all(map(is_listed, node.saved)):
         sides.append(call_formula(node, list(map(_in_a_row, node.saved))))
     return Equation(steps.symbol(node), [*sides, _in_a_row(steps.value(node))])

@@ -1,6 +1,7 @@
 """A graph at the user's level: its boxes, what each computes, and what each sends back."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.backward import pull_back, walk
 from tinygrad_rl.core.graph import share_of, sources_of
 from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.core.unrecorded import Backup
 from tinygrad_rl.derivation import ElementGraph
-from tinygrad_rl.derivation.whole_tensors import call_formula, vjp_formula
+from tinygrad_rl.derivation.matrix.arrows import Glossary, share_formulas, value_formula
+from tinygrad_rl.derivation.whole_tensors import call_formula
 from tinygrad_rl.drawing.picture import MOST_BOXES, refuse_past
 from tinygrad_rl.drawing.views.folding import fold
 from tinygrad_rl.drawing.views.groups import (
@@ -31,6 +34,8 @@ from tinygrad_rl.typesetting.formula import Call, Formula, Number, Sum, Symbol, 
 
 #: The most operations in one formula of the matrix view.
 _LONGEST_FORMULA = 6
+#: A call of more nodes than this is known by its name alone.
+_MOST_WRITTEN = 60
 _MOST_LISTED = 12
 
 
@@ -76,13 +81,15 @@ class StepGraph:
             only_kept=True,
         )
         self._constants: dict[Tensor, Symbol] = {}
+        self.glossary = Glossary()
+        self._shares: dict[tuple[Tensor, Formula | None], dict[Tensor, Formula]] = {}
 
     def _is_open(self, span: CallSpan) -> bool:
         """A call is one box, unless it only strings layers together or is the whole network."""
         inside, function = self._operations[span.start : span.end], span.call.function
-        if span.name in self._opened or isinstance(function, (MLP, Sequential)):
+        if self._opened.every_call or span.name in self._opened:
             return True
-        if not self._keep.isdisjoint(inside[:-1]):
+        if isinstance(function, (MLP, Sequential)) or not self._keep.isdisjoint(inside[:-1]):
             return True
         is_network = isinstance(function, Module) and bool(function.children())
         is_the_users = _package_of(function) != "tinygrad_rl"
@@ -121,31 +128,46 @@ class StepGraph:
         """Return a tensor's value as the forward pass saw it."""
         return self.graph.quantities[node].value if node in self.graph.quantities else node.data
 
-    def _operand(self, x: Any, group: Group) -> Formula:
-        if not isinstance(x, Tensor) or (self.group_of.get(x) is group and not x.op):
-            value = x.data if isinstance(x, Tensor) else x
-            return Number(float(value)) if np.ndim(value) == 0 else Words("⋯")
-        if self.group_of.get(x) is group:
-            return call_formula(x, [self._operand(y, group) for y in x.inputs])
-        return self.symbol(x)
+    @cached_property
+    def _symbols(self) -> dict[Tensor, Formula]:
+        return {x: self.symbol(x) for x in [*(link.source for link in self.links), *self.shown]}
 
-    def formula(self, group: Group) -> Formula:
-        """Return what a step computes from the boxes that it reads."""
-        if backup := getattr(group.nodes[-1], "backup", None):
+    def formula(self, node: Tensor) -> Formula:
+        """Return how a step computes one of its results from the boxes that it reads."""
+        if backup := getattr(node, "backup", None):
             return target_formula(backup)
-        if group.call:
-            sources = (link.source for link in self.links if link.reader is group)
-            return Call(group.call.name, tuple(map(self.symbol, sources)))
-        return Words(group.contents()) if group.reason else self._operand(group.nodes[-1], group)
+        group = self.group_of[node]
+        if not (group.reason or node.params) and all(np.ndim(x) == 0 for x in node.saved):
+            operands = (self.symbol(x) if isinstance(x, Tensor) else Number(x) for x in node.inputs)
+            return call_formula(node, list(operands))  # as it was typed: x × x has two arrows
+        if len(group.nodes) > _MOST_WRITTEN and group.call:
+            return Call(group.call.name, (Words("…"),))
+        return value_formula(node, self._symbols, self._opened_calls(node), self.glossary)
 
-    def rule(self, link: Link, g: Formula) -> Formula | None:
-        """Return what goes back along a link, where g is the gradient of its reader."""
-        if link.position is None:
+    def rule(self, link: Link, g: Formula | None) -> Formula | None:
+        """Return what goes back along a link. g is the gradient of its reader, or None for 1."""
+        node, *others = self.results(link.reader)
+        if others or link.reader.is_fold or len(link.reader.nodes) > _MOST_WRITTEN:
             return None
-        node = link.reader.nodes[-1]
-        return vjp_formula(
-            node, link.position, [self._operand(x, link.reader) for x in node.inputs], g
-        )
+        if link.position is None or sum(x is link.source for x in node.inputs) == 1:
+            if (node, g) not in self._shares:
+                opened = self._opened_calls(node)
+                self._shares[node, g] = share_formulas(
+                    node, self._symbols, g, opened, self.glossary
+                )
+            return self._shares[node, g].get(link.source)
+        # An operation reads this tensor twice, so it is run on a stand-in at one position.
+        stand_in = Tensor(node.saved[link.position], requires_grad=True)
+        inputs = tuple(stand_in if k == link.position else x for k, x in enumerate(node.inputs))
+        twin = new_node(node.data, node.op, inputs, node.saved, node.params)
+        symbols: dict[Tensor, Formula] = {
+            stand_in: self.symbol(link.source),
+            twin: self.symbol(node),
+        }
+        return share_formulas(twin, self._symbols | symbols, g, (), self.glossary).get(stand_in)
+
+    def _opened_calls(self, node: Tensor) -> list[str]:
+        return [name.partition("#")[0] for name in self.group_of[node].within]
 
     @np.errstate(all="ignore")
     def slope(self, link: Link) -> float | None:

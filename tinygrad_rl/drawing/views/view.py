@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation import Derivation, ElementGraph
@@ -40,7 +41,7 @@ class Options:
     digits: int | None
     gradients: bool
     true_gradient: bool
-    opened: tuple[str, ...]
+    opened: tuple[str, ...] | Literal[True]
     example: int | None
     max_nodes: int
     max_neurons: int | None
@@ -107,6 +108,12 @@ class GraphView(ABC):
             self.graph.root.size == 1 and self.graph.root.requires_grad
         )
 
+    @cached_property
+    def true_gradients(self) -> dict[Tensor, Any]:
+        """The gradients if nothing stopped them. A leaf is the same node in both graphs."""
+        wanted = self.options.true_gradient and self.has_gradients
+        return self.graph.unstopped.gradients if wanted else {}
+
     @property
     def output_symbol(self) -> Symbol:
         """What the picture calls the output."""
@@ -138,6 +145,8 @@ class GraphView(ABC):
                 f"it was cut off by {root.stopped}" if root.stopped else "nothing in it is tracked"
             )
             picture.note(f"This value has no graph: {cause}.")
+        if self.true_gradients:
+            picture.note("The true gradient also passes the stop. Training uses the other one.")
         kinds = Counter(finding.kind for finding in findings)
         messages = []
         for count, finding in enumerate(findings, 1):
@@ -155,6 +164,9 @@ class GraphView(ABC):
         workings = [path.working(_MOST_FACTORS) for path in paths]
         if derivation.reason:
             self.picture.note(derivation.reason)
+        if derivation.variable.quantity.node.stopped:
+            name = write(derivation.variable.symbol)
+            self.picture.note(f"The gradient stops at {name}: backprop does not use this slope.")
         if derivation.count > 1:
             rows = [
                 ["+", fitted(write, x.formula) or f"path {count}", f"   (= {number(path.value)})"]
@@ -171,6 +183,11 @@ class GraphView(ABC):
             rows = [["=", side] for side in sides if side not in ("", total)]
         rows.append(["=", total])
         return [["" if k else write(derivation.partial), *row] for k, row in enumerate(rows)]
+
+
+def flows_along(path: Path) -> bool:
+    """Tell whether backprop takes a path. One that starts at a stopped value is only a what-if."""
+    return not path.elements[-1].quantity.node.stopped
 
 
 def _is_meant(quantity: Quantity, wanted: str | Tensor) -> bool:

@@ -57,7 +57,7 @@ def _kernel_on_image(steps: StepGraph, group: Group, write: LabelStyle) -> list[
     covered = np.zeros(image.shape, bool)
     covered[window] = True
     short = LabelStyle(min(write.digits, 2))
-    grid = grid_of(image, short.number, covered)
+    grid = grid_of(image[None], short.number, covered)
     pairs = [
         tuple(map(Number, pair))
         for pair in zip(image[window].flat, kernel.ravel().tolist(), strict=True)
