@@ -1,52 +1,147 @@
-"""The score table of docs/reinforcement-learning.md: DQN's defaults, over 100 fresh episodes.
+"""The score table of docs/reinforcement-learning.md: the agents' defaults, on fresh episodes.
 
-The defaults were tuned on seeds below 1000, in the first three environments only.
+The defaults were tuned on seeds below 1000. LunarLander needs ``pip install "gymnasium[box2d]"``,
+and the MinAtar games ``pip install minatar``.
 
-Usage: python -m examples.rl.scores [ENV ...] [--seeds N] [--workers N]
+Usage: python -m examples.rl.scores [TASK ...] [--seeds N] [--workers N]
 """
 
 import argparse
+import functools
 import statistics
 import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import gymnasium
+import numpy as np
 
 import tinygrad_rl as tg
 from tinygrad_rl import rl
 
 FIRST_SEED = 1000
-STEPS = {
-    "CartPole-v1": 50_000,
-    "Acrobot-v1": 100_000,
-    "MountainCar-v0": 120_000,
-    "Taxi-v4": 100_000,
-    "FrozenLake-v1": 50_000,
-    "CliffWalking-v1": 50_000,
+
+
+def greedy_mean(agent) -> float:
+    return rl.evaluate(agent, episodes=100, seed=agent.seed).mean
+
+
+def exploring_mean(agent) -> float:
+    """MinAtar's published scores are with ε = 0.1."""
+    rng = np.random.default_rng(agent.seed)
+
+    def policy(observation):
+        return int(rng.choice(agent.actions)) if rng.random() < 0.1 else agent.act(observation)
+
+    return rl.evaluate(policy, agent.env, episodes=100, seed=agent.seed).mean
+
+
+def blackjack_value(agent) -> float:
+    """Return the exact expected reward. A million hands would still leave 0.001 of noise."""
+    cards = {card: (4 if card == 10 else 1) / 13 for card in range(1, 11)}
+
+    def draw(hand, card):
+        total, has_ace = hand[0] + card, hand[1]  # an ace that counts 11
+        if card == 1 and total <= 11:
+            return total + 10, 1
+        return (total - 10, 0) if total > 21 and has_ace else (total, has_ace)
+
+    @functools.cache
+    def dealer(hand):
+        """The chance of each final total, with 0 for a bust."""
+        if hand[0] >= 17:
+            return {hand[0] * (hand[0] <= 21): 1.0}
+        ends = Counter()
+        for card, chance in cards.items():
+            ends.update({end: chance * p for end, p in dealer(draw(hand, card)).items()})
+        return ends
+
+    @functools.cache
+    def value(hand, shown, is_natural=False):
+        if hand[0] > 21:
+            return -1.0
+        if agent.act((hand[0], shown, hand[1])):
+            return sum(chance * value(draw(hand, card), shown) for card, chance in cards.items())
+        if is_natural:  # only the dealer's own natural ties with it
+            return 1 - {1: cards[10], 10: cards[1]}.get(shown, 0)
+        return sum(p * np.sign(hand[0] - end) for end, p in dealer(draw((0, 0), shown)).items())
+
+    return sum(
+        cards[a]
+        * cards[b]
+        * cards[shown]
+        * value(draw(draw((0, 0), a), b), shown, {a, b} == {1, 10})
+        for a in cards
+        for b in cards
+        for shown in cards
+    )
+
+
+@dataclass
+class Task:
+    env: str
+    steps: int
+    judge: Callable[..., float] = greedy_mean
+    #: The rewards are multiplied by this, and the score is divided by it.
+    factor: float = 1.0
+    agent: type = rl.DQN
+    settings: dict = field(default_factory=dict)
+
+
+TASKS = {
+    "CartPole": Task("CartPole-v1", 50_000),
+    "CartPole-x0.001": Task("CartPole-v1", 50_000, factor=1e-3),
+    "CartPole-x1000": Task("CartPole-v1", 50_000, factor=1e3),
+    "Acrobot": Task("Acrobot-v1", 100_000),
+    "MountainCar": Task("MountainCar-v0", 120_000),
+    "Taxi": Task("Taxi-v4", 100_000),
+    "Taxi-unmasked": Task("Taxi-v4", 100_000, settings={"action_masks": False}),
+    "Blackjack": Task("Blackjack-v1", 100_000, blackjack_value),
+    "FrozenLake": Task("FrozenLake-v1", 50_000),
+    "CliffWalking": Task("CliffWalking-v1", 50_000),
+    "StreamQ": Task("CartPole-v1", 300_000, agent=rl.StreamQ),
+}
+#: These need another package, and run only when they are named.
+EXTRAS = {"LunarLander": Task("LunarLander-v3", 200_000)} | {
+    game: Task(f"MinAtar/{game}-v0", 1_000_000, exploring_mean)
+    for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
 }
 
 
-def score(env: str, steps: int, seed: int) -> tuple[float, float]:
-    """Return the mean return, and the CPU time of training with its own evaluations."""
+def score(name: str, steps: int, seed: int) -> tuple[float, float]:
+    """Return the score, and the CPU time of training with its own evaluations."""
+    task = (TASKS | EXTRAS).get(name, Task(name, steps))
+    if task.env.startswith("MinAtar/") and task.env not in gymnasium.registry:
+        from minatar.gym import register_envs
+
+        register_envs()
+    env = rl.make_env(task.env)
+    if task.factor != 1:
+        env = gymnasium.wrappers.TransformReward(env, lambda reward: task.factor * reward)
     start = time.process_time()
-    agent = rl.DQN(env, seed).learn(steps)
+    agent = task.agent(env, seed, **task.settings).learn(steps)
     seconds = time.process_time() - start
-    return rl.evaluate(agent, episodes=100, seed=seed).mean, seconds
+    return task.judge(agent) / task.factor, seconds
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("envs", nargs="*", metavar="ENV", help=f"(default: {', '.join(STEPS)})")
+    choices = f"{', '.join(TASKS)} (the default), {', '.join(EXTRAS)}, or a Gymnasium id"
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=choices)
     parser.add_argument("--steps", type=int, help="(default: as in the table, or 100000)")
     parser.add_argument("--seeds", type=int, default=10, help=f"how many, from {FIRST_SEED}")
     parser.add_argument("--workers", type=int, help="(default: one for each core)")
     options = parser.parse_args(argv)
-    print("| Environment | Steps | Median | Lowest | Highest | Each seed | Median time |")
+    print("| Task | Steps | Median | Lowest | Highest | Each seed | Median time |")
     print("|---|--:|--:|--:|--:|---|--:|")
-    for env in options.envs or STEPS:
-        steps = options.steps or STEPS.get(env, 100_000)
-        grid = {"env": env, "steps": steps, "seed": range(FIRST_SEED, FIRST_SEED + options.seeds)}
+    for name in options.tasks or TASKS:
+        steps = options.steps or (TASKS | EXTRAS).get(name, Task(name, 100_000)).steps
+        grid = {"name": name, "steps": steps, "seed": range(FIRST_SEED, FIRST_SEED + options.seeds)}
         means, seconds = zip(*tg.sweep(score, grid, workers=options.workers).values, strict=True)
         summary = [f"{f(means):.4g}" for f in (statistics.median, min, max)]
         each = " ".join(f"{mean:.4g}" for mean in means)
-        cells = [env, f"{steps:,}", *summary, each, f"{statistics.median(seconds):.1f} s"]
+        cells = [name, f"{steps:,}", *summary, each, f"{statistics.median(seconds):.1f} s"]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -1,15 +1,22 @@
+import statistics
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from examples.rl import (
     baird,
     cliff_walking,
+    distributional,
+    dueling,
     frozen_lake,
     network_forms,
+    noisy,
     random_walk,
     scores,
     table_or_network,
 )
+from tests.rl.toy_envs import Lottery
 from tinygrad_rl import optim, rl
 
 
@@ -50,6 +57,30 @@ def test_td_lambda_finds_the_values_of_the_random_walk():
 def test_a_middle_lambda_learns_the_random_walk_soonest():
     best = {label: min(errors) for label, errors in random_walk.main(runs=3).items()}
     assert best["λ = 0.8"] < min(best["λ = 0"], best["λ = 1"])
+
+
+@pytest.mark.parametrize("example", [dueling, distributional, noisy])
+def test_an_extension_of_dqn_learns_in_compiled_code(example):
+    agent = example.main(steps=4000)
+    assert agent.learner._step.traces == 1 and agent.best.mean > 50  # random actions get 22
+
+
+def test_the_quantile_loss_is_least_at_the_quantiles():
+    env = Lottery()
+    q, loss = distributional.Quantiles(2, 2, 0), distributional.quantile_loss
+    agent = rl.DQN(env, q=q, loss=loss, jit=True, evaluations=0, schedule_steps=4000).learn(4000)
+    normal = [statistics.NormalDist().inv_cdf(level) for level in distributional.LEVELS]
+    np.testing.assert_allclose(q.quantiles(agent.encoder([0])).data[0], [normal] * 2, atol=0.2)
+
+
+def test_the_exact_value_of_the_best_blackjack_policy_is_the_known_one():
+    def act(state):
+        total, shown, is_soft = state
+        if is_soft:
+            return total < (19 if shown in (1, 9, 10) else 18)
+        return total < (12 if shown in (4, 5, 6) else 13 if shown in (2, 3) else 17)
+
+    assert scores.blackjack_value(SimpleNamespace(act=act)) == pytest.approx(-0.043, abs=5e-4)
 
 
 def q_iteration(env, discount):

@@ -36,6 +36,13 @@ def test_a_batch_gives_a_row_for_each_observation(space):
     np.testing.assert_array_equal(encoder(batch), [encoder(one) for one in batch])
 
 
+def test_a_tuple_of_python_integers_is_packed_and_checked_like_any_other():
+    encoder = rl.Encoder(spaces.Tuple([spaces.Discrete(2, start=1), spaces.Discrete(3)]))
+    assert encoder.pack((2, 0)).tolist() == encoder.pack([2, 0]).tolist() == [1, 0]
+    with pytest.raises(tg.ArgumentError, match="from 1 to 2"):
+        encoder.pack((0, 0))
+
+
 def test_each_state_has_its_own_row_in_a_table():
     encoder = rl.Encoder(spaces.Tuple([spaces.Discrete(2, start=1), spaces.Discrete(3)]))
     rows = [encoder.index(encoder.pack((a, b))) for a in (1, 2) for b in range(3)]

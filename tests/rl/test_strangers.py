@@ -193,7 +193,7 @@ def test_an_image_meets_a_convolution_with_its_height_and_width(name):
     space, plane = PICTURES[name]
     agent = rl.DQN(Quiz(space, None), jit=False)
     (part,) = agent.q.net.convolutions
-    assert part.input_shape[1:] == plane(space.sample()).shape
+    assert part.image.planes[1:] == plane(space.sample()).shape
     image = np.zeros(space.shape, np.uint8)
     plane(image)[0, 0] = 1  # only the first window sees this corner
     features = part(agent.encoder(image)).data.reshape(16, -1)
@@ -205,6 +205,14 @@ def test_an_agent_learns_from_an_image_and_the_numbers_beside_it(tmp_path):
     env = Quiz(space, lambda x: x["a"] or x["b"][2, 2, 0])
     quick(env, jit=None, lr=0.005, updates=16).learn(600).save(tmp_path / "agent")
     assert rl.evaluate(rl.DQN.load(tmp_path / "agent"), env).mean > 0.9
+
+
+def test_a_users_convolution_gets_channels_first_if_it_cannot_take_a_vector():
+    env = Quiz(spaces.Box(0, 255, (5, 6, 3), np.uint8), lambda x: x[0, 1, 2] > 127)
+    net = nn.Sequential(nn.Conv2d(3, 2, 3, rng=0), nn.Flatten(), nn.Linear(24, 2, rng=0))
+    agent, image = quick(env, q=net).learn(100), env.observation_space.sample()
+    expected = net(np.float32(image.transpose(2, 0, 1)[None] / 255))[0]
+    np.testing.assert_allclose(agent.q(image).data, expected.data, atol=1e-5)
 
 
 def squared(q, target_network, batch):

@@ -126,6 +126,10 @@ class Agent:
         try:
             values = self.policy.outputs(self.encoder.blank())
         except ShapeError as error:
+            if self.q.image is None and (image := spaces.image_of(self.encoder.layout)):
+                self.q.image = image
+                self._check_outputs()
+                return
             raise ShapeError(f"The Q-function does not fit. {needs} {error}") from None
         if values.shape != (len(self.actions),):
             raise ShapeError(f"The Q-function gives values of shape {values.shape}. {needs}")

@@ -124,8 +124,9 @@ class DQN(Actor):
             error = "" if math.isnan(self.selection.error) else f" ± {self.selection.error:.2g}"
             text += (
                 f": the weights of step {best.step:,} score {best.mean:.4g}{error} over "
-                f"{best.episodes:,} fresh episode{'s' * (best.episodes != 1)}"
+                f"{best.episodes:,} episode{'s' * (best.episodes != 1)}"
             )
+            text += "" if self._kept else ", which also chose them"  # as in version 0.1.0
         return text + (f". It has learned nothing so far: {self.doubt}" if self.doubt else "")
 
     def learn(self, steps: int, callback: Callable[[Self], object] | None = None) -> Self:
@@ -205,17 +206,16 @@ class DQN(Actor):
             if settings.scale_observations:
                 states = self.replay.batch(np.arange(len(self.replay))).states
                 is_ours = "q" not in self._given
-                images = is_ours and settings.convolutional
+                images = (is_ours and settings.convolutional) or self.q.image is not None
                 self.encoder.fit(states, keep_flags=not is_ours, images=images)
         elif (every := settings.target_every) and began // every < self.steps // every:
             self.learner.copy_to_target()
-        scale = float(self.q.scale._array)
-        if settings.scale_rewards and (wanted := self.replay.rewards.scale(scale)) != scale:
-            self.q.scale.assign(scale := wanted)
+        if settings.scale_rewards and (not self.updates or began // _TICK < self.steps // _TICK):
+            self.q.scale.assign(self.replay.rewards.scale(self.q.scale.item()))
         self.loss = self.learner.learn_from(self.replay, updates, self.rng, self._progress)
         self.updates += updates
         if not self.loss < 1000:
-            self._refuse_divergence(self.loss, scale)
+            self._refuse_divergence(self.loss, self.q.scale.item())
 
     def _refuse_divergence(self, loss: float, scale: float) -> None:
         """No true value exceeds r / (1 − γ). The Huber loss of a large error δ is delta · |δ|."""

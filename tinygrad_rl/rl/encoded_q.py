@@ -33,6 +33,8 @@ class EncodedQ(QFunction):
             isinstance(module, nn.Flatten) or hasattr(module, "running_mean") for module in modules
         )
         self._adds_batch = batched and needs_batch
+        #: Set where the form takes (channels, height, width) in place of a flat vector.
+        self.image: spaces.Image | None = None
         if isinstance(form, QTable) and form.n_states != encoder.n_states:
             has = f"{encoder.n_states} states" if encoder.n_states else "amounts, so use a network"
             raise ShapeError(
@@ -49,7 +51,8 @@ class EncodedQ(QFunction):
         """Return what the form takes as a state."""
         if isinstance(self.form, QTable):
             return self.encoder.index(packed)
-        return self.encoder.features(packed)
+        features = self.encoder.features(packed)
+        return features if self.image is None else self.image.arranged(features)
 
     def check_separate(self, target: QFunction) -> None:
         """Refuse a copy of ``form`` whose values follow the weights of ``form``.
@@ -119,7 +122,7 @@ class Policy(Module):
     def __init__(self, q: EncodedQ, actions: range) -> None:
         self.q, self.first_action = q, actions.start
         rows = q.encoder.n_states or 0
-        rows = rows if rows * len(actions) <= 10**6 else 0
+        rows = rows if rows * len(actions) <= 250_000 else 0
         self.allowed = Buffer(np.zeros((rows, len(actions)), bool), requires_grad=False)
         self._inference = Inference(q.form)
 

@@ -65,6 +65,9 @@ class Encoder(Module):
             self._packed_dtype = np.result_type(np.float32, *amounts)
         is_box = self.layout["kind"] == "Box"
         self._quick_dtype = amounts[0] if is_box and amounts[0].kind in "fub" else None
+        parts = self.layout["parts"] if self.layout["kind"] == "Tuple" else ()
+        is_simple = all(part["kind"] == "Discrete" for part in parts)
+        self._ranges = [range(part["low"], part["high"] + 1) for part in parts if is_simple]
         exact = np.result_type(self._packed_dtype, self.dtype)
         #: An amount x becomes (x − center) · scale.
         self.center = Buffer(np.zeros(self.size, exact), requires_grad=False)
@@ -103,6 +106,11 @@ class Encoder(Module):
             index = int(observation) - int(layout["low"])
             if 0 <= index < self.size:
                 return np.array([index], self._packed_dtype)
+        elif type(observation) is tuple and len(observation) == len(self._ranges) > 0:
+            pairs = zip(observation, self._ranges, strict=True)
+            known = [part.index(x) for x, part in pairs if type(x) is int and x in part]
+            if len(known) == len(observation):
+                return np.array(known, self._packed_dtype)
 
         values = np.concatenate(list(spaces.flatten(layout, observation)))
         if self._has_labels:

@@ -123,9 +123,9 @@ class OnlineLearner:
             raise ArgumentError(f"A state must be finite, and got {state!r:.80}.")
         return values
 
-    def _take(self, step: Callable[..., Value], *transition: Value) -> float:
+    def _take(self, step: Callable[..., Value], *transition: Value) -> Value:
         try:
-            delta = step(*transition)
+            result = step(*transition)
         except DivergenceError:
             self.optimizer.zero_grad()
             raise DivergenceError(
@@ -135,7 +135,7 @@ class OnlineLearner:
                 "network can diverge at any step size."
             ) from None
         self.updates += 1
-        return float(delta)
+        return result
 
 
 def _refuse_overflow(delta: Value, gradients: list[Value]) -> None:
@@ -192,7 +192,7 @@ class TDLearner(OnlineLearner):
     ) -> float:
         """Learn from one transition. Return δ = target − prediction, from before the change."""
         transition = self._transition(state, reward, next_state, terminated, truncated)
-        return self._take(self._step, *transition)
+        return float(self._take(self._step, *transition))
 
     def _update(
         self, state: Value, reward: Value, next_state: Value, terminated: Value, ended: Value
@@ -248,8 +248,8 @@ class ControlLearner(OnlineLearner):
     def _run(self, action: Any, state: Value, *rest: Value) -> float:
         index = self._action(action, state)
         if self._action_steps:
-            return self._take(self._action_steps[index], state, *rest)
-        return self._take(self._step, index, state, *rest)
+            return float(self._take(self._action_steps[index], state, *rest))
+        return float(self._take(self._step, index, state, *rest))
 
 
 class QLearner(ControlLearner):

@@ -31,11 +31,8 @@ class Convolutions(Module):
     """From a flattened image to flat features. Strides bring a large one down to about 10×10."""
 
     def __init__(self, image: spaces.Image, activation: str, rng: Rng) -> None:
-        self.shape, self.axes = image.shape, image.axes
-        self.activation = activations.activation_for(activation)
-        *depth, height, width = (image.shape[axis] for axis in image.axes)
-        channels, self.layers = math.prod(depth), list[Conv2d]()
-        self.input_shape = (channels, height, width)
+        self.image, self.activation = image, activations.activation_for(activation)
+        (channels, height, width), self.layers = image.planes, list[Conv2d]()
         while not self.layers or max(height, width) > 12:
             strides = [4 if side > 48 else 2 if side > 12 else 1 for side in (height, width)]
             rows, columns = (
@@ -52,8 +49,7 @@ class Convolutions(Module):
 
     def forward(self, x: Any) -> Tensor:
         """Take one image or a batch."""
-        images = x.reshape(-1, *self.shape).transpose(0, *[axis + 1 for axis in self.axes])
-        y = images.reshape(-1, *self.input_shape)
+        y = self.image.arranged(x.reshape(-1, x.shape[-1]))
         for layer in self.layers:
             y = layer(y) if self.activation is None else self.activation(layer(y))
         return as_tensor(y.reshape(*x.shape[:-1], self.size))
@@ -65,7 +61,7 @@ class ImageNetwork(Module):
     def __init__(self, encoder: Encoder, sizes: Sequence[int], activation: str, rng: Rng) -> None:
         self.convolutions = [Convolutions(image, activation, rng) for image in encoder.images]
         self.edges = [0, *[edge for span in encoder.image_spans for edge in span], encoder.size]
-        saved = sum(math.prod(part.shape) - part.size for part in self.convolutions)
+        saved = sum(math.prod(part.image.shape) - part.size for part in self.convolutions)
         self.head = _mlp([encoder.size - saved, *sizes], activation, "glorot", rng)
 
     def forward(self, x: Any) -> Tensor:

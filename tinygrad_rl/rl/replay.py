@@ -275,7 +275,7 @@ class ReplayBuffer:
             columns = [
                 state["columns"].get(name, ()) for name in (*Transition._fields, "exploring")
             ]
-            self.added = state["added"] - len(columns[0])
+            self.added, self._room = state["added"] - len(columns[0]), state["added"]
             for transition in zip(*columns, strict=True):
                 self.add(*transition)
             self.rewards.largest = state["largest_reward"]

@@ -6,7 +6,8 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,8 @@ _NUMBERS_AT_ONCE = 2**20
 _WORTH_A_SCAN = 16
 
 
-class Minibatch(NamedTuple):
+@dataclass
+class Minibatch:
     """A ``Batch`` as a loss gets it: states are the network's inputs, and rewards in its units."""
 
     states: Value
@@ -97,8 +99,12 @@ class ReplayLearner:
             return double_q_target(batch.rewards, next_q, chooser_q, ended, batch.discounts)
         return q_target(batch.rewards, chooser_q, ended, batch.discounts)
 
-    def update(self, *batch: Value, weights: Value | None = None) -> Value:
-        """Take one step, and return the loss from before it. With ``weights``, the errors too."""
+    def update(self, *columns: Value) -> Value:
+        """Take one step, and return the loss from before it.
+
+        A ``Batch`` may be followed by masks and then by weights. With those, return the errors too.
+        """
+        batch, weights = columns[:7], (*columns, None, None)[7]
         if weights is None:
             loss = self.loss(*batch)
         else:
@@ -124,7 +130,7 @@ class ReplayLearner:
             count = min(left, self._at_once) if left >= _WORTH_A_SCAN else 1
             rows, weights = replay.draw(size if count == 1 else (count, size), rng, progress)
             step: Callable[..., Any] = self._step if count == 1 else self._step.scan
-            losses = step(*replay.runs(rows), replay.next_masks(rows), weights=weights)
+            losses = step(*replay.runs(rows), replay.next_masks(rows), weights)
             if weights is not None:
                 losses, errors = losses
                 if np.isfinite(errors).all():  # else the agent reports the divergence

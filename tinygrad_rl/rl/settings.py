@@ -15,7 +15,7 @@ from tinygrad_rl.rl import spaces
 #: carry the agent anywhere new.
 _FOR_LABELS = {"n_step": 1, "max_hold": 1, "exploration_fraction": 0.5, "huber_delta": 10}
 #: An update on images costs as much as tens of steps.
-_FOR_IMAGES = {"hidden": (128,), "lr": 1e-3, "batch_size": 32, "updates": 16}
+_FOR_IMAGES = {"hidden": (128,), "lr": 5e-4, "batch_size": 32, "updates": 16}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,15 +17,29 @@ Layout: TypeAlias = dict[str, Any]
 CATEGORICAL = ("Discrete", "MultiDiscrete")
 
 
-class Image(NamedTuple):
+@dataclass(frozen=True)
+class Image:
     """The shape of an image, and its axes in the order: frames and channels, height, width."""
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
 
+    @property
+    def planes(self) -> tuple[int, int, int]:
+        """The channels of all frames together, the height and the width."""
+        *depth, height, width = (self.shape[axis] for axis in self.axes)
+        return math.prod(depth), height, width
+
+    def arranged(self, flat: Any) -> Any:
+        """Return flattened images in the shape that a convolution takes."""
+        images = flat.reshape(-1, *self.shape).transpose(0, *[axis + 1 for axis in self.axes])
+        return images.reshape(*flat.shape[:-1], *self.planes)
+
 
 def image_of(leaf: Layout) -> Image | None:
     """Recognise an image, or a stack of them, with its channels first or last."""
+    if "parts" in leaf:
+        return None
     shape = leaf["low"].shape
     axes = list(range(len(shape)))
     # A matrix of floats is more often a table, or a stack of vectors.
@@ -40,7 +55,7 @@ def image_of(leaf: Layout) -> Image | None:
 
 def stack_of(layout: Layout) -> int:
     """Return how many frames an observation may be a stack of, along its first axis."""
-    image = None if "parts" in layout else image_of(layout)
+    image = image_of(layout)
     return image.shape[0] if image and 0 not in image.axes[-2:] else 1
 
 

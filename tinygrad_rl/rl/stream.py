@@ -4,7 +4,6 @@ It learns from each step once, with no replay and no target network. What keeps 
 size that cannot overshoot, and inputs, hidden sums and rewards that all stay near 1 in size.
 """
 
-import itertools
 import math
 import threading
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ import numpy as np
 from tinygrad_rl import nn
 from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.compiler import auto_jit
+from tinygrad_rl.core import Parameter
 from tinygrad_rl.nn.module import Buffer
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import ObGD
@@ -26,20 +26,21 @@ from tinygrad_rl.rl.learners import QLearner
 from tinygrad_rl.rl.online import OnlineAgent
 from tinygrad_rl.rl.settings import layer_sizes
 
-#: The share of each neuron's weights that start at 0.
+#: The share of the weights that start at 0.
 _SPARSITY = 0.9
 
 
-def sparse_network(sizes: Sequence[int], rng: np.random.Generator) -> nn.Module:
-    """Return an MLP with a LayerNorm before each leaky ReLU, and most of its weights 0."""
-    memory.check_network(sizes)
-    layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
-        layer = nn.Linear(inputs, outputs, init="zeros")
-        weights = rng.uniform(-1, 1, (inputs, outputs)) / math.sqrt(inputs)
-        layer.weight.assign(weights * (rng.random(weights.shape) >= _SPARSITY))
-        layers += layer, nn.LayerNorm(outputs, elementwise_affine=False), nn.LeakyReLU()
-    return nn.Sequential(*layers[:-2])
+def normalised_leaky_relu(z: Value) -> Value:
+    """Apply a LayerNorm with no Parameters, and then a leaky ReLU."""
+    centred = z - z.mean(-1, keepdims=True)
+    variance = (centred * centred).mean(-1, keepdims=True)
+    return nn.functional.leaky_relu(centred / np.sqrt(variance + 1e-5))
+
+
+def sparse(weight: Parameter, *, rng: np.random.Generator) -> Value:
+    """Return weights of which most are 0, and the rest uniform within ±1 / √inputs."""
+    values = rng.uniform(-1, 1, weight.shape) / math.sqrt(len(weight))
+    return values * (rng.random(weight.shape) >= _SPARSITY)
 
 
 class RunningMoments(nn.Module):
@@ -88,7 +89,9 @@ class StreamQ(OnlineAgent):
     ) -> None:
         env, rng = make_env(env), np.random.default_rng(whole("seed", seed, 0))
         inputs, outputs = Encoder(observations_of(env)).size, len(actions_of(env))
-        net = sparse_network([inputs, *layer_sizes("hidden", hidden), outputs], rng)
+        sizes = [inputs, *layer_sizes("hidden", hidden), outputs]
+        memory.check_network(sizes)
+        net = nn.MLP(sizes, normalised_leaky_relu, init=sparse, rng=rng)
         learner = QLearner(net, ObGD(net.parameters(), lr, kappa), discount, trace_decay, jit=jit)
         super().__init__(env, learner, epsilon=1.0, seed=seed)
         self.final_epsilon = fraction("final_epsilon", final_epsilon)
@@ -99,22 +102,28 @@ class StreamQ(OnlineAgent):
 
     def _learn_until(self, end: int, interrupted: threading.Event) -> None:
         self._step.expect(math.inf if end >= 1000 else 0)
+        best = None  # the greedy action, where the last update has found it
         while self.steps < end and not interrupted.is_set():
-            self.epsilon = falling(1.0, self.final_epsilon, self.steps, self.exploration_steps)
+            if self.steps <= self.exploration_steps or best is None:
+                self.epsilon = falling(1.0, self.final_epsilon, self.steps, self.exploration_steps)
             episode = self._episode or self._open_episode()
             state, mask = episode.state, episode.mask
             if self.rng.random() < self.epsilon:
-                action = random_action(len(self.actions), mask, self.rng)
-            else:
-                action = masks.greedy(self._values(state), mask)
+                best = np.int64(random_action(len(self.actions), mask, self.rng))
+            elif best is None or not episode.actions:
+                best = np.int64(masks.greedy(self._values(state), mask))
+            action = int(best)
             outcome = self.env.step(self.actions[action])
             reward, terminated, truncated = self._take(episode, action, outcome)
             transition = state, reward, episode.state, terminated, terminated or truncated
-            delta = self.learner._take(self._step, action, *transition, mask, episode.mask)
-            self.loss = 0.5 * delta * delta
+            delta, best = self.learner._take(self._step, best, *transition, mask, episode.mask)
+            self.loss = 0.5 * float(delta) ** 2
 
-    def _update(self, action: Value, *transition: Value) -> Value:
-        """Learn from a step, and only then move the scales, so that the greedy action stays so."""
+    def _update(self, action: Value, *transition: Value) -> tuple[Value, Value]:
+        """Learn from a step. Return δ, and the greedy action of the next state.
+
+        Inputs are rescaled after the update, which must see those that the action was chosen on.
+        """
         state, reward, next_state, terminated, ended, *allowed = transition
         total = self.learner.discount * self._return.data + reward
         self._return.assign(np.where(ended, 0.0, total))
@@ -128,4 +137,4 @@ class StreamQ(OnlineAgent):
         mean, deviation = self._observations(encoder.columns(next_state))
         encoder.center.assign(mean)
         encoder.scale.assign(1 / deviation)
-        return delta
+        return delta, np.argmax(masks.masked(self.policy.outputs(next_state), allowed[1]))
