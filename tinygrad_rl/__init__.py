@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from tinygrad_rl.derivation import Notation, explain, explain_step
     from tinygrad_rl.diagnosis import diagnose
     from tinygrad_rl.drawing import draw
+    from tinygrad_rl.laboratory import lab
     from tinygrad_rl.training import fit, load, plots, save, sweep
     from tinygrad_rl.watching import watch
 
@@ -75,6 +76,7 @@ __all__ = [
     "jacobian",
     "jit",
     "jvp",
+    "lab",
     "leaky_relu",
     "load",
     "log_softmax",
@@ -110,6 +112,7 @@ _LAZY_FUNCTIONS = {
     "explain_step": "derivation",
     "diagnose": "diagnosis",
     "draw": "drawing",
+    "lab": "laboratory",
     "fit": "training",
     "load": "training",
     "save": "training",

@@ -1,23 +1,17 @@
 """The stepper, in a real browser with no network."""
 
-import shutil
-
 import numpy as np
 import pytest
 
 import tinygrad_rl as tg
 from examples import gallery
-
-CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
+from tests.browsers import PHONE, launched, visible, words
 
 
 @pytest.fixture(scope="module")
 def tab():
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+    with launched("chromium") as browser:
         yield browser.new_context(offline=True).new_page()
-        browser.close()
 
 
 @pytest.fixture
@@ -39,19 +33,6 @@ def show(tab, tmp_path):
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
     assert (errors, requests) == ([], [path.as_uri()])
-
-
-def words(page, selector):
-    return " ".join(page.inner_text(selector).split())
-
-
-def visible(page):
-    """Return the text that can be seen in the picture."""
-    return page.eval_on_selector_all(
-        "svg text",
-        "all => all.filter(t => getComputedStyle(t).visibility == 'visible')"
-        ".map(t => t.textContent).join('')",
-    )
 
 
 def press(page, key, times=1):
@@ -143,7 +124,8 @@ def test_the_picture_pans_and_zooms_about_the_pointer(show, q):
     page.click("#fit")
     page.mouse.move(*start[:2])
     page.mouse.wheel(0, -300)
-    page.wait_for_function(f"n2.getBoundingClientRect().width > {1.5 * start[2]}")
+    wider = f"box => box.getBoundingClientRect().width > {1.5 * start[2]}"
+    page.wait_for_function(wider, arg=page.locator("#n2").element_handle())
     assert place()[:2] == pytest.approx(start[:2], abs=3)
     press(page, "0")
     page.click("#zoom-in")
@@ -158,3 +140,75 @@ def test_names_stay_text(show, odd_name):
     for place in ("#step-lines", "#derivation-text", "#weights"):
         assert odd_name in page.text_content(place)
     assert page.locator("script").count() == 2 and page.locator("img").count() == 0
+
+
+def test_weights_are_listed_by_name_and_a_new_one_is_read_from_its_top(show):
+    page = show(gallery.several_paths())
+    names = page.locator("#weights option").all_text_contents()[1:]
+    assert names == sorted(names) and len(set(names)) == len(names) > 8
+    page.eval_on_selector("#derivation", "panel => panel.scrollTop = 60")
+    assert page.eval_on_selector("#derivation", "panel => panel.scrollTop") == 60
+    page.select_option("#weights", label="w₁₁₁")
+    assert page.eval_on_selector("#derivation", "panel => panel.scrollTop") == 0
+
+
+def test_digits_reach_the_steps_and_the_derivation(show, q):
+    page = show(tg.draw(q, "neurons", "w_111", digits=2))
+    press(page, "End")
+    assert "= 0.038 · 1 = 0.038 " in words(page, "#step-lines")
+    assert "backprop 0.038 ✓" in words(page, "#derivation-text")
+
+
+def test_practice_hides_each_number_until_it_is_typed(show, q):
+    page = show(tg.draw(q, "neurons", "w_111"))
+    press(page, "p")
+    for wrong, reply in [("0.7", "Not yet"), ("-0.65", "sign"), ("abc", "Type a number")]:
+        page.fill("#answer", wrong)
+        press(page, "Enter")
+        assert reply in words(page, "#step .refusal")
+        assert "0.65" not in visible(page) + words(page, "#step-lines")
+    assert not page.is_visible("#derivation-text")
+    assert set(page.locator("svg title").all_text_contents()) == {""}
+    page.fill("#answer", "0,65")
+    press(page, "Enter")
+    assert "0.657" not in visible(page) + words(page, "#step-lines")
+    page.click("text=Show")
+    assert "0.657" in visible(page) and words(page, "#score") == "1 of 2 right"
+    press(page, "Enter")
+    page.keyboard.type("-0.1\n")  # −0.2 · 1 + 0.4 · 0.5 − 0.1
+    assert words(page, "#score") == "2 of 3 right"
+
+
+def test_on_a_phone_the_view_follows_the_step_and_a_pinch_zooms(tab, q, tmp_path):
+    with tab.context.browser.new_context(**PHONE) as phone:
+        page = phone.new_page()
+        page.goto(tg.draw(q, "neurons").save(tmp_path / "q.html").as_uri())
+        for _ in range(3):
+            page.tap("#next")
+            box = page.locator(".node.found").bounding_box()
+            assert box["x"] >= 0 and box["x"] + box["width"] <= PHONE["viewport"]["width"]
+            assert page.locator(".node.found text").first.bounding_box()["height"] >= 12
+        touch, middle = phone.new_cdp_session(page), box["y"] + box["height"] / 2
+        for kind, reach in [("touchStart", 40), ("touchMove", 60), ("touchMove", 80)]:
+            fingers = [{"x": 190 + side * reach, "y": middle} for side in (-1, 1)]
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        pinched = page.locator(".node.found").bounding_box()
+        assert pinched["width"] == pytest.approx(2 * box["width"], rel=0.03)
+
+
+def test_with_scripts_blocked_the_page_says_so_and_shows_the_finished_picture(tab, q, tmp_path):
+    with tab.context.browser.new_context(java_script_enabled=False) as blocked:
+        page = blocked.new_page()
+        page.goto(tg.draw(q, "neurons").save(tmp_path / "q.html").as_uri())
+        assert "needs JavaScript" in words(page, "body") and "0.03808" in words(page, "body")
+        assert page.locator("button").count() == 0
+
+
+def test_the_theme_follows_the_system_until_the_reader_picks_one(show, q):
+    page = show(tg.draw(q))
+    page.emulate_media(color_scheme="dark")
+    page.wait_for_selector("[data-theme=dark]")
+    press(page, "t")
+    page.wait_for_selector("[data-theme=light]")
+    page.emulate_media(color_scheme="light")

@@ -1,0 +1,40 @@
+// Making elements. Text is always set as text, since it may hold a user's names.
+
+function filled(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node[name] = value;
+    else node.setAttribute(name, value);
+  }
+  node.append(...children);
+  return node;
+}
+
+export const element = (tag, attributes = {}, ...children) =>
+  filled(document.createElement(tag), attributes, children);
+
+export const shape = (tag, attributes = {}, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+export const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
+
+/** Press one button of a group, and release the others. */
+export function pressOnly(buttons, isPressed) {
+  for (const button of buttons) button.setAttribute("aria-pressed", isPressed(button));
+}
+
+/** Say beside a control why its value was refused. With no message, take that back. */
+export function complain(control, message) {
+  const field = control.closest(".field");
+  field.querySelector(".refusal")?.remove();
+  control.setAttribute("aria-invalid", Boolean(message));
+  if (message) field.append(element("span", { class: "refusal", role: "alert" }, message));
+}
+
+/** Show a value in a field, unless the reader is in the middle of typing another. */
+export function fill(input, text) {
+  const typing = input.matches(":focus") && input.value !== input.defaultValue;
+  input.defaultValue = text;
+  if (typing) return;
+  input.value = text;
+  complain(input, null);
+}

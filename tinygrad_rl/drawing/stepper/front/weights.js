@@ -1,0 +1,73 @@
+// The chosen weight: its derivation, its paths and, in the lab, its value.
+import { element, fill, pressOnly } from "./dom.js";
+
+export class Weights {
+  #weights = [];
+  #chosen = null;
+  #label = null;
+
+  /** `ask` sends a request to the lab, and is null where every derivation is in the page. */
+  constructor($, stage, ask) {
+    Object.assign(this, { $, stage, ask });
+    $("weights").onchange = () => this.choose($("weights").selectedIndex - 1);
+    const edit = (text, more) =>
+      ask({ do: "edit", name: this.#chosen.name, text, ...more }, $("value"));
+    $("value").onchange = () => edit($("value").value);
+    $("dial").oninput = () => {
+      // A drag is one change to undo.
+      edit($("dial").valueAsNumber.toPrecision(3), { dragging: this.dragging });
+      this.dragging = true;
+    };
+    $("dial").onchange = () => (this.dragging = false);
+  }
+
+  show({ weights, chosen }) {
+    const kept = this.ask ? -1 : weights.findIndex((weight) => weight.label === this.#label);
+    this.#weights = weights;
+    const options = weights.map((weight) => new Option(weight.label));
+    this.$("weights").replaceChildren(new Option("a weight…"), ...options);
+    this.$("derivation").hidden = weights.length === 0;
+    this.#draw(kept < 0 ? (chosen ?? -1) : kept);
+  }
+
+  choose(number) {
+    if (this.ask) this.ask({ do: "choose", name: this.#weights[number]?.name ?? null });
+    else this.#draw(number);
+  }
+
+  /** Choose the weight of a box or arrow. Where it has several, each click takes the next. */
+  chooseAt(part) {
+    const own = this.#weights.filter((weight) => weight.shownBy.includes(part));
+    const next = own[(own.indexOf(this.#chosen) + 1) % own.length];
+    if (next) this.choose(this.#weights.indexOf(next));
+  }
+
+  #draw(number) {
+    const { $, stage } = this;
+    const weight = (this.#chosen = this.#weights[number]);
+    if (weight?.label !== this.#label) $("derivation").scrollTo(0, 0);
+    this.#label = weight?.label;
+    $("weights").selectedIndex = number + 1;
+    $("hint").hidden = Boolean(weight);
+    $("derivation-text").innerHTML = weight?.html ?? ""; // Python escaped every name
+    stage.mark("chosen", weight?.shownBy ?? []);
+    stage.mark("on-path", weight?.parts ?? []);
+
+    const buttons = (weight?.paths ?? []).map((path) => {
+      const onclick = ({ target }) => {
+        const alone = target.ariaPressed === "false";
+        pressOnly(buttons, (button) => alone && button === target);
+        stage.mark("on-path", alone ? path.parts : weight.parts);
+      };
+      return element("button", { "aria-pressed": false, onclick }, path.text);
+    });
+    $("paths").replaceChildren(...buttons);
+
+    $("editor").hidden = !weight?.editable;
+    if (weight?.editable) {
+      fill($("value"), weight.value);
+      const { reach, value } = weight;
+      if (!this.dragging) Object.assign($("dial"), { min: -reach, max: reach, value });
+    }
+  }
+}

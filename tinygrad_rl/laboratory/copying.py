@@ -1,0 +1,57 @@
+"""A copy of a function together with the model that it uses."""
+
+import contextlib
+import copy
+import functools
+from types import CellType, FunctionType
+from typing import Any
+
+from tinygrad_rl.errors import UnsupportedError
+from tinygrad_rl.state import contents
+
+
+def copy_with_variables(value: Any, memo: dict[int, Any]) -> Any:
+    """Do ``copy.deepcopy``, but also copy the variables that the user's functions name.
+
+    What cannot be copied, such as a module or an open file, is shared.
+
+    >>> sizes = [1]
+    >>> copy_with_variables(functools.partial(list.append, sizes), {})(2)
+    >>> sizes
+    [1]
+    """
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, functools.partial):
+        func, *args = (copy_with_variables(x, memo) for x in (value.func, *value.args))
+        keywords = {name: copy_with_variables(x, memo) for name, x in value.keywords.items()}
+        return functools.partial(func, *args, **keywords)
+    if isinstance(value, FunctionType):
+        return _function_copy(value, memo)
+    trial = dict(memo)  # a copy that fails must leave no half-made objects behind
+    try:
+        twin = copy.deepcopy(value, trial)
+    except (TypeError, UnsupportedError):
+        return value
+    memo.update(trial)
+    return twin
+
+
+def _function_copy(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
+    is_users = contents.is_users(function)
+    if not is_users and not hasattr(function, "__wrapped__"):
+        return function
+    variables, closure = function.__globals__, function.__closure__ or ()
+    namespace = memo.setdefault(id(variables), dict(variables)) if is_users else variables
+    cells = tuple(memo.setdefault(id(cell), CellType()) for cell in closure)
+    twin = memo[id(function)] = FunctionType(function.__code__, namespace, None, None, cells)
+    vars(twin).update(vars(function))
+    for name in variables.keys() & contents.names_in(function.__code__) if is_users else ():
+        namespace[name] = copy_with_variables(variables[name], memo)
+    for cell, original in zip(cells, closure, strict=True):
+        with contextlib.suppress(ValueError):  # a variable that has no value yet
+            cell.cell_contents = copy_with_variables(original.cell_contents, memo)
+    twin.__defaults__ = tuple(copy_with_variables(x, memo) for x in function.__defaults__ or ())
+    defaults = (function.__kwdefaults__ or {}).items()
+    twin.__kwdefaults__ = {name: copy_with_variables(x, memo) for name, x in defaults}
+    return twin
