@@ -43,7 +43,7 @@ def first_weight(graph: ElementGraph) -> Element | None:
         key=lambda x: (x.role != "w", not isinstance(x.node, Parameter)),
         default=None,
     )
-    return first and first.at(int(np.abs(graph.gradient(first)).argmax()))
+    return first.at(int(np.abs(graph.gradient(first)).argmax())) if first else None
 
 
 def _view(graph: ElementGraph, look: Look, chosen: Element | None) -> GraphView:
@@ -51,7 +51,11 @@ def _view(graph: ElementGraph, look: Look, chosen: Element | None) -> GraphView:
     if chosen is not None and chosen.quantity.invented:  # each view makes up its own names
         highlight = chosen.quantity.node, chosen.index
     times = 2 ** look.opened.count(_MORE)
-    more: Any = {"max_neurons": WHOLE * times // 2, "max_layers": 7 * times, "max_nodes": 30 * times}
+    more: Any = {
+        "max_neurons": WHOLE * times // 2,
+        "max_layers": 7 * times,
+        "max_nodes": 30 * times,
+    }
     view = draw(
         graph.root,
         look.view,

@@ -46,7 +46,9 @@ class Session:
         graph = self._graph()
         layered = any(quantity.role == "w" for quantity in graph.quantities.values())
         chosen = first_weight(graph) if highlight is None else graph.find(highlight)
-        self._look = Look(view or ("neurons" if layered else "ops"), chosen and chosen.name)
+        self._look = Look(
+            view or ("neurons" if layered else "ops"), chosen.name if chosen else None
+        )
         self._draw()
         #: What the front end shows.
         self.state = self._state()
