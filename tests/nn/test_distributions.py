@@ -51,6 +51,15 @@ def test_gradients_match_finite_differences_and_float32_stays():
     assert objective((P + 0.3).astype(np.float32), 0).dtype == np.float32
 
 
+def test_a_compiled_step_draws_what_the_eager_one_does():
+    def run(wrap):
+        rng = np.random.default_rng(0)
+        step = wrap(lambda x: objective(x, rng))
+        return [step(P + 0.3).item() for _ in range(4)]
+
+    np.testing.assert_allclose(run(tg.jit), run(lambda f: f))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -50,6 +50,7 @@ from tinygrad_rl.nn.losses import (
     smooth_l1_loss,
 )
 from tinygrad_rl.nn.module import Module
+from tinygrad_rl.nn.pytorch.conversion import from_torch
 from tinygrad_rl.nn.recurrent import GRU, LSTM
 from tinygrad_rl.nn.substitution import (
     functional_call,
@@ -107,6 +108,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "cross_entropy",
     "distributions",
+    "from_torch",
     "functional",
     "functional_call",
     "half_sse_loss",

@@ -83,9 +83,10 @@ def _refuse(faults: Value, error: Exception | None = None) -> None:
         "singular value is 0. Those vectors are not unique, so they have no derivative. Use the "
         "values alone, or np.linalg.solve, pinv or cholesky, or add a little noise to the matrix."
     )
-    if isinstance(faults, Operand):
-        (~faults)._require(error)
-    elif faults.any():
+    valid = ~faults
+    if isinstance(valid, Operand):
+        valid._require(error)
+    elif not valid.all():
         raise error
 
 

@@ -40,7 +40,8 @@ def _public_name(frame: FrameType) -> str:
 
 def detour() -> tuple[str, str] | None:
     """Return the library function that is converting a Tensor, and our way to write it."""
-    names, frame = [], sys._getframe(2)
+    names: list[str] = []
+    frame = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("scipy.", "numpy.")):
         names.insert(0, _public_name(frame))  # the outermost is the one that the user called
         frame = frame.f_back

@@ -31,7 +31,7 @@ class LRScheduler:
             raise ArgumentError(f"A schedule needs an optimizer, and got {optimizer!r:.60}.")
         self.optimizer, self._count = optimizer, Setting(0)
         # Schedules that are made one after another start from the same step size.
-        bases = [group.scheduled.get(group.lr.value, group.lr.value) for group in optimizer._groups]
+        bases: list[Any] = [g.scheduled.get(g.lr.value, g.lr.value) for g in optimizer._groups]
         self._set_bases(bases)
         self._move(lambda schedule, lr: schedule._first(lr))
         for group, base in zip(optimizer._groups, bases, strict=True):
