@@ -253,6 +253,31 @@ def test_an_optimizers_own_step_size_begins_the_schedule():
     assert agent.settings.lr == agent.learner.optimizer.lr == 0.3
 
 
+def test_the_groups_of_an_optimizer_keep_the_ratio_of_their_step_sizes():
+    def grouped(params):
+        return optim.Adam([{"params": params[:2]}, {"params": params[2:], "lr": 0.01}], lr=0.1)
+
+    agent = rl.DQN(Corridor(), optimizer=grouped, schedule_steps=64, final_lr_fraction=0.5)
+    groups = agent.learn(100).learner.optimizer.param_groups
+    assert [group["lr"] for group in groups] == pytest.approx([0.05, 0.005])
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_the_target_network_copies_counts_and_infinite_masks(jit):
+    class Normalised(nn.Module):
+        def __init__(self):
+            self.norm, self.layers = nn.BatchNorm1d(1), nn.MLP([1, 8, 2], rng=0)
+            self.register_buffer("mask", np.float32([-np.inf, 0]))
+
+        def forward(self, x):
+            return self.layers(self.norm(x)) + self.mask
+
+    agent = quick(Corridor(), q=Normalised(), jit=jit, evaluations=0).learn(100)
+    target = agent.learner.target.net
+    assert target.mask.tolist() == [-np.inf, 0]
+    assert target.norm.num_batches_tracked.item() == agent.updates == 24
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [

@@ -80,10 +80,9 @@ def try_out(plan: TrainingPlan, at_once: int = 1) -> dict[str, Any]:
     """
     quiet = warnings.catch_warnings(action="ignore")
     with starting(), quiet, make_env(plan.env, **plan.env_options) as env:
-        full: dict[str, Any] = vars(
-            DQNSettings.for_observations(observations_of(env), **plan.settings)
-        )
-        settings = full | {name: min(full[name], most) for name, most in _TRIAL.items()}
+        full = vars(DQNSettings.for_observations(observations_of(env), **plan.settings))
+        settings = dict(full)
+        settings |= {name: min(full[name], most) for name, most in _TRIAL.items()}
         settings["warmup"] = min(settings["warmup"], plan.steps)
         agent = DQN(env, plan.seed, jit=False, **settings)
         size = memory.check_learning(agent, plan.steps)

@@ -192,7 +192,7 @@ class DQN(Actor):
         """Lower the step size and ε along straight lines. A longer plan does not raise ε again."""
         settings, self._next_tick = self.settings, step + _TICK
         done = self._progress = min(step / self._span, 1.0)
-        self.learner.optimizer.lr = settings.lr * (1 - done * (1 - settings.final_lr_fraction))
+        self.learner.set_lr(settings.lr * (1 - done * (1 - settings.final_lr_fraction)))
         planned = falling(
             settings.first_epsilon, settings.final_epsilon, done, settings.exploration_fraction
         )

@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_rl.compiler import auto_jit
 from tinygrad_rl.compiler.runtime.variant import native_obstacle
-from tinygrad_rl.core import Tensor, as_tensor
+from tinygrad_rl.core import Parameter, Tensor, as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn import huber_loss
 from tinygrad_rl.operation import Value
@@ -58,6 +58,8 @@ class ReplayLearner:
         jit: bool | None,
     ) -> None:
         self.q, self.settings, self.optimizer = q, settings, optimizer
+        self._ratios = [group["lr"] / (optimizer.lr or 1) for group in optimizer.param_groups]
+        self._ratios[0] = 1.0
         self._loss, self._takes_networks = _as_loss(loss, settings)
         self.target = copy.deepcopy(q.form).named("target").eval()
         self._inference = Inference(q.form)
@@ -113,7 +115,7 @@ class ReplayLearner:
         self.optimizer.minimize(loss, max_norm=self.settings.max_grad_norm)
         if self.settings.target_every is None:
             for slow, fast in self._pairs:
-                slow.assign(slow.data + self.settings.target_rate * (fast.data - slow.data))
+                slow.assign(_towards(slow.data, fast, self.settings.target_rate))
         return loss.data if weights is None else (loss.data, errors)
 
     def learn_from(
@@ -139,6 +141,11 @@ class ReplayLearner:
             left -= count
         return total / updates
 
+    def set_lr(self, lr: float) -> None:
+        """Set the step size of the optimizer's first group. Others keep their ratio to it."""
+        for group, ratio in zip(self.optimizer.param_groups, self._ratios, strict=False):
+            group["lr"] = lr * ratio
+
     def copy_to_target(self) -> None:
         """Make the target network equal to Q."""
         for slow, fast in self._pairs:
@@ -148,6 +155,16 @@ class ReplayLearner:
     def _copy_plain_values(self) -> None:
         target, online = self._states
         target.write_plain(online.read_plain())
+
+
+def _towards(slow: Value, fast: Parameter, rate: float) -> Value:
+    """Move a target network's value. A count or a mask has nothing in between, and is copied."""
+    if fast.dtype.kind != "f":
+        return fast.data
+    if fast.requires_grad:
+        return slow + rate * (fast.data - slow)
+    is_finite = np.isfinite(slow)
+    return np.where(is_finite, slow + rate * (fast.data - np.where(is_finite, slow, 0)), fast.data)
 
 
 def _one_each(losses: Tensor, actions: Value) -> Tensor:
