@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core.calls import note_call
+from tinygrad_rl.core.comparisons import COMPARISONS, note_comparison
 from tinygrad_rl.core.modes import RECORDING
 from tinygrad_rl.core.node import GraphNode, next_order, read_only
 from tinygrad_rl.core.unrecorded import NotedNode
@@ -88,6 +89,8 @@ class ConvertibleNode(NotedNode):
                 return value.data
             return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
+        if function in COMPARISONS and not kwargs:
+            note_comparison(function, args)  # type: ignore[arg-type]
         if function.__name__ == "at" and isinstance(args[0], GraphNode):
             args[0][...] = None  # ufunc.at writes even to a read-only array: refuse as for t[i] = v
         return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})

@@ -15,6 +15,7 @@ class NotedNode(GraphNode):
 
     __slots__ = {
         "_calls": "If set, the calls that returned this node: see ``calls.py``.",
+        "_comparisons": "If set, the latest that read this node: see ``comparisons.py``.",
         "backup": "If set, this is a TD target, and these are the numbers that it was made from.",
         "stopped": "What cut this value from its graph (such as 'detach'), or None.",
         "unrecorded_since": "If set, the order of its first use among constants alone.",
@@ -22,6 +23,7 @@ class NotedNode(GraphNode):
     }
 
     _calls: tuple[Any, ...]
+    _comparisons: tuple[Any, ...]
     backup: "Backup"
     stopped: str | None
     unrecorded_since: int

@@ -1,5 +1,8 @@
 """The arrays that a graph holds with no name: data, labels and masks."""
 
+import bisect
+import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +11,14 @@ import numpy as np
 from tinygrad_rl import trees
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.calls import calls_of
+from tinygrad_rl.core.comparisons import Compared, comparisons_of
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation.matrix.simplify import ROWS
-from tinygrad_rl.derivation.matrix.terms import Table, Term
+from tinygrad_rl.derivation.matrix.terms import Table, Term, behind
 from tinygrad_rl.operation import Params, Value
 
+#: A mask is used within so many nodes of its comparison. An older one that fits may be chance.
+_NEAR = 64
 #: Data is called x, unless it is a target or a factor.
 _BY_READER = {"subtract": "t", "huber_loss": "t", "logistic_loss": "t", "multiply": "c"}
 
@@ -30,6 +36,10 @@ class Constants:
             if node.op and node.op.name in _BY_READER
             for x in sources_of(node)
         }
+        notes = {note.order: note for node in nodes for note in comparisons_of(node)}
+        self._comparisons = [notes[order] for order in sorted(notes)]
+        #: The masks that were recognised, and their parts.
+        self.masks: set[Term] = set()
         #: For an index inside a loss, the call that was given it.
         self._calls = [(x, call) for x in nodes for call in calls_of(x) if "entropy" in call.name]
 
@@ -41,11 +51,47 @@ class Constants:
 
     def term_of(self, node: Tensor, terms: Mapping[Tensor, Term]) -> Term:
         """Return the term of a constant node. One number is written out."""
+        if (mask := self._mask(node, terms)) is not None:
+            return mask
         if not node.ndim and node.dtype.kind != "b":
             return self.table.lift(node.data)
         return self.leaf(node.data, "m" if node.dtype.kind == "b" else self._letters.get(node, "x"))
 
-    def settings_of(self, node: Tensor, terms: Mapping[Tensor, Term]) -> Params:
+    def _mask(self, node: Tensor, terms: Mapping[Tensor, Term]) -> Term | None:
+        """Return the comparison that gave a constant, if just one of the latest fits it."""
+        end = bisect.bisect(self._comparisons, node.order, key=lambda note: note.order)
+        notes = [
+            x for x in self._comparisons[max(end - 4, 0) : end] if node.order - x.order < _NEAR
+        ]
+        if not notes or (not node.ndim and node.dtype.kind != "b"):
+            return None
+        found: list[Any] = []
+        for note in notes:
+            with contextlib.suppress(LookupError):
+                operands = [self._operand(x, terms) for x in note.operands]
+                found.append(note.function(*operands))
+        found = [x for x in found if isinstance(x, Term) and x.shape == node.shape]
+        pairs = itertools.combinations([x for x in found if x not in self.masks], 2)
+        masks = [*found, *[~x for x in found], *[x for a, b in pairs for x in (a & b, a | b)]]
+        fitting = {x for x in masks if np.array_equal(x.value, node.data)}
+        if len(fitting) != 1:
+            return None
+        self.masks.update(behind(fitting, lambda x: x.parts if x.dtype.kind == "b" else []))
+        return fitting.pop().astype(node.dtype, copy=False)  # type: ignore[no-any-return]
+
+    def _operand(self, x: Any, terms: Mapping[Tensor, Term]) -> Any:
+        if not isinstance(x, Compared):
+            return self.leaf(np.array(x), "c") if np.ndim(x) else x
+        node = x.node()
+        if node is not None and node in terms:
+            return terms[node]
+        if x.op is not None:
+            return self.table.apply(x.op, [self._operand(y, terms) for y in x.inputs], x.params)
+        if node is None or node.requires_grad:
+            raise LookupError
+        return self.leaf(node.data, node.name or "c") if node.ndim or node.name else node.item()
+
+    def settings_of(self, node: Tensor) -> Params:
         """Return a node's settings, with a term for each array in an index."""
         if "index" in node.params and node.op and node.op.kind == "move":
             return {"index": self._index(node, node.params["index"])}

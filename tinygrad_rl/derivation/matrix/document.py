@@ -250,8 +250,9 @@ class MatrixDerivation(Worked):
         for run in runs[:_MOST_LINES]:
             members = [terms[k] for k in run.places]
             note = self._note(members, run.values)
-            if run.values is None and not members[0].ndim:
-                parts += [run.formula, " = ", Number(float(members[0].value))]
+            written = members[0].form == "literal" and members[0].size <= _MOST_NUMBERS
+            if run.values is None and (written or not members[0].ndim):
+                parts += [run.formula, " = ", _numbers(np.asarray(members[0].value))]
             else:
                 parts.append(run.formula)
             parts += [*[" "] * bool(note), *note, "; " if run.values else ", "]

@@ -54,8 +54,7 @@ def _meanings(term: Term, printed: str, known: dict[str, Phrase]) -> Iterator[Ph
         if is_contraction(term) or any(map(any, params["padding"])):
             yield ["a Σ leaves out the terms whose place does not exist"] * ("Σ" in printed) or [""]
         if form == "patches" and "patches(" in printed:
-            size, stride = ("×".join(map(str, params[key])) for key in ("kernel", "stride"))
-            yield [f"patches lists each {size} window, in strides of {stride}, on new last axes"]
+            yield ["patches lists the windows on new last axes, side by side if it has no stride"]
         if form == "unpatch" and "unpatch(" in printed:
             yield ["unpatch adds such windows back into place"]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.matrix.spelling import is_contraction, shown_parts
+from tinygrad_rl.derivation.matrix.spelling import adds_elements, is_contraction, shown_parts
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace
 from tinygrad_rl.derivation.recursion import Deltas
@@ -141,10 +141,15 @@ def _worth_a_name(terms: list[Term]) -> list[Term]:
 
     for term in terms:
         parts = [x for x in shown_parts(term) if x not in named]
-        if term.form not in ("line", "unpatch") and not (
-            term.form == "addition" and term in lines_of
-        ):
+        if term.form not in ("line", "unpatch") and not (adds_elements(term) and term in lines_of):
             named.update(filter(is_contraction, parts))
+        if term.form == "np.equal":  # worked out anew, it could round another way
+            named.update(
+                x
+                for x in parts
+                if x.form in ("addition", "product", "matmul")
+                or (sizes[x] > 3 and x.form != "patches")
+            )
         for part in sorted(parts, key=sizes.__getitem__, reverse=True):
             if size(term) > _LONGEST and term.form != "line" and sizes[part] >= _REPEATED:
                 named.add(part)

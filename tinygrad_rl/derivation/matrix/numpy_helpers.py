@@ -14,6 +14,11 @@ def softmax(x: Any, axis: Any) -> Any:
     return e / np.maximum(e.sum(axis, keepdims=True), 1)  # a row that is all masked gives zeros
 
 
+def log_softmax(x: Any, axis: Any) -> Any:
+    x = x - x.max(axis, keepdims=True, initial=np.finfo(x.dtype).min)
+    return x - np.log(np.maximum(np.exp(x).sum(axis, keepdims=True), 1))
+
+
 def onehot(labels: Any, count: Any) -> Any:
     return np.equal.outer(labels % count, np.arange(count)).astype(float)
 

@@ -127,10 +127,12 @@ def _sum(x: Term, axis: Axes, keepdims: bool) -> Any:
 
 
 def _index(x: Term, index: Index) -> Any:
+    index = tuple(x.table.lift(p) if isinstance(p, np.ndarray) else p for p in index)
     result = _as_is("index", x, index=index)
     if all(p is None or p is ... or (type(p) is slice and p == slice(None)) for p in index):
         return x.reshape(result.shape)
-    if not compact(x).ndim:
+    picks_a_copy = len(index) <= x.ndim - compact(x).ndim and all(type(p) is int for p in index)
+    if picks_a_copy or not compact(x).ndim:
         return spread(x, result.shape)
     number, rest = without_coefficient(x)
     return result if number == 1 else scale(number, x.table.apply(result.op, [rest], result.params))
@@ -139,6 +141,12 @@ def _index(x: Term, index: Index) -> Any:
 def _scatter(*updates: Term, indices: Sequence[Index], shape: Shape) -> Any:
     """One update in each row is a multiple of a one-hot row."""
     update, index = updates[0], indices[0]
+    if any(isinstance(p, np.ndarray) for one in indices for p in one):
+        lift = update.table.lift
+        indices = [
+            tuple(lift(p) if isinstance(p, np.ndarray) else p for p in one) for one in indices
+        ]
+        return _as_is("scatter", *updates, indices=tuple(indices), shape=shape)
     if len(updates) > 1 or not index or len(index) != len(shape):
         return None
     *rows, labels = index
@@ -194,6 +202,10 @@ def _either(a: Term, b: Term) -> Any:
     return a if is_number(compact(b), False) and a.shape == b.shape else None
 
 
+def _both(a: Term, b: Term) -> Any:
+    return a if is_number(b, True) and a.dtype.kind == "b" else None
+
+
 def _spelled_out(name: str) -> Callable[..., Any]:
     return lambda *args, **params: PRIMITIVES[name].forward(*args, **params)
 
@@ -227,6 +239,7 @@ _IDENTITIES: dict[str, Callable[..., Any]] = {
     "huber_loss": lambda a, b, delta, scale: PRIMITIVES["huber"](a - b, delta=delta).sum() * scale,
     "np.not_equal": _is_nan,
     "np.bitwise_or": _either,
+    "np.bitwise_and": _both,
 }
 
 

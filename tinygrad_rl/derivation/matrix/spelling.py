@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.derivation.matrix.algebra import as_ratio, compact
+from tinygrad_rl.derivation.matrix.algebra import as_ratio
 from tinygrad_rl.derivation.matrix.restated import letters_of
 from tinygrad_rl.derivation.matrix.simplify import is_transposed
 from tinygrad_rl.derivation.matrix.terms import Term, is_number
@@ -64,6 +64,12 @@ def is_contraction(term: Term) -> bool:
     return (term.args[0] if term.form == "unpatch" else term).form == "contraction"
 
 
+def adds_elements(term: Term) -> bool:
+    """Tell whether a term is a sum whose contractions all have its shape, and the same letters."""
+    sums = list(filter(is_contraction, term.args)) if term.form == "addition" else []
+    return len({*map(_result_letters, sums)}) == 1 and all(x.shape == term.shape for x in sums)
+
+
 def _bracketed(formula: Formula) -> Formula:
     return Call("", (formula,))
 
@@ -98,23 +104,15 @@ class Speller:
 
     def definition(self, term: Term) -> tuple[Sequence[Formula], Formula]:
         """Return the letters that the left side of a term's line needs, and its right side."""
-        term = term.args[0] if term.form == "line" else term
-        if term in self.symbols and term.form == "line":
+        if term.form == "line" and (term := term.args[0]) in self.symbols:
             return (), self(term)
-        addends = term.args if term.form == "addition" else [term]
-        sums = [core for x in addends if (core := self._contraction_in(x)) is not None]
-        if is_contraction(term):
-            sums = [term]
-        if not sums or any(x.shape != term.shape for x in sums):
-            return (), self.expanded(term)
-        if len({_result_letters(x) for x in sums}) > 1:
+        addends = term.args if adds_elements(term) else [term]
+        sums = [x for x in addends if is_contraction(x) and (x is term or x not in self.symbols)]
+        if not sums:
             return (), self.expanded(term)
         letters = _result_letters(sums[0])
         parts = [self._element(x, letters, x is term) for x in addends]
         return [Symbol(k) for k in letters], Sum(tuple(parts)) if len(parts) > 1 else parts[0]
-
-    def _contraction_in(self, term: Term) -> Term | None:
-        return term if is_contraction(term) and term not in self.symbols else None
 
     def _element(self, term: Term, letters: str, whole: bool = False) -> Formula:
         """Return the element of a term at some letters, to which it may be broadcast."""
@@ -183,11 +181,12 @@ class Speller:
                 return Call(params["name"], (self(args[0]), *settings), "of" in params)
             case "index":
                 return subscripted(self(args[0]), map(self._position, params["index"]))
+            case "broadcast_to" if is_number(args[0]):
+                number, shape = args[0].value, tuple(Number(float(n)) for n in term.shape)
+                ones = Call("ones" if number else "zeros", shape)
+                return ones if number in (0, 1) else Product(float(number), (ones,))
             case "reshape" | "broadcast_to" if index := new_axes(args[0].shape, term.shape):
                 return subscripted(self(args[0]), map(self._position, index))
-            case "broadcast_to" if is_number(compact(term), 0) or is_number(compact(term), 1):
-                name = "ones" if compact(term).value else "zeros"
-                return Call(name, tuple(Number(float(n)) for n in term.shape))
             case "reshape":
                 return Call("reshape", (self(args[0]), Words(str(term.shape))))
             case "rows":
@@ -204,7 +203,12 @@ class Speller:
                 ]
                 return Call("scatter", (*places, Words(f"shape={term.shape}")))
             case "patches" | "unpatch":
-                return Call(term.form, (self(args[0]),))
+                plain = {"dilation": (1,) * len(params["kernel"]), "fill": 0.0}
+                plain["padding"] = ((0, 0),) * len(params["kernel"])
+                plain["stride"] = params["kernel"]
+                plain["fill"] = params.get("fill") if params["padding"] == plain["padding"] else 0.0
+                window = {k: x for k, x in params.items() if k not in plain or x != plain[k]}
+                return Call(term.form, (self(args[0]), *self._settings(window)))
             case "opaque":
                 number = f"_{params['position'] + 1}" * (len(args) > 3)
                 return Call(f"{params['of'].name}_vjp{number}", tuple(map(self, args)))

@@ -149,7 +149,12 @@ class Table:
         if isinstance(x, Term):
             return x
         array = np.asarray(x)
-        if array.ndim and array.size and (array == array.flat[0]).all():
+        if (
+            array.ndim
+            and array.size
+            and array.dtype.kind in "fb"
+            and (array == array.flat[0]).all()
+        ):
             return np.broadcast_to(self.lift(array.flat[0]), array.shape)  # type: ignore[return-value]
         value = array if array.ndim else array.item()
         if (key := _key(value)) not in self.terms:
