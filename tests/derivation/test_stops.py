@@ -95,6 +95,17 @@ def test_a_target_network_is_shown_behind_the_stop_and_takes_no_name_from_the_on
     assert sheet["target.w_121"].change == 0 and "and target held fixed" in sheet.text()
 
 
+def test_a_batch_of_targets_written_by_hand_shows_numbers_and_flags():
+    w, done = tg.Parameter(np.arange(1.0, 9), name="w"), np.arange(8) == 1
+
+    def loss():
+        return ((w - (1 + 0.5 * np.where(done, 0, 2 * w)).detach()) ** 2).sum()
+
+    text = tg.explain(loss, "w_1").text()
+    assert "detach(1 + where(False, 0, 2·1)/2) = 2" in text
+    assert "detach(1 + where(True, 0, 2·2)/2) = 1" in text
+
+
 def test_a_derivative_by_the_target_says_that_the_gradient_stops():
     target = rl.td_target(1.0, 2.0, False, discount=0.5)
     d = tg.explain(rl.td_loss(tg.Parameter(0.5), target), target)

@@ -12,9 +12,9 @@ import tinygrad_rl as tg
 from tests.derivation.reading import FUNCTIONS, sigmoid
 from tests.primitive_cases import CASES
 from tinygrad_rl import nn, optim, rl
-from tinygrad_rl.derivation.factors import elementwise_slope
 from tinygrad_rl.derivation.notation import NOTATIONS
 from tinygrad_rl.derivation.recursion import Deltas
+from tinygrad_rl.derivation.templates import elementwise_slope
 from tinygrad_rl.operation import PRIMITIVES
 from tinygrad_rl.trees import map_leaves
 from tinygrad_rl.typesetting.document import Equations, Prose, Table
@@ -42,7 +42,7 @@ MEANINGS = FUNCTIONS | {
 SIGNS = {
     "add": "+", "subtract": "−", "negative": "−", "multiply": "×", "divide": "÷", "power": "^",
     "matmul": "@", "floor_divide": "//", "remainder": "%", "identity": "=", "absolute": "abs",
-    "maximum": "max", "minimum": "min", "sum": "Σ", "prod": "Π", "sigmoid": "σ",
+    "maximum": "max", "minimum": "min", "sum": "Σ", "prod": "Π", "sigmoid": "σ", "ndtr": "Φ",
 }  # fmt: skip
 
 

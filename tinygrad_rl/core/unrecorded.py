@@ -58,7 +58,7 @@ class Backup(NamedTuple):
     #: What a formula calls the future, such as "max Q′", and what that means.
     name: str
     meaning: str
-    #: Where the future is the largest of some values: those, along the last axis.
+    #: For one transition whose future is the largest of some values: those.
     choices: Value = None
 
 

@@ -53,7 +53,7 @@ def explain(
     several = variable is None or isinstance(variable, list)
     if not several and not _is_whole(variable):
         keep = [] if isinstance(variable, str) else [tensor_and_index(variable)[0]]
-        graph = ElementGraph(root, notation=notation, keep=keep, open=opened)
+        graph = ElementGraph(root, notation=notation, keep=keep, opened=opened)
         if not isinstance(variable, str) or not _names_a_whole(graph, variable):
             return Derivation(graph, variable, paths=paths, true_gradient=true_gradient)
 
@@ -81,7 +81,7 @@ def _called(graph: ElementGraph, name: str) -> list[Quantity]:
     return (
         [x for x in named if x.name == name]
         or [x for x in named if name in (x.node.name, getattr(x.node.name, "path", None))]
-        or [x for x in named if lookup._bare(x.name) == lookup._bare(name)]
+        or [x for x in named if lookup.bare(x.name) == lookup.bare(name)]
     )
 
 

@@ -223,9 +223,13 @@ class Derivation(Worked):
                 blocks = self._sum_over_paths(allowed - needed)
         return [*blocks, *glossary(self.graph, blocks, allowed - height_of(blocks), first)]
 
+    @cached_property
+    def _sum_over_uses(self) -> Equations:
+        labels = [k + 1 for k in self.variable.index]
+        return self._result(self._recursion.expression(self.variable.quantity, labels))
+
     def _sum_over_paths(self, allowed: int) -> list[Block]:
-        labels, notes = [k + 1 for k in self.variable.index], self._notes()
-        result = self._result(self._recursion.expression(self.variable.quantity, labels))
+        result, notes = self._sum_over_uses, self._notes()
         allowed -= height_of([result, *notes])
         for_paths = allowed - height_of(self._recursion_blocks(_RECURSION_LINES))
         # Paths that wrap give up their middle, and then the smallest are left to the remainder.

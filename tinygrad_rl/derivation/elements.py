@@ -40,7 +40,7 @@ class ElementGraph:
 
     ``keep`` adds tensors that have no name, and ``name`` is for a root that has none. With
     ``only_kept`` no other step gets one. ``others`` are more outputs, which are not differentiated.
-    ``open`` names the calls whose steps are shown, or is True for all.
+    ``opened`` names the calls whose steps are shown, or is True for all.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class ElementGraph:
         name: str = "f",
         others: Sequence[Tensor] = (),
         only_kept: bool = False,
-        open: bool | str | Collection[str] = (),
+        opened: bool | str | Collection[str] = (),
     ) -> None:
         self.root, self.notation = as_tensor(root), notation_of(notation)
         self.nodes = nodes_of(self.root)
@@ -61,7 +61,7 @@ class ElementGraph:
             self.nodes = sorted(found, key=lambda node: node.order)
         #: Of a recorded function, the nodes that reach an output only by way of a stop.
         self.behind = behind_stops(self.nodes, [self.root, *others])
-        level = level_of(self.nodes, set(keep), open)
+        level = level_of(self.nodes, set(keep), opened)
         #: The results of the calls that are written as one step.
         self.calls = level.closed
         self._named_in = partial(

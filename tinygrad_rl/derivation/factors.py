@@ -1,10 +1,6 @@
 """Formulas for one step of the chain rule, read off the operations between two quantities."""
 
-import ast
 import dataclasses
-import functools
-import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +17,14 @@ from tinygrad_rl.derivation.jacobians import (
     identity_rows,
 )
 from tinygrad_rl.derivation.quantities import Element, Quantity
+from tinygrad_rl.derivation.templates import (
+    ARITHMETIC,
+    NoFormulaError,
+    elementwise_slope,
+    filled,
+    parsed,
+    settings_of,
+)
 from tinygrad_rl.operation import PRIMITIVES, Primitive
 from tinygrad_rl.typesetting.formula import (
     ONE,
@@ -47,99 +51,6 @@ DIRECT = "direct"
 
 #: Their slope is 0 everywhere, so whatever follows them does not matter.
 _STEP_FUNCTIONS = ("sign", "floor", "ceil", "trunc", "rint")
-
-#: The settings that a formula does not mention: those that say where, and the usual ones.
-_UNSPOKEN = ("axis", "keepdims", "reason", "dtype")
-_USUAL = {"slope": 0.01, "divisor": 1}
-
-_ARITHMETIC: dict[str, Callable[..., Formula]] = {
-    "add": plus,
-    "sum": plus,
-    "subtract": lambda a, b: plus(a, negated(b)),
-    "multiply": times,
-    "prod": times,
-    "divide": lambda a, b: times(a, raised(b, Number(-1))),
-    "power": raised,
-    "negative": negated,
-    "square": lambda x: raised(x, Number(2)),
-    "reciprocal": lambda x: raised(x, Number(-1)),
-    "identity": lambda x: x,
-    "cast": lambda x: x,
-}
-_IN_PYTHON = str.maketrans({"^": "**", "·": "*", "−": "-", "{": "", "}": ""})
-_OPERATORS = {
-    ast.Add: "add",
-    ast.Sub: "subtract",
-    ast.Mult: "multiply",
-    ast.Div: "divide",
-    ast.Pow: "power",
-    ast.USub: "negative",
-}
-
-
-class NoFormulaError(Exception):
-    """A value or a slope has no formula that is short enough to read."""
-
-
-@functools.cache
-def _parsed(template: str) -> ast.expr:
-    source = re.sub(r"{(?=\d)", "x", template)
-    return ast.parse(source.translate(_IN_PYTHON), mode="eval").body
-
-
-def _filled(tree: ast.expr, operand: Callable[[str], Formula]) -> Formula:
-    """Return the formula for a primitive's slope template, with its operands put in."""
-    match tree:
-        case ast.Name(id=name):
-            return operand(name)
-        case ast.Constant(value=int(value) | float(value)):
-            return Number(value)
-        case ast.BinOp(left, op, right):
-            return _ARITHMETIC[_OPERATORS[type(op)]](
-                _filled(left, operand), _filled(right, operand)
-            )
-        case ast.UnaryOp(op, inner):
-            return _ARITHMETIC[_OPERATORS[type(op)]](_filled(inner, operand))
-        case ast.Call(func=ast.Name(id=name), args=arguments):
-            return Call(name, tuple(_filled(argument, operand) for argument in arguments))
-    raise NoFormulaError
-
-
-def settings_of(node: Tensor) -> tuple[Formula, ...]:
-    """Return the settings without which a call would not say what it computes: delta=2."""
-    settings = {key: x for key, x in node.params.items() if key not in _UNSPOKEN}
-    return tuple(
-        Joined((Words(f"{key}="), setting_formula(x)))
-        for key, x in settings.items()
-        if key not in _USUAL or np.any(x != _USUAL[key])
-    )
-
-
-def setting_formula(value: Any) -> Formula:
-    """Return a plain argument of a call, cut short if it is long."""
-    value = (
-        value.tolist() if isinstance(value, (np.ndarray, np.generic)) and value.size < 9 else value
-    )
-    if type(value) in (int, float):
-        return Number(value)
-    plain = value is None or isinstance(value, (bool, str, tuple, list, slice))
-    return Words(repr(value) if plain and len(repr(value)) <= 30 else "…")
-
-
-def elementwise_slope(node: Tensor, position: int, operand: Callable[[str], Formula]) -> Formula:
-    """Return the slope by one input. ``operand`` gives the formulas of "x0", "x1" and "out"."""
-    assert node.op is not None
-    settings = {**_USUAL, **node.params}
-    if node.op.slopes:
-        template = _parsed(node.op.slopes[position])
-        return _filled(template, lambda x: Number(settings[x]) if x in settings else operand(x))
-    if len(node.inputs) == 1:
-        return Call(node.op.symbol, (operand("x0"), *settings_of(node)), primed=True)
-    raise NoFormulaError
-
-
-def _is_named(graph: ElementGraph, operand: Any) -> bool:
-    return isinstance(operand, Tensor) and operand in graph.quantities
 
 
 def _builtin_name(op: Primitive) -> str | None:
@@ -221,7 +132,8 @@ class Writer:
             if isinstance(jacobian, MatrixProduct) and not self._in_slope:
                 return self._long_product(jacobian, flat)
             raise NoFormulaError
-        flagged = name == "where" and not self._in_slope and _is_named(self.graph, node.inputs[0])
+        in_target = node.stopped or node in self.graph.behind  # where the flag says "terminated"
+        flagged = name == "where" and not self._in_slope and in_target
         chooses = name == "where" or (self._in_slope and name in ("clip", "maximum", "minimum"))
         if chooses and not flagged:
             self.particular = True  # write only the input that was taken
@@ -234,13 +146,15 @@ class Writer:
         if isinstance(jacobian, MatrixProduct):
             return plus(*map(times, *_weight_first(node, lines)))
         terms = [term for line in lines for term in line]
+        if name == "where" and isinstance(terms[0], Number):
+            terms[0] = Words(str(bool(terms[0].value)))
         if name == "sum_of_squares":
             divisor = Number(1 / node.params.get("divisor", 1))
             return times(plus(*(raised(term, Number(2)) for term in terms)), divisor)
         if name == "stop_gradient":
             return Call("detach", tuple(terms)) if node.stopped == "detach" else terms[0]
-        if name in _ARITHMETIC:
-            return _ARITHMETIC[name](*terms)
+        if name in ARITHMETIC:
+            return ARITHMETIC[name](*terms)
         symbol = jacobian.op.name if jacobian.op.symbol in ("%", "//") else jacobian.op.symbol
         return Call(symbol, (*terms, *settings_of(node)))
 
@@ -326,7 +240,7 @@ class Writer:
             and self.graph.notation.slope_from_output
             and node in self.graph.quantities
         ):
-            return _filled(_parsed("{out}·(1−{out})"), operand)
+            return filled(parsed("{out}·(1−{out})"), operand)
         if name == "exp" and node in self.graph.quantities:
             return operand("out")
         return elementwise_slope(node, position, operand)

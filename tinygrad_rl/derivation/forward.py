@@ -1,7 +1,7 @@
 """The forward pass, written out: each number's formula, the numbers put in, and the result."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +9,12 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.factors import definition, setting_formula, settings_of
+from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.jacobians import Array
 from tinygrad_rl.derivation.quantities import Element, Quantity
+from tinygrad_rl.derivation.templates import setting_formula, settings_of
 from tinygrad_rl.derivation.whole_tensors import call_formula
-from tinygrad_rl.ops.elementwise import add, stop_gradient
+from tinygrad_rl.ops.elementwise import add, multiply, square, stop_gradient, subtract
 from tinygrad_rl.ops.matmul import matmul
 from tinygrad_rl.trees import flatten
 from tinygrad_rl.typesetting.document import Equation, Equations, abridged
@@ -23,6 +24,9 @@ from tinygrad_rl.typesetting.formula import (
     Infix,
     Joined,
     Number,
+    Power,
+    Product,
+    Sum,
     Symbol,
     Values,
     Words,
@@ -38,6 +42,13 @@ _MOST_ELEMENTS, _MOST_LINES = 4, 30
 _MOST_NUMBERS = 16
 #: The most operations in the formula of a whole tensor.
 _MOST_OPERATIONS = 8
+#: Two tensors that are cut short may look alike, so their terms must not be gathered.
+_UNTIDIED: dict[Any, Callable[..., Formula]] = {
+    add: lambda a, b: Sum((a, b)),
+    subtract: lambda a, b: Sum((a, Product(-1.0, (b,)))),
+    multiply: lambda a, b: Product(1.0, (b, a) if isinstance(b, Number) else (a, b)),
+    square: lambda x: Power(x, Number(2)),
+}
 
 
 def is_small(quantities: Sequence[Quantity], most: int = _MOST_LINES) -> bool:
@@ -59,6 +70,10 @@ def values_of(array: Array) -> Formula:
     return Values((*map(values_of, shown), *rest))
 
 
+def _enclosed(formula: Formula, loose: type | tuple[type, ...]) -> Formula:
+    return Call("", (formula,)) if isinstance(formula, loose) else formula
+
+
 def whole_formula(graph: ElementGraph, quantity: Quantity) -> Formula:
     """Return how a whole tensor came from the quantities before it: σ(z_1), or var(x, axis=0)."""
     budget = itertools.count()
@@ -72,8 +87,7 @@ def whole_formula(graph: ElementGraph, quantity: Quantity) -> Formula:
             return graph.quantities[x].symbol
         if x.op is None:
             return setting_formula(np.asarray(x.data))
-        inner = written(x) if next(budget) < _MOST_OPERATIONS else Words("…")
-        return Call("", (inner,)) if isinstance(inner, Infix) else inner
+        return written(x) if next(budget) < _MOST_OPERATIONS else Words("…")
 
     def written(node: Tensor) -> Formula:
         if call := graph.calls.get(node):
@@ -86,10 +100,16 @@ def whole_formula(graph: ElementGraph, quantity: Quantity) -> Formula:
         operands = [operand(x) for x in node.inputs]
         if node.op is stop_gradient:
             return Call("detach", (operands[0],)) if node.stopped == "detach" else operands[0]
+        if node.op in _UNTIDIED:
+            return _UNTIDIED[node.op](*(_enclosed(x, Infix) for x in operands))
         formula = call_formula(node, operands)
-        if isinstance(formula, Call) and "=" not in TEXT(formula.arguments[-1]):
-            return replace(formula, arguments=(*formula.arguments, *settings_of(node)))
-        return formula
+        if not isinstance(formula, Call):
+            return call_formula(
+                node, [_enclosed(x, (Infix, Sum, Product, Power)) for x in operands]
+            )
+        written_out = "".join(map(TEXT, formula.arguments[len(operands) :]))
+        more = [x for x in settings_of(node) if TEXT(x).partition("=")[0] not in written_out]
+        return replace(formula, arguments=(*formula.arguments, *more))
 
     sources, steps = graph.sources(quantity), [step.op for step in graph.region(quantity)]
     if steps in ([matmul], [matmul, add]) and len(sources) == len(steps) + 1 and quantity.role:

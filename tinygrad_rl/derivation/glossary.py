@@ -7,9 +7,9 @@ from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import DIRECT, definition
 from tinygrad_rl.derivation.forward import call_of, whole_formula
 from tinygrad_rl.derivation.quantities import Element, Quantity
-from tinygrad_rl.trees import flatten
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Prose, Table
-from tinygrad_rl.typesetting.formula import Call, Formula, Number, Symbol, Words, symbols_in
+from tinygrad_rl.typesetting.formula import Formula, Number, Symbol, Words, symbols_in
+from tinygrad_rl.typesetting.style import TEXT
 from tinygrad_rl.typesetting.text import height_of
 
 
@@ -24,7 +24,7 @@ def glossary(
     Those that come ``first`` are defined even if their names are the user's.
     """
     made_up = {x.symbol: x for x in graph.quantities.values() if x.invented and x.symbol.subscript}
-    printed, defined = _symbols_of(blocks)
+    printed, defined = _symbols_of(blocks) if made_up else ([], set())
     known = defined | {item.symbol for item in first}
     waiting = [*first, *_meant(made_up, [x for x in printed if x not in known])]
     lines: dict[Element | Quantity, Equation] = {}
@@ -33,20 +33,17 @@ def glossary(
             lines[item] = line = _line(graph, item)
             waiting += _meant(made_up, [x for x in symbols_in(line.right) if x not in known])
     left_out = [x for x in waiting if x not in lines]
-    marks = flatten([vars(block) for block in blocks], _is_direct)
+    steps = (x for b in blocks if isinstance(b, Equations) for line in b.lines for x in line.right)
+    is_marked = any(f"{DIRECT}(" in TEXT(step) for step in steps if step)
     direct = [Prose([f"{DIRECT}(…) is the term that passes no other named tensor."])]
     while True:
         ordered = sorted(lines, key=lambda item: _quantity(item).node.order)
         result: list[Block] = [Prose(["where"]), Equations([lines[x] for x in ordered])]
         result = [*(result if lines else []), *_in_general(left_out)]
-        result += direct * any(map(_is_direct, marks))
+        result += direct * is_marked
         if not lines or height_of(result) <= room:
             return result
         left_out.append(lines.popitem()[0])
-
-
-def _is_direct(part: object) -> bool:
-    return isinstance(part, Call) and part.name == DIRECT
 
 
 def _quantity(item: Element | Quantity) -> Quantity:

@@ -17,17 +17,17 @@ def matches(quantities: Sequence[Quantity], name: str) -> list[Element]:
     """Return the elements that a name could stand for. An exact match hides looser ones."""
     if given := [x.at(0) for x in quantities if x.node.name == name and x.shape == ()]:
         return [element for element in given if element.name == name] or given
-    typed = _bare(name)
+    typed = bare(name)
     readings = list(_readings(name))
     found = [
         element
         for quantity in quantities
-        if _bare(quantity.symbol.base) in typed
+        if bare(quantity.symbol.base) in typed
         for element in _candidates(quantity, readings)
-        if any(_bare(TEXT(form)) == typed for form in _shorter_forms(element.symbol))
+        if any(bare(TEXT(form)) == typed for form in _shorter_forms(element.symbol))
     ]
     exact = [element for element in found if element.name == name.strip()]
-    return exact or [element for element in found if _bare(element.name) == typed] or found
+    return exact or [element for element in found if bare(element.name) == typed] or found
 
 
 def element_of(quantities: Sequence[Quantity], formula: Formula) -> Element | None:
@@ -52,7 +52,8 @@ def find(quantities: Sequence[Quantity], name: str) -> Element:
     )
 
 
-def _bare(name: str) -> str:
+def bare(name: str) -> str:
+    """Return a name without the marks that people may type or leave out."""
     return re.sub(r"[\s_,^(){}\[\]$]", "", unicodedata.normalize("NFKC", name)).replace("'", "′")
 
 

@@ -100,7 +100,7 @@ def explain_step(
             "explain_step needs a loss Tensor and an optimizer, in that order, and got "
             f"{type(loss).__name__} and {type(optimizer).__name__}."
         )
-    graph = ElementGraph(loss, notation=notation, name=notation_of(notation).loss, open=opened)
+    graph = ElementGraph(loss, notation=notation, name=notation_of(notation).loss, opened=opened)
     return Sheet(graph, optimizer, weights)
 
 

@@ -1,6 +1,7 @@
 """What a derivation says where the gradient stops: a TD target's parts, and what is held fixed."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.names import TD_TARGET
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.forward import forward_pass, values_of
+from tinygrad_rl.derivation.forward import forward_equation, forward_pass, values_of
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose
 from tinygrad_rl.typesetting.formula import (
@@ -62,7 +63,12 @@ def stop_blocks(graph: ElementGraph, *, behind: bool = True) -> list[Block]:
     for stop in others[-_MOST_NAMED:]:
         heading = ["The gradient stops at ", stop.symbol, f", which {cause_of(stop.node)}"]
         blocks.append(Prose([*heading, ":" if behind else "."], heading=behind))
-        blocks += [forward_pass(graph, [stop], _MOST_BEHIND)] if behind else []
+        if behind:
+            lines = list(forward_pass(graph, [stop], _MOST_BEHIND).lines)
+            if len(lines) < stop.value.size:  # of a batch, work out the first few
+                first = map(stop.at, range(min(stop.value.size, _MOST_TRANSITIONS)))
+                lines += [x for x in map(partial(forward_equation, graph), first) if x.right[0]]
+            blocks.append(Equations(lines))
     if any(stop.node.op is None for stop in others):
         blocks.append(
             Prose(["  To see how it was computed, give a function in place of the loss."])

@@ -223,20 +223,20 @@ def _backup(caller: str, reward: Any, future: Value, terminated: Any, discount: 
 
 def _target(caller: str, parts: Backup, semi_gradient: bool) -> Tensor:
     """Return r + γ · future as a target, with a note of its parts for derivations to show."""
-    reward, discount, future, terminated, *names, choices = parts
+    reward, discount, future, terminated, name, meaning, choices = parts
     reward, terminated, discount = _checked(caller, reward, future, terminated, discount)
-    kept = [_kept(x) for x in (reward, discount, future, terminated)]
+    kept = (_kept(reward), _kept(discount), _kept(future), _kept(terminated))
     if RECORDS_ALL.get():
         reward, discount = _named(reward, "r", future.dtype), _named(discount, "γ", future.dtype)
         terminated = _named(terminated, "terminated", _FLAG)
-        future = identity(as_tensor(future)).named(parts.name)
+        future = identity(as_tensor(future)).named(name)
     value = _discounted(future, reward, terminated, discount)
     if semi_gradient:
         fresh = new_node(value) if type(value) is np.ndarray else as_tensor(value)
         target = apply(stop_gradient, (fresh,), {"reason": TD_TARGET})
     else:
         target = as_tensor(value).named(RESIDUAL_TARGET)
-    target.backup = Backup._make((*kept, *names, _kept(choices)))
+    target.backup = Backup(*kept, name, meaning, None if future.ndim else _kept(choices))
     return target
 
 

@@ -5,6 +5,7 @@ constants, those under ``no_grad`` and those behind ``detach``.
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -83,11 +84,13 @@ def recorded(subject: Any, caller: str) -> Any:
     refuse_torch(subject, caller)
     if not callable(subject):
         return subject
-    if hasattr(subject, "parameters") and hasattr(subject, "forward"):
+    try:
+        inspect.signature(getattr(subject, "forward", subject), follow_wrapped=False).bind()
+    except (TypeError, ValueError):
         raise ArgumentError(
-            f"{caller} needs a Tensor or a function of no arguments, and got a module. Give it an "
-            "input: net(x), or lambda: net(x)."
-        )
+            f"{caller} needs a Tensor or a function of no arguments, and got a module or a "
+            "function that takes some. Give it an input: f(x), or lambda: f(x)."
+        ) from None
     with recording(subject) as found:
         found.join()
     refuse_torch(found.result, caller)
