@@ -210,6 +210,8 @@ def test_the_loss_of_a_right_loop_gives_no_finding(loop, edits):
 
 RELATIVES = {
     "broadcast": [
+        lambda: squared(Q(S).T[A] - R),
+        lambda: squared(Q(S)[ROWS, A] - (R + 0.9 * ~DONE * Q(S_NEXT).data.max(1, keepdims=True))),
         lambda: -tg.log_softmax(Q(S))[:, A].mean(),
         lambda: squared(np.take(Q(S), A, axis=1) - R[:, None]),
         lambda: -(tg.log_softmax(Q(S))[ROWS, A] * R[:, None]).mean(),
@@ -218,18 +220,23 @@ RELATIVES = {
         lambda: squared(V(S) - (R + 0.9 * V(S_NEXT)[:, 0].detach())),
     ],
     "mixing": [
+        lambda: ((e := Q(S)[ROWS, A] - R - 0.9 * Q(S_NEXT).detach().max(1).max()) * e).mean(),
+        lambda: squared(Q(S)[ROWS, A] - R - 0.9 * Q(S_NEXT).detach().ravel().max()),
+        lambda: squared(TABLE[A, A] - R - 0.9 * TABLE[ROWS % 5].detach().max()),
         lambda: squared(Q(S)[ROWS, A] - R - 0.9 * Q(S_NEXT).detach().mean()),
         lambda: squared(Q(S)[ROWS, A] - R - 0.9 * Q(S_NEXT).max().item()),
         lambda: nn.huber_loss(Q(S)[ROWS, A], R + 0.9 * COPY(S_NEXT).detach().max()),
         lambda: -np.log(((e := np.exp(Q(S))) / e.sum(0))[ROWS, A]).mean(),
     ],
     "detached": [
+        lambda: squared(Q(S).data[ROWS, A] - R - 0.5 * Q(S_NEXT).max(1)),
         lambda: squared(V(S)[:, 0].detach() - R - 0.9 * V(S_NEXT)[:, 0]),
         lambda: nn.huber_loss(Q(S)[ROWS, A].detach(), R + 0.99 * Q(S_NEXT).max(1)),
         lambda: rl.td_loss(Q(S)[ROWS, A].detach(), rl.q_target(R, Q(S_NEXT), DONE)),
         lambda: squared(Q(S).detach()[ROWS, A] - (R + 0.9 * Q(S_NEXT)[ROWS, A])),
     ],
     "double_softmax": [
+        lambda: nn.cross_entropy(tg.softmax(Q(S)) + 1e-9, A),
         lambda: nn.binary_cross_entropy_with_logits(tg.sigmoid(V(S))[:, 0], A),
         lambda: nn.cross_entropy(np.exp(tg.log_softmax(Q(S))), A),
         lambda: nn.cross_entropy(mlp(4, 2, output_activation="softmax")(S[0]), 1),

@@ -115,6 +115,15 @@ def test_a_sample_holds_the_closed_forms():
     assert (sample.gradient[path], sample.update[path]) == pytest.approx((2 / 2**0.5, 1 / 5))
 
 
+def test_a_dead_channel_is_seen_behind_a_normalisation():
+    net = nn.Sequential(nn.Conv2d(1, 4, 2, rng=0), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2))
+    net[1].bias.assign([0, 0, 0, -50])
+    opt = optim.SGD(net.parameters())
+    with tg.watch(net, opt) as run:
+        opt.minimize(net(X[:4, None]).mean())
+    assert run.samples[0].dead == {"1.weight": 0.25}
+
+
 def test_memory_is_bounded():
     w = tg.Parameter(np.ones(2000))
     opt, sizes = optim.SGD([w], lr=0.001), []
@@ -157,6 +166,21 @@ def test_the_gradient_and_the_update_may_come_from_different_places(form):
     assert all(0 < sample.total_update < 0.1 for sample in run.samples[:-1])
 
 
+def test_a_compiled_step_may_take_an_inner_gradient():
+    net = nn.MLP([3, 8, 1], "tanh", rng=0)
+    opt = optim.Adam(net.parameters())
+
+    @tg.jit
+    def step(x, y):
+        slopes = tg.grad(lambda net: nn.mse_loss(net(x), y))(net)
+        adapted = {path: p - 0.1 * slopes[path] for path, p in net.named_parameters()}
+        opt.minimize(nn.mse_loss(nn.functional_call(net, adapted, x), y))
+
+    with tg.watch(net, opt) as run:
+        step.scan(X[:30], Y[:30])
+    assert (run.steps, kinds(run), run.samples[-1].step) == (30, [], 18)
+
+
 def test_a_finding_on_how_things_stand_is_withdrawn_when_that_ends():
     net, opt, step = parts()
     target = copy.deepcopy(net)
@@ -175,6 +199,13 @@ def test_the_first_loss_that_is_not_finite_is_sampled():
         for k in range(100):
             step(X[k], Y[k] * (np.nan if k == 76 else 1))
     assert [(finding.kind, finding.step) for finding in run.findings] == [("non_finite", 77)]
+
+
+def test_weights_that_are_ruined_after_the_last_sample_are_reported():
+    net, opt, step = parts()
+    with tg.watch(net, opt) as run:
+        tg.jit(step).scan(X[:100], np.where(np.arange(100)[:, None, None] == 98, np.nan, Y[:100]))
+    assert kinds(run) == ["non_finite"]
 
 
 def test_a_block_that_saw_no_training_says_so():

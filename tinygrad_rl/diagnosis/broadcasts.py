@@ -43,10 +43,25 @@ def _is_outer_sum(table: Tensor) -> bool:
     return bool(np.ptp(values) and np.all(abs(interaction) <= 1e-5 * abs(values).max()))
 
 
+def _is_outer_target(table: Tensor) -> bool:
+    """Tell that too, if a row of flags has switched the column off, as 1 − done does."""
+    corner = table.data[:16, :16].astype(float)
+    if (
+        len(np.unique(corner)) <= 2 * len(corner)
+        or len(corner) < 4
+        or not np.isfinite(corner).all()
+    ):
+        return _is_outer_sum(table)
+    changes = (corner - corner[:1], corner - corner[:, :1])
+    return any(np.linalg.matrix_rank(x, 1e-5 * abs(corner).max()) == 1 for x in changes)
+
+
 def _picks_columns(table: Tensor, layout: Layout) -> bool:
     """Tell whether each column of a square is a copy of one in a narrower table of outputs."""
     assert table.op is not None
-    source = sources_of(table)[0]
+    source, values = sources_of(table)[0], table.data
+    if op_name(table) == "index" and op_name(source) == "transpose":
+        source, values = source.inputs[0], values.T
     is_pick = op_name(table) in ("index", "matmul") and source.ndim == 2
     if not is_pick or len(source) != len(table) or source in layout.weights:
         return False
@@ -54,7 +69,7 @@ def _picks_columns(table: Tensor, layout: Layout) -> bool:
         table.inputs[1] in layout.weights or table.inputs[1].requires_grad
     ):
         return False
-    columns = {column.tobytes() for column in table.data.T}
+    columns = {column.tobytes() for column in values.T}
     repeats = source.shape != table.shape or len(columns) < len(table)
     return repeats and columns <= {x.tobytes() for x in source.data.T.astype(table.dtype)}
 
@@ -79,7 +94,7 @@ def _cause(node: Tensor, layout: Layout) -> str | None:
             return None
         return f"{node.op.name} got {shapes}, which broadcast to {node.shape}: {mend}"
     is_error = node.op.name == "subtract" and len(by_shape) == 2 and table.op is None
-    if is_error and (column is None) != (vector is None) and _is_outer_sum(table):
+    if is_error and (column is None) != (vector is None) and _is_outer_target(table):
         return f"Where the target was computed, {shapes} were broadcast to {node.shape}: {mend}"
     return None
 

@@ -71,6 +71,9 @@ class Layout:
                 continue
             if (position := self.weight_position(node)) is not None:
                 axes[node] = 1 - position
+            elif node.op.name == "index" and node.inputs[0] in self.weights:
+                if node not in self.weights:  # the rows of a table, one for each example
+                    axes[node] = 0
             elif node.op.kind in ("elementwise", "reduction"):
                 tables = [x for x in sources_of(node) if x in axes and x.shape == node.shape]
                 if tables:

@@ -27,9 +27,10 @@ def _made_by(node: Tensor) -> str | None:
 
 
 def _is_shifted(node: Tensor) -> bool:
-    """Tell x − max(x), with which a softmax by hand begins."""
-    sources = sources_of(node)
-    return op_name(node) == "subtract" and len(sources) == 2 and sources[1].size < sources[0].size
+    """Tell x + ε, and the x − max(x) with which a softmax by hand begins."""
+    if op_name(node) not in ("add", "subtract") or not isinstance(node.inputs[0], Tensor):
+        return False
+    return bool(np.size(node.saved[1]) < node.inputs[0].size)
 
 
 def squashed_twice(layout: Layout) -> Iterator[Finding]:

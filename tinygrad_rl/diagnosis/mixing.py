@@ -24,6 +24,15 @@ def _reduced_axes(node: Tensor) -> set[int]:
     return {0, 1} if axis is None else {int(k) % 2 for k in np.atleast_1d(axis)}
 
 
+def _reductions_of(table: Tensor, layout: Layout) -> Iterator[tuple[Tensor, set[int]]]:
+    """Yield each user of a table with the axes that it reduces, and any max of all in two steps."""
+    for node in layout.users[table]:
+        yield node, _reduced_axes(node)
+        for user in layout.users[node] if op_name(node) in ("max", "reshape", "transpose") else ():
+            if op_name(user) == "max" and user.size == 1:
+                yield user, {0, 1}
+
+
 def _returns_to_examples(node: Tensor, count: int, layout: Layout) -> bool:
     """Tell whether a value enters each example's term, other than by being added to the loss."""
     waiting, seen = [node], {node}
@@ -31,9 +40,8 @@ def _returns_to_examples(node: Tensor, count: int, layout: Layout) -> bool:
         source = waiting.pop()
         for user in layout.users[source]:
             assert user.op is not None
-            scales = user.op.name in ("multiply", "divide") and not any(
-                x.size > 1 for x in sources_of(user) if x is not source
-            )
+            others = [x for x in user.inputs if x is not source]
+            scales = user.op.name in ("multiply", "divide") and [*map(np.size, others)] == [1]
             is_linear = scales or user.op.name in _LINEAR or user.op.kind == "move"
             if not is_linear and any(count in x.shape for x in sources_of(user)):
                 return True
@@ -57,8 +65,8 @@ def mixed_examples(layout: Layout) -> Iterator[Finding]:
     A mean of each column, or of one number an example, is a statistic of the batch, and meant.
     """
     for table, axis in layout.example_axes.items():
-        for node in layout.users[table]:
-            name, axes = op_name(node), _reduced_axes(node)
+        for node, axes in _reductions_of(table, layout):
+            name = op_name(node)
             is_statistic = name in ("sum", "center", "sum_of_squares", "norm")
             if axis not in axes or (is_statistic and len(axes) == 1 and op_name(table) != "exp"):
                 continue

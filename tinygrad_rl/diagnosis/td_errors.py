@@ -170,7 +170,7 @@ def _is_target_alone(term: _Term, constants: list[Value]) -> bool:
     is_cut = any(isinstance(x, Tensor) and x.stopped for x in constants)
     is_discounted, has_reward = 0.8 <= abs(term.scale) < 1, len(constants) > 1
     if term.greedy:
-        return abs(term.scale) <= 1 and is_discounted + has_reward + is_cut >= 2
+        return 0.5 <= abs(term.scale) < 1 or (abs(term.scale) <= 1 and has_reward and is_cut)
     by_example = sum(np.size(x) > 1 for x in constants) > 1
     return is_discounted and (is_cut or by_example)
 

@@ -132,7 +132,7 @@ class _Rehearsal:
     """Stands in for the hooks during a rehearsal, and keeps what the step writes to itself."""
 
     def __init__(self, counters: list[StepCounter]) -> None:
-        self.counters = counters
+        self.counters, self._started = counters, Tensor(0.0).order
         self.calls: deque[LoggedCall] = deque(maxlen=_MOST_CALLS)
         self._written: dict[tuple[int, str], tuple[Slot, Value]] = {}
 
@@ -145,6 +145,12 @@ class _Rehearsal:
 
     def write(self, slot: Slot, value: Value) -> None:
         self._written[slot.key] = slot, value  # the slot keeps its owner's id from being reused
+
+    def finish(self) -> None:
+        """Give the Parameters that the step itself made their values, as its graph holds them."""
+        for slot, value in self._written.values():
+            if getattr(slot.owner, "order", -1) > self._started:
+                slot.set(value)
 
 
 def _rehearsed(
@@ -162,6 +168,7 @@ def _rehearsed(
                 counter.settle()
     finally:
         draws.rewind(mark)
+    rehearsal.finish()
     return rehearsal.counters
 
 

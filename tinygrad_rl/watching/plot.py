@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PANELS = {
-    "loss": "Loss on the step's batch",
     "activation": "Activations (root mean square)",
     "dead": "Dead or saturated units",
     "gradient": "Gradients (root mean square)",
@@ -27,7 +26,7 @@ _WARNING = "#c0392b"
 _MOST_LISTED = 5
 
 
-def plot_samples(samples: Sequence[Sample], findings: Sequence[Finding]) -> Figure:
+def plot_samples(samples: Sequence[Sample], findings: Sequence[Finding], loss_title: str) -> Figure:
     """Draw a panel for each measure, with a line for each layer and a mark at each finding."""
     from matplotlib import colormaps, pyplot, ticker
 
@@ -35,7 +34,9 @@ def plot_samples(samples: Sequence[Sample], findings: Sequence[Finding]) -> Figu
     steps, layers = [sample.step for sample in samples], _layers(samples)
     colours = colormaps["viridis"](np.linspace(0, 0.85, len(layers)))
     style: dict[str, Any] = {"linewidth": 1.3, "marker": ".", "markersize": 3}
-    for ax, (measure, title) in zip(grid.flat, _PANELS.items(), strict=False):
+    for ax, (measure, title) in zip(
+        grid.flat, ({"loss": loss_title} | _PANELS).items(), strict=False
+    ):
         axes(ax, "step", "").set_title(title, loc="left", fontsize=11)
         if measure == "loss":
             ax.plot(steps, [sample.loss for sample in samples], color="0.2", **style)

@@ -46,7 +46,7 @@ class Watch:
         self._every, self._spacing = every, 1
         self._hooks = self._own_hooks = Hooks([self])
         self._token: contextvars.Token[Any] | None = None
-        self._is_agent = False
+        self._is_agent = self._has_traces = False
 
     @property
     def steps(self) -> int:
@@ -63,7 +63,9 @@ class Watch:
         """Draw the loss, and each layer's activations, gradients, updates and dead units."""
         if not self.samples:
             raise ArgumentError("There is nothing to plot yet. Train inside the with block first.")
-        return plot_samples(self.samples, self.findings)
+        # A learner with traces differentiates its prediction, and has no loss.
+        title = "Prediction" if self._has_traces else "Loss on the step's batch"
+        return plot_samples(self.samples, self.findings, title)
 
     def __enter__(self) -> Self:
         if self._token is not None:
@@ -192,5 +194,5 @@ def watch(
             f"opt={opt!r:.60} and target={target!r:.60}."
         )
     run = Watch(net, opt, target, None if every is None else whole("every", every))
-    run._is_agent = learner is not None
+    run._is_agent, run._has_traces = learner is not None, bool(getattr(learner, "trace_decay", 0))
     return run

@@ -130,7 +130,8 @@ def _output_of(weight: Tensor, first_user: Mapping[Tensor, Tensor]) -> Tensor | 
         return None
     while (user := first_user.get(node)) is not None and user.op is not None:
         is_sum = isinstance(node.name, LayerName) and node.name.role == "z"
-        if _name(user) not in _PASSING or (is_sum and _name(user) == "add"):
+        scales = _name(user) == "multiply" and user.size > node.size  # a gain, folded with others
+        if not (scales or _name(user) in _PASSING) or (is_sum and _name(user) == "add"):
             is_activation = user.op.kind == "elementwise" and _name(user) not in _ARITHMETIC
             return user if is_activation and _name(user) != "add" else node
         node = user

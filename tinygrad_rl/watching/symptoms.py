@@ -6,8 +6,6 @@ changed, and are withdrawn if that ends.
 
 import dataclasses
 import math
-import statistics
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +17,8 @@ from tinygrad_rl.nn import Module
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.watching.rewards import TargetSizes, common_slope, middle_target, targets_in
-from tinygrad_rl.watching.samples import Sample, Sampler, loss_along, squares
+from tinygrad_rl.watching.samples import Sample, Sampler
+from tinygrad_rl.watching.step_size import StepSize
 from tinygrad_rl.watching.steps import SampledStep
 
 #: Of ``diagnose``'s findings, these depend on one batch too much to be held against a whole run.
@@ -28,8 +27,6 @@ _PASSING_KINDS = ("dead", "saturated", "vanishing", "exploding")
 _PATIENCE = 10
 #: While a loop runs, its target network may just not be due yet.
 _TARGET_PATIENCE = 2000
-#: Updates below this share of the weights, that add up to less than that share, go nowhere.
-_TINY_UPDATE, _TINY_DISTANCE = 1e-4, 0.01
 _DEAD_SHARE = 0.8
 _MOST_NAMED = 4
 
@@ -68,14 +65,10 @@ class Symptoms:
         self._events: dict[str, Finding] = {}
         self._standing: dict[str, Finding] = {}
         self._start = {p: p.data for p in paths}
+        self._step_size = StepSize(self._start, optimizer)
         self._unchanged = [p for p in paths if p.requires_grad]
         self._steepest: dict[str, float] = {}
-        self._recent: deque[Sample] = deque(maxlen=8)
-        self._first_loss = math.nan
         self._uncleared: tuple[int, set[Parameter]] = (0, set())
-        self._largest_update, self._could_go_further = math.nan, True
-        self._jump: Sample | None = None
-        self._leap, self._has_recovered = 0.0, False
         self._middles: list[tuple[float, float]] = []
         self._target_values: list[Value] | None = [p.data for p in self._targets]
         self._rewards = TargetSizes(0, 0, 0)
@@ -84,37 +77,31 @@ class Symptoms:
     def findings(self) -> list[Finding]:
         """All that holds so far, in the order of their steps."""
         found = [*self._events.values(), *self._standing.values()]
-        if self._has_recovered:
-            found = [finding for finding in found if finding.kind != "step_too_high"]
-        return sorted(found, key=lambda finding: finding.step or 0)
+        return sorted(found, key=lambda finding: (finding.step or 0, finding.kind == "non_finite"))
 
     def add(self, step: SampledStep) -> Sample:
         """Measure a step, and look for events in it."""
         sample = self.sampler.measure(step)
-        self._recent.append(sample)
-        if self.root is None:
-            self._first_loss = abs(sample.loss)
+        self._step_size.add(step, sample)
         for path, size in sample.gradient.items():
             self._steepest[path] = max(self._steepest.get(path, 0.0), size)
         for sizes in targets_in(step, self._networks):
             self._rewards = TargetSizes(*map(max, self._rewards, sizes))
         events = [*self._in_the_graph(step, sample), *self._forgotten_zero_grad(step)]
-        events += [*self._too_high(sample), *self._max_over_the_batch(step)]
+        events += self._max_over_the_batch(step)
         new = {x.kind: _at(x, step.number) for x in events if x.kind not in self._events}
         self._events = self._events | new  # a new dict, as another thread may be reading the old
-        self._largest_update = float(np.fmax(self._largest_update, sample.total_update))
-        is_tiny = 0 < self._largest_update < _TINY_UPDATE and math.isfinite(sample.loss_after)
-        if is_tiny and self._could_go_further and step.number < 2 * _PATIENCE:
-            self._could_go_further &= loss_along(step, [*self._paths], 100) <= sample.loss_after
         return sample
 
     def review(self, steps: int, passes: int, is_over: bool) -> None:
         """Work out how things stand."""
         self._unchanged = [p for p in self._unchanged if _equal(p.data, self._start[p])]
-        found = [*self._dead(), *self._beyond_the_rewards()]
+        found = [*self._step_size.too_high(), *self._dead(), *self._beyond_the_rewards()]
         found += self._stale_target(steps, _PATIENCE if is_over else _TARGET_PATIENCE)
+        if is_over and "non_finite" not in self._events:
+            found += self._ruined()
         if passes >= _PATIENCE and "non_finite" not in self._events:
-            found += [*self._too_low(steps)] or self._never_changed(steps, passes)
+            found += [*self._step_size.too_low(steps)] or self._never_changed(steps, passes)
         since = {key: finding.step for key, finding in self._standing.items()}
         keyed = {f"{x.kind} {id(x.node)}": x for x in found}
         self._standing = {k: _at(x, since.get(k) or max(steps, 1)) for k, x in keyed.items()}
@@ -124,10 +111,6 @@ class Symptoms:
             return "every Parameter"
         more = f" and {len(params) - _MOST_NAMED} more" * (len(params) > _MOST_NAMED)
         return ", ".join(self._paths[p] for p in params[:_MOST_NAMED]) + more
-
-    def _mend(self, verb: str, amount: str) -> str:
-        now = f" (now {self._optimizer.lr:g})" if self._optimizer else ""
-        return f"{verb} lr{now} by a factor of {amount}"
 
     @property
     def _weight(self) -> Parameter:
@@ -163,36 +146,11 @@ class Symptoms:
                 step=number,
             )
 
-    def _too_high(self, sample: Sample) -> Iterator[Finding]:
-        """An update that starts downhill and ends higher up was too long for its own batch."""
-        first, overshoots = self._first_loss, [x for x in self._recent if _overshoots(x)]
-        if self._jump is None and sample.total_update > 0.5 and _overshoots(sample):
-            self._jump = sample
-        self._leap = max([self._leap, *(x.loss_after / first for x in overshoots if first)])
-        worst = max(overshoots, key=lambda x: x.loss_after, default=sample)
-        recent = statistics.median(abs(x.loss) for x in [*self._recent][-5:])
-        self._has_recovered = recent < 0.2 * first and self._leap < 30
-        is_stuck = len(self._recent) == self._recent.maxlen and not recent < 0.7 * first
-        wild = [x for x in overshoots if x.total_update > 0.5 and x.loss_after > 3 * first]
-        if len(wild) >= 2 or (wild and worst.loss_after > 100 * first):
-            worst = wild[0]
-        elif is_stuck and self._jump is not None:
-            worst = self._jump
-        elif not (len(overshoots) >= 2 and is_stuck and recent > 1.5 * first):
-            return
-        yield Finding(
-            "step_too_high",
-            f"The step size is too high: one update moved the weights by {worst.total_update:.2g} "
-            f"times their size, and took the loss on its own batch from {worst.loss:.3g} up to "
-            f"{worst.loss_after:.3g}. {self._mend('Lower', '10 or more')}, or scale the data.",
-            self._weight,
-            step=worst.step,
-        )
-
     def _max_over_the_batch(self, step: SampledStep) -> Iterator[Finding]:
         if len(self._middles) < 12 and (point := middle_target(step, self._networks)):
             self._middles.append(point)
-            if common_slope(*np.transpose(self._middles), fewest=4):
+            largest, targets = np.transpose(self._middles)
+            if common_slope(largest, targets, fewest=4):
                 yield Finding(
                     "mixing",
                     "Every example's target follows the largest next value in the whole batch. "
@@ -202,27 +160,20 @@ class Symptoms:
 
     # How things stand
 
-    def _too_low(self, steps: int) -> Iterator[Finding]:
-        if steps < 2 * _PATIENCE or not self._largest_update < _TINY_UPDATE:
-            return
-        if not (self._could_go_further and max(self._steepest.values(), default=0) > 1e-6):
-            return
-        if self._optimizer is not None and not (self._optimizer.lr and self._held(self._steepest)):
-            return
-        size = sum(map(squares, self._start.values()))
-        distance = sum(squares(p.data - old) for p, old in self._start.items())
-        if distance < _TINY_DISTANCE**2 * size:
+    def _ruined(self) -> Iterator[Finding]:
+        """Compiled steps may have gone wrong since the last sample."""
+        ruined = [
+            p
+            for p, old in self._start.items()
+            if not np.isfinite(p.data).all() and np.isfinite(old).all()
+        ]
+        if ruined:
             yield Finding(
-                "step_too_low",
-                f"The step size is too low: no sampled update moved the weights by more than "
-                f"{self._largest_update:.1g} of their size, and {steps:,} steps have moved them by "
-                f"{math.sqrt(distance / size):.1g}. {self._mend('Raise', '100')}.",
-                self._weight,
+                "non_finite",
+                f"By the end, {self._names(ruined)} had come to hold inf or NaN. Look for those in "
+                "the data, or lower lr. With every=1, watch finds the step and the operation.",
+                ruined[0],
             )
-
-    def _held(self, paths: Mapping[str, float]) -> bool:
-        assert self._optimizer is not None
-        return any(self._paths[p] in paths for p in self._optimizer.params)
 
     def _never_changed(self, steps: int, passes: int) -> Iterator[Finding]:
         held = set(self._optimizer.params if self._optimizer else self._paths)
@@ -230,7 +181,7 @@ class Symptoms:
         by_cause: dict[str, list[Parameter]] = {}
         for p in self._unchanged:
             slope = self._steepest.get(self._paths[p])
-            if not p.requires_grad or not self._recent:
+            if not p.requires_grad or self.root is None:
                 continue
             if p not in held:
                 cause = _NOT_HELD
@@ -310,11 +261,6 @@ class Symptoms:
 
 def _equal(a: Value, b: Value) -> bool:
     return a is b or bool((a == b).all())
-
-
-def _overshoots(sample: Sample) -> bool:
-    """At a minimum any update may raise the loss, so a small one does not count."""
-    return sample.total_update > 0.02 and sample.loss_after > sample.loss + 0.1 * abs(sample.loss)
 
 
 def _at(finding: Finding, step: int) -> Finding:
