@@ -1,10 +1,11 @@
 """A compiled tg.scan stays a loop, and equals the same steps written out."""
 
+import re
 import signal
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tinygrad_rl as tg
@@ -321,6 +322,76 @@ def test_a_carry_may_be_edited_in_place(each_runner):
         return tg.scan(step, (np.zeros((4, 2)), 0), xs)
 
     check(fill, normal(4, 2))
+
+
+EDITS = [
+    "a[k] = x",
+    "a[k, 0] = 7",
+    "a[:, k] = a[k]",
+    "a[k] = a[k - 1] + x",
+    "a[k] += 1",
+    "a[a > 1] = 0",
+    "a[x > 0] = k",
+    "a[[0, 1]] = x",
+    "a[np.stack([k, k]), np.arange(2) * 0] = x[:2]",
+    "y = a[k - 1] * 2",
+    "y = a.sum(0)",
+    "b = a.copy()",
+    "a, b = b, a",
+]
+
+
+@sampled(20, 500)
+def test_edits_of_a_carry_in_any_order(examples):
+    @settings(max_examples=examples)
+    @given(st.lists(st.sampled_from(EDITS), min_size=1, max_size=4))
+    def compare(edits):
+        names = {"np": np}
+        lines = ["def step(carry, x):", "a, b, k = carry", "y = x", *edits]
+        exec("\n    ".join([*lines, "return (a, b, k + 1), y"]), names)
+        step = names["step"]
+        try:
+            check(lambda a, xs: (tg.scan(step, (a, -a, np.int64(0)), xs), a), *normal(2, 4, 4))
+        except tg.TraceError as error:
+            assume("edits in place" not in str(error))  # an array that has a view
+            raise
+
+    compare()
+
+
+def test_a_row_is_written_to_a_carry_with_no_copy_of_the_rest():
+    def fill(xs):
+        def step(carry, x):
+            table, k, total = carry
+            table[k], table[k + 500] = x, -x
+            return (table, k + 1, total + x), None
+
+        return tg.scan(step, (np.zeros(1001), 0, 0.0), xs)
+
+    source = check(fill, normal(9)).source
+    kernels = re.findall(r"(assemble_\d+)\(", source[source.index("interrupted") :].split("def")[0])
+    assert kernels
+    assert all("1001" not in source.split(f"def {name}(")[1].split("def")[0] for name in kernels)
+
+
+READS = [
+    lambda t, i: t[i],
+    lambda t, i: t[i[0]] * t[0],
+    lambda t, i: t[:, i % 3].T[:, :3],
+    lambda t, i: t[i, 1, None] * t[i, i % 3][:, None] + t.mean(0),
+    lambda t, i: np.sqrt(t)[1:][i % 2] + t[..., i[1] % 3].sum(),
+]
+
+
+@pytest.mark.parametrize("read", READS)
+def test_the_gradient_of_a_table_that_each_step_reads_from(read):
+    def loss(table):
+        return tg.scan(lambda h, i: (np.tanh(h + read(table, i)), h), table[:2], rows)[0].sum()
+
+    rows, table = np.array([[0, 4], [4, 4], [2, 0]]), abs(normal(5, 3))
+    check(tg.grad(loss), table)
+    check(two_orders(loss), table, tolerance=1e-10)
+    check(tg.vmap(tg.grad(loss)), np.stack([table, table / 2]))
 
 
 def test_what_follows_a_scan_is_not_judged_by_one_step(each_runner):

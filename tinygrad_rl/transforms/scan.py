@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -15,11 +15,20 @@ from tinygrad_rl.ops.operands import PYTHON_NUMBERS, as_operand
 
 StepFunction: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
-#: Set by ``jit``: ``tracer(step, carry, xs, length, reverse, is_last_try)`` records a loop. It
-#: returns the carry and the ys, or None if the first step is not like the others.
-LOOP_TRACER: ContextVar[Callable[..., tuple[Any, Any] | None] | None] = ContextVar(
-    "loop_tracer", default=None
-)
+
+class LoopTracer(Protocol):
+    """What ``jit`` does for a scan."""
+
+    def lifted(self, array: Any) -> Value:
+        """Return a plain array as a tracer, into which others can be written."""
+
+    def loop(
+        self, step: StepFunction, carry: Any, xs: Any, length: int, reverse: bool, is_last_try: bool
+    ) -> tuple[Any, Any] | None:
+        """Record a loop, and return its results. None: the first step is not like the others."""
+
+
+LOOP_TRACER: ContextVar[LoopTracer | None] = ContextVar("loop_tracer", default=None)
 #: Up to this many steps may stand before a compiled loop. After them, all are unrolled.
 _MOST_PEELED = 2
 
@@ -42,7 +51,8 @@ def scan(
     steps = range(_count_steps(xs, length))[:: -1 if arguments.flag("reverse", reverse) else 1]
 
     def step(carry: Any, x: Any) -> tuple[Any, Any]:
-        result = f(trees.map_leaves(_editable, carry), x)
+        given = trees.map_leaves(lambda leaf: leaf, carry)  # f may edit a list or a dict
+        result = f(given, x)
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise ArgumentError(
                 f"The function of a scan must return (carry, y), and returned {result!r:.60}. "
@@ -51,11 +61,14 @@ def scan(
         return _like_carry(carry, result[0]), trees.map_leaves(_snapshot, result[1])
 
     tracer, ys, looped = LOOP_TRACER.get(), [], list[Any]()
+    carry = trees.map_leaves(_editable, carry)
+    if tracer:
+        carry = trees.map_leaves(lambda x: tracer.lifted(x) if _is_array(x) else x, carry)
     for done, t in enumerate(steps):
         if tracer and done <= _MOST_PEELED and (left := len(steps) - done) > 1:
             part = operator.itemgetter(slice(left) if reverse else slice(done, None))
             rest = trees.map_leaves(part, xs) if done else xs
-            if result := tracer(step, carry, rest, left, bool(reverse), done == _MOST_PEELED):
+            if result := tracer.loop(step, carry, rest, left, bool(reverse), done == _MOST_PEELED):
                 carry, *looped = result
                 break
         carry, y = step(carry, trees.map_leaves(operator.itemgetter(t), xs))
@@ -88,9 +101,14 @@ def _count_steps(xs: Any, length: int | None) -> int:
     return next(iter(lengths.values()))
 
 
+def _is_array(leaf: Any) -> bool:
+    """Tell what can be edited in place: an array, or a tracer of one."""
+    return isinstance(getattr(leaf, "sample", leaf), np.ndarray) and is_numeric(leaf)
+
+
 def _editable(leaf: Any) -> Any:
-    """Give each step arrays of its own, so that ``carry += x`` changes nothing else."""
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+    """Give the carry arrays of its own, so that ``carry += x`` changes nothing else."""
+    return leaf.copy() if _is_array(leaf) else leaf
 
 
 def _snapshot(y: Any) -> Value:
@@ -148,7 +166,8 @@ def _like_carry(carry: Any, returned: Any) -> Any:
                 f"scan gave its function a {_place('carry', path)} of {old.dtype}, and got back "
                 f"{new.dtype}. Start from {new.dtype}, or return it with .astype(np.{old.dtype})."
             )
-    return trees.unflatten(carry, leaves)
+    pairs = zip(trees.flatten(carry), leaves, strict=True)
+    return trees.unflatten(carry, [new if new is old else _editable(new) for old, new in pairs])
 
 
 def _joined(ys: list[Any], looped: list[Any], direction: int) -> Any:

@@ -13,6 +13,7 @@ from tinygrad_rl.compiler.codegen.nests import KernelWriter, Nest, dtype_name, p
 from tinygrad_rl.compiler.codegen.tiles import Accumulator, Tile
 from tinygrad_rl.compiler.loops import language, math_library
 from tinygrad_rl.compiler.loops.fusion import Kernel
+from tinygrad_rl.compiler.loops.gathering import base_of
 from tinygrad_rl.compiler.loops.ir import DType, Op, View, row_major, whole
 from tinygrad_rl.compiler.loops.planning import Allocation
 
@@ -51,7 +52,8 @@ def write_kernel(
     elif root.kind == "transpose":
         _write_transpose(code, root)
     elif root.kind == "assemble":
-        _write_assemble(code, root)
+        base = base_of(root)
+        _write_assemble(code, root, is_in_place=base is not None and buffers[base] is buffers[root])
     elif root.kind == "draw":
         _write_draw(code, root)
     elif root.kind == "check":
@@ -274,12 +276,12 @@ def _write_draw(code: KernelWriter, op: Op) -> None:
         code.add(f"{call}, {count}, {out})")
 
 
-def _write_assemble(code: KernelWriter, op: Op) -> None:
+def _write_assemble(code: KernelWriter, op: Op, *, is_in_place: bool) -> None:
     mode, pieces = op.detail
     if mode == "add":
         _fill(code, op, _number(0, op.dtype))
-    inputs = iter(op.inputs)
-    for strides, offset, scattered in pieces:
+    inputs = iter(op.inputs[is_in_place:])
+    for strides, offset, scattered in pieces[is_in_place:]:
         views = [next(inputs) for _ in range(1 + scattered)]
         if not views[0].size:
             continue

@@ -112,6 +112,23 @@ def assemble(
     return program.add(op, op.detail)
 
 
+def updated(program: LoopProgram, x: View, index: Any, value: View, line: str) -> View | None:
+    """Return a copy of x with a value set at an index."""
+    found = locate(program, whole(Op("given", x.shape, x.dtype)), index, line)
+    if found is None or len(value.shape) > len(found.view.shape):
+        return None
+    return assemble(program, x.shape, "set", [x, value], [(...,), index], line)
+
+
+def base_of(op: Op) -> Op | None:
+    """Return the array that an op is an updated copy of, if it may be updated in place instead."""
+    if op.kind != "assemble" or op.detail[0] != "set":
+        return None
+    base, *others = op.inputs
+    is_copy = base.shape == op.shape and base.is_whole() and base.op.kind != "literal"
+    return base.op if is_copy and all(x.op is not base.op for x in others) else None
+
+
 def first_extreme(
     program: LoopProgram, function: str, x: View, axes: Sequence[int], shape: Shape
 ) -> View:

@@ -133,7 +133,9 @@ class Lowering:
         n, apply = value_of(exponent), self.program.map
         if n == 0.5:
             return apply("sqrt", x.dtype, x)
-        if n in (-0.5, -1, -2, -3) and x.dtype.kind == "f":
+        if n == 1.5 and x.dtype.kind == "f":
+            return apply("multiply", x.dtype, x, apply("sqrt", x.dtype, x))
+        if n in (-0.5, -1, -1.5, -2, -3) and x.dtype.kind == "f":
             power = self._small_power(x, self.view(-n, x.dtype))
             return power and apply("divide", x.dtype, self.view(1, x.dtype), power)
         if n not in range(1, 9) or x.dtype == BOOL:
@@ -188,6 +190,27 @@ class Lowering:
         ends = np.cumsum([0, *[self.view(part).shape[axis] for part in parts]]).tolist()
         indices = [(*[slice(None)] * axis, slice(*ends[k : k + 2])) for k in range(len(parts))]
         return self._assemble(node, "set", parts, indices)
+
+    def _lower_with_item(self, node: Node, array: Node, index: Any, value: Any) -> View | None:
+        dtype, parts = node.type.dtype, index if type(index) is tuple else (index,)
+        if not isinstance(value, (Node, np.ndarray, np.generic, *NUMBERS)) or list in map(
+            type, parts
+        ):
+            return None
+        x, new = self.view(array), self.view(value)
+        if dtype.kind != "f" and not np.can_cast(new.dtype, dtype):  # NumPy may refuse the value
+            return None
+        new, masks = (
+            self.view(value, dtype),
+            [p for p in parts if isinstance(p, Node) and p.type.dtype == BOOL],
+        )
+        if not masks:
+            return gathering.updated(self.program, x, self._index(parts), new, node.label)
+        if len(parts) > 1 or new.shape:
+            return None
+        mask = self.view(masks[0])
+        mask = self.program.reshape(mask, mask.shape + (1,) * (len(x.shape) - len(mask.shape)))
+        return self.program.map("where", dtype, mask, new, x)
 
     def _assemble(self, node: Node, mode: str, parts: Any, indices: Any) -> View | None:
         shape, dtype, _ = node.type

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from tinygrad_rl.compiler.loops.fusion import Kernel, fuse, in_step
+from tinygrad_rl.compiler.loops.gathering import base_of
 from tinygrad_rl.compiler.loops.ir import SOURCES, Block, Op, View, whole
 from tinygrad_rl.compiler.loops.lowering import Lowering
 from tinygrad_rl.compiler.loops.matmuls import factors_of
@@ -187,6 +188,9 @@ class MemoryPlan:
                 reader < number or (reader == number and fusable and op.kind == "map")
                 for reader, fusable in readers.get(old or _NOTHING, ())
             )
+            if buffer.role != "slot" and (chain := _updates(op, old, readers, number_of, targets)):
+                self.buffers |= dict.fromkeys(chain, buffer)
+                continue
             if buffer.role == "slot":
                 in_place = in_place and number >= safe_from
                 if old is not None and self.buffers[old].type == buffer.type:
@@ -228,6 +232,20 @@ class MemoryPlan:
             buffer.place = self.scratch_bytes + -self.scratch_bytes % min(buffer.size, 64)
             self.scratch_bytes = buffer.place + buffer.size
         return buffer
+
+
+def _updates(
+    op: Op, old: Op | None, readers: _Readers, number_of: dict[Op, int], targets: Container[Op]
+) -> list[Op]:
+    """Return the edits that lead from a carry to its next value, if none needs a copy."""
+    chain = [op]
+    while (base := base_of(chain[-1])) and max(readers[base])[0] == number_of[chain[-1]]:
+        if base is old:
+            return chain
+        if base in targets or base not in number_of:
+            break
+        chain.append(base)
+    return []
 
 
 _NOTHING = Op("given", (), np.dtype(bool))

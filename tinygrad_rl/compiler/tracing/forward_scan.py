@@ -18,7 +18,7 @@ from tinygrad_rl.compiler.tracing.observer import SlotValues, kind_of
 from tinygrad_rl.compiler.tracing.program import Node
 from tinygrad_rl.compiler.tracing.state import OBSERVER, Slot
 from tinygrad_rl.compiler.tracing.tape import TAPE, UnlikeStepsError
-from tinygrad_rl.compiler.tracing.traced import Traced, sample_of
+from tinygrad_rl.compiler.tracing.traced import Traced, lifted, sample_of
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.operation import Value
 from tinygrad_rl.transforms.scan import StepFunction, is_numeric
@@ -26,30 +26,31 @@ from tinygrad_rl.transforms.scan import StepFunction, is_numeric
 Tracking = list[bool | None]
 
 
-def trace_scan(
-    unrolled: list[str],
-    step: StepFunction,
-    carry: Any,
-    xs: Any,
-    length: int,
-    reverse: bool,
-    is_last_try: bool,
-) -> tuple[Any, Any] | None:
-    """Return the last carry and the ys, or None. ``unrolled`` is told why a scan is no loop."""
-    tape = TAPE.get()
-    if tape is None:  # a function is running on its samples
-        return None
-    tracking = [Layers.of(x).tracking for x in trees.flatten(carry) if _is_data(x)]
-    while True:
-        start, before = len(tape.nodes), list(tracking)
-        try:
-            return _attempt(Body(length, reverse), step, carry, xs, tracking)
-        except UnlikeStepsError as reason:
-            tape.drop_since(start)
-            if tracking == before:
-                if is_last_try:
-                    unrolled.append(f"At {refusals.users_line()}, its function {reason}.")
-                return None
+class ScanTracer:
+    """The ``LoopTracer`` of one trace. It tells ``unrolled`` why a scan is no loop."""
+
+    def __init__(self, unrolled: list[str]) -> None:
+        self._unrolled = unrolled
+
+    def lifted(self, array: Any) -> Value:
+        return array if TAPE.get() is None else lifted(array, editable=True)
+
+    def loop(
+        self, step: StepFunction, carry: Any, xs: Any, length: int, reverse: bool, is_last_try: bool
+    ) -> tuple[Any, Any] | None:
+        if (tape := TAPE.get()) is None:  # a function is running on its samples
+            return None
+        tracking = [Layers.of(x).tracking for x in trees.flatten(carry) if _is_data(x)]
+        while True:
+            start, before = len(tape.nodes), list(tracking)
+            try:
+                return _attempt(Body(length, reverse), step, carry, xs, tracking)
+            except UnlikeStepsError as reason:
+                tape.drop_since(start)
+                if tracking == before:
+                    if is_last_try:
+                        self._unrolled.append(f"At {refusals.users_line()}, its function {reason}.")
+                    return None
 
 
 def _is_data(leaf: Any) -> bool:

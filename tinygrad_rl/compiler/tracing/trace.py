@@ -15,7 +15,7 @@ import numpy as np
 
 from tinygrad_rl import trees
 from tinygrad_rl.compiler.tracing import refusals, state
-from tinygrad_rl.compiler.tracing.forward_scan import trace_scan
+from tinygrad_rl.compiler.tracing.forward_scan import ScanTracer
 from tinygrad_rl.compiler.tracing.generators import draws_recorded
 from tinygrad_rl.compiler.tracing.leaves import is_input, is_leaf
 from tinygrad_rl.compiler.tracing.observer import Content, SlotValues
@@ -151,7 +151,7 @@ def _hidden_calls(unrolled: list[str]) -> Iterator[None]:
         return call
 
     usual = {op: op.forward for op in (gather, scatter)}
-    token = LOOP_TRACER.set(functools.partial(trace_scan, unrolled))
+    token = LOOP_TRACER.set(ScanTracer(unrolled))
     try:
         for op, forward in usual.items():
             op.forward = hooked(op, forward)
