@@ -46,10 +46,11 @@ def backward_equations(drawing):
     """Return the sides of each equation of a page's backward pass."""
     data = json.loads(re.search(r'application/json">(.*?)</script>', drawing.html(), re.S)[1])
     equations = []
-    for line in (line for step in data["steps"] if step["backward"] for line in step["lines"]):
+    steps = [step for step in data[0]["scene"]["steps"] if step["phase"] == "Backward"]
+    for line in (line for step in steps for line in step["lines"]):
         if line["symbol"]:
             equations.append([line["symbol"]])
-        equations[-1] += re.split(r"(?<!sum) = ", line["text"])
+        equations[-1] += line["sides"]
     return equations
 
 
