@@ -160,6 +160,8 @@ def _scatter(*updates: Term, indices: Sequence[Index], shape: Shape) -> Any:
         return None
     if labels.shape not in (shape[:-1], (*shape[:-1], 1)) or not np.isfinite(update.value).all():
         return None
+    if shape[-1] == 1:
+        return update.reshape(shape)
     marks = update.table.make(ONEHOT, labels.reshape(shape[:-1]), count=shape[-1])
     return marks * update.reshape((*shape[:-1], 1) if rows else ())
 
@@ -203,7 +205,10 @@ def _either(a: Term, b: Term) -> Any:
 
 
 def _both(a: Term, b: Term) -> Any:
-    return a if is_number(b, True) and a.dtype.kind == "b" else None
+    for x, other in ((a, b), (b, a)):
+        if is_number(compact(other), True) and x.dtype.kind == other.dtype.kind == "b":
+            return spread(x, np.broadcast_shapes(a.shape, b.shape))
+    return None
 
 
 def _spelled_out(name: str) -> Callable[..., Any]:

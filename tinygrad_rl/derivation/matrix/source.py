@@ -27,7 +27,7 @@ _TEMPLATE = '''\
 import numpy as np
 
 {helpers}
-def gradients({parameters}):
+{decorator}def gradients({parameters}):
     """Return the gradient of {output} by each variable, in a dict by name."""
 {body}
     return {results}
@@ -92,6 +92,7 @@ class Source:
         pairs = [f"{key!r}: {self._text(term)}" for key, term in results.items()]
         self.text = _TEMPLATE.format(
             helpers="".join(f"\n{_source_of(x)}\n" for x in _HELPERS if x in self._helpers),
+            decorator='@np.errstate(all="ignore")  # np.where discards what is not finite\n' * trace.is_careful,
             parameters=_wrapped(list(self.inputs.values()), 4),
             output=_safe(TEXT(names.output)),
             body="\n".join(body),

@@ -18,7 +18,7 @@ from tinygrad_rl.derivation.matrix.restated import restate, standardized
 from tinygrad_rl.derivation.matrix.rules import is_primed, on_terms
 from tinygrad_rl.derivation.matrix.simplify import simplify
 from tinygrad_rl.derivation.matrix.steps import Opened, is_opened, step_names
-from tinygrad_rl.derivation.matrix.terms import Table, Term, behind, is_number
+from tinygrad_rl.derivation.matrix.terms import Table, Term, behind, is_number, values_of
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.elementwise import identity
 
@@ -65,6 +65,8 @@ class Trace:
         self.gradients: dict[Tensor, Term] = {}
         #: When each variable's gradient was complete, as the order of a term.
         self.found_at: dict[Tensor, int] = {}
+        #: Whether the backward pass clears what does not reach the result.
+        self.is_careful = False
         self._copies: dict[Tensor, Tensor] = {}
         self._primitives: dict[Primitive, Primitive] = {}
         self._values = _values_seen(self.nodes)
@@ -205,7 +207,7 @@ class Trace:
         one, root = spread(self.table.lift(1.0), self.root.shape), self._copies[self.root]
         found = backpropagate(root, one if seed is None else seed) if root.requires_grad else {}
         for node in self.variables:
-            g = found.get(self._copies.get(node))  # type: ignore[arg-type]
+            g = found.get(self._copies.get(node))
             g = spread(self.table.lift(0.0), node.shape) if g is None else self.table.lift(g)
             self.found_at[node] = g.order
             g = g.T if node in self._transposed else g
