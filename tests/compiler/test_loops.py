@@ -109,6 +109,12 @@ def test_the_code_is_as_long_for_any_number_of_steps():
     assert abs(short.source.count("\n") - long.source.count("\n")) < 20
 
 
+def test_a_long_scan_is_compiled_at_once_for_each_new_shape():
+    step = tg.jit(lambda xs: tg.scan(lambda c, x: (c + x, None), xs[0], xs)[0])
+    assert [step(np.ones(n)) for n in (10**5, 10**5 + 1)] == [10**5 + 1, 10**5 + 2]
+    assert step.traces == 2
+
+
 def test_what_is_the_same_at_every_step_is_computed_before_the_loop():
     step = check(lambda w, xs: tg.scan(lambda c, x: (c, np.sort(w) * x), None, xs), *ARRAYS[1:])
     assert step.source.index("'sort'") < step.source.index("interrupted")

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.compiler.tracing import refusals
+from tinygrad_rl.compiler.tracing.trace import Trace
 from tinygrad_rl.core import Tensor, apply, intercept
 from tinygrad_rl.errors import ArgumentError, LimitError, TraceError
 from tinygrad_rl.operation import Params, Primitive, Value
@@ -21,6 +22,8 @@ from tinygrad_rl.operation import Params, Primitive, Value
 # Measured costs, in units of what one operation costs in an eager step, backward pass included.
 COMPILING_COST = 30_000
 COMPILING_COST_PER_OPERATION = 500
+#: A program has about this many nodes for an operation and its backward pass.
+_NODES_PER_OPERATION = 3
 #: Fused loops also save passes over memory.
 _SAVING_PER_ELEMENT = 1 / 1300
 #: What a call saves besides its operations on Tensors: the optimizer, or plain NumPy.
@@ -57,6 +60,8 @@ class Policy:
         self._expects_many = False
         self._usage: dict[Hashable, Usage] = {}
         self._traces = 0
+        # From the latest program, if it has a scan: a loop costs the same to compile at any length.
+        self._operations, self._one_call_repays = math.inf, False
         self._has_warned = False
 
     def usage(self, shapes: Hashable) -> Usage:
@@ -84,6 +89,8 @@ class Policy:
         """Return how many of the coming calls, which fit no program, are to run eagerly."""
         if self.jit is False:
             return coming
+        if self._one_call_repays and not usage.has_failed:
+            return 0
         is_free = self._traces < FREE_TRACES and not usage.has_failed
         is_first = self.jit and not self._traces
         is_endless = self._expects_many or usage.expected == math.inf
@@ -121,14 +128,20 @@ class Policy:
 
         with intercept(counted), _without_warnings():
             result = function(*args, **kwargs)
-        cost = COMPILING_COST + COMPILING_COST_PER_OPERATION * len(sizes)
+        cost = self._cost(len(sizes))
         usage.break_even = cost / (_SAVING_PER_CALL + len(sizes) + _SAVING_PER_ELEMENT * sum(sizes))
         return result
 
-    def note_trace(self, usage: Usage, unrolled: list[str]) -> None:
+    def _cost(self, operations: float) -> float:
+        return COMPILING_COST + COMPILING_COST_PER_OPERATION * min(operations, self._operations)
+
+    def note_trace(self, usage: Usage, trace: Trace) -> None:
         """Count a new program, and say so if a scan in it is no loop."""
-        if unrolled and self.jit:
-            self._warn(f"tg.jit has unrolled a scan, which is slow to compile. {unrolled[0]}")
+        if trace.unrolled and self.jit:
+            self._warn(f"tg.jit has unrolled a scan, which is slow to compile. {trace.unrolled[0]}")
+        runs = [math.prod(x.length for x in node.scan.chain) for node in trace.nodes if node.scan]
+        self._operations = len(trace.nodes) / _NODES_PER_OPERATION if runs else math.inf
+        self._one_call_repays = sum(runs) / _NODES_PER_OPERATION > self._cost(math.inf)
         self._traces += 1
         usage.calls, usage.is_compiled, usage.has_failed = 0, True, False
 

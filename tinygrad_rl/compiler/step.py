@@ -99,7 +99,7 @@ class Step:
         variant = next((known for known in self._variants if known.fits(call)), None)
         is_due = variant is None and not self._policy.eager_calls(usage, coming)
         if is_due and (variant := self._traced(usage, call)):
-            self._policy.note_trace(usage, variant.trace.unrolled)
+            self._policy.note_trace(usage, variant.trace)
         if variant is not None:
             self._put_first(variant)
         return variant

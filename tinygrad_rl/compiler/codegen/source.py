@@ -87,6 +87,8 @@ class Source:
         """Return the ``for`` loop of ``step`` that runs a scan."""
         index, kernels = self._unused("i", numbered=True), self._plan.bodies[block]
         lines = ["if interrupted():", f"    return {RAISED}"]
+        if all(map(_is_brief, block.ops)):  # asking at every step would take as long as the step
+            lines = [f"if {index} & 255 == 0:", *[f"    {line}" for line in lines]]
         for buffer in (self._plan.buffers.get(op) for op in block.ops):
             if buffer is not None and buffer.role == "row":
                 rows, name = buffer.place, self._unused("row", numbered=True)
@@ -126,6 +128,11 @@ class Source:
             return [call]
         self.checks.append(root)
         return [f"if {call}:", f"    return {len(self.checks)}"]
+
+
+def _is_brief(op: Op) -> bool:
+    sizes = [math.prod(x.shape) for x in (op, *op.inputs)]
+    return op.kind not in ("scan", "numpy") and (op.kind == "row" or max(sizes) <= 2**18)
 
 
 def _listed(items: list[str]) -> str:

@@ -112,7 +112,7 @@ class Body:
         for level, nodes in graphs.items():
             live, within = self.reached_over_steps(nodes, ())
             outside = [self.sources[x].node for x in within if x in self.sources]
-            outside += [start for k in live if (start := self.links[k].start) is not None]
+            outside += [first for k in live if (first := self.links[k].start) is not None]
             inputs = tuple(dict.fromkeys(outside))
             saved = [x._array for x in inputs]
             self._nodes[level] = new_node(np.float64(0), op_for(self, inputs), inputs, saved)
