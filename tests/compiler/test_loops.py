@@ -12,6 +12,8 @@ import tinygrad_rl as tg
 from tests.compiler.comparing import assert_same, check, normal, sampled, state_of, with_gradients
 from tests.primitive_cases import CASES
 from tinygrad_rl import nn, optim
+from tinygrad_rl.compiler.runtime import variant
+from tinygrad_rl.compiler.tracing.trace import trace
 from tinygrad_rl.operation import PRIMITIVES
 
 
@@ -41,10 +43,19 @@ def two_orders(loss):
     return both
 
 
-@sampled(1, 25)
-@pytest.mark.parametrize("name", [x for x in PRIMITIVES if PRIMITIVES[x].kind != "random"])
-def test_every_primitive_in_a_scan_at_both_orders(name, examples):
-    @settings(max_examples=examples + 1)  # the first example is always the simplest
+REPEATABLE = [name for name, op in PRIMITIVES.items() if op.kind != "random"]
+
+
+@sampled(2, 25)
+@pytest.mark.parametrize("name", REPEATABLE)
+def test_every_primitive_in_a_scan_at_both_orders(name, examples, monkeypatch):
+    if examples == 2 and REPEATABLE.index(name) % 10:  # the guards and LLVM take most of the time
+        monkeypatch.setattr(
+            variant, "guarded_trace", lambda f, call, own_only: (trace(f, call), [])
+        )
+        monkeypatch.setattr(variant, "_can_be_native", lambda program: False)
+
+    @settings(max_examples=examples)
     @given(CASES[name], st.booleans(), st.sampled_from(["carry", "x", "closure"]))
     def compare(call, reverse, source):
         def loss_by(scan):
