@@ -95,6 +95,12 @@ def test_erf_and_erfc_agree_with_the_c_library_far_into_the_tail(dtype, last, er
         np.testing.assert_allclose(tg.jit(ours)(x), expected, rtol=rtol)
 
 
+def test_the_slope_of_digamma_is_scipys_trigamma_on_both_sides_of_0():
+    x = np.r_[np.linspace(-5, 30, 999), 1e-9, 1e9, 0.0, np.inf]
+    slopes = tg.grad(lambda x: special.digamma(x).sum())(x)
+    np.testing.assert_allclose(slopes, special.polygamma(1, x), rtol=1e-13)
+
+
 def test_xlogy_is_0_with_finite_slopes_where_x_is_0():
     x, y = tg.Parameter([0.0, 0.0, 2.0]), tg.Parameter([0.0, np.e, 1.0])
     z = special.xlogy(x, y)

@@ -23,6 +23,7 @@ class _Recurrent(Layer):
 
     _letters = ()
     _gates: ClassVar[int]
+    _biases_add_up: ClassVar[bool]
     _state_names: ClassVar[tuple[str, ...]]
 
     def __init__(
@@ -129,6 +130,8 @@ class _Recurrent(Layer):
                 getattr(self, name + suffix).reshape(gates, 1, size)
                 for name in ("bias_ih", "bias_hh")
             )
+            if self._biases_add_up:  # then once for all steps will do
+                b_x, b_h = b_x + b_h, None
             from_x = from_x + b_x
 
         def step(state: _State, from_x: Any) -> tuple[_State, Any]:
@@ -155,7 +158,7 @@ class LSTM(_Recurrent):
     ((20, 5, 8), (1, 5, 8))
     """
 
-    _gates, _state_names = 4, ("h", "c")
+    _gates, _state_names, _biases_add_up = 4, ("h", "c"), True
 
     def _step(self, state: _State, from_x: Any, from_h: Any) -> _State:
         i, f, g, o = from_x + from_h
@@ -166,7 +169,7 @@ class LSTM(_Recurrent):
 class GRU(_Recurrent):
     """h ← (1 − z) · n + z · h, where r, z = σ(W x + U h + b) and n = tanh(W x + r · U h)."""
 
-    _gates, _state_names = 3, ("h",)
+    _gates, _state_names, _biases_add_up = 3, ("h",), False
 
     def _step(self, state: _State, from_x: Any, from_h: Any) -> _State:
         r, z = sigmoid(from_x[:2] + from_h[:2])

@@ -35,8 +35,10 @@ def _fitted(terms: int, last: float) -> tuple[float, ...]:
 _SINGLE, _DOUBLE = _fitted(9, 10.0), _fitted(22, 26.0)
 
 
-def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
-    total = x * coefficients[0] + coefficients[1]
+def polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
+    """Evaluate by Horner's rule, with the highest power first."""
+    total = x * coefficients[0]
+    total += coefficients[1]
     for coefficient in coefficients[2:]:
         total *= x
         total += coefficient
@@ -48,9 +50,7 @@ def _tail(x: Value) -> Value:
     size = bounded(np.minimum, abs(x), _LAST)
     t = 3 / (3 + size)
     return (
-        np.exp(-size * size)
-        * t
-        * _polynomial(t - 0.5, _DOUBLE if x.dtype.itemsize > 4 else _SINGLE)
+        np.exp(-size * size) * t * polynomial(t - 0.5, _DOUBLE if x.dtype.itemsize > 4 else _SINGLE)
     )
 
 
@@ -63,7 +63,7 @@ def erfc(x: Value) -> Value:
 def erf(x: Value) -> Value:
     """Return 2/√π ∫ exp(−t²) dt, from 0 to x."""
     near = bounded(np.minimum, bounded(np.maximum, x, -_NEAR), _NEAR)
-    series = near * _polynomial(near * near, _TAYLOR if x.dtype.itemsize > 4 else _TAYLOR[-6:])
+    series = near * polynomial(near * near, _TAYLOR if x.dtype.itemsize > 4 else _TAYLOR[-6:])
     return np.where(near == x, series, np.sign(x) * (1 - _tail(x)))[()]
 
 

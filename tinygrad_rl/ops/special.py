@@ -15,6 +15,9 @@ from tinygrad_rl.ops.activations import sigmoid, softplus
 from tinygrad_rl.ops.choices import where
 from tinygrad_rl.ops.registry import SCIPY_SPECIAL
 
+#: The Bernoulli numbers B14, B12, ..., B2.
+_BERNOULLI = (7 / 6, -691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6)
+
 
 def _bell(x: Value) -> Value:
     return np.exp(-x * x) * (2 / math.sqrt(math.pi))
@@ -30,10 +33,25 @@ def _log_gamma(x: Value) -> Value:
     return special.gammaln(np.asarray(x))
 
 
+@np.errstate(all="ignore")
+def _trigamma(x: Value) -> Value:
+    """Return Σ 1 / (x + k)² over k ≥ 0, many times sooner than SciPy's zeta does."""
+    z = np.maximum(x, 1 - x)  # below ½, by the reflection formula
+    r = 1 / (z + 10)  # ten terms, and then the asymptotic series for the rest
+    total = r + r * r * (0.5 + r * error_function.polynomial(r * r, _BERNOULLI))
+    for k in range(10):
+        total += 1 / np.square(z + k)
+    return np.where(
+        x < 0.5, np.square(math.pi / np.sin(math.pi * (x - np.rint(x)))) - total, total
+    )[()]
+
+
 def _polygamma_values(x: Value, n: int) -> Value:
     """Return derivative n + 1 of log Γ."""
     from scipy import special
 
+    if n == 1:
+        return _trigamma(x)
     x = np.asarray(x)
     if n == 0:
         return special.digamma(x)
