@@ -51,6 +51,12 @@ def test_gradients_match_finite_differences_and_float32_stays():
     assert objective((P + 0.3).astype(np.float32), 0).dtype == np.float32
 
 
+def test_each_example_of_a_vmap_draws_for_itself():
+    noise = tg.vmap(lambda loc: Normal(loc, 1.0).sample(rng=0))(np.zeros(5000))
+    assert stats.kstest(noise, "norm").pvalue > 0.01
+    assert set(tg.vmap(lambda p: Categorical(p).sample(rng=0))(np.ones((50, 3)))) == {0, 1, 2}
+
+
 def test_a_compiled_step_draws_what_the_eager_one_does():
     def run(wrap):
         rng = np.random.default_rng(0)

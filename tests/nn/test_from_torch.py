@@ -82,6 +82,7 @@ def partly_frozen(x):
 
 EXPRESSIONS = [
     in_place,
+    lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x * x),
     partly_frozen,
     lambda x: (1 - x) / 2 + 3 / (2 + x**2) + 2**x - (-x) % 3 + np.float64(2) * x.exp().rsqrt(),
     lambda x: x.view(len(x), -1).reshape(x.size(0), 3, x.shape[-1]).flatten(1) / x.shape[0],
@@ -214,8 +215,12 @@ def test_dropout_follows_the_mode_and_leaves_its_input(layer):
     assert set(net.train()(np.ones((9, 9))).data.flat) == {1, 3}
 
 
-def test_noise_is_drawn_afresh():
-    net = nn.from_torch(around_linear(lambda x: x + torch.randn_like(x)), torch.ones(1, 6), rng=0)
+@pytest.mark.parametrize(
+    "noisy",
+    [lambda x: x + torch.randn_like(x), lambda x: torch.distributions.Normal(x, 1).rsample()],
+)
+def test_noise_is_drawn_afresh(noisy):
+    net = nn.from_torch(around_linear(noisy), torch.ones(1, 6), rng=0)
     assert (net(np.ones((500, 6))) - net(np.ones((500, 6)))).var().item() == pytest.approx(2, 0.1)
 
 

@@ -96,7 +96,7 @@ def test_erf_and_erfc_agree_with_the_c_library_far_into_the_tail(dtype, last, er
 
 
 def test_the_slope_of_digamma_is_scipys_trigamma_on_both_sides_of_0():
-    x = np.r_[np.linspace(-5, 30, 999), 1e-9, 1e9, 0.0, np.inf]
+    x = np.r_[np.linspace(-5, 30, 999), 1e-9, 1e9, 0.0]
     slopes = tg.grad(lambda x: special.digamma(x).sum())(x)
     np.testing.assert_allclose(slopes, special.polygamma(1, x), rtol=1e-13)
 

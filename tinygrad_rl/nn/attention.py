@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_rl.arguments import Rng, finite, flag, fraction, generator, weight_dtype, whole
 from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.errors import ArgumentError, DTypeError, ShapeError
 from tinygrad_rl.nn.init import glorot_uniform_
 from tinygrad_rl.nn.layer import Layer, floats
@@ -139,7 +140,9 @@ class MultiheadAttention(Layer):
             weights = dropped(weights, self.dropout, self.rng)
 
         means = np.moveaxis(weights @ v, -2, 0 if swapped else -3)
-        output = self.out_proj(means.reshape(first.shape))
+        joined = means.reshape(first.shape)
+        joined.name = LayerName("a", self._sum_name.layer, self._sum_name.scope)
+        output = self.out_proj(joined)
         output.name = self._sum_name
         if not need_weights:
             return output, None

@@ -15,6 +15,7 @@ from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.layer import floats
 from tinygrad_rl.ops.activations import log_softmax
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS
+from tinygrad_rl.ops.sampling import uniform_like
 from tinygrad_rl.ops.special import ndtr
 
 __all__ = ["Categorical", "Normal", "kl_divergence"]
@@ -22,13 +23,14 @@ __all__ = ["Categorical", "Normal", "kl_divergence"]
 _LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 
 
-def _draws(sample_shape: Sequence[int], batch_shape: tuple[int, ...]) -> tuple[int, ...]:
+def _uniform(sample_shape: Sequence[int], like: Any, rng: Rng) -> Any:
+    """Draw from [0, 1) for each element of an array, and under ``vmap`` for each example."""
     if not isinstance(sample_shape, (tuple, list)):
         raise ArgumentError(
             f"sample_shape must be a tuple, such as (10,), and got {sample_shape!r:.60}. A seed or "
             "a generator goes by keyword: rng=rng."
         )
-    return (*sample_shape, *batch_shape)
+    return uniform_like(np.broadcast_to(like, (*sample_shape, *like.shape)), rng=generator(rng))
 
 
 def _joint_shape(given: tuple[int, ...], batch: tuple[int, ...]) -> tuple[int, ...]:
@@ -85,7 +87,7 @@ class Categorical:
     def sample(self, sample_shape: Sequence[int] = (), *, rng: Rng = None) -> Any:
         """Draw classes, as plain integers."""
         ends = np.exp(self.logits.data).cumsum(-1, dtype=np.float64)
-        u = generator(rng).random((*_draws(sample_shape, self.batch_shape), 1))
+        u = _uniform(sample_shape, ends[..., -1:], rng)
         # Scaled by the last end, which rounding moves off 1, u never falls on a masked class.
         return (ends <= u * ends[..., -1:]).sum(-1)
 
@@ -133,9 +135,10 @@ class Normal:
         return np.square(self.stddev)
 
     def _noise(self, sample_shape: Sequence[int], rng: Rng) -> Any:
-        return (
-            generator(rng).normal(size=_draws(sample_shape, self.batch_shape)).astype(self._dtype)
-        )
+        """Return standard normal draws, by the Box–Muller transform."""
+        rng, like = generator(rng), self.loc.data + self.scale.data
+        u, v = (_uniform(sample_shape, like, rng).astype(self._dtype) for _ in range(2))
+        return np.sqrt(-2 * np.log(1 - u)) * np.cos(2 * math.pi * v)
 
     def sample(self, sample_shape: Sequence[int] = (), *, rng: Rng = None) -> Any:
         """Draw values, as a plain array through which no gradient flows."""

@@ -27,6 +27,8 @@ def from_torch(module: Any, example: Any, *, rng: Rng = None) -> Module:
         raise ArgumentError(
             f"from_torch needs a torch.nn.Module, and got a {type(module).__name__}.{advice}"
         )
+    if any(isinstance(m, torch.jit.ScriptModule) for m in module.modules()):
+        raise UnsupportedError("from_torch cannot follow TorchScript. Pass the Python model.")
     # The results that a module keeps, such as its last activations, cannot be copied as they are.
     held = [x for m in module.modules() for x in vars(m).values() if torch.is_tensor(x)]
     model = copy.deepcopy(module, {id(x): x.detach().clone() for x in held if not x.is_leaf}).cpu()

@@ -16,6 +16,7 @@ from tinygrad_rl.ops import activations, special
 
 #: These take an ``rng``.
 RANDOM = {"dropout", "scaled_dot_product_attention", "rand", "randn", "rand_like", "randn_like"}
+RANDOM |= {"empty", "normal"}
 #: These read no value of a tensor.
 SHAPE_ONLY = {"shape", "size", "len", "dim", "ndim", "numel", "zeros_like", "ones_like"}
 #: Before these, integers and flags are cast to the dtype of the result.
@@ -309,6 +310,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ones": _made(np.ones),
     "rand": _made(lambda shape, rng: rng.random(shape)),
     "randn": _made(lambda shape, rng: rng.normal(size=shape)),
+    "empty": _made(lambda shape, rng: np.zeros(shape)),  # random only in that it is not compared
+    "normal": lambda x, *, rng: rng.normal(size=x.shape).astype(x.dtype),  # x.normal_()
     "full": lambda size, fill_value, dtype=None: _typed(np.full(size, fill_value), dtype),
     "arange": lambda *bounds, dtype=None: _typed(np.arange(*bounds), dtype),
     "linspace": lambda start, end, steps, dtype=None: _typed(np.linspace(start, end, steps), dtype),

@@ -156,6 +156,10 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
             )
 
         with contextlib.ExitStack() as undo:
+            # A distribution's checks of its arguments would be branches on values.
+            checks = torch.distributions.Distribution
+            undo.callback(checks.set_default_validate_args, checks._validate_args)
+            checks.set_default_validate_args(False)
             for module in model.modules():
                 names = getattr(type(module).forward, "__globals__", {})
                 if module in self._members.layers:
