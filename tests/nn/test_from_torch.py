@@ -235,6 +235,7 @@ def test_the_copy_is_explained_drawn_diagnosed_compiled_and_saved(tmp_path):
     slope = (1 - np.tanh(net.a(x[0]).data[0]) ** 2) * net.b.weight.data[0, 0] * x[0, 0]
     assert tg.explain(q, "w_111").value == pytest.approx(slope)
     assert "Q" in tg.draw(q).source
+    assert "Converted" not in tg.draw(q).source
     tg.check_grad(lambda: net(x), wrt=net.parameters())
     tg.diagnose(lambda: net(x).var())
     twin, opt = copy.deepcopy(net), optim.SGD(net.parameters(), lr=0.1)

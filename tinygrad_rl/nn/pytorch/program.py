@@ -153,6 +153,10 @@ class Converted(Part):
         self.torch_steps = ""
         self._programs: dict[bool, Program] = {}
 
+    def __call__(self, *args: Any) -> Any:
+        """Leave no note of the call, so that pictures show the layers and not one box."""
+        return self.forward(*args)
+
     def forward(self, *args: Any) -> Any:
         """Take what the PyTorch model took, as arrays or Tensors."""
         return self._programs[self.training].run(self, args)
