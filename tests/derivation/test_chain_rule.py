@@ -64,7 +64,7 @@ def test_a_derivation_and_a_slide_say_what_was_left_out():
     y = np.sqrt(tg.relu(x)).named("y")
     assert tg.explain(y, x).reason == "y does not depend on x here: relu leaves it out."
     last = backward_equations(tg.draw(y))[-1]
-    assert last == ["∂y/∂x", "∂y/∂v₁ · relu′(x)", "0 (left out)", "0"]
+    assert last == ["∂y/∂x", "(∂y/∂v₁)·relu′(x)", "0 (left out)", "0"]
 
 
 @np.errstate(all="ignore")
