@@ -6,7 +6,7 @@ import numpy as np
 
 from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.elementwise import ufunc
-from tinygrad_rl.ops.operands import as_operand, as_weak_operand
+from tinygrad_rl.ops.operands import as_operand, as_weak_operand, is_tensor
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shortcuts import SMALL, kept_where
 
@@ -67,7 +67,8 @@ select = builtin(
 def where(condition: Any, *branches: Any) -> Value:
     """Take the first branch where the condition holds, and the second elsewhere."""
     flags = as_operand(condition)
-    if type(flags) is not np.ndarray or flags.dtype.kind != "b":
+    # Beside other Tensors, one of flags stays what it is, so that derivations can use its name.
+    if flags.dtype.kind != "b" or not (type(flags) is np.ndarray or any(map(is_tensor, branches))):
         flags = flags != 0
     return select(flags, *map(as_weak_operand, branches)) if branches else np.nonzero(flags)
 
