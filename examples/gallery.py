@@ -93,14 +93,14 @@ def folded_layers():
 def folded_modules():
     class Autoencoder(nn.Module):
         def __init__(self):
-            self.encoder = nn.MLP([8, *[16] * 12, 3], "tanh", rng=0)
-            self.decoder = nn.MLP([3, *[16] * 12, 8], "tanh", rng=1)
+            self.encoder = nn.MLP([4, *[16] * 12, 2], "tanh", rng=0)
+            self.decoder = nn.MLP([2, *[16] * 12, 4], "tanh", rng=1)
 
         def forward(self, x):
             return self.decoder(self.encoder(x))
 
-    x = tg.Tensor(np.linspace(-1, 1, 8), name="x")
-    return tg.draw(nn.half_sse_loss(Autoencoder()(x), x).named("E"))
+    x = tg.Tensor(np.linspace(-1, 1, 4), name="x")
+    return tg.draw(nn.half_sse_loss(Autoencoder()(x), x).named("E"), "matrix")
 
 
 def folded_chain():

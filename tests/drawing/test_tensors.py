@@ -39,7 +39,7 @@ def test_a_large_tensor_is_a_heat_map_with_its_range_and_shape(seen):
     name = picture.find("∂y/∂w")
     assert picture.says(name) == "w\nall 0\n∂y/∂w\n−2 … 3\nshape (10, 20)"
     cells = picture.fills(name, "gradient")
-    assert [k for k, fill in enumerate(cells) if fill != "#ffffff"] == [1, 199]
+    assert [k for k, fill in enumerate(cells) if fill != cells[0]] == [1, 199]
     (red, _, blue), (other_red, _, other_blue) = (bytes.fromhex(cells[k][1:]) for k in (1, 199))
     assert red > blue and other_red < other_blue
 

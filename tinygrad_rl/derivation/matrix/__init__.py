@@ -7,7 +7,7 @@ recursions. ``document`` sets those beside a ``legend`` and the ``checks``, ``so
 them as NumPy, and ``arrows`` gives single steps to pictures.
 """
 
-from tinygrad_rl.derivation.matrix.arrows import share_formulas, value_formula
+from tinygrad_rl.derivation.matrix.arrows import StepFormulas
 from tinygrad_rl.derivation.matrix.document import MatrixDerivation
 
-__all__ = ["MatrixDerivation", "share_formulas", "value_formula"]
+__all__ = ["MatrixDerivation", "StepFormulas"]

@@ -21,7 +21,7 @@ INK: dict[Role, str] = {
     "note": "#4b5563",
     "finding": "#a1005e",
 }
-LINE, FAINT, PAPER = "#6b7280", "#b6bcc6", "#ffffff"
+LINE, FAINT, EMPTY, PAPER = "#6b7280", "#b6bcc6", "#eff1f3", "#ffffff"
 MARKER = "#ffe566"
 POSITIVE, NEGATIVE, UNSIGNED = "#dd6412", "#2171b5", "#6d5bb0"
 MEANINGS = {
@@ -67,8 +67,8 @@ def shades(cells: Any, gradient: bool, *, pale: bool) -> Any:
     def shade(x: float) -> str:
         if not math.isfinite(x):
             return blend(INK["finding"], depth)
-        if pale and not gradient:
-            return "#eceef1"
+        if (pale and not gradient) or (not pale and abs(x) < 0.03 * largest):
+            return EMPTY
         return blend(negative if x < 0 else positive, depth * abs(x) / largest)
 
     return np.array(list(map(shade, cells.ravel().tolist()))).reshape(cells.shape)

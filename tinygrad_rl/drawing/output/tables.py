@@ -16,7 +16,7 @@ from tinygrad_rl.typesetting.style import printable
 
 _STACKED_WIDTH = 20  # characters
 _SIGNS = "+−⊙⊗·="
-_DEPTHS = {"(": 1, ")": -1, "[": 5, "]": -5}  # an index is the last place to break
+_DEPTHS = {"(": 1, ")": -1, "[": 5, "]": -5}  # so that an index stays whole
 _BREAKABLE = re.compile(rf"(?<![{_SIGNS}]) (?!axis=)|(?<=\))[/\[]|(?<=\])·")
 _DIGIT_WIDTH = 7.4  # points
 #: A heat map's cell is a square with a side in this range, and the map about this wide, in points.
@@ -64,7 +64,7 @@ def broken(text: str, longest: int | None) -> list[str]:
         is_operator = text[k] == "/" or text[k + 1] in _SIGNS
         return 6 * depths[k - 1] + abs(k - len(text) / 2) + 5 * (not is_operator)
 
-    places = [k for k in range(5, len(text) - 5) if _BREAKABLE.match(text, k)]
+    places = [k for k in range(6, len(text) - 5) if _BREAKABLE.match(text, k) and depths[k - 1] < 5]
     if not places:
         return [text]
     k = min(places, key=cost)
@@ -83,7 +83,7 @@ def _row(line: Row, size: int | None, centred: bool, name: str) -> str:
     symbol = styled(line.symbol, ink, size=size, bold=bold)
     if line.grid:
         cell = f'<td cellpadding="2" id="{name}_{line.role}" tooltip="-">{_grid(line.grid, line)}'
-        return f'<tr><td align="right"{pen}>{symbol}</td>{cell}</td></tr>'
+        return f'<tr><td align="right" cellpadding="3"{pen}>{symbol}</td>{cell}</td></tr>'
     number = styled(f" = {line.text}", INK[line.role], size=size, bold=bold)
     if centred:
         rows = [symbol, number] if line.stacked else [symbol + number]
@@ -108,11 +108,8 @@ def _grid(grid: Grid, line: Row) -> str:
         rows.append("<tr>" + '<td width="5" border="0"></td>'.join(parts) + "</tr>")
     if grid.texts is not None:
         return f'<table border="0" cellspacing="1" cellpadding="2">{"".join(rows)}</table>'
-    size = f'width="{(side * width + 5) * planes - 3}" height="{side * height + 2}"'
-    cells = (
-        f'<table border="1" color="{palette.FAINT}" cellborder="0" cellspacing="0" cellpadding="0"'
-        f' fixedsize="true" {size} align="left">{"".join(rows)}</table>'
-    )
+    size = f'width="{(side * width + 5) * planes - 5}" height="{side * height}"'
+    cells = table("".join(rows), 0, f' fixedsize="true" {size} align="left"')
     below = (styled(text, INK[line.role], size=12) for text in (line.text, grid.remark) if text)
     return table("".join(f'<tr><td align="left">{x}</td></tr>' for x in (cells, *below)), 0)
 
@@ -121,6 +118,6 @@ def _cell(grid: Grid, at: tuple[int, int, int], fill: str, side: int, role: Role
     if grid.marked[at]:  # a heat map must show through
         fill = palette.MARKER if grid.texts is not None else palette.under_marker(fill)
     if grid.texts is None:
-        return f'<td width="{side}" height="{side}" bgcolor="{fill}"></td>'
+        return f'<td width="{side}" height="{side}" fixedsize="true" bgcolor="{fill}"></td>'
     text = styled(grid.texts[at], INK[role], size=13)
     return f'<td width="{side}" bgcolor="{fill}">{text}</td>'

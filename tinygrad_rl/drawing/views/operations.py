@@ -34,7 +34,7 @@ from tinygrad_rl.typesetting.labels import LabelStyle, counted, summary
 _MOST_KEPT_FINDINGS = 4
 _MOST_LISTED = 5  # rows of a title, or items in a note
 #: In characters: the rows of a box's formula and an arrow's rule, and the most that is shown.
-_FORMULA_WIDTH, _RULE_WIDTH, _LONGEST_FORMULA, _LONGEST_RULE = 26, 26, 100, 70
+_FORMULA_WIDTH, _RULE_WIDTH, _LONGEST_FORMULA, _LONGEST_RULE = 28, 26, 110, 64
 _FOLDED = {
     "layer": "by layer",
     "module": "by module",
@@ -66,6 +66,7 @@ class OperationsView(GraphView):
         self._gradients = self.graph.gradients if self.has_gradients else {}
         #: The formulas in each box, and on the arrows into it.
         self._formulas: dict[Box, list[Formula]] = defaultdict(list)
+        self._long_rules: list[str] = []
         self.boxes = {group: self._box(group) for group in self.steps.groups}
         self.links: dict[Arrow, Link] = {}
         self._g = Symbol("g" if "g" not in map(self._name, self.steps.shown) else "grad")
@@ -90,15 +91,16 @@ class OperationsView(GraphView):
     def _row(self, role: Role, symbol: str, node: Tensor | None, array: Any) -> Row:
         """Return a number, or a tensor as a grid with the highlighted element marked."""
         if np.size(array) <= 1:
-            return Row(
-                role,
-                symbol,
-                self.label.number(np.asarray(array, float).item()) if np.size(array) else "[]",
-            )
+            text = self.label.number(float(np.sum(array))) if np.size(array) else "[]"
+            return Row(role, symbol, text)
         marked = None
         if self.derivation and self.derivation.variable.quantity.node is node:
             marked = np.zeros(np.shape(array), bool)
             marked[self.derivation.variable.index] = True
+        if node is not None:
+            array, marked = (
+                None if x is None else self.steps.as_written(node, x) for x in (array, marked)
+            )
         digits = self.options.digits or (3 if np.size(array) <= 3 else 2)
         grid = grid_of(array, LabelStyle(digits).number, marked)
         return Row(role, symbol, ", ".join(summary(array)), grid=grid)
@@ -135,7 +137,7 @@ class OperationsView(GraphView):
         if node.size != 1 and not (
             rows[0].grid and rows[0].grid.texts is not None and node.ndim <= 2
         ):
-            rows.append(Row("note", "", f"shape {node.shape}"))
+            rows.append(Row("note", "", f"shape {self.steps.as_written(node, node.data).shape}"))
         return rows
 
     def _heading(self, group: Group, box: Box) -> list[Row]:
@@ -148,12 +150,15 @@ class OperationsView(GraphView):
             return []
         node, *others = self.steps.results(group)
         name, written = group.call.name if group.call else "", self.steps.formula(node)
-        if others or len(formula := self.label(written)) > _LONGEST_FORMULA:
-            return [Row("name", "", name or group.contents())]
+        if others or not written or len(formula := self.label(written)) > _LONGEST_FORMULA:
+            about = (getattr(group.call.function, "__doc__", "") or "") if group.call else ""
+            about = about.strip().partition("\n")[0][:_LONGEST_FORMULA]  # as its author puts it
+            rows = [Row("note", "", about, longest=_FORMULA_WIDTH)] if about else []
+            return [Row("name", "", name or group.contents()), *rows]
         self._formulas[box].append(written)
         if name not in formula and (name, self.options.view) != ("Linear", "matrix"):
             return [Row("name", "", name), Row("name", "", formula, longest=_FORMULA_WIDTH)]
-        if self.options.view == "matrix":
+        if self.options.view == "matrix" and not formula.startswith("at ["):
             formula = f"{self._name(node)} = {formula}"
         return [Row("name", "", formula, longest=_FORMULA_WIDTH)]
 
@@ -194,16 +199,16 @@ class OperationsView(GraphView):
         if (slope := self.steps.slope(link)) is not None:
             text = self.label.number(slope)
             arrow.lines = [Row("gradient", "", f"× ({text})" if slope < 0 else f"× {text}")]
-        elif rule := self.steps.rule(
-            link, None if link.reader.nodes[-1] is self.graph.root else self._g
-        ):
-            line = Row("gradient", "", self.label(rule), longest=_RULE_WIDTH)
+        elif rule := self.steps.rule(link, self._g):
             self._formulas[arrow.head].append(rule)
-            (arrow.lines if len(line.text) <= _LONGEST_RULE else arrow.details).append(line)
+            if len(text := self.label(rule)) > _LONGEST_RULE:
+                self._long_rules.append(text)
+                arrow.details, text = [Row("gradient", "", text)], f"rule {len(self._long_rules)}"
+            arrow.lines = [Row("gradient", "", text, longest=_RULE_WIDTH)]
 
     def _define_constants(self) -> None:
         """Give the values of an index or a mask in the first box whose formulas use it."""
-        unseen = dict(self.steps.glossary.constants)
+        unseen = dict(self.steps.formulas.constants)
         for box in self.picture.boxes:
             for symbol in symbols_in(self._formulas[box]):
                 if symbol in unseen:
@@ -212,15 +217,21 @@ class OperationsView(GraphView):
 
     def _add_notes(self) -> None:
         picture = self.picture
-        labels = {line.text.startswith("× ") for arrow in picture.arrows for line in arrow.lines}
-        if False in labels:
-            picture.note(
-                "On an arrow: the gradient that goes back along it, where "
-                f"{self.label(self._g)} is that of the box it points to."
-            )
+        labels = [str(line) for arrow in picture.arrows for line in arrow.lines]
+        has_rules = not all(text.startswith("× ") for text in labels)
+        if has_rules:
+            g, note = self.label(self._g), "On an arrow: the gradient that goes back along it"
+            if any(text.startswith("× ") for text in labels):
+                note += ", or × the local derivative"
+            uses_g = any(self._g in symbols_in(formulas) for formulas in self._formulas.values())
+            picture.note(f"{note}." + f" {g} is the gradient of the box it points to." * uses_g)
         elif labels:
             picture.note("On an arrow: the local derivative, which multiplies the gradient.")
-        phrases = self.steps.glossary.meanings.values() if False in labels else ()
+        for count, text in enumerate(self._long_rules[:_MOST_LISTED], 1):
+            picture.note(f"Rule {count}: {text}")
+        if len(self._long_rules) > _MOST_LISTED:
+            picture.note("In an SVG, the other rules show on hover.")
+        phrases = self.steps.formulas.meanings.values() if has_rules else ()
         if meanings := ["".join(map(self.label, phrase)) for phrase in phrases]:
             picture.note("; ".join(meanings[:_MOST_LISTED]) + ".")
         if any(line.grid and line.grid.pooled for box in picture.boxes for line in box.lines):

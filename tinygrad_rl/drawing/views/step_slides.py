@@ -31,7 +31,10 @@ def step_slides(steps: StepGraph, picture: Picture, boxes: Mapping[Group, Box]) 
         equations = []
         for node in filter(steps.graph.gradients.__contains__, steps.results(group)):
             uses = [link for link in steps.links if link.source is node]
-            sides = [*backward_sides(steps, node, uses), _in_a_row(steps.graph.gradients[node])]
+            sides = [
+                *backward_sides(steps, node, uses),
+                _in_a_row(steps.as_written(node, steps.graph.gradients[node])),
+            ]
             equations.append(Equation(_partial(steps, node), sides))
         title = write(_partial(steps, group.nodes[-1]))
         yield Slide(True, title, equations, [box, *out_of[box]])
@@ -48,7 +51,7 @@ def _partial(steps: StepGraph, node: Tensor) -> Partial:
 
 
 def _forward(steps: StepGraph, group: Group, node: Tensor) -> Equation:
-    sides = [] if group.is_fold else [steps.formula(node)]
+    sides = [steps.formula(node)]
     if not group.reason and all(map(is_listed, node.saved)):
         sides.append(call_formula(node, list(map(_in_a_row, node.saved))))
     return Equation(steps.symbol(node), [*sides, _in_a_row(steps.value(node))])
@@ -69,5 +72,8 @@ def backward_sides(steps: StepGraph, node: Tensor, links: Sequence[Link]) -> lis
             left_out = math.isnan(upstream * slope) and not np.isnan(gradients[node]).any()
             product = chained(Number(upstream), Number(slope))
             numbers.append(Words("0 (left out)") if left_out else product)
+    group = steps.group_of[node]
+    if any(x is node for later in group.nodes for x in later.inputs):  # one of several results
+        terms.append(Words("what the rest of its call sends back"))
     worked = numbers if len(numbers) == len(terms) else []
     return [Sum(tuple(side)) if side else None for side in (terms, worked)]

@@ -1,7 +1,6 @@
 """A graph at the user's level: its boxes, what each computes, and what each sends back."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.core.unrecorded import Backup
 from tinygrad_rl.derivation import ElementGraph
-from tinygrad_rl.derivation.matrix.arrows import Glossary, share_formulas, value_formula
+from tinygrad_rl.derivation.matrix import StepFormulas
 from tinygrad_rl.derivation.whole_tensors import call_formula
 from tinygrad_rl.drawing.picture import MOST_BOXES, refuse_past
 from tinygrad_rl.drawing.views.folding import fold
@@ -30,7 +29,7 @@ from tinygrad_rl.drawing.views.view import Options
 from tinygrad_rl.errors import UnknownNameError
 from tinygrad_rl.nn import MLP, Conv1d, Conv2d, Module, Sequential
 from tinygrad_rl.ops.elementwise import identity
-from tinygrad_rl.typesetting.formula import Call, Formula, Number, Sum, Symbol, Words, chained
+from tinygrad_rl.typesetting.formula import Formula, Number, Sum, Symbol, Words, chained
 
 #: The most operations in one formula of the matrix view.
 _LONGEST_FORMULA = 6
@@ -81,8 +80,11 @@ class StepGraph:
             only_kept=True,
         )
         self._constants: dict[Tensor, Symbol] = {}
-        self.glossary = Glossary()
-        self._shares: dict[tuple[Tensor, Formula | None], dict[Tensor, Formula]] = {}
+        quantities = self.graph.quantities.values()
+        self._transposed = {x.node for x in quantities if x.transposed and not x.node.op}
+        boxes = [*(link.source for link in self.links), *self.shown]
+        self.formulas = StepFormulas({x: self.symbol(x) for x in boxes}, self._transposed)
+        self._shares: dict[tuple[Tensor, Formula | None], dict[Tensor, Formula | None]] = {}
 
     def _is_open(self, span: CallSpan) -> bool:
         """A call is one box, unless it only strings layers together or is the whole network."""
@@ -128,11 +130,11 @@ class StepGraph:
         """Return a tensor's value as the forward pass saw it."""
         return self.graph.quantities[node].value if node in self.graph.quantities else node.data
 
-    @cached_property
-    def _symbols(self) -> dict[Tensor, Formula]:
-        return {x: self.symbol(x) for x in [*(link.source for link in self.links), *self.shown]}
+    def as_written(self, node: Tensor, array: Any) -> Any:
+        """Return a tensor's value or gradient the way round that the notation has it."""
+        return np.transpose(array) if node in self._transposed else array
 
-    def formula(self, node: Tensor) -> Formula:
+    def formula(self, node: Tensor) -> Formula | None:
         """Return how a step computes one of its results from the boxes that it reads."""
         if backup := getattr(node, "backup", None):
             return target_formula(backup)
@@ -140,31 +142,29 @@ class StepGraph:
         if not (group.reason or node.params) and all(np.ndim(x) == 0 for x in node.saved):
             operands = (self.symbol(x) if isinstance(x, Tensor) else Number(x) for x in node.inputs)
             return call_formula(node, list(operands))  # as it was typed: x × x has two arrows
-        if len(group.nodes) > _MOST_WRITTEN and group.call:
-            return Call(group.call.name, (Words("…"),))
-        return value_formula(node, self._symbols, self._opened_calls(node), self.glossary)
+        if group.is_fold or len(group.nodes) > _MOST_WRITTEN:
+            return None
+        return self.formulas.value(node, self._opened_calls(node))
 
-    def rule(self, link: Link, g: Formula | None) -> Formula | None:
-        """Return what goes back along a link. g is the gradient of its reader, or None for 1."""
+    def rule(self, link: Link, g: Formula) -> Formula | None:
+        """Return what goes back along a link, where g is the gradient of its reader."""
         node, *others = self.results(link.reader)
         if others or link.reader.is_fold or len(link.reader.nodes) > _MOST_WRITTEN:
             return None
+        seed = None if node is self.graph.root else g
         if link.position is None or sum(x is link.source for x in node.inputs) == 1:
-            if (node, g) not in self._shares:
-                opened = self._opened_calls(node)
-                self._shares[node, g] = share_formulas(
-                    node, self._symbols, g, opened, self.glossary
+            if (node, seed) not in self._shares:
+                self._shares[node, seed] = self.formulas.shares(
+                    node, seed, self._opened_calls(node)
                 )
-            return self._shares[node, g].get(link.source)
+            return self._shares[node, seed].get(link.source)
+        if link.source in self._transposed:
+            return None
         # An operation reads this tensor twice, so it is run on a stand-in at one position.
         stand_in = Tensor(node.saved[link.position], requires_grad=True)
         inputs = tuple(stand_in if k == link.position else x for k, x in enumerate(node.inputs))
         twin = new_node(node.data, node.op, inputs, node.saved, node.params)
-        symbols: dict[Tensor, Formula] = {
-            stand_in: self.symbol(link.source),
-            twin: self.symbol(node),
-        }
-        return share_formulas(twin, self._symbols | symbols, g, (), self.glossary).get(stand_in)
+        return self.formulas.shares(twin, seed, (), {stand_in: self.symbol(link.source)})[stand_in]
 
     def _opened_calls(self, node: Tensor) -> list[str]:
         return [name.partition("#")[0] for name in self.group_of[node].within]
