@@ -135,6 +135,9 @@ def test_a_weight_that_does_not_matter_gives_zero_and_the_reason(seen, view):
         ({"view": "neurons", "max_neurons": 2.5}, tg.ArgumentError, "max_neurons"),
         ({"view": "neurons", "example": 1}, tg.ArgumentError, "batch of 1"),
         ({"notation": "mine"}, tg.ArgumentError, "wiering"),
+        ({"highlight": tg.Parameter([1.0, 2.0])}, tg.ArgumentError, "not in this graph"),
+        ({"digits": 0}, tg.ArgumentError, "digits"),
+        ({"opened": [3]}, tg.ArgumentError, "opened takes names"),
         ({"findings": True}, tg.ArgumentError, "tg.diagnose"),
     ],
 )

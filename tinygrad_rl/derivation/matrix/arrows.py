@@ -89,7 +89,7 @@ class StepFormulas:
             ((), symbols[term]) if term in symbols else Speller(symbols).definition(term)
         )
         if letters:  # it gives one element, so say which
-            formula = Joined((Words(f"at [{', '.join(letters)}]: "), formula))
+            formula = Joined((Words(f"at [{', '.join(map(TEXT, letters))}]: "), formula))
         for phrase in legend([x for x in terms if x not in known], TEXT(formula)):
             self.meanings["".join(map(TEXT, phrase))] = phrase
         return formula

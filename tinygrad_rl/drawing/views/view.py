@@ -16,6 +16,7 @@ from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Row, Slide
+from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.typesetting.formula import Formula, Partial, Symbol
 from tinygrad_rl.typesetting.labels import LabelStyle, counted
 from tinygrad_rl.typesetting.symbols import symbol_of
@@ -75,6 +76,11 @@ class GraphView(ABC):
                 if quantity.value.size > 1 and _is_meant(quantity, wanted):
                     require_graph(self.graph.root)
                     return quantity
+        if isinstance(wanted, Tensor) and wanted.size > 1:
+            raise ArgumentError(
+                f"The tensor to highlight, of shape {wanted.shape}, is not in this graph. Give one "
+                "that the output was computed from, or its name."
+            )
         return None if wanted is None else self.graph.find(wanted)
 
     @abstractmethod
