@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tinygrad_rl as tg
-from examples.slides import attention, batch_norm, mlp, policy_gradient, residual, rnn
+from examples.slides import attention, batch_norm, convolution, mlp, policy_gradient, residual, rnn
 from tests.derivation.matrix.reader import close, value_of
 from tests.derivation.matrix.test_formulas import random_inputs, random_program
 
@@ -44,7 +44,7 @@ def assert_true_as_drawn(drawing):
 
     values, gradients, names = {}, {}, {}
     for box in picture.boxes:
-        for row in (row for row in box.lines if row.symbol):
+        for row in (row for row in box.lines if row.symbol not in ("", "image · kernel")):
             if row.role == "value":
                 names[box], values[row.symbol] = row.symbol, read(row, row.symbol)
             else:
@@ -52,7 +52,9 @@ def assert_true_as_drawn(drawing):
     checked, out_of = 0, picture.arrows_by_box()[1]
     for box, name in names.items():
         if formulas := [row.text for row in box.lines if row.longest and row.role == "name"]:
-            formula = formulas[0].removeprefix(f"{name} = ")
+            formula = re.sub(
+                rf"^{name}(\[.*?\]) = ", r"at \1: ", formulas[0].removeprefix(f"{name} = ")
+            )
             assert close(worked_out(formula, values, shapes[name]), values[name]), formula
         rules = {x: x.details or x.lines for x in out_of[box] if x.head in gradients}
         if box in gradients and rules and all(rules.values()):
@@ -74,7 +76,9 @@ def test_a_random_graph_is_true_as_drawn(seed, view):
     assert_true_as_drawn(tg.draw(loss, view, digits=17, max_nodes=100))
 
 
-@pytest.mark.parametrize("program", [attention, batch_norm, policy_gradient, residual, rnn])
+@pytest.mark.parametrize(
+    "program", [attention, batch_norm, convolution, policy_gradient, residual, rnn]
+)
 def test_a_slide_is_true_as_drawn(program):
     assert_true_as_drawn(tg.draw(program.loss, "matrix", digits=17))
 

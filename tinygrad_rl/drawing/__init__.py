@@ -1,7 +1,7 @@
 """Pictures of graphs, derivations and findings.
 
 One of the ``views`` says what a ``picture`` shows, with its tensors as ``grids``. ``layout`` places
-its parts, and ``output`` writes it. The ``stepper`` adds the view's slides and derivations, to make a page.
+its parts, and ``output`` writes it. The ``stepper`` adds slides and derivations, to make a page.
 """
 
 from tinygrad_rl.drawing.drawing import FORMATS, Drawing, draw

@@ -8,13 +8,17 @@ import numpy as np
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation.matrix.legend import legend
-from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
+from tinygrad_rl.derivation.matrix.spelling import (
+    Speller,
+    adds_elements,
+    shown_parts,
+)
 from tinygrad_rl.derivation.matrix.steps import Opened
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace
 from tinygrad_rl.operation import Value
 from tinygrad_rl.typesetting.document import Phrase
-from tinygrad_rl.typesetting.formula import Formula, Joined, Symbol, Words
+from tinygrad_rl.typesetting.formula import Call, Formula, Joined, Symbol, Words
 from tinygrad_rl.typesetting.style import TEXT
 from tinygrad_rl.typesetting.symbols import symbol_of
 
@@ -85,6 +89,12 @@ class StepFormulas:
             if x.form in ("given", "literal") and x not in known:
                 name = next((node.name for node, t in trace.terms.items() if t is x), None)
                 symbols[x] = self._constant(x.value, name or trace.constants.names.get(x, "c"))
+        top = set(term.args if adds_elements(term) else [term])
+        top |= {x.args[0] for x in top if x.form == "unpatch"}
+        for x in terms:
+            if x.form == "contraction" and x not in known and x not in top:  # a Σ must come first
+                parts = map(Speller(symbols), x.args)
+                symbols[x] = Call("einsum", (Words(f'"{x.params["subscripts"]}"'), *parts))
         letters, formula = (
             ((), symbols[term]) if term in symbols else Speller(symbols).definition(term)
         )

@@ -61,6 +61,8 @@ def broken(text: str, longest: int | None) -> list[str]:
     depths = list(itertools.accumulate(_DEPTHS.get(c, 0) for c in text))
 
     def cost(k: int) -> float:
+        if text[k - 2 : k] == "]:" or text[k - 1 : k + 2] == "] =":  # after the place of an element
+            return 0
         is_operator = text[k] == "/" or text[k + 1] in _SIGNS
         return 6 * depths[k - 1] + abs(k - len(text) / 2) + 5 * (not is_operator)
 

@@ -1,6 +1,7 @@
 """The operations view and the matrix view: a box for each step, and an arrow with its rule."""
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -35,6 +36,8 @@ _MOST_KEPT_FINDINGS = 4
 _MOST_LISTED = 5  # rows of a title, or items in a note
 #: In characters: the rows of a box's formula and an arrow's rule, and the most that is shown.
 _FORMULA_WIDTH, _RULE_WIDTH, _LONGEST_FORMULA, _LONGEST_RULE = 28, 26, 110, 64
+#: Formulas with indices have narrow characters, and few places to break.
+_INDEXED_WIDTH, _INDEXED_RULE = 48, 38
 _FOLDED = {
     "layer": "by layer",
     "module": "by module",
@@ -156,11 +159,19 @@ class OperationsView(GraphView):
             rows = [Row("note", "", about, longest=_FORMULA_WIDTH)] if about else []
             return [Row("name", "", name or group.contents()), *rows]
         self._formulas[box].append(written)
+        if place := re.fullmatch(r"at (\[.*?\]): (.*)", formula):
+            rows = [
+                Row(
+                    "name", "", f"{self._name(node)}{place[1]} = {place[2]}", longest=_INDEXED_WIDTH
+                )
+            ]
+        else:
+            rows = [Row("name", "", formula, longest=_FORMULA_WIDTH)]
         if name not in formula and (name, self.options.view) != ("Linear", "matrix"):
-            return [Row("name", "", name), Row("name", "", formula, longest=_FORMULA_WIDTH)]
-        if self.options.view == "matrix" and not formula.startswith("at ["):
-            formula = f"{self._name(node)} = {formula}"
-        return [Row("name", "", formula, longest=_FORMULA_WIDTH)]
+            return [Row("name", "", name), *rows]
+        if self.options.view == "matrix" and not place:
+            rows[0].text = f"{self._name(node)} = {formula}"
+        return rows
 
     def _fold_title(self, group: Group) -> str:
         if group.reason == "layer":
@@ -204,7 +215,14 @@ class OperationsView(GraphView):
             if len(text := self.label(rule)) > _LONGEST_RULE:
                 self._long_rules.append(text)
                 arrow.details, text = [Row("gradient", "", text)], f"rule {len(self._long_rules)}"
-            arrow.lines = [Row("gradient", "", text, longest=_RULE_WIDTH)]
+            arrow.lines = [
+                Row(
+                    "gradient",
+                    "",
+                    text,
+                    longest=_INDEXED_RULE if text.startswith("at [") else _RULE_WIDTH,
+                )
+            ]
 
     def _define_constants(self) -> None:
         """Give the values of an index or a mask in the first box whose formulas use it."""
