@@ -172,7 +172,7 @@ def jupyterlab(folder):
         "PYTHONPATH": str(Path(tg.__file__).parents[1])
     }
     options = [
-        *["--no-browser", "--allow-root", "--ip=127.0.0.1", "--expose-app-in-browser"],
+        *["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"],
         *["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"],
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]

@@ -11,6 +11,7 @@ import tinygrad_rl as tg
 from tests.laboratory.test_function import do
 from tinygrad_rl import nn, optim, rl
 from tinygrad_rl.laboratory import gridworld, timeline
+from tinygrad_rl.laboratory.experiment import typed_number
 from tinygrad_rl.laboratory.learning import new_agent
 
 
@@ -23,7 +24,7 @@ def advance(lab, updates):
 def results(state):
     """Return the number that ends each card: the target, δ and the new weight."""
     cards = state["scene"]["cards"][1:]
-    return [float(card["lines"][0]["sides"][-1].replace("−", "-")) for card in cards]
+    return [typed_number(card["lines"][-1]["sides"][-1]) for card in cards]
 
 
 def linear_agent():
@@ -51,8 +52,9 @@ def test_the_cards_and_the_world_show_the_update_of_a_linear_q_in_closed_form(st
         assert results(state) == pytest.approx([target, delta, (w + velocity)[0, 1]], rel=1e-3)
         corner, at = state["lab"]["world"]["cells"][0], np.array([-1.5, 1, 1])
         for kind, expected in [("values", at @ w), ("changes", at @ velocity)]:
-            shown = [float(x["text"].replace("−", "-")) for x in corner[kind]]
-            assert shown == pytest.approx(expected, abs=0.0051)
+            factor = state["lab"]["world"]["headings"][kind].partition("× ")[2][:-1] or "1"
+            shown = [typed_number(x["text"]) for x in corner[kind]]
+            assert shown == pytest.approx(expected / typed_number(factor), abs=0.0051)
         assert corner["best"] == (at @ w).argmax()
         w, state = w + velocity, do(lab, "apply")
     assert np.array_equal(net.weight.data, linear_agent()[0].weight.data) and agent.steps == 0

@@ -162,11 +162,11 @@ class AgentExperiment(Experiment):
         return now.total if now.ended else None
 
     def _preview(self, states: Sequence[Any]) -> tuple[dict[Tensor, Any], Any]:
-        """Make the update, take the weights and some states' values, and take it back."""
+        """Make the update, take all that it moves and some states' values, and take it back."""
         before = [p.data for p in self._changing]
         try:
             self._learn()
-            return {p: p.data for p in self._weights}, np.array(list(map(self.values, states)))
+            return {p: p.data for p in self._changing}, np.array(list(map(self.values, states)))
         except DivergenceError:
             return {}, np.array(list(map(self.values, states)))
         finally:
@@ -177,7 +177,7 @@ class AgentExperiment(Experiment):
 
     def output(self) -> Tensor:
         now = self.transition
-        return self.q(now.state, now.action)  # type: ignore[no-any-return]
+        return self.q.value(now.state, now.action).named("Q")
 
     def can_edit(self, node: Tensor) -> bool:
         return node in self._velocities
@@ -217,8 +217,9 @@ class AgentExperiment(Experiment):
             if not self.settings.stop_gradient:
                 slopes = backpropagate(target, seed_for(target))
                 slope = float(slopes[p][index]) if p in slopes else 0.0
-            velocity, new = float(self._velocities[p].data[index]), float(updated[p][index])
-            change = WeightChange(chosen, graph.gradient(chosen), slope, velocity, new)
+            velocity = self._velocities[p]
+            numbers = (float(x[index]) for x in (velocity.data, updated[velocity], updated[p]))
+            change = WeightChange(chosen, graph.gradient(chosen), slope, *numbers)
         story = (
             f"s = {world.written(now.state)}\n"
             f"a = {world.actions[now.action]} ({'at random' if now.explored else 'greedy'}), "

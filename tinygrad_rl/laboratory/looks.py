@@ -1,5 +1,6 @@
 """The stepper's scene, with what the lab adds to it: values to edit, folds and the update."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Parameter
-from tinygrad_rl.derivation import ElementGraph
+from tinygrad_rl.derivation import ElementGraph, explain
 from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.drawing import draw
 from tinygrad_rl.drawing.stepper.scene import Data, scene_of, step_of, weights_in
 from tinygrad_rl.drawing.views.salience import WHOLE
 from tinygrad_rl.drawing.views.view import GraphView
+from tinygrad_rl.errors import LimitError
 from tinygrad_rl.laboratory.experiment import Experiment
 
 VIEWS = {"neurons": "Neurons", "ops": "Operations", "matrix": "Matrices"}
@@ -97,6 +99,11 @@ def live_scene(
             "gradient": write.number(graph.gradient(element)),
             "updated": write.number(float(updated[node][element.index])) if node in updated else "",
         }
+    if look.view == "matrix" and chosen and chosen.quantity.value.size > 1:
+        with contextlib.suppress(LimitError):  # the chosen number's own derivation still stands
+            whole = explain(graph.root, chosen.quantity.node, notation=graph.notation)
+            entry = scene["weights"][scene["chosen"]]
+            entry["html"] = f"{whole.html()}<hr>{entry['html']}"
     cards = [step_of(view, slide, "Update") for slide in experiment.update_slides(graph, chosen)]
     folds = {x.id: x.fold or _MORE for x in view.picture.boxes if x.fold or x.kind == "fold"}
     steps = scene["steps"] + cards

@@ -30,7 +30,9 @@ class WeightChange(NamedTuple):
     slope: float
     #: The target's slope by the weight, or None where the gradient is stopped there.
     target_slope: float | None
+    #: The last change, this one, and the weight after it.
     velocity: float
+    step: float
     new: float
 
 
@@ -78,10 +80,13 @@ def td_slides(
     if change.target_slope is not None:
         slope = _minus(slope, Partial(target, weight))
         size = _minus(size, Number(change.target_slope))
-    rule = [weight, chained(lr, delta, slope)]
-    numbers = [with_numbers(weight), with_numbers(chained(lr, delta, size))]
+    rule, numbers = [chained(lr, delta, slope)], [with_numbers(chained(lr, delta, size))]
     if settings.momentum:
         rule.append(CARRIED)
         numbers.append(chained(Number(settings.momentum), Number(change.velocity)))
-    sides = [Sum(tuple(rule)), Sum(tuple(numbers)), Number(change.new)]
-    return [*slides, Slide(True, "New weight", [Equation(weight, sides, relation="←")], [])]
+    step = Symbol("Δw", value=change.step)
+    equations = [
+        Equation(step, [Sum(tuple(rule)), Sum(tuple(numbers)), with_numbers(step)]),
+        Equation(weight, [Sum((weight, step)), Number(change.new)], relation="←"),
+    ]
+    return [*slides, Slide(True, "New weight", equations, [])]

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import math
+import re
 from typing import Any
 
 import gymnasium
@@ -15,21 +17,25 @@ from tinygrad_rl.typesetting.labels import counted, number
 _OTHER_STATES, _SAMPLE_STEPS, _MOST_NUMBERS = 4, 200, 4
 
 
-def _numbers(table: Any, *, fine: bool) -> list[list[Data]]:
-    """Write each number in about four characters, with its share of the largest."""
+def _numbers(table: Any) -> tuple[list[list[Data]], str]:
+    """Write each number in about four characters, with its share of the largest.
+
+    Very small or large ones get a common factor, which is also returned.
+    """
     largest = float(np.max(np.abs(table), where=np.isfinite(table), initial=0)) or 1.0
-    spec = ".3f" if fine and largest < 1 else ".2f" if largest < 10 else ".1f"
+    unit = 1.0 if 0.1 <= largest < 1000 else 10.0 ** math.floor(math.log10(largest))
+    decimals = 2 - max(math.floor(math.log10(largest / unit)), 0)
 
     def written(x: float) -> str:
-        text = f"{x:{spec if 0.005 < largest < 1000 else '.0e'}}" if x else "0"
-        text = text.replace("0.", ".", abs(x) < 1 and "e" not in text)
-        return text.replace("e+0", "e").replace("e-0", "e-").replace("-", "−")
+        text = f"{x / unit:z.{decimals}f}".replace("-", "−")
+        return re.sub(r"\b0\.", ".", text) if x else "0"
 
     shares = np.nan_to_num(table / largest).clip(-1, 1).tolist()
-    return [
+    numbers = [
         [{"text": written(x), "share": round(share, 3)} for x, share in zip(*rows, strict=True)]
         for rows in zip(table.tolist(), shares, strict=True)
     ]
+    return numbers, "" if unit == 1 else f" (× {number(unit)})"
 
 
 class World:
@@ -63,15 +69,12 @@ class World:
     def shown(self, now: Transition, values: Any, changes: Any) -> Data:
         """Return the world, given the Q-values of ``states`` and what the update adds to them."""
         states = self.states(now)
+        (qs, q_unit), (moves, move_unit) = _numbers(values), _numbers(changes)
         rows = [
-            {"values": q, "changes": moves, "best": best}
-            for q, moves, best in zip(
-                _numbers(values, fine=False),
-                _numbers(changes, fine=True),
-                values.argmax(1).tolist(),
-                strict=True,
-            )
+            {"values": q, "changes": move, "best": best}
+            for q, move, best in zip(qs, moves, values.argmax(1).tolist(), strict=True)
         ]
+        headings = {"values": self.name + q_unit, "changes": f"ΔQ{move_unit}"}
         others = {s.tobytes(): abs(x).max() for s, x in zip(states, changes, strict=True)}
         del others[now.state.tobytes()]
         moved = [float(size) for size in others.values() if size]
@@ -83,7 +86,8 @@ class World:
             )
         else:
             note += "Q in no other state here."
-        return {"name": self.name, "action": now.action, "note": note} | self._layout(now, rows)
+        shown = {"name": self.name, "headings": headings, "action": now.action, "note": note}
+        return shown | self._layout(now, rows)
 
     def _row(self, now: Transition) -> int:
         return [state.tobytes() for state in self.states(now)].index(now.state.tobytes())

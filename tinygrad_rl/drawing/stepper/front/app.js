@@ -16,13 +16,12 @@ function requester(connection, $) {
   return async (request, control = $("apply")) => {
     const outdated = (other) => other.do === request.do && (other.dragging || other.do === "go");
     waiting = [...waiting.filter(([other]) => !outdated(other)), [request, control]];
-    if (control.type === "text") control.defaultValue = control.value; // the typing is over
     if (busy) return;
     for (busy = true; waiting.length; ) {
       const [next, source] = waiting.shift();
       const refusal = await connection.send(next);
       if (refusal || next.do !== "tick") complain(source, refusal);
-      if (refusal && source.type === "text") source.defaultValue = "";
+      if (refusal && source.type === "text") source.defaultValue = ""; // it stays, to be mended
       const goesOn = !refusal && !waiting.length && connection.state.lab.running;
       if (goesOn) waiting.push([{ do: "tick" }, $("run")]);
     }
@@ -35,6 +34,10 @@ function listenToKeys($, keys) {
     const { key, target } = event;
     const typing = target.matches("select, input:not([type=range], [type=checkbox])");
     if (typing && key === "Escape") return $("stage").focus();
+    if (key === "Enter" && target.matches("input:not([type=range], [type=checkbox])")) {
+      event.preventDefault(); // in JupyterLab, Enter by itself commits nothing
+      return target.form ? target.form.requestSubmit() : target.onchange();
+    }
     const sliding = target.type === "range" && /^(Arrow|Page|Home|End)/.test(key);
     if (typing || sliding || event.ctrlKey || event.metaKey || event.altKey) return;
     const action = keys[event.shiftKey && key.startsWith("Arrow") ? `Shift+${key}` : key];

@@ -1,5 +1,5 @@
 // The lab's own controls: the world, the update, the timeline, the settings and the numbers.
-import { element, fill, pressOnly } from "./dom.js";
+import { element, fill, onCommit, pressOnly } from "./dom.js";
 import { cellsOf } from "./steps.js";
 import { drawCurve, drawWorld } from "./world.js";
 
@@ -26,12 +26,12 @@ export class Bench {
       ask({ do: "choose", name: $("find").value.trim() || null }, $("find"));
     };
     $("moment").oninput = () => ask({ do: "go", text: $("moment").value }, $("updates"));
-    $("updates").onchange = () => ask({ do: "go", text: $("updates").value }, $("updates"));
+    onCommit($("updates"), () => ask({ do: "go", text: $("updates").value }, $("updates")));
     for (const button of $("world-modes").children) {
       button.onclick = () => {
         this.#mode = button.dataset.mode;
         pressOnly($("world-modes").children, (other) => other === button);
-        drawWorld($("world"), this.world, this.#mode);
+        this.#world();
       };
     }
   }
@@ -57,11 +57,13 @@ export class Bench {
     $("findings-panel").hidden = !lab.findings.length;
     $("findings").replaceChildren(...lab.findings.map((text) => element("li", {}, text)));
     this.#timeline(lab.timeline);
-    if ((this.world = lab.world)) {
-      $("world-name").textContent = lab.world.name;
-      $("world-note").textContent = lab.world.note;
-      drawWorld($("world"), lab.world, this.#mode);
-    }
+    if ((this.world = lab.world)) this.#world();
+  }
+
+  #world() {
+    this.$("world-name").textContent = this.world.headings[this.#mode];
+    this.$("world-note").textContent = this.world.note;
+    drawWorld(this.$("world"), this.world, this.#mode);
   }
 
   /** Show what belongs to the picture, which a run redraws less often. */
@@ -72,7 +74,7 @@ export class Bench {
         {},
         element("h2", {}, title),
         element("p", {}, note),
-        element("div", { class: "lines answer" }, ...lines.flatMap((x) => cellsOf(x, x.sides))),
+        element("div", { class: "lines" }, ...lines.flatMap((x) => cellsOf(x, x.sides))),
       );
     this.$("cards").replaceChildren(...cards.map(cardOf));
     this.$("numbers-panel").hidden = !hasTable;
@@ -87,7 +89,7 @@ export class Bench {
 
   #input(attributes, requestFor) {
     const input = element("input", attributes);
-    input.onchange = () => this.ask(requestFor(input), input);
+    onCommit(input, () => this.ask(requestFor(input), input));
     input.disabled = !this.live;
     return input;
   }

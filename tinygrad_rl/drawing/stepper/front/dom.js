@@ -30,6 +30,15 @@ export function complain(control, message) {
   if (message) field.append(element("span", { class: "refusal", role: "alert" }, message));
 }
 
+/** Call `commit` when the reader has typed another value, and presses Enter or leaves the field. */
+export function onCommit(input, commit) {
+  input.onchange = () => {
+    if (input.type === "text" && input.value === input.defaultValue) return;
+    if (input.type === "text") input.defaultValue = input.value; // the typing is over
+    commit();
+  };
+}
+
 /** Show a value in a field, unless the reader is in the middle of typing another. */
 export function fill(input, text) {
   const typing = input.matches(":focus") && input.value !== input.defaultValue;

@@ -58,8 +58,9 @@ export class Stage {
     }
   }
 
+  /** Bring some parts into view, or else the chosen weight. */
   follow(ids) {
-    const groups = this.#groups(ids);
+    const groups = ids.length ? this.#groups(ids) : [...this.node.querySelectorAll(".chosen")];
     const boxes = groups.filter((group) => group.matches(".node:not(.label)"));
     this.camera.follow(boxes.length ? boxes : groups);
   }

@@ -1,5 +1,5 @@
 // The chosen weight: its derivation, its paths and, in the lab, its value.
-import { element, fill, pressOnly } from "./dom.js";
+import { element, fill, onCommit, pressOnly } from "./dom.js";
 
 export class Weights {
   #weights = [];
@@ -12,7 +12,7 @@ export class Weights {
     $("weights").onchange = () => this.choose($("weights").selectedIndex - 1);
     const edit = (text, more) =>
       ask({ do: "edit", name: this.#chosen.name, text, ...more }, $("value"));
-    $("value").onchange = () => edit($("value").value);
+    onCommit($("value"), () => edit($("value").value));
     $("dial").oninput = () => {
       // A drag is one change to undo.
       edit($("dial").valueAsNumber.toPrecision(3), { dragging: this.dragging });

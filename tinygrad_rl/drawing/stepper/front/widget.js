@@ -5,7 +5,7 @@ import { element } from "./dom.js";
 
 function render({ model, el }) {
   // Without that attribute, JupyterLab would take the keys for its own shortcuts.
-  const host = element("div", { "data-lm-suppress-shortcuts": true, style: "height: 680px" });
+  const host = element("div", { "data-lm-suppress-shortcuts": true, style: "height: 640px" });
   el.append(host);
   const channel = new Channel(model.get("state"), (request) => model.send(request));
   model.on("change:state", () => channel.receive({ state: model.get("state") }));
