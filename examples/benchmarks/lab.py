@@ -19,7 +19,8 @@ tg.lab(lambda: net([0.1, 0.2, 0.3, 0.4])[0].named("Q"), browser=False)
 """
 TIME_AN_EDIT = """(field, text) => new Promise((done) => {
   const start = performance.now();
-  const painted = () => requestAnimationFrame(() => setTimeout(() => done(performance.now() - start)));
+  const stop = () => done(performance.now() - start);
+  const painted = () => requestAnimationFrame(() => setTimeout(stop));
   const watcher = new MutationObserver(() => (watcher.disconnect(), painted()));
   watcher.observe(field.getRootNode().getElementById("stage"), { childList: true });
   field.value = text;
@@ -55,8 +56,11 @@ def gridworld(browser, seed):
 
 def edit(browser):
     with opened(browser, "-c", WIDE_NETWORK) as (page, _):
-        times = [page.eval_on_selector("#value", TIME_AN_EDIT, str(k / 20)) for k in range(21)]
-    work = "From an edit to its picture, 4-64-64-2"
+        times = []
+        for k in range(21):
+            times.append(page.eval_on_selector("#value", TIME_AN_EDIT, str(k / 20)))
+            page.wait_for_selector("#step[aria-busy=false]")
+    work = "From an edit to its picture and derivation, 4-64-64-2"
     return Row(
         work, statistics.median(times) / 1000, note=f"the slowest of 21: {max(times):.0f} ms"
     )

@@ -5,12 +5,12 @@ import pytest
 
 import tinygrad_rl as tg
 from examples import gallery
-from tests.browsers import PHONE, launched, visible, words
+from tests.browsers import PHONE, chromium, visible, words
 
 
 @pytest.fixture(scope="module")
 def tab():
-    with launched("chromium") as browser:
+    with chromium() as browser:
         yield browser.new_context(offline=True).new_page()
 
 

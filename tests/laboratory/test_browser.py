@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tinygrad_rl as tg
-from tests.browsers import launched, visible, words
+from tests.browsers import chromium, firefox, visible, words
 from tinygrad_rl import nn, optim
 from tinygrad_rl.typesetting.labels import number
 
@@ -27,9 +27,9 @@ tg.lab(lambda: net([1.0, 0.5])[0].named("Q"), highlight="w_111", browser=False)
 """
 
 
-@pytest.fixture(scope="module", params=["chromium", "firefox"])
-def browser(request):
-    with launched(request.param) as browser:
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
         yield browser
 
 
@@ -49,11 +49,6 @@ def tabs(browser):
     assert errors == []
 
 
-def only_in_chromium(browser):
-    if browser.browser_type.name != "chromium":
-        pytest.skip("one browser is enough")
-
-
 def enter(page, selector, text):
     page.fill(selector, "")
     page.type(selector, f"{text}\n")
@@ -64,6 +59,8 @@ def shows_the_library(page, net, name="w_111"):
     slope = number(tg.explain(q, name).value)
     expect(page.locator("#derivation-text")).to_contain_text(f"backprop {slope} ✓")
     assert f"= {number(q.item())}" in visible(page) and f"= {slope}" in visible(page)
+    if name == "w_111":
+        expect(page.locator("#step-lines")).to_contain_text(f"= {slope}")
 
 
 def edit_apply_and_undo(page):
@@ -114,8 +111,7 @@ def test_a_function_is_edited_and_no_reload_or_second_tab_loses_that(served, tab
     expect(page.locator("#notice")).to_contain_text("connection is lost")
 
 
-def test_a_run_goes_on_after_a_lost_connection_and_can_be_gone_back_into(served, tabs, browser):
-    only_in_chromium(browser)
+def test_a_run_goes_on_after_a_lost_connection_and_can_be_gone_back_into(served, tabs):
     with served("-m", "tinygrad_rl", "lab", "--no-browser") as address:
         page = tabs("about:blank")
         page.add_init_script(
@@ -155,6 +151,32 @@ def test_a_saved_run_plays_offline(tabs, tmp_path):
     assert set(requests) <= {saved.as_uri()}
 
 
+def test_the_lab_works_in_firefox(served, tmp_path):
+    net = nn.MLP([2, 3, 1], "tanh", dtype=np.float64, rng=0)
+
+    def follows(name):
+        slope = number(tg.explain(net([1.0, 0.5])[0], name).value)
+        tab.wait_for_text("#derivation-text", f"backprop {slope} ✓")
+        tab.wait_for_text("#stage", f"= {number(net([1.0, 0.5]).item())}")
+
+    with served("-c", NETWORK) as address, firefox(tmp_path) as tab:
+        tab.goto(address)
+        tab.evaluate("$('#value').select()")
+        tab.evaluate("$('#value').focus()")
+        tab.type("1.25\n")
+        net.layers[0].weight.assign(
+            np.where([[1, 0, 0], [0, 0, 0]], 1.25, net.layers[0].weight.data)
+        )
+        follows("w_111")
+        tab.click("#apply")
+        optim.SGD(net.parameters(), lr=0.1).minimize(net([1.0, 0.5])[0])
+        follows("w_111")
+        tab.click("#n3")  # the second hidden neuron, whose box holds its bias
+        follows("b_12")
+        tab.type(f"p{net.layers[0]([1.0, 0.5]).data[0]:.3f}\n")
+        tab.wait_for_text("#score", "1 of 1 right")
+
+
 @contextlib.contextmanager
 def jupyterlab(folder):
     """Start JupyterLab on loopback, with settings of its own, and give a notebook's address."""
@@ -167,6 +189,9 @@ def jupyterlab(folder):
         "nbformat_minor": 4,
     }
     (folder / "lab.ipynb").write_text(json.dumps(notebook))
+    settings = folder / "lab" / "user-settings" / "@jupyterlab" / "apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     homes = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
     variables = dict.fromkeys(homes, str(folder)) | {
         "PYTHONPATH": str(Path(tg.__file__).parents[1])
@@ -189,7 +214,6 @@ def jupyterlab(folder):
 
 
 def test_the_widget_works_in_jupyterlab(browser, tmp_path):
-    only_in_chromium(browser)
     with jupyterlab(tmp_path) as address, browser.new_context() as context:
         page = context.new_page()
         page.set_default_timeout(90_000)

@@ -37,6 +37,8 @@ def test_values_gradients_and_the_derivation_follow_an_edit(view):
     assert entry(state, "w_111")["gradient"] == slope
     assert f"backprop {slope} ✓" in entry(state, "w_111")["html"]
     assert entry(state, "y_02")["value"] == "2"
+    assert state["scene"]["stale"] and not (scene := do(lab, "steps")["scene"])["stale"]
+    assert f"{q:.4g}" in [line["sides"][-1] for step in scene["steps"] for line in step["lines"]]
 
 
 def regression():

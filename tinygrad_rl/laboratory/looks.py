@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from tinygrad_rl.core import Parameter
 from tinygrad_rl.derivation import ElementGraph, explain
 from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.drawing import draw
-from tinygrad_rl.drawing.stepper.scene import Data, scene_of, step_of, weights_in
+from tinygrad_rl.drawing.stepper.scene import Data, scene_of, step_of, steps_of, weights_in
 from tinygrad_rl.drawing.views.salience import WHOLE
 from tinygrad_rl.drawing.views.view import GraphView
 from tinygrad_rl.errors import LimitError
@@ -77,8 +78,8 @@ def live_scene(
     look: Look,
     chosen: Element | None,
     derive_all: bool,
-) -> Data:
-    """Return the scene of an experiment. ``graph`` gives the names that requests use."""
+) -> tuple[Data, Callable[[], list[Data]]]:
+    """Return a scene, and what works out its steps. ``graph`` gives the names in requests."""
     view, updated = _view(graph, look, chosen), experiment.updated()
     scene, write = scene_of(view, derive_all=derive_all), view.write
     elements = [graph.find((x.quantity.node, x.index)) for x, _ in weights_in(view)]
@@ -106,5 +107,5 @@ def live_scene(
             entry["html"] = f"{whole.html()}<hr>{entry['html']}"
     cards = [step_of(view, slide, "Update") for slide in experiment.update_slides(graph, chosen)]
     folds = {x.id: x.fold or _MORE for x in view.picture.boxes if x.fold or x.kind == "fold"}
-    steps = scene["steps"] + cards
-    return scene | {"steps": steps, "cards": cards, "hasTable": not cards, "folds": folds}
+    scene |= {"cards": cards, "hasTable": not cards, "folds": folds}
+    return scene, lambda: steps_of(view) + cards

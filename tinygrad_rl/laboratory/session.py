@@ -42,6 +42,7 @@ class Session:
         self._undos: deque[tuple[Any, Timeline]] = deque(maxlen=MOST_UNDOS)
         self._running, self._notice, self._change = False, "", ""
         self._scene_ids, self._drawn_at = itertools.count(time.time_ns()), 0.0
+        self._scene: Data = {}
         self._opening = self._moment()
         graph = self._graph()
         layered = any(quantity.role == "w" for quantity in graph.quantities.values())
@@ -62,8 +63,8 @@ class Session:
         before, moment = vars(self) | {"_undos": self._undos.copy()}, self._moment()
         try:
             self._do(request)
-            if not self._running or request["do"] != "tick" or self._picture_is_due:
-                self._draw()
+            if request["do"] != "steps" and (request["do"] != "tick" or self._picture_is_due):
+                self._draw(steps_later=request["do"] == "edit" and not self._running)
             self.state = self._state()
         except Exception as error:  # the user's function may raise anything, on a new value
             vars(self).update(before)
@@ -77,7 +78,7 @@ class Session:
 
     @property
     def _picture_is_due(self) -> bool:
-        return time.monotonic() - self._drawn_at > _PICTURE_EVERY
+        return not self._running or time.monotonic() - self._drawn_at > _PICTURE_EVERY
 
     def _do(self, request: Data) -> None:
         action, name, text = (request.get(key) or "" for key in ("do", "name", "text"))
@@ -94,6 +95,7 @@ class Session:
             "undo": self._undo,
             "reset": self._reset,
             "choose": lambda: self._see(chosen=self._graph().find(name).name if name else None),
+            "steps": self._add_steps,
             "view": lambda: self._see(view=name, opened=()),
             "unfold": lambda: self._unfold(name),
             "fold": lambda: self._see(opened=self._look.opened[:-1]),
@@ -206,12 +208,20 @@ class Session:
         except UnknownNameError:  # the function has taken another branch
             return None
 
-    def _draw(self, derive_all: bool = False) -> None:
+    def _draw(self, *, derive_all: bool = False, steps_later: bool = False) -> None:
+        """An edit shows sooner if its steps, a third of the work, are asked for afterwards."""
         chosen = self._chosen(graph := self._graph())
-        self._scene = live_scene(self.experiment, graph, self._look, chosen, derive_all)
-        self._scene["id"] = str(next(self._scene_ids))
+        scene, self._steps = live_scene(self.experiment, graph, self._look, chosen, derive_all)
+        old_steps = self._scene.get("steps")
+        self._scene = scene | {"id": str(next(self._scene_ids)), "steps": old_steps, "stale": True}
+        if not steps_later:
+            self._add_steps()
         self._findings = [finding.message for finding in self.experiment.findings()]
         self._drawn_at = time.monotonic()
+
+    def _add_steps(self) -> None:
+        if self._scene["stale"]:
+            self._scene = self._scene | {"steps": self._steps(), "stale": False}
 
     def _state(self) -> Data:
         settings = dataclasses.asdict(self.experiment.settings)

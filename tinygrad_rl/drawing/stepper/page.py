@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from tinygrad_rl.drawing.output.render import resource
-from tinygrad_rl.drawing.stepper.scene import Data, scene_of
+from tinygrad_rl.drawing.stepper.scene import Data, scene_of, steps_of
 from tinygrad_rl.drawing.views.view import GraphView
 
 _IMPORT = re.compile(r'(?m)^import .* from "\./(.+)";\n')
@@ -53,4 +53,4 @@ def page_with(states: Sequence[Data]) -> str:
 
 def page_of(view: GraphView) -> str:
     """Return the stepper of a view."""
-    return page_with([{"scene": scene_of(view)}])
+    return page_with([{"scene": scene_of(view) | {"steps": steps_of(view)}}])

@@ -70,6 +70,15 @@ def step_of(view: GraphView, slide: Slide, phase: str | None = None) -> Data:
     }
 
 
+def steps_of(view: GraphView) -> list[Data]:
+    """Return the start, the forward pass and the backward pass."""
+    slides = list(view.slides())
+    computed = {part for slide in slides if not slide.backward for part in slide.finds}
+    given = [box for box in view.picture.boxes if box not in computed]
+    start = Slide(False, "The start", [], given, note=_ADVICE)
+    return [step_of(view, slide) for slide in (start, *slides)]
+
+
 def _worked(view: GraphView, derivation: Derivation) -> Data:
     number = view.write.number
     paths = [
@@ -116,7 +125,7 @@ def _without_highlight(picture: Picture) -> Picture:
 
 
 def scene_of(view: GraphView, *, derive_all: bool = True) -> Data:
-    """Return all that the front end shows of a view. The lab derives only the chosen weight."""
+    """Return a view's picture and derivations. The lab derives only the chosen weight."""
     picture, weights, chosen = view.picture, [], None
     small = sum(node.size + 100 for node in view.graph.nodes) <= _MOST_CHECKED
     for count, (element, parts) in enumerate(weights_in(view)):
@@ -126,14 +135,9 @@ def scene_of(view: GraphView, *, derive_all: bool = True) -> Data:
             weights[-1] |= _worked(view, view.derivation)
         elif derive_all:
             weights[-1] |= _worked(view, view.derive(element, budget=_BUDGET, check=small))
-    slides = list(view.slides())
-    computed = {part for slide in slides if not slide.backward for part in slide.finds}
-    given = [box for box in picture.boxes if box not in computed]
-    start = Slide(False, "The start", [], given, note=_ADVICE)
     return {
         "title": f"Backpropagation from {view.write(view.output_symbol)}",
         "svg": svg_of(graph_of(_without_highlight(picture)).source, picture.tooltips()),
-        "steps": [step_of(view, slide) for slide in (start, *slides)],
         "weights": weights,
         "chosen": chosen,
         "inks": INK,

@@ -14,13 +14,14 @@ function requester(connection, $) {
   let waiting = [];
   let busy = false;
   return async (request, control = $("apply")) => {
-    const outdated = (other) => other.do === request.do && (other.dragging || other.do === "go");
+    const outdated = (other) =>
+      other.do === request.do && (other.dragging || ["go", "steps"].includes(other.do));
     waiting = [...waiting.filter(([other]) => !outdated(other)), [request, control]];
     if (busy) return;
     for (busy = true; waiting.length; ) {
       const [next, source] = waiting.shift();
       const refusal = await connection.send(next);
-      if (refusal || next.do !== "tick") complain(source, refusal);
+      if (refusal || !["tick", "steps"].includes(next.do)) complain(source, refusal);
       if (refusal && source.type === "text") source.defaultValue = ""; // it stays, to be mended
       const goesOn = !refusal && !waiting.length && connection.state.lab.running;
       if (goesOn) waiting.push([{ do: "tick" }, $("run")]);
@@ -88,7 +89,9 @@ export function mount(host, connection, { embedded = false, memory = {}, isDark 
       bench?.showScene(scene);
       $("folds").hidden = !state.lab?.canFold && !Object.keys(scene.folds ?? {}).length;
       $("open-folds").ariaDisabled = !Object.keys(scene.folds ?? {}).length;
-    }
+    } else if (before.scene.stale && !scene.stale) steps.show(scene.steps);
+    $("step").ariaBusy = Boolean(scene.stale);
+    if (scene.stale) requestAnimationFrame(() => setTimeout(() => ask({ do: "steps" })));
     bench?.show(state.lab);
     notify();
   }

@@ -25,8 +25,8 @@ export class Steps {
 
   /** Show new steps from the same position. One that is at the end stays at the end. */
   show(steps, atEnd = this.position > 0 && this.position === this.last) {
+    if (JSON.stringify(steps) !== JSON.stringify(this.#steps)) this.#settled.clear();
     this.#steps = steps;
-    this.#settled.clear();
     this.position = atEnd ? this.last : Math.min(this.position, this.last);
     this.#draw();
   }
