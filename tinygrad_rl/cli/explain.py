@@ -12,10 +12,12 @@ import numpy as np
 import tinygrad_rl as tg
 from tinygrad_rl.cli import typed
 from tinygrad_rl.derivation import Derivation, ElementGraph
+from tinygrad_rl.derivation.choice import names_a_whole
 from tinygrad_rl.derivation.notation import NOTATIONS
 from tinygrad_rl.errors import ArgumentError
 
 if TYPE_CHECKING:
+    from tinygrad_rl.cli.lesson import Lesson, MatrixLesson
     from tinygrad_rl.cli.scenario import Scenario
 
 MOST_STEPS = 10_000
@@ -30,7 +32,12 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
         "Q-learning update. With no options, that is w_111 of the 2-2-1 reference network.",
     )
     parser.set_defaults(run=run)
-    parser.add_argument("weight", nargs="?", metavar="WEIGHT", help="w_111, b_21, w_1_12_3, y_01")
+    parser.add_argument(
+        "weight",
+        nargs="?",
+        metavar="WEIGHT",
+        help="w_111, b_21, w_1_12_3, y_01, or w_1 for a whole matrix",
+    )
 
     add = parser.add_argument_group("the network").add_argument
     add("--layers", nargs="+", metavar="N", help="sizes from the inputs to the outputs: 4,8,2")
@@ -60,6 +67,8 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
     add("--notation", type=str.lower, choices=NOTATIONS, default="yang-ying", help="whose letters")
     add("--paths", type=int, default=5, metavar="N", help="how many paths to list (default 5)")
     add("--digits", type=int, default=4, metavar="N", help="significant digits (default 4)")
+    add("--matrix", action="store_true", help="derive whole tensors, in matrix form")
+    add("--code", action="store_true", help="print that backward pass as NumPy, and nothing else")
     add("--sheet", action="store_true", help="also work out the update of all weights")
     add("--diagnose", action="store_true", help="also look for dead units, NaNs and the like")
     medium("--ascii", action="store_true", help="print ASCII only")
@@ -117,6 +126,9 @@ def run(arguments: argparse.Namespace) -> None:
     q = scenario.q()
     graph = ElementGraph(q, notation=notation)
     weight = arguments.weight
+    if arguments.matrix or arguments.code or (weight and names_a_whole(graph, weight)):
+        _in_matrix_form(arguments, scenario, optimizer)
+        return
     if weight is None:
         weight = _most_telling(graph) if arguments.checkpoint else "w_111"
     derivation = Derivation(graph, weight, paths=arguments.paths)
@@ -125,19 +137,42 @@ def run(arguments: argparse.Namespace) -> None:
         sheet = tg.explain_step(_loss(scenario, q), optimizer, notation=notation)
     findings = tg.diagnose(q) if arguments.diagnose else None
     lesson = Lesson(scenario, derivation, sheet, arguments.sheet, findings)
+    variable = derivation.variable
+    _show(arguments, lesson, q, (variable.quantity.node, variable.index))
+
+
+def _in_matrix_form(arguments: argparse.Namespace, scenario: Scenario, optimizer: Any) -> None:
+    """Derive the loss, or Q where there is no experience."""
+    from tinygrad_rl.cli.lesson import MatrixLesson
+
+    q, weight, notation = scenario.q(), arguments.weight, arguments.notation
+    output = q if scenario.reward is None else _loss(scenario, q)
+    derivation = tg.explain(output, weight and [weight], notation=notation)
+    if arguments.code:
+        if arguments.draw or arguments.latex or arguments.sheet or arguments.diagnose:
+            raise ArgumentError("--code prints code alone. Ask for the rest with --matrix.")
+        print(derivation.code(), end="", flush=True)
+        return
+    sheet = tg.explain_step(output, optimizer, notation=notation) if arguments.sheet else None
+    findings = tg.diagnose(q) if arguments.diagnose else None
+    _show(arguments, MatrixLesson(scenario, derivation, sheet, findings), q, None)
+
+
+def _show(
+    arguments: argparse.Namespace, lesson: Lesson | MatrixLesson, q: tg.Tensor, highlight: Any
+) -> None:
     if arguments.latex:
         text = lesson.latex(document=True, digits=arguments.digits)
     else:
         text = lesson.console_text(ascii=arguments.ascii, digits=arguments.digits)
-
     if arguments.draw is not None:
-        variable = derivation.variable
         tg.draw(
             q,
             view=arguments.view or "neurons",
-            highlight=(variable.quantity.node, variable.index),
-            notation=notation,
-            findings=findings or (),
+            highlight=highlight,
+            notation=arguments.notation,
+            digits=arguments.digits,
+            findings=lesson.findings or (),
         ).save(arguments.draw)
     print(text, flush=True)
     if arguments.draw:

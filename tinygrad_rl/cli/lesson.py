@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tinygrad_rl.cli.scenario import Scenario
-from tinygrad_rl.derivation import Derivation, Sheet
+from tinygrad_rl.derivation import Derivation, MatrixDerivation, Sheet
 from tinygrad_rl.derivation.forward import forward_pass
 from tinygrad_rl.derivation.sheet import CARRIED
 from tinygrad_rl.diagnosis import Findings
@@ -44,12 +44,7 @@ class Lesson(Worked):
             ]
             blocks += [Prose(heading, heading=True), forward_pass(self.sheet.graph, quantities)]
             blocks += self.sheet.blocks_after_forward_pass()
-        if self.findings is not None:
-            blocks.append(
-                Prose(["Diagnosis:" if self.findings else "Diagnosis: no findings."], heading=True)
-            )
-            blocks += [Prose([f"  {finding}"]) for finding in self.findings]
-        return blocks
+        return [*blocks, *_diagnosis(self.findings)]
 
     def _update(self, sheet: Sheet) -> list[Block]:
         """Each lecture has its own letters, and its own sign of δ."""
@@ -96,3 +91,27 @@ class Lesson(Worked):
                 ]
             ),
         ]
+
+
+@dataclass(repr=False)
+class MatrixLesson(Worked):
+    """The same for whole tensors."""
+
+    scenario: Scenario
+    derivation: MatrixDerivation
+    sheet: Sheet | None
+    findings: Findings | None
+
+    def blocks(self) -> Sequence[Block]:
+        blocks: list[Block] = [Prose([self.scenario.description]), *self.derivation.blocks()]
+        if self.sheet is not None:
+            blocks += [Prose(["The same in numbers, with the update:"], heading=True)]
+            blocks += self.sheet.blocks()
+        return [*blocks, *_diagnosis(self.findings)]
+
+
+def _diagnosis(findings: Findings | None) -> list[Block]:
+    if findings is None:
+        return []
+    heading = Prose(["Diagnosis:" if findings else "Diagnosis: no findings."], heading=True)
+    return [heading, *(Prose([f"  {finding}"]) for finding in findings)]

@@ -22,7 +22,7 @@ _DEPTH, _KEPT = 3, 4
 
 
 class Compared(NamedTuple):
-    """A tensor that was compared. No graph may hold it, as in abs(x) < 1, so its steps are noted."""
+    """A compared tensor, with its last steps: no graph holds the abs(x) of abs(x) < 1."""
 
     node: Callable[[], Any]
     op: Primitive | None = None

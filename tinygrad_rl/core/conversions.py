@@ -90,7 +90,7 @@ class ConvertibleNode(NotedNode):
             return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
         if function in COMPARISONS and not kwargs:
-            note_comparison(function, args)  # type: ignore[arg-type]
+            note_comparison(function, args)
         if function.__name__ == "at" and isinstance(args[0], GraphNode):
             args[0][...] = None  # ufunc.at writes even to a read-only array: refuse as for t[i] = v
         return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})

@@ -54,7 +54,7 @@ def explain(
     if not several and not _is_whole(variable):
         keep = [] if isinstance(variable, str) else [tensor_and_index(variable)[0]]
         graph = ElementGraph(root, notation=notation, keep=keep, opened=opened)
-        if not isinstance(variable, str) or not _names_a_whole(graph, variable):
+        if not isinstance(variable, str) or not names_a_whole(graph, variable):
             return Derivation(graph, variable, paths=paths, true_gradient=true_gradient)
 
     require_graph(root)
@@ -70,8 +70,8 @@ def _is_whole(variable: Any) -> bool:
     return isinstance(variable, Tensor) and variable.size != 1
 
 
-def _names_a_whole(graph: ElementGraph, name: str) -> bool:
-    """An element comes first: b_11 is the first bias of layer 1, even if there is a layer 11."""
+def names_a_whole(graph: ElementGraph, name: str) -> bool:
+    """Tell whether a name is a whole tensor's. An element comes first: b_11 is b_1's first."""
     return bool(_called(graph, name)) and not lookup.matches([*graph.quantities.values()], name)
 
 

@@ -123,7 +123,8 @@ class Style:
             case Number(value):
                 return self.number(value)
             case Call(name, arguments, primed):
-                return self.function(name, primed) + self.brackets(", ".join(map(self, arguments)))
+                inside = f", {self._break}".join(map(self, arguments))
+                return self.function(name, primed) + self.brackets(inside)
             case Joined(parts):
                 return "".join(map(self, parts))
             case Transposed(base):

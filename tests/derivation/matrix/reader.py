@@ -157,10 +157,9 @@ class Translation:
         return ", ".join(parts)
 
     def atom(self):
-        for name in self.symbols:
-            if self.take(
-                re.escape(name) + r"(?![\w(′']|\.\w)" + "|" + re.escape(name) + "(?=[ᵀ²])"
-            ):
+        for name in filter(self.rest.startswith, self.symbols):
+            if not re.match(r"(?![ᵀ²])[\w(′']|\.\w", self.rest[len(name) :]):
+                self.rest = self.rest[len(name) :]
                 return f"SYMBOLS[{name!r}]"
         if plain := self.take(NUMBER + r"|None|True|False|\"[a-zA-Z,>-]+\""):
             return f"({plain[0]})"
@@ -185,6 +184,7 @@ def with_number(text, letter, n):
         return str(eval(expression, {letter: n}))
 
     form = rf"(?P<e>−?\d*{letter}(?:[+−]\d+)?)"
+    text = re.sub(rf"\^\{{?\({form}\)\}}?", lambda match: f"^({worked(match)})", text)
     for around in (rf"(?<=[_^])\{{{form}\}}", rf"(?<=[_^#\[]){form}(?![A-Za-z])"):
         text = re.sub(around, worked, text)
     return re.sub(

@@ -24,7 +24,7 @@ def _multiplied(*factors: Value, coefficient: float, powers: Sequence[float]) ->
     for x, n in zip(factors, powers, strict=True):
         x = x if abs(n) == 1 else np.power(x, abs(n))
         result = np.divide(1 if result is None else result, x) if n < 0 else _times(result, x)
-    return result if coefficient == 1 else result * coefficient  # type: ignore[operator]
+    return result if coefficient == 1 else result * coefficient
 
 
 def _times(a: Value, b: Value) -> Value:

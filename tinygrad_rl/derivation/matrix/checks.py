@@ -22,7 +22,7 @@ _COSTLY = 5e5
 def against_backprop(graph: ElementGraph, gradients: Mapping[Tensor, Value]) -> Check:
     """Compare with the engine's backward pass. The check's value is the largest gap."""
     found = graph.gradients
-    types = {node.dtype for node in graph.nodes if node.dtype.kind == "f"}
+    types: set[Any] = {node.dtype for node in graph.nodes if node.dtype.kind == "f"}
     eps = max(float(np.finfo(dtype).eps) for dtype in {*types, np.dtype(float)})
     # Terms may cancel, as those of a bias before a normalisation do, and leave only their rounding.
     rounding = 256 * eps * max(map(_largest, found.values()), default=0)

@@ -13,7 +13,7 @@ from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.matrix import checks
 from tinygrad_rl.derivation.matrix.folding import Run, listed, runs_of, with_sigmas
 from tinygrad_rl.derivation.matrix.legend import legend
-from tinygrad_rl.derivation.matrix.naming import Names
+from tinygrad_rl.derivation.matrix.naming import Names, has_own_symbol
 from tinygrad_rl.derivation.matrix.source import Source
 from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts, subscripted
 from tinygrad_rl.derivation.matrix.steps import Opened
@@ -62,10 +62,11 @@ class MatrixDerivation(Worked):
             value = np.asarray(names.trace.gradients[node].value)
             value = value.T if node in self._transposed else value
             self._gradients[node] = np.array(value, np.result_type(node.dtype, np.float16))
-        given = [str(node.name) for node in variables]
-        unique = all(node.name for node in variables) and len(set(given)) == len(given)
         #: What ``value`` and the code call each variable.
-        self._keys = {x: str(x.name) if unique else TEXT(names.symbol(x)) for x in variables}
+        self._keys = {x: str(x.name) for x in variables if x.name}
+        if len({*self._keys.values()}) < len(variables):
+            known = {x.node: x.name for x in graph.quantities.values() if has_own_symbol(x)}
+            self._keys = {x: known.get(x) or TEXT(names.symbol(x)) for x in variables}
         values = {self._keys[node]: g[()] for node, g in self._gradients.items()}
         #: The gradient, or a dict of them by name.
         self.value: Any = values if by_name else next(iter(values.values()))
@@ -91,7 +92,7 @@ class MatrixDerivation(Worked):
     def _derived(self, as_written: bool) -> Names:
         """Trace the graph: as the notation writes it, or as the arrays are stored."""
         graph, deltas = self.graph, Deltas(self.graph)
-        named = [x for x in graph.quantities.values() if not x.invented or x.node.stopped]
+        named = [x for x in graph.quantities.values() if has_own_symbol(x) or x.node.stopped]
         with Isolation({node.op for node in graph.nodes}):
             trace = Trace(
                 graph.root,
@@ -101,7 +102,7 @@ class MatrixDerivation(Worked):
                 transposed=self._transposed if as_written else (),
                 negated={x.node for x in named if as_written and deltas.sign_of(x) < 0},
             )
-            trace.backward()
+            trace.backward(at_any_point=not as_written)
         return Names(graph, trace)
 
     @property
@@ -146,7 +147,10 @@ class MatrixDerivation(Worked):
         if self._beside is None:
             return self._blocks
         heading = Prose(["The true gradient, which flows through every stop:"], heading=True)
-        return [*self._blocks, heading, *self._beside.blocks()[1:]]
+        blocks = self._beside.blocks()[1:]
+        if _sides_of(self._blocks[2]) == _sides_of(blocks[1]):
+            blocks = blocks[3:]  # the forward pass is the same
+        return [*self._blocks, heading, *blocks]
 
     @cached_property
     @np.errstate(all="ignore")
@@ -275,6 +279,10 @@ def require_writable(nodes: Sequence[Tensor]) -> None:
             f"A derivation in matrix form takes a graph of at most {MOST_NODES:,} nodes, and got "
             f"{len(nodes):,}. Explain fewer time steps, or use whole arrays in place of a loop."
         )
+
+
+def _sides_of(block: Block) -> list[Any]:
+    return [line[:2] for line in block.lines] if isinstance(block, Equations) else []
 
 
 def _verdict(source: str, check: Check, fixed: str = "") -> str:

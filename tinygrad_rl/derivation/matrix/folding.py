@@ -47,7 +47,7 @@ def _renumbered(formula: Any, change: Callable[[int], Any]) -> Any:
             in_text(x.superscript, False),
         )
         below = tuple(change(k) if isinstance(k, int) else in_text(k, True) for k in x.subscript)
-        call = x.call and change(x.call)
+        call: Any = x.call and change(x.call)
         call = f"({call})" if isinstance(call, str) and len(call) > 1 else call
         return dataclasses.replace(
             x, scope=scope, base=base, superscript=above, subscript=below, call=call
@@ -140,10 +140,12 @@ def with_sigmas(formula: Any, letter: str) -> Any:
 
     def fold(x: Any) -> Any:
         if isinstance(x, Sum):
-            terms = list(with_sigmas(tuple(_addends(x)), letter))
+            terms = list(with_sigmas(x.terms, letter))
             parts = [_sigma(run, letter) for run in runs_of(terms, letter)]
-            return (
-                Sum(tuple(parts)) if len(parts) > 1 else Sum((parts[0],)) if len(terms) > 1 else x
+            return Sum(
+                tuple(sorted(parts, key=lambda part: isinstance(part, Over)))
+                if len(parts) < len(terms)
+                else tuple(parts)
             )
         if isinstance(x, Call):
             arguments = with_sigmas(x.arguments, letter)
@@ -153,15 +155,6 @@ def with_sigmas(formula: Any, letter: str) -> Any:
         return x
 
     return trees.map_leaves(fold, formula, lambda x: isinstance(x, (Sum, Call, Symbol)))
-
-
-def _addends(formula: Sum) -> Iterator[Formula]:
-    waiting: list[Formula] = [formula]
-    while waiting:
-        if isinstance(term := waiting.pop(), Sum):
-            waiting += term.terms[::-1]
-        else:
-            yield term
 
 
 def _sigma(run: Run, letter: str) -> Any:

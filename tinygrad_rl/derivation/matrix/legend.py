@@ -95,6 +95,7 @@ def _definition(term: Term, known: dict[str, Phrase]) -> Iterator[Phrase]:
     leaves, spell = _placeholders(term, len(term.args))
     try:
         formula = _short(term.op.forward(*leaves, **term.params), spell)
+        formula = None if getattr(formula, "name", None) == term.op.symbol else formula
     except Exception:  # it calls another library, or looks at a number
         formula = None
     call = Call(term.op.symbol, tuple(symbols_in([spell(x) for x in leaves])))

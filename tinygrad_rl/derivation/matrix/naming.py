@@ -1,9 +1,11 @@
 """Which terms get a line of their own, and what each is called."""
 
 import dataclasses
+import heapq
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.names import LayerName
@@ -11,6 +13,7 @@ from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.matrix.spelling import adds_elements, is_contraction, shown_parts
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace
+from tinygrad_rl.derivation.quantities import Quantity
 from tinygrad_rl.derivation.recursion import Deltas
 from tinygrad_rl.typesetting.formula import Formula, Partial, Symbol
 from tinygrad_rl.typesetting.symbols import symbol_of
@@ -20,6 +23,7 @@ _REPEATED, _LONGEST = 5, 24
 #: What to fall back on where a letter is taken.
 _LETTERS = {"z": "zas", "h": "hya", "w": "wθ", "x": "xc", "t": "tdy", "a": "aik", "p": "pπP"}
 _LETTERS |= {"v": "vur", "g": "gd", "s": "sd", "m": "mM", "c": "cC"}
+_ROUNDED = ("addition", "product", "matmul")
 _BY_FORM = {"softmax": "p", "sqrt": "s", "literal": "c"}
 
 
@@ -34,10 +38,8 @@ class Names:
         root = trace.terms[trace.root]
         variables = sorted(trace.variables, key=lambda node: node.order)
         results = [trace.gradients[node] for node in variables]
-        forward = set(behind([root], shown_parts))
-        terms = behind([root, *results], shown_parts)
-        terms += [trace.terms[x] for x in variables if trace.terms[x] not in forward]
-        terms = sorted(dict.fromkeys(terms), key=lambda term: term.order)
+        forward = set(behind([root, *(trace.terms[x] for x in variables)], shown_parts))
+        terms = sorted({*forward, *behind(results, shown_parts)}, key=lambda term: term.order)
         named = _worth_a_name(terms)
 
         self.given = [x for x in named if x.op is None]
@@ -49,6 +51,7 @@ class Names:
 
         self.symbols: dict[Term, Formula] = {}
         self._taken: set[str] = set()
+        self._invented_sums: set[Term] = set()
         self._name_values([x for x in named if x not in self.gradient_of], forward)
         self.output = self.symbol(trace.root)
         self._name_gradients([x for x in named if x in self.gradient_of])
@@ -61,35 +64,33 @@ class Names:
         """Return ∂output/∂node."""
         return Partial(self.output, self.symbol(node))
 
-    def free(self, letters: str) -> Iterator[str]:
+    def free(self, letters: Sequence[str]) -> Iterator[str]:
         """Yield those of some letters that no symbol has, and then the first with primes."""
         primed = (letters[0] + "′" * count for count in itertools.count(1))
         return (x for x in itertools.chain(letters, primed) if x not in self._taken)
 
     def _name_values(self, terms: list[Term], forward: set[Term]) -> None:
-        nameless: dict[str, list[Term]] = defaultdict(list)
+        nameless: dict[tuple[str, Any], list[Term]] = defaultdict(list)
+        shapes = Counter(term.shape for term in terms if term.form == "given")
         for term in terms:
-            node = self.node_of.get(term)
+            node = self.node_of.get(term) if term.form in ("line", "given") else None
             quantity = self.graph.quantities.get(node) if node is not None else None
-            is_its_own = term.form in ("line", "given")
-            if quantity and is_its_own and not _is_numbered(quantity.symbol, quantity.invented):
-                self.symbols[term] = quantity.symbol
-            else:
-                nameless[self._letter(term, node if is_its_own else None, term in forward)].append(
-                    term
-                )
+            if quantity and has_own_symbol(quantity):
+                self.symbols[term] = _with_block_above(quantity.symbol)
+            else:  # the inputs of many time steps are one family, apart from any other data
+                family = term.form == "given" and shapes[term.shape] > 2 and term.shape
+                nameless[self._letter(term, node, term in forward), family].append(term)
         self._taken = {x.base for x in self.symbols.values() if isinstance(x, Symbol)}
-        self._invented_sums: set[Term] = set()
-        for letter, group in nameless.items():
+        for (letter, _), group in sorted(
+            nameless.items(), key=lambda item: (item[0][0] in _LETTERS, not item[0][1])
+        ):
             symbol = symbol_of(letter)
-            if len(group) > 1 or symbol in self.symbols.values() or letter in _LETTERS:
-                base = next(self.free(_LETTERS[letter])) if letter in _LETTERS else symbol.base
-                while base in self._taken:
-                    base += "′"
-                symbol = dataclasses.replace(symbol, base=base)
+            symbol = dataclasses.replace(
+                symbol, base=next(self.free(_LETTERS.get(letter, [symbol.base])))
+            )
             self._taken.add(symbol.base)
             self._invented_sums.update(group if letter == "z" else ())
-            for k, term in enumerate(group, 1):
+            for k, term in enumerate(group[::-1] if letter == "g" else group, 1):
                 below = (*symbol.subscript, *[k] * (len(group) > 1))
                 self.symbols[term] = dataclasses.replace(symbol, subscript=below)
 
@@ -113,7 +114,7 @@ class Names:
             if not deltas.letter or node in self.trace.variables:
                 continue
             if node in quantities and quantities[node].role == "z":
-                self.symbols[term] = deltas.of(quantities[node], None)
+                self.symbols[term] = _with_block_above(deltas.of(quantities[node], None))  # type: ignore[arg-type]
             elif not layered and self.trace.terms[node] in self._invented_sums and deltas.sign > 0:
                 self.symbols[term] = dataclasses.replace(self.symbol(node), base=deltas.letter)
             elif deltas.sign > 0 and _is_one_letter(symbol := self.symbol(node)):
@@ -124,8 +125,17 @@ def _is_one_letter(symbol: Symbol) -> bool:
     return symbol == Symbol(symbol.base[:1]) and symbol.base.isalpha()
 
 
-def _is_numbered(symbol: Symbol, invented: bool) -> bool:
-    return invented and bool(symbol.subscript)
+def has_own_symbol(quantity: Quantity) -> bool:
+    """Tell whether a tensor has a name, or a part that gives it one, as a target has."""
+    return not (quantity.invented and quantity.symbol.subscript)
+
+
+def _with_block_above(symbol: Symbol) -> Symbol:
+    """Write the number of a block in a Sequential above a name, where 3.w_1 would mislead."""
+    if not (symbol.scope or "").isdigit() or symbol.superscript:
+        return symbol
+    above = f"({symbol.scope})"
+    return dataclasses.replace(symbol, scope=None, superscript=above, subscript_first=True)
 
 
 def _worth_a_name(terms: list[Term]) -> list[Term]:
@@ -135,23 +145,28 @@ def _worth_a_name(terms: list[Term]) -> list[Term]:
     lines_of = {x.args[0] for x in terms if x.form == "line" and uses[x.args[0]] == 1}
     sizes: dict[Term, int] = {}
 
+    widest: dict[Term, int] = {}
+
     def size(term: Term) -> int:
-        parts = sorted((1 if x in named else sizes[x] for x in shown_parts(term)), reverse=True)
-        return 1 + sum(parts[:3] if len(parts) > 4 else parts)  # long lists are folded
+        """A long list is folded, so only its largest members count."""
+        parts = shown_parts(term)
+        own = sorted((1 if x in named else sizes[x] for x in parts), reverse=True)
+        if term.form != "addition":
+            return 1 + sum(own[:3])
+        widest[term] = max(1 if x in named else widest.get(x, sizes[x]) for x in parts)
+        return 1 + min(sum(own), 2 * widest[term])
 
     for term in terms:
         parts = [x for x in shown_parts(term) if x not in named]
         if term.form not in ("line", "unpatch") and not (adds_elements(term) and term in lines_of):
             named.update(filter(is_contraction, parts))
-        if term.form == "np.equal":  # worked out anew, it could round another way
+        if term.form == "np.equal":  # worked out anew, a side could round another way
             named.update(
-                x
-                for x in parts
-                if x.form in ("addition", "product", "matmul")
-                or (sizes[x] > 3 and x.form != "patches")
+                x for x in parts if x.form in _ROUNDED or (sizes[x] > 3 and x.form != "patches")
             )
-        for part in sorted(parts, key=sizes.__getitem__, reverse=True):
-            if size(term) > _LONGEST and term.form != "line" and sizes[part] >= _REPEATED:
+        for part in heapq.nlargest(8, parts, key=sizes.__getitem__):
+            goes_on = term.form == "line" or term.form == part.form == "addition"
+            if not goes_on and sizes[part] >= _REPEATED and size(term) > _LONGEST:
                 named.add(part)
         sizes[term] = size(term)
         repeats = uses[term] > 1 and (sizes[term] >= _REPEATED or term.form == "softmax")

@@ -76,4 +76,4 @@ def on_terms(op: Primitive, table: Table) -> Primitive:
     if callable(op.vjp):
         return dataclasses.replace(op, vjp=guarded(op.vjp, None))
     rules = (_with_prime(op),) if is_primed(op) else op.vjp
-    return dataclasses.replace(op, vjp=tuple(r and guarded(r, k) for k, r in enumerate(rules)))  # type: ignore[misc]
+    return dataclasses.replace(op, vjp=tuple(r and guarded(r, k) for k, r in enumerate(rules)))

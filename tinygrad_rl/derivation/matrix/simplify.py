@@ -138,6 +138,20 @@ def _index(x: Term, index: Index) -> Any:
     return result if number == 1 else scale(number, x.table.apply(result.op, [rest], result.params))
 
 
+def _joined(updates: Sequence[Term], indices: Sequence[Index], shape: Shape) -> Any:
+    """Updates that fill the first axis, each a part of its own, are those parts joined."""
+    if not all(len(index) == 1 and type(index[0]) in (int, slice) for index in indices):
+        return None
+    rows = [range(shape[0])[index[0]] for index in indices]
+    spans = [[k] if isinstance(k, int) else list(k) for k in rows]
+    order = sorted(range(len(spans)), key=spans.__getitem__)
+    if [k for part in order for k in spans[part]] != list(range(shape[0])):
+        return None
+    if all(isinstance(k, int) for k in rows):
+        return np.stack([updates[k] for k in order])
+    return np.concatenate([updates[k].reshape((len(spans[k]), *shape[1:])) for k in order])
+
+
 def _scatter(*updates: Term, indices: Sequence[Index], shape: Shape) -> Any:
     """One update in each row is a multiple of a one-hot row."""
     update, index = updates[0], indices[0]
@@ -147,7 +161,9 @@ def _scatter(*updates: Term, indices: Sequence[Index], shape: Shape) -> Any:
             tuple(lift(p) if isinstance(p, np.ndarray) else p for p in one) for one in indices
         ]
         return _as_is("scatter", *updates, indices=tuple(indices), shape=shape)
-    if len(updates) > 1 or not index or len(index) != len(shape):
+    if len(updates) > 1:
+        return _joined(updates, indices, shape)
+    if not index or len(index) != len(shape):
         return None
     *rows, labels = index
     if all(p is None or p is ... or (type(p) is slice and p == slice(None)) for p in index):
@@ -195,8 +211,10 @@ def _cast(x: Term, dtype: np.dtype[Any]) -> Any:
     return spread(x.table.lift(dtype.type(number.value)), x.shape) if is_number(number) else None
 
 
-def _is_nan(a: Term, b: Term) -> Any:
+def _not_equal(a: Term, b: Term) -> Any:
     """A rule asks x != x to pass a NaN on. A formula for numbers need not."""
+    if a.dtype.kind == "b" and is_number(b, 0):
+        return a
     return spread(a.table.lift(False), a.shape) if a is b and not np.isnan(a.value).any() else None
 
 
@@ -242,7 +260,7 @@ _IDENTITIES: dict[str, Callable[..., Any]] = {
     "center": _center,
     "sum_of_squares": _spelled_out("sum_of_squares"),
     "huber_loss": lambda a, b, delta, scale: PRIMITIVES["huber"](a - b, delta=delta).sum() * scale,
-    "np.not_equal": _is_nan,
+    "np.not_equal": _not_equal,
     "np.bitwise_or": _either,
     "np.bitwise_and": _both,
 }

@@ -92,7 +92,8 @@ class Source:
         pairs = [f"{key!r}: {self._text(term)}" for key, term in results.items()]
         self.text = _TEMPLATE.format(
             helpers="".join(f"\n{_source_of(x)}\n" for x in _HELPERS if x in self._helpers),
-            decorator='@np.errstate(all="ignore")  # np.where discards what is not finite\n' * trace.is_careful,
+            decorator='@np.errstate(all="ignore")  # np.where discards what is not finite\n'
+            * trace.is_careful,
             parameters=_wrapped(list(self.inputs.values()), 4),
             output=_safe(TEXT(names.output)),
             body="\n".join(body),
@@ -145,7 +146,7 @@ class Source:
                 what = name("name" if isinstance(term.op, Primitive) else "__name__")
                 rule = "the rule of " * (term.form == "opaque")
                 raise UnsupportedError(
-                    f"code() cannot write {rule}{what} as plain NumPy: {error} "
+                    f"code() cannot write {rule}{what} as plain NumPy: {str(error).rstrip('.')}. "
                     "The derivation and its .value do not need that."
                 ) from error
             self._lowered[term] = lowered
@@ -241,7 +242,8 @@ class Source:
 
     def _product(self, term: Term) -> tuple[str, int]:
         coefficient = term.params["coefficient"]
-        above, below = [], []
+        above: list[str] = []
+        below: list[str] = []
         for x, n in zip(term.args, term.params["powers"], strict=True):
             x = x.args[1] if x.form == "alias" and x not in self._identifiers else x
             if x.form == "cast" and n == 1 and above and x not in self._identifiers:
@@ -263,7 +265,7 @@ def _is_written(term: Term) -> bool:
 
 def _numpy_name(term: Term) -> str | None:
     """Return how code calls the function of a term, if it is one of NumPy's own."""
-    function = term.op
+    function: Any = term.op
     if isinstance(function, Primitive):
         ufunc: Any = getattr(np, function.name, None)
         return (

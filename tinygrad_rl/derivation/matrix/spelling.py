@@ -1,7 +1,7 @@
 """From a term to a formula. Side by side is a matrix product, and ⊙ is an elementwise one."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -165,7 +165,7 @@ class Speller:
             case "line" | "cast" if term.dtype.kind == "f":
                 return self(args[0])
             case "addition":
-                return Sum(tuple(map(self, args)))
+                return Sum(tuple(map(self, self._addends(term))))
             case "product":
                 return self._product(term)
             case "matmul":
@@ -222,6 +222,15 @@ class Speller:
         if term.form in ("softmax", "log_softmax") and params["axis"] == (term.ndim - 1,):
             params = {}
         return Call(name_of(term), (*map(self._argument, args), *self._settings(params)))
+
+    def _addends(self, term: Term) -> Iterator[Term]:
+        waiting = list(term.args[::-1])
+        while waiting:
+            x = waiting.pop()
+            if x.form == "addition" and x not in self.symbols:
+                waiting += x.args[::-1]
+            else:
+                yield x
 
     def _argument(self, x: Any) -> Formula:
         if isinstance(x, Term):

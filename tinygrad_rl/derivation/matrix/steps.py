@@ -6,6 +6,7 @@ from typing import TypeAlias
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.calls import NamedCall, calls_of
 from tinygrad_rl.derivation.levels import Level
+from tinygrad_rl.nn import Module
 
 #: The names of the steps to show from the inside, or True for all.
 Opened: TypeAlias = bool | str | Collection[str]
@@ -36,6 +37,7 @@ def step_names(nodes: Sequence[Tensor], level: Level) -> dict[Tensor, str]:
     for node in nodes:
         for call in () if node in level.hidden else calls_of(node):
             is_a_step = node in level.closed or node in level.opened or not is_ours(call)
+            is_a_step |= isinstance(call.function, Module) and node.order > call.since + 8
             if is_a_step and call.name not in _PLAIN:
                 names[node] = call.name
                 break

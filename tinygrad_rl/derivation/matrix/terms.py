@@ -71,7 +71,8 @@ class Term(ArrayInterface):
         return self
 
     def _rarely(self) -> bool:
-        return bool(self.value)
+        expected, self.table.expects_nan = self.table.expects_nan, False
+        return expected or bool(self.value)
 
     def _require(self, error: Exception) -> None:
         if not np.all(self.value):
@@ -134,6 +135,8 @@ class Table:
         self.rearranges = False
         #: Whether NumPy's functions are recorded as they are, and not as our primitives.
         self.as_numpy = False
+        #: Whether to tell backprop, when it next asks, that it met a NaN: see ``core/masks.py``.
+        self.expects_nan = False
         #: Whether vectors are columns, so that a layer is written W x.
         self.columns = False
         #: The axes along which a term is known to add up to 0.

@@ -22,6 +22,9 @@ from tinygrad_rl.derivation.matrix.terms import Table, Term, behind, is_number, 
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.elementwise import identity
 
+_CHOICES = {"relu", "where", "maximum", "minimum"}
+_POLES = {"sqrt", "cbrt", "log", "log2", "log10", "log1p", "reciprocal", "arcsin", "arccos"}
+
 
 class Trace:
     """The forward and the backward pass between a root and some variables, as terms.
@@ -47,9 +50,10 @@ class Trace:
         self._given, self._transposed, self._negated = given or (), transposed, negated
         #: A restated step's new result, and the tensor behind each stand-in of that statement.
         self._same_as: dict[Tensor, Tensor] = {}
+        self._values: dict[Tensor, Value] = {}
         self._order: dict[Tensor, tuple[int, int]] = {}
         self._named, self._opened = {*named, *variables}, opened
-        self.nodes = sorted(behind([root], self._restated_sources), key=self._place)
+        self.nodes = sorted(behind([root, *variables], self._restated_sources), key=self._place)
         self.constants = Constants(self.table, self.nodes)
         #: The nodes that have lines, each with the letters to choose from if it has no name.
         self.lined: dict[Tensor, str] = {}
@@ -69,7 +73,7 @@ class Trace:
         self.is_careful = False
         self._copies: dict[Tensor, Tensor] = {}
         self._primitives: dict[Primitive, Primitive] = {}
-        self._values = _values_seen(self.nodes)
+        self._values |= _values_seen(self.nodes)
         for node in self.nodes:
             self._copies[node] = self._copy(node)
 
@@ -101,6 +105,7 @@ class Trace:
         if x.order > start:  # it was made just now, from a plain array
             self._order[x] = (host.order, 0)
         stand_in = new_node(seen.get(x, x.data))
+        self._values.setdefault(x, stand_in.data)
         stand_in.requires_grad, self._same_as[stand_in] = True, x
         return stand_in
 
@@ -129,7 +134,8 @@ class Trace:
 
     def _copy(self, node: Tensor) -> Tensor:
         if node in self._same_as:
-            copy = self._copies[self._same_as[node]]
+            same = self._same_as[node]
+            copy = self._copies[same] if node.op else self._input(same, node.data)
         elif node.op is None or node in self._given:
             copy = self._leaf(node)
         else:
@@ -181,7 +187,8 @@ class Trace:
     def _input(self, x: Value, saved: Value) -> Value:
         if not isinstance(x, Tensor):
             return x
-        copy, usual = self._copies[x], self._values.get(x, saved)
+        copy = self._copies[x]
+        usual: Value = self._values.get(x, saved)
         if usual is saved or np.array_equal(usual, saved, equal_nan=True):
             return copy
         earlier = self.constants.leaf(saved, "w")  # a weight that was assigned between two uses
@@ -201,17 +208,45 @@ class Trace:
         self.gradients[node] = self.table.line(scale(sign, g), -node.order)
         return scale(sign, self.gradients[node])
 
-    def backward(self, seed: Term | None = None) -> None:
-        """Find the gradient of each variable, from ∂root/∂root = 1 or from a seed."""
+    def backward(self, seed: Term | None = None, *, at_any_point: bool = False) -> None:
+        """Find the gradient of each variable, from ∂root/∂root = 1 or from a seed.
+
+        To hold ``at_any_point``, sqrt(relu(x)) gets its exact zeros even if this x is positive.
+        """
         self.table.rearranges = True
-        one, root = spread(self.table.lift(1.0), self.root.shape), self._copies[self.root]
-        found = backpropagate(root, one if seed is None else seed) if root.requires_grad else {}
+        self.is_careful = at_any_point and any(map(_masks_a_pole, self.nodes))
+        found = self._walk(seed)
+        ends = (found.get(self._copies.get(x)) for x in self.variables)
+        if not self.is_careful and any(np.isnan(values_of(g)).any() for g in ends if g is not None):
+            self.is_careful, self.gradients = True, {}
+            found = self._walk(seed)
         for node in self.variables:
             g = found.get(self._copies.get(node))
             g = spread(self.table.lift(0.0), node.shape) if g is None else self.table.lift(g)
             self.found_at[node] = g.order
             g = g.T if node in self._transposed else g
             self.gradients[node] = self.table.line(g, -node.order)
+
+    def _walk(self, seed: Term | None) -> dict[Any, Value]:
+        self.table.expects_nan, root = self.is_careful, self._copies[self.root]
+        if seed is None:
+            seed = spread(self.table.lift(1.0), root.shape)
+        return backpropagate(root, seed) if root.requires_grad else {}
+
+
+def _masks_a_pole(node: Tensor) -> bool:
+    """Tell whether a node and an input are a choice and a function whose slope can be infinite."""
+    pairs = [(x, node) for x in sources_of(node)]
+    return any(
+        a.op and a.op.name in _CHOICES and _has_pole(b) for x in pairs for a, b in (x, x[::-1])
+    )
+
+
+def _has_pole(node: Tensor) -> bool:
+    if node.op and node.op.name in ("divide", "power"):
+        last = node.inputs[1]
+        return isinstance(last, Tensor) or (node.op.name == "power" and last not in range(99))
+    return bool(node.op and node.op.name in _POLES)
 
 
 def _values_seen(nodes: Sequence[Tensor]) -> dict[Tensor, Value]:
