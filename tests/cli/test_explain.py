@@ -215,3 +215,19 @@ def test_your_own_weights_go_layer_by_layer_and_row_by_row(explain, refusal):
 def test_a_missing_standard_output_is_no_error(monkeypatch):
     monkeypatch.setattr("sys.stdout", None)
     assert main(["explain"]) == 0
+
+
+def test_a_whole_tensor_is_derived_in_matrix_form(explain, refusal):
+    assert "∂L/∂w_1 = y_0 ⊗ δ_1" in explain("w_1")
+    assert "∂L/∂b_2" not in explain("w_1")
+    assert "∂L/∂b_2 = δ_2" in explain("--matrix", "--sheet", "--diagnose")
+    assert "δ^2 ⊗ a^1" in explain("--matrix", "--notation", "nielsen")
+    assert "w_1, b_1" in refusal("w_111", "--matrix")
+
+
+def test_the_printed_code_runs_by_itself(explain, refusal):
+    scope = {}
+    exec(explain("--code", "--layers", "2,1", "--activation", "linear"), scope)
+    found = scope["gradients"](np.ones((2, 1)), np.zeros(1), np.array([1.0, 2.0]), target=1.0)
+    assert found["w_1"].tolist() == [[2.0], [4.0]]  # (Q − target) · x
+    assert "--matrix" in refusal("--code", "--latex")

@@ -1,6 +1,7 @@
 """Second opinions on the gradients that some formulas give."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 

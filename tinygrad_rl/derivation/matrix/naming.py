@@ -23,7 +23,7 @@ _REPEATED, _LONGEST = 5, 24
 #: What to fall back on where a letter is taken.
 _LETTERS = {"z": "zas", "h": "hya", "w": "wθ", "x": "xc", "t": "tdy", "a": "aik", "p": "pπP"}
 _LETTERS |= {"v": "vur", "g": "gd", "s": "sd", "m": "mM", "c": "cC"}
-_ROUNDED = ("addition", "product", "matmul")
+_EXACT = ("number", "reshape", "broadcast_to", "transpose", "index", "patches")
 _BY_FORM = {"softmax": "p", "sqrt": "s", "literal": "c"}
 
 
@@ -161,9 +161,7 @@ def _worth_a_name(terms: list[Term]) -> list[Term]:
         if term.form not in ("line", "unpatch") and not (adds_elements(term) and term in lines_of):
             named.update(filter(is_contraction, parts))
         if term.form == "np.equal":  # worked out anew, a side could round another way
-            named.update(
-                x for x in parts if x.form in _ROUNDED or (sizes[x] > 3 and x.form != "patches")
-            )
+            named.update(x for x in parts if x.form not in _EXACT)
         for part in heapq.nlargest(8, parts, key=sizes.__getitem__):
             goes_on = term.form == "line" or term.form == part.form == "addition"
             if not goes_on and sizes[part] >= _REPEATED and size(term) > _LONGEST:
