@@ -140,6 +140,32 @@ def test_a_call_that_meets_a_nan_inside_a_scan_draws_once():
             assert_same(step(ours, xs), run(theirs, xs))
 
 
+@pytest.mark.parametrize(
+    "text", ["rng.random(n)", "rng.normal(size=(n, 2))", "rng.permutation(n)", "rng.choice(5, n)"]
+)
+def test_a_size_that_is_an_input_is_refused(text):
+    with pytest.raises(tg.TraceError, match="converts a value"):
+        tg.jit(eval(f"lambda rng, n: {text}"))(np.random.default_rng(0), 3)
+
+
+def test_a_method_that_was_taken_before_the_trace_is_refused():
+    draw = np.random.default_rng(0).random
+    with pytest.raises(tg.TraceError, match="draws random numbers"):
+        tg.jit(lambda: draw())()
+    assert draw() == np.random.default_rng(0).random()
+
+
+def test_a_subclass_with_a_method_of_its_own():
+    class Dice(np.random.Generator):
+        def integers(self):
+            return 1 + super().integers(6)
+
+    ours, theirs = Dice(np.random.PCG64(0)), Dice(np.random.PCG64(0))
+    step = tg.jit(lambda: ours.integers() + ours.random())
+    assert [step() for _ in range(3)] == [theirs.integers() + theirs.random() for _ in range(3)]
+    assert step.traces == 1
+
+
 def test_a_tracked_argument_is_refused_as_it_is_eagerly():
     rng, w = np.random.default_rng(0), tg.Parameter(1.0)
     with pytest.raises(tg.UnsupportedError):

@@ -329,6 +329,32 @@ def test_python_state_outside_the_step_is_refused():
     assert log == []
 
 
+@pytest.mark.parametrize("place", range(4))
+def test_a_tracked_tensor_from_outside_the_step_is_refused(place):
+    start, xs, following, y = (tg.Tensor(np.ones(3), k == place) for k in range(4))
+    with pytest.raises(tg.TraceError, match="made outside it"):
+        tg.jit(lambda: tg.scan(lambda c, x: (following, y), start, xs))()
+
+
+def test_buffers_dropout_and_weights_that_change_between_the_steps_of_a_gradient():
+    def make():
+        net = nn.Sequential(nn.Linear(3, 3, rng=0), nn.BatchNorm1d(3), nn.Dropout(0.3, rng=1))
+        gain = tg.Parameter(np.float32(1))
+
+        def cell(h, x):
+            gain.assign(gain.data * 0.9)
+            return np.tanh(gain * net(h + x)), h
+
+        def step(x):
+            (tg.scan(cell, x, x)[1] ** 2).sum().backward()
+            return gain.grad, [p.grad for p in net.parameters()], net.state_dict()
+
+        return step
+
+    x = normal(5, 3, dtype=np.float32)
+    assert_same(tg.jit(make())(x), make()(x), 1e-4)
+
+
 def test_a_carry_may_be_edited_in_place(each_runner):
     def fill(xs):
         def step(carry, x):

@@ -24,6 +24,7 @@ from tinygrad_rl.compiler.guards.links import (
     is_immutable,
 )
 from tinygrad_rl.compiler.guards.reads import Seen
+from tinygrad_rl.compiler.tracing.generators import HOOKS
 from tinygrad_rl.core.names import LayerName
 
 _SEALED = (
@@ -133,5 +134,7 @@ def changeable_links(seen: Seen) -> Iterator[tuple[Link, Any]]:
         is_view = link.key == "__dict__" and type(target) is not dict
         if isinstance(target, LayerName) or is_view or link.key == "__weakref__":
             continue  # what pictures call a tensor changes no value
+        if target is HOOKS.get(link.key, MISSING) is not MISSING:
+            continue  # the trace itself has put it there, in the base of a user's generator
         if link.how == "item" or is_layout or not (is_sealed or is_derived):
             yield link, target

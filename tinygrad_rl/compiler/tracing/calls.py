@@ -40,7 +40,7 @@ def cast(value: Value, dtype: Any) -> Value:
 
 def draw(rng: np.random.Generator, method: str, /, *args: Any, **kwargs: Any) -> Value:
     """Call a method of a generator."""
-    return getattr(rng, method)(*args, **kwargs)
+    return getattr(np.random.Generator, method)(rng, *args, **kwargs)
 
 
 def basic_draw(rng: np.random.Generator, method: str, /, *args: Any) -> Value:

@@ -65,16 +65,14 @@ def _attempt(
     tape, given = body.tape, trees.flatten(carry)
     slots, forms = _BodySlots(body), iter(tracking)
     roots = [step, *[x for x in given if not _is_data(x)]]
-    # By way of an operation, the trace sees a tracked Tensor that comes from outside the step.
-    given = [+x if _is_data(x) and isinstance(x, Tensor) else x for x in given]
-    xs = trees.map_leaves(lambda x: +x if isinstance(x, Tensor) else x, xs)
+    given, xs = _seen(given), _seen(xs)
     token = OBSERVER.set(slots)
     try:
         with tape.inside(body.scan):
             found = [body.carry(x, next(forms)) if _is_data(x) else x for x in given]
             row = trees.map_leaves(body.row, xs)
             with tape.watch.repeating(roots) if tape.watch else contextlib.nullcontext():
-                returned, y = step(trees.unflatten(carry, found), row)
+                returned, y = _seen(step(trees.unflatten(carry, found), row))
             nexts = trees.flatten(returned)
             _require_alike(given, nexts, tracking)
             if any(getattr(x, "_grad", None) is not None for x in _tensors([found, row])):
@@ -89,6 +87,13 @@ def _attempt(
         slots.outer.write(slot, value if node is None else body.final(node, sample_of(value)))
     last = [next(finals) if _is_data(x) else x for x in given]
     return trees.unflatten(carry, last), trees.map_leaves(body.stacked, y)
+
+
+def _seen(tree: Any) -> Any:
+    """By way of an operation, the trace sees a tracked Tensor that comes from outside the step."""
+    return trees.map_leaves(
+        lambda x: +x if isinstance(x, Tensor) and _is_data(x) and x.requires_grad else x, tree
+    )
 
 
 def _tensors(tree: Any) -> list[Value]:

@@ -7,6 +7,7 @@ Those run in native code. Any other is one call of the method.
 import contextlib
 import ctypes
 import gc
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,10 @@ _METHODS = {
 }
 #: Up to this many outcomes, ``choice`` compares its number with every partial sum of p.
 _FEW = 64
+#: These take an array to fill, as their third argument.
+_FILLING = ("random", "standard_normal")
+#: The arguments of the usual draws that may be traced. The others decide a shape or a method.
+_VALUES = ("loc", "scale", "low", "high", "a", "p", "x")
 
 
 @contextlib.contextmanager
@@ -42,7 +47,7 @@ def draws_recorded() -> Iterator[None]:
     (members,) = gc.get_referents(vars(Generator))
     before = {name: members[name] for name in _METHODS}
     try:
-        members.update(_HOOKS)
+        members.update(HOOKS)
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(Generator))
         yield
     finally:
@@ -58,7 +63,7 @@ def _hook(name: str) -> Callable[..., Any]:
                 return _METHODS[name](rng, *args, **kwargs)
             finally:
                 TAPE.reset(token)
-        if name in ("bytes", "__reduce__") or kwargs.get("out") is not None:
+        if name in ("bytes", "__reduce__") or "out" in kwargs or (args[2:] and name in _FILLING):
             raise refusals.run_eagerly(f"uses a generator's {name} in a way that jit cannot follow")
         args, kwargs = replaced((args, kwargs), Operand, _plain)
         if name == "shuffle":
@@ -69,6 +74,9 @@ def _hook(name: str) -> Callable[..., Any]:
             raise refusals.run_eagerly(f"draws with {name} what is no number")
         like, result = Type.of(sample), None
         if (basic := _BASIC.get(name)) and np.size(sample):
+            given = inspect.signature(basic).bind(rng, like, *args, **kwargs).arguments
+            if traced_in([x for key, x in given.items() if key not in _VALUES]):
+                raise refusals.conversion("the size or a setting of a draw")
             result = basic(rng, like, *args, **kwargs)
         if result is None:
             return record(calls.draw, (rng, name, *args), kwargs)
@@ -208,4 +216,4 @@ _BASIC: dict[str, Callable[..., Value]] = {
     "choice": _choice,
     "permutation": _permutation,
 }
-_HOOKS = {name: _hook(name) for name in _METHODS}
+HOOKS = {name: _hook(name) for name in _METHODS}
