@@ -17,6 +17,15 @@ CUBE = [(2, 3, 4)]
 SQUARE = [(1, 1), (3, 3), (2, 3, 3)]
 PAIRS = [((), ()), ((2, 1), (3,)), ((2, 0), (1,))]
 CALLS = {
+    "np.linalg.cholesky(a @ a.mT + np.eye(a.shape[-1], dtype=a.dtype))": SQUARE,
+    "np.linalg.svd(a).S, np.linalg.svdvals(a), np.linalg.slogdet(a)[1]": SQUARE,
+    "np.linalg.eigh(a)[0], np.linalg.eigvalsh(a)": SQUARE,
+    "np.linalg.pinv(a), np.rot90(a), np.partition(a, 1), np.trapezoid(a), *np.gradient(a)": [
+        (2, 3)
+    ],
+    "np.convolve(a, a), np.correlate(a, a), np.linspace(a, 1, 3), np.interp(0.5, range(3), a)": [
+        (3,)
+    ],
     "+a, -a, abs(a), a.copy(), np.copy(a), np.positive(a), np.conjugate(a), np.real(a)": ANY,
     "np.fabs(a), np.fix(a), np.deg2rad(a), np.radians(a), np.rad2deg(a), np.degrees(a)": ANY,
     "*np.modf(a), round(a.sum(), 1), a.round(), np.round(a, 1), np.around(a * 50, -1)": ANY,
