@@ -220,12 +220,12 @@ class AgentExperiment(Experiment):
             velocity = self._velocities[p]
             numbers = (float(x[index]) for x in (velocity.data, updated[velocity], updated[p]))
             change = WeightChange(chosen, graph.gradient(chosen), slope, *numbers)
-        story = (
-            f"s = {world.written(now.state)}\n"
-            f"a = {world.actions[now.action]} ({'at random' if now.explored else 'greedy'}), "
-            f"r = {number(now.reward)}\n"
-            f"s′ = {world.written(now.next_state)}{', the end' * now.terminated}"
-        )
+        story = f"a = {world.actions[now.action]} ({'at random' if now.explored else 'greedy'})"
+        if now.state.size <= 2:  # longer ones stand beside the world
+            story = f"s = {world.written(now.state)}\n{story}, "
+            story += f"r = {number(now.reward)}\ns′ = {world.written(now.next_state)}"
+        else:
+            story += f"\nr = {number(now.reward)}"
         best, goal = float(next_q.data.max()), float(target.item())
         return td_slides(story, now, self.settings, graph, best, goal, change)
 

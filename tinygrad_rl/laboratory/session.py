@@ -217,6 +217,7 @@ class Session:
         if not steps_later:
             self._add_steps()
         self._findings = [finding.message for finding in self.experiment.findings()]
+        self._lag = f"The picture is of update {self.experiment.updates + 1:,}."
         self._drawn_at = time.monotonic()
 
     def _add_steps(self) -> None:
@@ -229,7 +230,7 @@ class Session:
         lab = {
             "running": self._running,
             "notice": self._notice,
-            "change": self._change,
+            "change": self._lag if self._running else self._change,
             "canUndo": bool(self._undos),
             "canFold": bool(self._look.opened),
             "view": self._look.view,

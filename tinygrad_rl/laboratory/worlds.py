@@ -14,7 +14,7 @@ from tinygrad_rl.laboratory import gridworld
 from tinygrad_rl.laboratory.walk import Transition, Walk
 from tinygrad_rl.typesetting.labels import counted, number
 
-_OTHER_STATES, _SAMPLE_STEPS, _MOST_NUMBERS = 4, 200, 4
+_OTHER_STATES, _SAMPLE_STEPS, _MOST_NUMBERS = 4, 200, 8
 
 
 def _numbers(table: Any) -> tuple[list[list[Data]], str]:
@@ -44,7 +44,7 @@ class World:
     def __init__(self, walk: Walk) -> None:
         self._walk, env = walk, walk.env
         self.name = env.spec.id if env.spec else type(env.unwrapped).__name__
-        self.actions = [f"action {action}" for action in walk.actions]
+        self.actions = list(map(str, walk.actions))
         self._renders = "rgb_array" in env.metadata.get("render_modes", ())
         self._others = self._sample()
 
@@ -74,7 +74,7 @@ class World:
             {"values": q, "changes": move, "best": best}
             for q, move, best in zip(qs, moves, values.argmax(1).tolist(), strict=True)
         ]
-        headings = {"values": self.name + q_unit, "changes": f"ΔQ{move_unit}"}
+        headings = {"values": f"Q{q_unit}" if q_unit else self.name, "changes": f"ΔQ{move_unit}"}
         others = {s.tobytes(): abs(x).max() for s, x in zip(states, changes, strict=True)}
         del others[now.state.tobytes()]
         moved = [float(size) for size in others.values() if size]

@@ -22,7 +22,7 @@ function requester(connection, $) {
       const [next, source] = waiting.shift();
       const refusal = await connection.send(next);
       if (refusal || !["tick", "steps"].includes(next.do)) complain(source, refusal);
-      if (refusal && source.type === "text") source.defaultValue = ""; // it stays, to be mended
+      if (refusal && source.type === "text") source.value = source.defaultValue = next.text;
       const goesOn = !refusal && !waiting.length && connection.state.lab.running;
       if (goesOn) waiting.push([{ do: "tick" }, $("run")]);
     }
@@ -82,7 +82,8 @@ export function mount(host, connection, { embedded = false, memory = {}, isDark 
     if (!before || before.scene.id !== scene.id) {
       const sameView = Boolean(before) && before.lab.view === state.lab.view;
       $("title").textContent = scene.title;
-      stage.show(scene, sameView && !state.lab.running && before.lab.change !== state.lab.change);
+      const paused = sameView && !before.lab.running && !state.lab.running;
+      stage.show(scene, paused && before.lab.change !== state.lab.change);
       if (!sameView) stage.camera.fit();
       steps.show(scene.steps, before || !lab ? undefined : true);
       weights.show(scene);

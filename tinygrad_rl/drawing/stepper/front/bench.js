@@ -55,6 +55,7 @@ export class Bench {
       else fill(input, value);
     });
     $("findings-panel").hidden = !lab.findings.length;
+    $("findings-count").textContent = `Findings: ${lab.findings.length}`;
     $("findings").replaceChildren(...lab.findings.map((text) => element("li", {}, text)));
     this.#timeline(lab.timeline);
     if ((this.world = lab.world)) this.#world();

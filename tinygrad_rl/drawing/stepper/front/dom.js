@@ -39,11 +39,10 @@ export function onCommit(input, commit) {
   };
 }
 
-/** Show a value in a field, unless the reader is in the middle of typing another. */
+/** Show a value in a field, unless the reader is typing another, or has one to mend. */
 export function fill(input, text) {
   const typing = input.matches(":focus") && input.value !== input.defaultValue;
-  input.defaultValue = text;
-  if (typing) return;
-  input.value = text;
+  if (typing || (input.ariaInvalid === "true" && input.dataset.shown === text)) return;
+  input.value = input.defaultValue = input.dataset.shown = text;
   complain(input, null);
 }

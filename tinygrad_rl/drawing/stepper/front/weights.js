@@ -1,5 +1,5 @@
 // The chosen weight: its derivation, its paths and, in the lab, its value.
-import { element, fill, onCommit, pressOnly } from "./dom.js";
+import { complain, element, fill, onCommit, pressOnly } from "./dom.js";
 
 export class Weights {
   #weights = [];
@@ -45,7 +45,10 @@ export class Weights {
   #draw(number) {
     const { $, stage } = this;
     const weight = (this.#chosen = this.#weights[number]);
-    if (weight?.label !== this.#label) $("derivation").scrollTo(0, 0);
+    if (weight?.label !== this.#label) {
+      $("derivation").scrollTo(0, 0);
+      complain($("value"), null);
+    }
     this.#label = weight?.label;
     $("weights").selectedIndex = number + 1;
     $("hint").hidden = Boolean(weight);

@@ -52,7 +52,7 @@ function statesOf(world, mode) {
     });
     return element("tr", { title: state.observation }, element("th", {}, state.label), ...cells);
   };
-  const heads = world.actions.map((name) => element("th", {}, name));
+  const heads = world.actions.map((name) => element("th", {}, `a = ${name}`));
   return [
     ...(world.frame ? [element("img", { src: world.frame, alt: "The world after the action" })] : []),
     element("p", { class: "observation" }, `s = ${world.states[0].observation}`),
