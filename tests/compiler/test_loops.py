@@ -12,6 +12,7 @@ import tinygrad_rl as tg
 from tests.compiler.comparing import assert_same, check, normal, sampled, state_of, with_gradients
 from tests.primitive_cases import CASES
 from tinygrad_rl import nn, optim
+from tinygrad_rl.compiler import auto_jit
 from tinygrad_rl.compiler.runtime import variant
 from tinygrad_rl.compiler.tracing.trace import trace
 from tinygrad_rl.operation import PRIMITIVES
@@ -124,6 +125,13 @@ def test_a_long_scan_is_compiled_at_once_for_each_new_shape():
     step = tg.jit(lambda xs: tg.scan(lambda c, x: (c + x, None), xs[0], xs)[0])
     assert [step(np.ones(n)) for n in (10**5, 10**5 + 1)] == [10**5 + 1, 10**5 + 2]
     assert step.traces == 2
+
+
+def test_the_policy_knows_that_a_loop_is_cheap_to_compile():
+    step = auto_jit(nn.GRU(2, 3, rng=0), None)
+    for _ in range(60):  # unrolled, it would take some hundreds of calls to repay
+        step(normal(60, 2))
+    assert step.traces == 1
 
 
 def test_what_is_the_same_at_every_step_is_computed_before_the_loop():

@@ -18,6 +18,7 @@ from tinygrad_rl.compiler.tracing.trace import Trace
 from tinygrad_rl.core import Tensor, apply, intercept
 from tinygrad_rl.errors import ArgumentError, LimitError, TraceError
 from tinygrad_rl.operation import Params, Primitive, Value
+from tinygrad_rl.transforms.scan import StepFunction, loops_traced_by, scan
 
 # Measured costs, in units of what one operation costs in an eager step, backward pass included.
 COMPILING_COST = 30_000
@@ -60,8 +61,8 @@ class Policy:
         self._expects_many = False
         self._usage: dict[Hashable, Usage] = {}
         self._traces = 0
-        # From the latest program, if it has a scan: a loop costs the same to compile at any length.
-        self._operations, self._one_call_repays = math.inf, False
+        #: Whether the latest program has scans so long that a single call repays compiling.
+        self._one_call_repays = False
         self._has_warned = False
 
     def usage(self, shapes: Hashable) -> Usage:
@@ -119,29 +120,22 @@ class Policy:
         if usage.break_even is not None or self.jit is False or usage.calls + usage.expected < 2:
             with _without_warnings():
                 return function(*args, **kwargs)
-        sizes: list[int] = []
-
-        def counted(op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
-            result = apply(op, operands, params)
-            sizes.append(result.size)
-            return result
-
-        with intercept(counted), _without_warnings():
+        meter = _Meter()
+        with loops_traced_by(meter), intercept(meter.counted), _without_warnings():
             result = function(*args, **kwargs)
-        cost = self._cost(len(sizes))
-        usage.break_even = cost / (_SAVING_PER_CALL + len(sizes) + _SAVING_PER_ELEMENT * sum(sizes))
+        count, elements = len(meter.sizes), sum(meter.sizes)
+        saving = _SAVING_PER_CALL + count + _SAVING_PER_ELEMENT * elements
+        usage.break_even = _cost(count - meter.repeated) / saving
         return result
-
-    def _cost(self, operations: float) -> float:
-        return COMPILING_COST + COMPILING_COST_PER_OPERATION * min(operations, self._operations)
 
     def note_trace(self, usage: Usage, trace: Trace) -> None:
         """Count a new program, and say so if a scan in it is no loop."""
         if trace.unrolled and self.jit:
             self._warn(f"tg.jit has unrolled a scan, which is slow to compile. {trace.unrolled[0]}")
         runs = [math.prod(x.length for x in node.scan.chain) for node in trace.nodes if node.scan]
-        self._operations = len(trace.nodes) / _NODES_PER_OPERATION if runs else math.inf
-        self._one_call_repays = sum(runs) / _NODES_PER_OPERATION > self._cost(math.inf)
+        self._one_call_repays = sum(runs) / _NODES_PER_OPERATION > _cost(
+            len(trace.nodes) / _NODES_PER_OPERATION
+        )
         self._traces += 1
         usage.calls, usage.is_compiled, usage.has_failed = 0, True, False
 
@@ -165,6 +159,35 @@ class Policy:
         if not self._has_warned:
             self._has_warned = True
             refusals.warn(message)
+
+
+def _cost(operations: float) -> float:
+    return COMPILING_COST + COMPILING_COST_PER_OPERATION * operations
+
+
+class _Meter:
+    """Counts the operations of an eager call, and those that a loop would spare the compiler."""
+
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+        self.repeated = 0.0
+
+    def counted(self, op: Primitive, operands: tuple[Value, ...], params: Params) -> Tensor:
+        result = apply(op, operands, params)
+        self.sizes.append(result.size)
+        return result
+
+    def lifted(self, array: Any) -> Value:
+        return array
+
+    def loop(
+        self, step: StepFunction, carry: Any, xs: Any, length: int, reverse: bool, is_last_try: bool
+    ) -> tuple[Any, Any]:
+        before = len(self.sizes)
+        with loops_traced_by(None):
+            result = scan(step, carry, xs, length=length, reverse=reverse)
+        self.repeated += (len(self.sizes) - before) * (1 - 1 / length)
+        return result
 
 
 def _without_warnings() -> np.errstate:

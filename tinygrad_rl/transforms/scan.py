@@ -1,7 +1,8 @@
 """``scan``: a loop with a carry. Eagerly it is a ``for`` loop, and under ``jit`` it stays one."""
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias
 
@@ -28,9 +29,19 @@ class LoopTracer(Protocol):
         """Record a loop, and return its results. None: the first step is not like the others."""
 
 
-LOOP_TRACER: ContextVar[LoopTracer | None] = ContextVar("loop_tracer", default=None)
+_TRACER: ContextVar[LoopTracer | None] = ContextVar("loop_tracer", default=None)
 #: Up to this many steps may stand before a compiled loop. After them, all are unrolled.
 _MOST_PEELED = 2
+
+
+@contextlib.contextmanager
+def loops_traced_by(tracer: LoopTracer | None) -> Iterator[None]:
+    """Offer each scan in this context to a tracer."""
+    token = _TRACER.set(tracer)
+    try:
+        yield
+    finally:
+        _TRACER.reset(token)
 
 
 def scan(
@@ -60,7 +71,7 @@ def scan(
             )
         return _like_carry(carry, result[0]), trees.map_leaves(_snapshot, result[1])
 
-    tracer, ys, looped = LOOP_TRACER.get(), [], list[Any]()
+    tracer, ys, looped = _TRACER.get(), [], list[Any]()
     carry = trees.map_leaves(_editable, carry)
     if tracer:
         carry = trees.map_leaves(lambda x: tracer.lifted(x) if _is_array(x) else x, carry)

@@ -131,7 +131,7 @@ class Source:
 
 
 def _is_brief(op: Op) -> bool:
-    sizes = [math.prod(x.shape) for x in (op, *op.inputs)]
+    sizes = [math.prod(op.shape), *[view.size for view in op.inputs]]
     return op.kind not in ("scan", "numpy") and (op.kind == "row" or max(sizes) <= 2**18)
 
 

@@ -1,4 +1,4 @@
-"""Dropping dead ops, and grouping the others into kernels that pass over memory once."""
+"""Grouping ops into kernels that pass over memory once."""
 
 from __future__ import annotations
 
@@ -49,18 +49,15 @@ def _loop_shape(op: Op) -> Shape | None:
 
 
 def fuse(ops: list[Op], wanted: Iterable[Op]) -> list[Kernel]:
-    """Return the kernels that compute the wanted ops, in order.
+    """Return the kernels of some ops, in order. The wanted ops are written to memory.
 
     From the last op to the first, a map joins the earliest kernel that uses it, if that kernel can
     take each element as it is made.
     """
-    live = set(wanted)
     kernels: list[Kernel] = []  # the last to run comes first
     users: dict[Op, list[tuple[int, bool]]] = defaultdict(list)
     for op in reversed(ops):
-        if op.kind in SOURCES or not (
-            op in live or op in users or op.has_effect or op.kind == "scan"
-        ):
+        if op.kind in SOURCES:
             continue
         uses = users.get(op, [])
         number = max((number for number, _ in uses), default=None)
@@ -76,7 +73,7 @@ def fuse(ops: list[Op], wanted: Iterable[Op]) -> list[Kernel]:
         kernels[number].ops.insert(0, op)
         for position, view in enumerate(op.inputs):
             users[view.op].append((number, in_step(op, position)))
-    return _with_products(_joined(kernels[::-1]), live)
+    return _with_products(_joined(kernels[::-1]), set(wanted))
 
 
 def _joined(kernels: list[Kernel]) -> list[Kernel]:

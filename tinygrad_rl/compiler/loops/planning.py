@@ -63,6 +63,7 @@ class MemoryPlan:
                 given[slot.key] = views[node].op
                 self.buffers[views[node].op] = Allocation("slot", node.label, node.type, slot)
         top = self._program.blocks[0]
+        self._carries = {x.memory for block in self._program.blocks for x in block.carries.values()}
         self._keep_ports_from_numpy(math.inf if trace.writes else _LARGE)
 
         targets: dict[Op, Allocation] = {}
@@ -125,16 +126,12 @@ class MemoryPlan:
     def _maker_of(self, view: View, taken: Container[Op], block: Block) -> Op:
         """Return an op whose own array is the view, so that it can write straight to a target."""
         op = view.op
-        is_scans = op.kind == "stack" or any(
-            op is carry.memory for x in self._program.blocks for carry in x.carries.values()
-        )
-        if op.block is not block or is_scans:
-            return self._program.copy(view, block).op
-        if op.kind in SOURCES or op in taken or not view.is_whole():
-            copy = self._program.contiguous(view).op
-            is_new = copy is not op and copy not in taken and block.parent is None
-            return copy if is_new else self._program.copy(view).op
-        return op
+        if op.block is block and op.kind not in (*SOURCES, "stack") and view.is_whole():
+            if op not in taken and op not in self._carries:
+                return op
+        elif block.parent is None and (copy := self._program.contiguous(view).op) is not op:
+            return copy if copy not in taken else self._program.copy(view).op
+        return self._program.copy(view, block).op
 
     def _schedule_body(self, block: Block) -> None:
         """Plan a scan's body, which writes each carry over the old one, and a row of each stack."""

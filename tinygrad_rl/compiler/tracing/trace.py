@@ -40,7 +40,7 @@ from tinygrad_rl.operation import PRIMITIVES, Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import identity, stop_gradient
 from tinygrad_rl.ops.indexing import gather, scatter
 from tinygrad_rl.ops.matmul import matmul
-from tinygrad_rl.transforms.scan import LOOP_TRACER
+from tinygrad_rl.transforms.scan import loops_traced_by
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -139,8 +139,8 @@ def _with_fallback(op: Primitive) -> Primitive:
 
 
 @contextlib.contextmanager
-def _hidden_calls(unrolled: list[str]) -> Iterator[None]:
-    """Record the calls that dispatch cannot see: a traced index for a constant, draws and scans."""
+def _hidden_calls() -> Iterator[None]:
+    """Record the calls that dispatch cannot see: a traced index for a constant."""
 
     def hooked(op: Primitive, forward: Callable[..., Value]) -> Callable[..., Value]:
         def call(*args: Value, **params: Any) -> Value:
@@ -151,14 +151,11 @@ def _hidden_calls(unrolled: list[str]) -> Iterator[None]:
         return call
 
     usual = {op: op.forward for op in (gather, scatter)}
-    token = LOOP_TRACER.set(ScanTracer(unrolled))
     try:
         for op, forward in usual.items():
             op.forward = hooked(op, forward)
-        with draws_recorded():
-            yield
+        yield
     finally:
-        LOOP_TRACER.reset(token)
         for op, forward in usual.items():
             op.forward = forward
 
@@ -195,7 +192,9 @@ def trace(function: Callable[..., Any], call: Call, watch: Watch | None = None) 
         before = trees.flatten(given, is_leaf)
         with (
             state.observed(observer),
-            _hidden_calls(result.unrolled),
+            _hidden_calls(),
+            draws_recorded(),
+            loops_traced_by(ScanTracer(result.unrolled)),
             intercept(functools.partial(_operation, observer.first_order)),
             np.errstate(all="ignore"),
         ):
