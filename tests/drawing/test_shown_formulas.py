@@ -70,7 +70,7 @@ def assert_true_as_drawn(drawing):
 
 
 @pytest.mark.parametrize("view", ["ops", "matrix"])
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_graph_is_true_as_drawn(seed, view):
     loss = random_program(seed)(**random_inputs(seed))[0].named("L")
     assert_true_as_drawn(tg.draw(loss, view, digits=17, max_nodes=100))

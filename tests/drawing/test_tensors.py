@@ -109,6 +109,17 @@ def test_one_call_of_the_users_module_opens_by_its_number():
         tg.draw(output, opened="Blok")
 
 
+def test_a_module_that_only_wraps_the_network_shows_its_layers():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            self.body = nn.MLP([2, 2, 1], rng=0)
+
+        def forward(self, x):
+            return self.body(x)[0]
+
+    assert "z₁ = y₀ w₁ + b₁" in headings(tg.draw(Wrapper()([1.0, 2.0]), "matrix"))
+
+
 def test_a_fold_opens_by_its_name_into_more_boxes():
     closed = gallery.folded_chain()
     (name,) = [box.fold for box in closed.view.picture.boxes if box.kind == "fold"]

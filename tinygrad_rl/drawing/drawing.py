@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -44,8 +45,11 @@ class Drawing:
         #: What is shown, for the pages that are built on a drawing.
         self.view = view = _view_of(outputs, options)
         (arrange if view.picture.columns else wrap)(view.picture)
-        #: The picture as a ``graphviz.Digraph``. Changes to it show in all formats but the page.
-        self.graph: graphviz.Digraph = graph_of(view.picture)
+
+    @cached_property
+    def graph(self) -> graphviz.Digraph:
+        """The picture as a ``graphviz.Digraph``. Changes to it show in all formats but the page."""
+        return graph_of(self.view.picture)
 
     @property
     def source(self) -> str:

@@ -78,7 +78,7 @@ def _arrow_style(arrow: Arrow, scale: Scale, strength: float) -> dict[str, str]:
     elif arrow.tail.kind in ("computed", "fold"):
         style["weight"] = "8"  # keeps the chain of operations in line, with the leaves beside it
     if arrow.lines and not arrow.tagged and (arrow.label_position or not arrow.route):
-        style["label"] = label_of(arrow.lines, padding=2)
+        style["label"] = label_of(arrow.lines, padding=3)
         style |= {"lp": _point(arrow.label_position)} if arrow.label_position else {}
     return style
 

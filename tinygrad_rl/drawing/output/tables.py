@@ -3,6 +3,7 @@
 import html
 import itertools
 import re
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -78,9 +79,11 @@ def _row(line: Row, size: int | None, centred: bool, name: str) -> str:
     pen = f' bgcolor="{palette.MARKER}"' if line.marked else ""
     bold = line.bold or line.marked
     if not line.symbol:
-        rows = broken(line.text, _STACKED_WIDTH if line.stacked else line.longest)
+        longest = _STACKED_WIDTH if line.stacked else line.longest
+        is_prose = longest and line.role == "note"
+        rows = textwrap.wrap(line.text, longest or 0) if is_prose else broken(line.text, longest)
         texts = (styled(row, INK[line.role], size=size, bold=bold) for row in rows)
-        return f'<tr><td colspan="2"{pen}>{"<br/>".join(texts)}</td></tr>'
+        return "".join(f'<tr><td colspan="2"{pen}>{text}</td></tr>' for text in texts)
     ink = INK["name" if line.role == "value" else line.role]
     symbol = styled(line.symbol, ink, size=size, bold=bold)
     if line.grid:

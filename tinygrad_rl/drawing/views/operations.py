@@ -1,7 +1,6 @@
 """The operations view and the matrix view: a box for each step, and an arrow with its rule."""
 
 import itertools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -16,7 +15,8 @@ from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.grids import grid_of
-from tinygrad_rl.drawing.picture import Arrow, Box, BoxKind, Picture, Role, Row, Slide
+from tinygrad_rl.drawing.layout.aside import set_weights_aside
+from tinygrad_rl.drawing.picture import Arrow, Box, BoxKind, Role, Row, Slide
 from tinygrad_rl.drawing.views.groups import Group
 from tinygrad_rl.drawing.views.step_slides import backward_sides, step_slides
 from tinygrad_rl.drawing.views.steps import Link, StepGraph
@@ -28,16 +28,16 @@ from tinygrad_rl.drawing.views.view import (
     fitted,
     flows_along,
 )
-from tinygrad_rl.drawing.views.workings import workings_of
+from tinygrad_rl.drawing.views.workings import heading_of, workings_of
 from tinygrad_rl.typesetting.formula import Formula, Symbol, symbols_in
-from tinygrad_rl.typesetting.labels import LabelStyle, counted, summary
+from tinygrad_rl.typesetting.labels import LabelStyle, summary
 
 _MOST_KEPT_FINDINGS = 4
 _MOST_LISTED = 5  # rows of a title, or items in a note
-#: In characters: the rows of a box's formula and an arrow's rule, and the most that is shown.
-_FORMULA_WIDTH, _RULE_WIDTH, _LONGEST_FORMULA, _LONGEST_RULE = 28, 26, 110, 64
-#: Formulas with indices have narrow characters, and few places to break.
-_INDEXED_WIDTH, _INDEXED_RULE = 48, 38
+#: The characters in a row of a rule. Indices are narrow, and leave few places to break.
+_RULE_WIDTH, _INDEXED_RULE = 26, 38
+#: A longer rule stands below the picture. One longer still is left out: its call reads better open.
+_LONGEST_RULE, _LONGEST_FOOTNOTE = 64, 160
 _FOLDED = {
     "layer": "by layer",
     "module": "by module",
@@ -115,7 +115,8 @@ class OperationsView(GraphView):
         if not node.requires_grad or node in self.graph.behind:
             kind = "constant"
         box = self.picture.box([], "fold" if group.is_fold else kind)
-        box.lines += self._heading(group, box)
+        box.lines, formula = heading_of(self.steps, group, self.label, self.options.view)
+        self._formulas[box] += [formula] if formula else []
         box.fold, box.within, box.is_output = group.name, group.within, node in self._outputs
         if group.reason == "leaves":
             return box
@@ -143,48 +144,6 @@ class OperationsView(GraphView):
             rows.append(Row("note", "", f"shape {self.steps.as_written(node, node.data).shape}"))
         return rows
 
-    def _heading(self, group: Group, box: Box) -> list[Row]:
-        if group.reason == "leaves":
-            names = f"{self._name(group.nodes[0])} … {self._name(group.nodes[-1])}"
-            return [Row("name", "", f"{len(group.nodes):,} leaves", True), Row("note", "", names)]
-        if group.is_fold:
-            return [Row("name", "", self._fold_title(group)), Row("note", "", group.contents())]
-        if not group.nodes[-1].op and not hasattr(group.nodes[-1], "backup"):
-            return []
-        node, *others = self.steps.results(group)
-        name, written = group.call.name if group.call else "", self.steps.formula(node)
-        if others or not written or len(formula := self.label(written)) > _LONGEST_FORMULA:
-            about = (getattr(group.call.function, "__doc__", "") or "") if group.call else ""
-            about = about.strip().partition("\n")[0][:_LONGEST_FORMULA]  # as its author puts it
-            rows = [Row("note", "", about, longest=_FORMULA_WIDTH)] if about else []
-            return [Row("name", "", name or group.contents()), *rows]
-        self._formulas[box].append(written)
-        if place := re.fullmatch(r"at (\[.*?\]): (.*)", formula):
-            rows = [
-                Row(
-                    "name", "", f"{self._name(node)}{place[1]} = {place[2]}", longest=_INDEXED_WIDTH
-                )
-            ]
-        else:
-            rows = [Row("name", "", formula, longest=_FORMULA_WIDTH)]
-        if name not in formula and (name, self.options.view) != ("Linear", "matrix"):
-            return [Row("name", "", name), *rows]
-        if self.options.view == "matrix" and not place:
-            rows[0].text = f"{self._name(node)} = {formula}"
-        return rows
-
-    def _fold_title(self, group: Group) -> str:
-        if group.reason == "layer":
-            last = self.graph.quantities[group.nodes[-1]]
-            assert last.scope is not None
-            return f"{last.symbol.scope or last.scope.name or last.scope.kind}, layer {last.layer}"
-        if group.call:
-            scope = getattr(group.call.function, "_scope", None)
-            return f"{scope.name}: {group.call.name}" if scope and scope.name else group.call.name
-        if group.reason == "repetition":
-            return f"repeated {group.repeats:,} times"
-        return counted(sum(node.op is not None for node in group.nodes), "operation")
-
     def _connect(self) -> None:
         joined: set[tuple[Box, Box]] = set()
         for link in self.steps.links:
@@ -196,7 +155,7 @@ class OperationsView(GraphView):
             self.links[arrow] = link
             arrow.stopped = source.stopped is not None and source not in self.graph.behind
         if self.options.view == "matrix":
-            _set_weights_aside(self.picture)
+            set_weights_aside(self.picture)
         for arrow, link in self.links.items():
             flows = all(self._gradient(x) is not None for x in (link.source, link.reader.nodes[-1]))
             if flows and not self._is_plain(link):
@@ -211,8 +170,10 @@ class OperationsView(GraphView):
             text = self.label.number(slope)
             arrow.lines = [Row("gradient", "", f"× ({text})" if slope < 0 else f"× {text}")]
         elif rule := self.steps.rule(link, self._g):
+            if len(text := self.label(rule)) > _LONGEST_FOOTNOTE:
+                return
             self._formulas[arrow.head].append(rule)
-            if len(text := self.label(rule)) > _LONGEST_RULE:
+            if len(text) > _LONGEST_RULE:
                 self._long_rules.append(text)
                 arrow.details, text = [Row("gradient", "", text)], f"rule {len(self._long_rules)}"
             arrow.lines = [
@@ -330,19 +291,3 @@ class OperationsView(GraphView):
 
     def slides(self) -> Iterator[Slide]:
         return step_slides(self.steps, self.picture, self.boxes)
-
-
-def _set_weights_aside(picture: Picture) -> None:
-    """Put weights above and below the first step that reads them, so that the chain is short."""
-    into, out_of = picture.arrows_by_box()
-    for arrows in into.values():
-        own = [x for x in arrows if not into[x.tail] and out_of[x.tail][0] is x]
-        if len(own) == len(arrows) > 0:  # the chain starts here, with an input on the left
-            own.remove(next((x for x in own if x.tail.kind == "constant"), own[0]))
-            if len(own) == 1 and all(len(out_of[x.tail]) == 1 for x in arrows):
-                continue
-        own = [x for x in own if sum(other.tail is x.tail for other in arrows) == 1]
-        own.sort(key=lambda arrow: arrow.tail.kind == "constant")
-        inputs_only = all(arrow.tail.kind == "constant" for arrow in own)
-        for arrow, side in zip(own, (-1, 1) if inputs_only else (1, -1), strict=False):
-            arrow.side = side

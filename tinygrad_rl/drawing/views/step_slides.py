@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.forward import values_of
 from tinygrad_rl.derivation.whole_tensors import call_formula
 from tinygrad_rl.drawing.picture import Box, Picture, Slide
 from tinygrad_rl.drawing.views.groups import Group
 from tinygrad_rl.drawing.views.steps import Link, StepGraph
 from tinygrad_rl.typesetting.document import Equation
 from tinygrad_rl.typesetting.formula import Formula, Number, Partial, Sum, Words, chained
-from tinygrad_rl.typesetting.labels import is_listed, summary, write
+from tinygrad_rl.typesetting.labels import summary, write
+
+_MOST_NUMBERS = 16
 
 
 def step_slides(steps: StepGraph, picture: Picture, boxes: Mapping[Group, Box]) -> Iterator[Slide]:
@@ -41,9 +44,9 @@ def step_slides(steps: StepGraph, picture: Picture, boxes: Mapping[Group, Box]) 
 
 
 def _in_a_row(array: Any) -> Formula:
-    if np.ndim(array) == 0:
-        return Number(float(array))
-    return Words((" " if is_listed(array) else ", and ").join(summary(array)))
+    if np.size(array) in range(1, _MOST_NUMBERS + 1) and max(np.shape(array), default=0) <= 6:
+        return values_of(array)
+    return Words(", and ".join(summary(array)))
 
 
 def _partial(steps: StepGraph, node: Tensor) -> Partial:
@@ -52,7 +55,7 @@ def _partial(steps: StepGraph, node: Tensor) -> Partial:
 
 def _forward(steps: StepGraph, group: Group, node: Tensor) -> Equation:
     sides = [steps.formula(node)]
-    if not group.reason and all(map(is_listed, node.saved)):
+    if not (group.reason or node.params) and all(np.size(x) == 1 for x in node.saved):
         sides.append(call_formula(node, list(map(_in_a_row, node.saved))))
     return Equation(steps.symbol(node), [*sides, _in_a_row(steps.value(node))])
 

@@ -1,6 +1,7 @@
 """A graph at the user's level: its boxes, what each computes, and what each sends back."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from tinygrad_rl.drawing.views.groups import (
 from tinygrad_rl.drawing.views.view import Options
 from tinygrad_rl.errors import UnknownNameError
 from tinygrad_rl.nn import MLP, Conv1d, Conv2d, Module, Sequential
+from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.ops.elementwise import identity
 from tinygrad_rl.typesetting.formula import Formula, Number, Sum, Symbol, Words, chained
 
@@ -79,6 +81,9 @@ class StepGraph:
             others=outputs[1:],
             only_kept=True,
         )
+        ends = [(link.source, link.reader.nodes[-1]) for link in self.links]
+        futures = [x for x, y in ends if hasattr(y, "backup") and x.name == y.backup.name]
+        self._futures = set(futures if len(futures) == 1 else ())
         self._constants: dict[Tensor, Symbol] = {}
         quantities = self.graph.quantities.values()
         self._transposed = {x.node for x in quantities if x.transposed and not x.node.op}
@@ -93,9 +98,8 @@ class StepGraph:
             return True
         if isinstance(function, (MLP, Sequential)) or not self._keep.isdisjoint(inside[:-1]):
             return True
-        is_network = isinstance(function, Module) and bool(function.children())
-        is_the_users = _package_of(function) != "tinygrad_rl"
-        return is_network and is_the_users and _weights_of(inside) == self._weights
+        is_network = isinstance(function, Module) and not isinstance(function, Layer)
+        return is_network and bool(function.children()) and _weights_of(inside) == self._weights
 
     def _check_names(self, spans: Sequence[CallSpan]) -> None:
         names = [group.name for group in self.groups if group.name]
@@ -122,6 +126,8 @@ class StepGraph:
         graph = self.graph
         if node is graph.root and node.size == 1 and graph.output.quantity.node in self.shown:
             return graph.output.symbol
+        if node in self._futures:  # the target's own copy of it has no box, so it needs no number
+            return replace(graph.quantities[node].symbol, call=None)
         if node in graph.quantities:
             return graph.quantities[node].symbol
         return self._constants.setdefault(node, Symbol("const", (len(self._constants) + 1,)))

@@ -1,5 +1,6 @@
-"""A step worked with its numbers, where its formula alone says too little."""
+"""What a box says above its result: its formula, and its numbers where that says too little."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,53 @@ from tinygrad_rl.drawing.picture import Row
 from tinygrad_rl.drawing.views.groups import Group
 from tinygrad_rl.drawing.views.steps import StepGraph
 from tinygrad_rl.nn import Conv1d, Conv2d
-from tinygrad_rl.typesetting.formula import Number, Sum, chained
-from tinygrad_rl.typesetting.labels import LabelStyle
+from tinygrad_rl.typesetting.formula import Formula, Number, Sum, chained
+from tinygrad_rl.typesetting.labels import LabelStyle, counted
 
 _MOST_TERMS = 4
+#: In characters: a row of a formula, a row of one with indices, and the most that is shown.
+_WIDTH, _INDEXED_WIDTH, _LONGEST = 28, 48, 110
+
+
+def heading_of(
+    steps: StepGraph, group: Group, write: LabelStyle, view: str
+) -> tuple[list[Row], Formula | None]:
+    """Return the first rows of a box, and the formula in them if there is one."""
+    first, last = (group.nodes[k] for k in (0, -1))
+    if group.reason == "leaves":
+        names = f"{write(steps.symbol(first))} … {write(steps.symbol(last))}"
+        count = Row("name", "", f"{len(group.nodes):,} leaves", bold=True)
+        return [count, Row("note", "", names)], None
+    if group.is_fold:
+        return [Row("name", "", _fold_title(steps, group)), Row("note", "", group.contents())], None
+    if not last.op and not hasattr(last, "backup"):
+        return [], None
+    formula = steps.formula(last) if len(steps.results(group)) == 1 else None
+    name, symbol = group.call.name if group.call else "", write(steps.symbol(last))
+    if formula is None or len(text := write(formula)) > _LONGEST:
+        about = (group.call.function.__doc__ or "").strip() if group.call else ""
+        rows = [Row("note", "", about.partition("\n")[0][:_LONGEST], longest=_WIDTH)] * bool(about)
+        return [Row("name", "", name or group.contents()), *rows], None
+    row = Row("name", "", text, longest=_WIDTH)
+    is_named = name not in text and (name, view) != ("Linear", "matrix")
+    if place := re.fullmatch(r"at (\[.*?\]): (.*)", text):
+        row.text, row.longest = f"{symbol}{place[1]} = {place[2]}", _INDEXED_WIDTH
+    elif view == "matrix" and not is_named:
+        row.text = f"{symbol} = {text}"
+    return [Row("name", "", name)] * is_named + [row], formula
+
+
+def _fold_title(steps: StepGraph, group: Group) -> str:
+    if group.reason == "layer":
+        last = steps.graph.quantities[group.nodes[-1]]
+        assert last.scope is not None
+        return f"{last.symbol.scope or last.scope.name or last.scope.kind}, layer {last.layer}"
+    if group.call:
+        scope = getattr(group.call.function, "_scope", None)
+        return f"{scope.name}: {group.call.name}" if scope and scope.name else group.call.name
+    if group.reason == "repetition":
+        return f"repeated {group.repeats:,} times"
+    return counted(sum(node.op is not None for node in group.nodes), "operation")
 
 
 def workings_of(steps: StepGraph, group: Group, write: LabelStyle) -> list[Row]:

@@ -1,0 +1,23 @@
+"""Which boxes leave the chain of steps, to stand above or below it."""
+
+from tinygrad_rl.drawing.picture import Picture
+
+_TALL = 10  # rows of a heat map. A box with such images has no room above or below it.
+
+
+def set_weights_aside(picture: Picture) -> None:
+    """Put weights above and below the first step that reads them, so that the chain is short."""
+    into, out_of = picture.arrows_by_box()
+    for box, arrows in into.items():
+        if any(line.grid and line.grid.cells.shape[1] > _TALL for line in box.lines):
+            continue
+        own = [x for x in arrows if not into[x.tail] and out_of[x.tail][0] is x]
+        if len(own) == len(arrows) > 0:  # the chain starts here, with an input on the left
+            own.remove(next((x for x in own if x.tail.kind == "constant"), own[0]))
+            if len(own) == 1 and all(len(out_of[x.tail]) == 1 for x in arrows):
+                continue
+        own = [x for x in own if sum(other.tail is x.tail for other in arrows) == 1]
+        own.sort(key=lambda arrow: arrow.tail.kind == "constant")
+        inputs_only = all(arrow.tail.kind == "constant" for arrow in own)
+        for arrow, side in zip(own, (-1, 1) if inputs_only else (1, -1), strict=False):
+            arrow.side = side
