@@ -191,7 +191,7 @@ def shrink(path):
 def rebuild(folder):
     for picture in PICTURES:
         drawing = picture()
-        drawing.graph.attr(dpi="144")
+        drawing.graph.attr(dpi="110")
         shrink(drawing.save(Path(folder, file_of(picture))))
 
 
