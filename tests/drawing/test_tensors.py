@@ -168,6 +168,10 @@ def test_a_function_shows_the_target_network_greyed_behind_the_stop(seen, view):
     assert box_of(drawing, "Q′₁₂" if view == "neurons" else "Q′").kind == "constant"
 
 
+def test_a_recorded_target_is_one_box_after_the_next_values():
+    assert headings(tg.draw(dqn.loss, "matrix"))[:2] == ["Q′ = s′ target.w₁", "y = r + γ · max Q′"]
+
+
 def test_a_td_target_shows_its_numbers_and_its_flag_without_a_function(seen):
     target = rl.q_target([1.0, -1.0], [[2.0, 5.0], [7.0, 3.0]], [False, True], discount=0.9)
     text = seen(tg.draw(rl.td_loss(tg.Parameter([0.0, 0.0]), target))).text

@@ -88,14 +88,19 @@ def measure(source: str) -> dict[str, tuple[float, float]]:
     return {name: (72 * float(width), 72 * float(height)) for name, width, height in nodes}
 
 
+def _script(found: re.Match[str]) -> str:
+    shift = "0.3em" if found[1] == "sub" else "-0.45em"
+    return f'dy="{shift}" font-size="{0.8 * float(found[2]):.2f}"'
+
+
 def svg_of(source: str, tooltips: Mapping[str, str]) -> str:
     """Return an ``<svg>`` element. On hover its parts say their numbers, and not their ids."""
     svg = render(source, "svg").decode()
     svg = re.sub(r"(?s)<!--.*?-->\n", "", svg[svg.index("<svg") :])
     # Graphviz gives a cell an id only if the cell has a tooltip.
     svg = re.sub(r'(?s)<a xlink:title="&#45;">(.*?)</a>', r"\1", svg)
-    for kind, shift in (("sub", "0.25em"), ("super", "-0.4em")):  # Firefox has no baseline-shift
-        svg = svg.replace(f'baseline-shift="{kind}"', f'dy="{shift}"')
+    # A browser does not shrink a script as the other formats do, and Firefox does not shift it.
+    svg = re.sub(r'baseline-shift="(sub|super)" font-size="([\d.]+)"', _script, svg)
 
     def retitle(group: re.Match[str]) -> str:
         tooltip = tooltips.get(group["id"])

@@ -34,10 +34,10 @@ def table(body: str, padding: int, attributes: str = "") -> str:
 
 def styled(text: str, colour: str, *, size: int | None = None, bold: bool = False) -> str:
     """Return markup that shows the text letter for letter, and what cannot be printed as \\n."""
-    markup, small = "", round(0.8 * (size or 14))
+    markup = ""
     for piece, kind in runs(text) or [(" ", "")]:
         piece = html.escape(printable(piece)).replace("\\", "\\\\")  # or \N would be expanded
-        markup += f'<font point-size="{small}"><{kind}>{piece}</{kind}></font>' if kind else piece
+        markup += f"<{kind}>{piece}</{kind}>" if kind else piece
     point_size = f' point-size="{size}"' if size else ""
     return f'<font color="{colour}"{point_size}>{f"<b>{markup}</b>" if bold else markup}</font>'
 

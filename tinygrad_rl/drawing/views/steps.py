@@ -203,7 +203,8 @@ def _in_target(group: Group, parts: list[Group]) -> bool:
     names = [part.nodes[-1].name for part in parts]
     if backup.name not in names:
         return node.name in (None, backup.name)
-    return names[-1] == backup.name and backup.choices is not None and not node.name  # the max
+    is_the_max = node.op is not None and backup.name.startswith(f"{node.op.name} ")
+    return names[-1] == backup.name and is_the_max and not node.name
 
 
 def _in_formula(group: Group, parts: list[Group]) -> bool:
