@@ -18,6 +18,7 @@ from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.glossary import glossary
 from tinygrad_rl.derivation.paths import MOST_SLOPES, Path, path_sums
 from tinygrad_rl.derivation.quantities import Quantity
+from tinygrad_rl.derivation.questions import asked, problem
 from tinygrad_rl.derivation.recursion import PICKED, Recursion
 from tinygrad_rl.derivation.targets import cause_of, held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check, agree, finite_differences
@@ -189,6 +190,15 @@ class Derivation(Worked):
                 ]
             ),
         ]
+
+    def questions(self) -> Sequence[Block]:
+        # Paths are listed by size, so even which of them appear would tell something.
+        kinds = ["Chain rule"] if self._beside is None else ["Semi-gradient", "True gradient"]
+        blocks = problem(self.graph)
+        for kind in kinds:
+            heading = f"{kind}, as partial derivatives, as formulas, in numbers, and its value:"
+            blocks += [Prose([heading], heading=True), asked([self.partial], 4)]
+        return blocks
 
     def _notes(self) -> list[Block]:
         node, symbol = self.variable.quantity.node, self.variable.symbol

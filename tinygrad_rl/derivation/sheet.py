@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,7 @@ from tinygrad_rl.derivation.glossary import glossary
 from tinygrad_rl.derivation.notation import Notation, notation_of
 from tinygrad_rl.derivation.paths import path_sums
 from tinygrad_rl.derivation.quantities import Element, Quantity
+from tinygrad_rl.derivation.questions import asked, problem
 from tinygrad_rl.derivation.recursion import Deltas, Recursion
 from tinygrad_rl.derivation.targets import held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import moving
@@ -37,6 +39,7 @@ from tinygrad_rl.typesetting.document import (
     abridged,
 )
 from tinygrad_rl.typesetting.formula import (
+    BLANK,
     Call,
     Formula,
     Number,
@@ -122,6 +125,8 @@ class Sheet(Worked):
             for p, old in self._old.items()
         }
         self._memory = optimizer.memory
+        self._recalled = {p: optimizer._recall(p) for p in optimizer.params}
+        self._counted = ["step"] * optimizer.counts_steps
         self._carried = {}
         if "velocity" in optimizer.memory:
             slot = optimizer.memory.index("velocity")
@@ -205,14 +210,47 @@ class Sheet(Worked):
 
     def blocks_after_forward_pass(self) -> Sequence[Block]:
         """Return the backward pass, the update and its effect."""
-        held = held_fixed(self.graph)
         return [
             *self._backward(),
             Prose(["Update: ", *self._rule], heading=True),
             *self._table(),
-            Prose([f"With the new weights{held and f', and {held}'}:"], heading=True),
+            self._new_weights(),
             Equations(self._afterwards()),
         ]
+
+    def questions(self) -> Sequence[Block]:
+        return [*problem(self.graph), *self.questions_after_forward_pass()]
+
+    def questions_after_forward_pass(self) -> Sequence[Block]:
+        """Return the backward pass, the update and the new loss, to be filled in."""
+        deltas, quantities = Deltas(self.graph), self._on_the_way_back()
+        lefts = [deltas.of(x, None) for x in quantities]
+        if is_small(quantities):
+            elements = (x.at(flat) for x in quantities for flat in range(x.value.size))
+            lefts = [deltas.of(e.quantity, [k + 1 for k in e.index]) for e in elements]
+        shown = self._shown
+        if self._by_size:  # which weights change most is an answer too
+            every = (self.graph.quantities[p].at(k) for p in self._after for k in range(p.size))
+            shown = list(itertools.islice(every, len(shown)))
+        head = ["weight", "old", *(f"old {name}" for name in self._memory), *self._counted]
+        rows: list[list[str | Formula]] = [[*head, self._slope, Symbol("Δw"), "new"]]
+        for element in shown:
+            p: Any = element.quantity.node
+            known = [self._old[p], *self._recalled[p]]
+            numbers = (Number(float(np.broadcast_to(x, p.shape)[element.index])) for x in known)
+            rows.append([element.symbol, *numbers, BLANK, BLANK, BLANK])
+        backward = Prose(["Backward pass", *deltas.meaning(quantities), ":"], heading=True)
+        return [
+            *([backward, asked(lefts)] if lefts else []),
+            Prose(["Update: ", *self._rule], heading=True),
+            *([Table(rows)] if shown else []),
+            self._new_weights(),
+            asked([self._output.symbol], 1),
+        ]
+
+    def _new_weights(self) -> Prose:
+        held = held_fixed(self.graph)
+        return Prose([f"With the new weights{held and f', and {held}'}:"], heading=True)
 
     @cached_property
     def _is_small(self) -> bool:
@@ -239,15 +277,18 @@ class Sheet(Worked):
                 lines[quantity] = Equation(left, [formula])
         return lines
 
-    def _backward(self) -> list[Block]:
+    def _on_the_way_back(self) -> list[Quantity]:
         graph, deltas = self.graph, Deltas(self.graph)
-        quantities = [
+        return [
             quantity
             for quantity in reversed(graph.quantities.values())
             if quantity.node.op and quantity.node.order < self._output.quantity.node.order
             if not deltas.is_inlined(quantity) and quantity.node not in graph.behind
             if not quantity.node.stopped
         ]
+
+    def _backward(self) -> list[Block]:
+        graph, deltas, quantities = self.graph, Deltas(self.graph), self._on_the_way_back()
         small = is_small(quantities)
         general = {} if small else self._general_lines(quantities[:30])
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from tinygrad_rl.typesetting.formula import Formula, Words
+from tinygrad_rl.typesetting.formula import BLANK, Formula, Words
 
 T = TypeVar("T")
 #: Words and formulas in turn.
@@ -25,7 +25,7 @@ class Equation(NamedTuple):
         steps = dict.fromkeys(style(step) for step in self.right if step)
         if self.left and len(steps) > 1 and self.relation == "=":
             steps.pop(style(self.left), None)
-        return list(steps)
+        return [*steps, *[style(BLANK)] * (self.right.count(BLANK) - 1)]
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Prose:
     phrase: Phrase
     #: Whether it starts a new part, with some room above.
     heading: bool = False
+    #: Whether it is an item below a heading, and so indented on a line of its own.
+    listed: bool = False
 
 
 @dataclass

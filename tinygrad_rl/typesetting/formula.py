@@ -126,7 +126,12 @@ class Values(Formula):
     numbers: tuple[Formula, ...]
 
 
-ZERO, ONE = Number(0.0), Number(1.0)
+@dataclass(frozen=True)
+class Blank(Formula):
+    """A line on which a student writes an answer."""
+
+
+ZERO, ONE, BLANK = Number(0.0), Number(1.0), Blank()
 
 
 def split(formula: Formula) -> tuple[float, tuple[Formula, ...]]:

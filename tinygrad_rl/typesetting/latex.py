@@ -110,7 +110,7 @@ class Latex(Style):
     """A formula comes out for math mode, and words for text mode."""
 
     dot, wide_dot, minus, separator = r" \cdot ", r" \cdot ", "-", ","
-    side_by_side = r"\, "
+    side_by_side, blank = r"\, ", r"\underline{\vphantom{\Big|}\hspace{6em}}"
 
     def __call__(self, formula: Formula | str) -> str:
         match formula:
@@ -201,6 +201,8 @@ def _table(cells: Sequence[Sequence[str]]) -> Iterable[str]:
 
 def latex_of(block: Block, style: Latex, width: int) -> str:
     """Return one block as a paragraph, arrays or an ``align*``."""
+    if isinstance(block, Prose) and block.listed:
+        return f"\\par{{\\raggedright\\leftskip=2em {_phrase(block.phrase, style)}\\par}}"
     if isinstance(block, Prose):
         return "\\par\\medskip\\noindent " * block.heading + _phrase(block.phrase, style)
     if isinstance(block, Table):

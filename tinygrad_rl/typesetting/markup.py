@@ -47,7 +47,8 @@ def html_of(block: Block, style: Html) -> str:
 
     if isinstance(block, Prose):
         above = ".9em" if block.heading else ".3em"
-        return f'<p style="margin:{above} 0 .3em">{"".join(map(style, block.phrase))}</p>'
+        above += " 0 .3em 1em" if block.listed else " 0 .3em"
+        return f'<p style="margin:{above}">{"".join(map(style, block.phrase))}</p>'
     if isinstance(block, Table):
         rows = [
             cell(style(name), "left") + "".join(cell("&emsp;" + style(c), "right") for c in row)

@@ -6,6 +6,7 @@ import unicodedata
 from typing import TypeGuard
 
 from tinygrad_rl.typesetting.formula import (
+    Blank,
     Call,
     Formula,
     Infix,
@@ -106,7 +107,7 @@ class Style:
     dot, wide_dot, minus, prime = "·", " · ", "−", "'"
     #: What stands between the positions of a subscript, where one has two digits.
     separator = "_"
-    side_by_side = " "
+    side_by_side, blank = " ", "_" * 8
 
     def __init__(self, digits: int = 4, *, breaks: bool = False) -> None:
         self.digits = digits
@@ -118,6 +119,8 @@ class Style:
                 return self.words(text)
             case Words(text):
                 return self.inline_words(text)
+            case Blank():
+                return self.blank
             case Symbol():
                 return self.symbol(formula)
             case Number(value):

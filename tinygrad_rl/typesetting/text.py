@@ -35,8 +35,8 @@ def text_lines(block: Block, style: Style, width: int) -> Iterable[str]:
     """Yield the lines of one block."""
     if isinstance(block, Prose):
         yield from [""] * block.heading
-        for k, part in enumerate(phrase_rows(block.phrase, style, width - 1)):
-            yield "  " * (k > 0) + unbroken(style, *part).rstrip()
+        for k, part in enumerate(phrase_rows(block.phrase, style, width - 1 - 2 * block.listed)):
+            yield "  " * (k > 0 or block.listed) + unbroken(style, *part).rstrip()
     elif isinstance(block, Table):
         cells = [[unbroken(style, cell) for cell in row] for row in block.rows]
         for k, table in enumerate(table_parts(cells, style, width)):

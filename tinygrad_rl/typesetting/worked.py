@@ -3,6 +3,7 @@
 import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import ArgumentError
@@ -23,6 +24,14 @@ class Worked:
     def blocks(self) -> Sequence[Block]:
         """Return the content, which is the same in every medium."""
         raise NotImplementedError
+
+    def questions(self) -> Sequence[Block]:
+        """Return what is given, with a blank for all that is to be worked out."""
+        raise NotImplementedError
+
+    def without_answers(self) -> "Worked":
+        """Return the same as an exercise: what is given stays, and the rest becomes blanks."""
+        return Page(self.questions())
 
     def text(self, *, ascii: bool = False, digits: int = 4, width: int = WIDTH) -> str:
         """Return plain text, with so many significant digits and characters a line."""
@@ -63,6 +72,18 @@ class Worked:
 
     def _repr_latex_(self) -> str:
         return self.latex()
+
+
+@dataclass(repr=False)
+class Page(Worked):
+    """Blocks that are already written."""
+
+    content: Sequence[Block]
+
+    def blocks(self) -> Sequence[Block]:
+        return self.content
+
+    questions = blocks
 
 
 def _checked(digits: int) -> int:
