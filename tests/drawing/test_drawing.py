@@ -147,7 +147,7 @@ def test_bad_settings_are_refused_with_the_mend(q, options, error, message):
 
 
 def test_a_network_is_not_a_result():
-    with pytest.raises(tg.ArgumentError, match="got a module.*Give it an input"):
+    with pytest.raises(tg.ArgumentError, match=r"got a module.*Give it an input"):
         tg.draw(nn.MLP([2, 1]))
 
 

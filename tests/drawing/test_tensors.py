@@ -11,7 +11,9 @@ import tinygrad_rl as tg
 from examples import gallery
 from examples.slides import attention, convolution, dqn, mlp
 from tinygrad_rl import nn, rl
+from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.drawing.grids import grid_of
+from tinygrad_rl.state.recording import recorded
 
 all_views = pytest.mark.parametrize("view", ["ops", "matrix", "neurons"])
 
@@ -166,6 +168,13 @@ def test_a_function_shows_the_target_network_greyed_behind_the_stop(seen, view):
     assert "r + γ · max Q′" in text and f"1 + 0.9 · {best:.4g}" in text and "target.w" in text
     assert "∂L/∂target" not in text and drawing.source.count("arrowhead=tee") == 1
     assert box_of(drawing, "Q′₁₂" if view == "neurons" else "Q′").kind == "constant"
+
+
+@all_views
+def test_a_constant_behind_the_stop_can_be_highlighted(seen, view):
+    loss = recorded(gallery.td_loss, "draw")
+    (discount,) = [node for node in nodes_of(loss) if node.name == "γ"]
+    assert "γ = 0.9" in seen(tg.draw(loss, view, highlight=discount)).text
 
 
 def test_a_recorded_target_is_one_box_after_the_next_values():

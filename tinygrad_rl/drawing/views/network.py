@@ -91,10 +91,10 @@ def graph_of_neurons(
         keep.update(activations, (node.inputs[0] for node in activations))
     graph = ElementGraph(outputs[0], notation=notation, keep=keep, others=outputs[1:])
     dropped = {x for x, named in graph.quantities.items() if gather and x.op and named.invented}
-    dropped -= keep | set(graph.stops)
     for node, quantity in graph.quantities.items():
         if hasattr(node, "backup"):  # a TD target's box gives its reward, discount and flag
             dropped.update(filter(is_part_of_target, (x.node for x in graph.sources(quantity))))
+    dropped -= keep | set(graph.stops)
     graph.quantities = {x: named for x, named in graph.quantities.items() if x not in dropped}
     return graph
 
