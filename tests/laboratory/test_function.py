@@ -126,6 +126,10 @@ def test_a_td_target_follows_an_edit_and_passes_no_gradient():
     state = do(lab, "edit", "w_2", "4")
     assert lab.output.item() == 0.5 * (1 + 0.5 * 8 - 1) ** 2
     assert [entry(state, name)["gradient"] for name in ("w_1", "w_2")] == ["−4", "0"]
+    do(lab, "view", "neurons")
+    do(lab, "choose", "γ")
+    assert entry(do(lab, "edit", "γ", "0.25"), "γ")["gradient"] == "0"
+    assert lab.output.item() == 0.5 * (1 + 0.25 * 8 - 1) ** 2
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,8 @@ class Experiment(ABC):
     #: The settings that apply, and what the numbers that ``advance`` returns are.
     adjustable: ClassVar[tuple[str, ...]]
     score_name: str
+    #: The least number of them behind a point of the curve, once there are so many.
+    scores_in_a_mean = 1
     #: How many updates a saved run makes, unless the caller says.
     recorded_updates: ClassVar[int]
     settings: LabSettings

@@ -42,8 +42,10 @@ def new_agent(env: Any = None, seed: int = 0) -> rl.OnlineAgent:
         env, lr, discount, epsilon = TimeLimit(GridWorld(), 30), 0.04, 0.7, 0.6
         net = nn.MLP([2, 32, 4], "tanh", init=0.04, dtype=np.float64, rng=rng)
         # Steep units, spread over the grid, tell its cells apart from the start.
-        for parameter in net.parameters()[:2]:
-            nn.init.uniform_(parameter, -3, 3, rng=rng)
+        slopes, centres = rng.uniform(-3, 3, (2, 32)), rng.uniform(-1, 1, (2, 32)) * [[1.5], [1]]
+        weight, bias, *_ = net.parameters()
+        weight.assign(slopes)
+        bias.assign(-(slopes * centres).sum(0))
     else:
         env, lr, discount, epsilon = rl.make_env(env), 0.01, 0.95, 0.2
         sizes = [rl.Encoder(env.observation_space).size, 32, len(actions_of(env))]
@@ -82,7 +84,7 @@ class AgentExperiment(Experiment):
     """A copy of an agent's Q-function and world. One transition always waits for its update."""
 
     adjustable = ("lr", "momentum", "discount", "epsilon", "stop_gradient")
-    score_name = "Return of an episode"
+    score_name, scores_in_a_mean = "Return (running mean)", 30
     recorded_updates = 10_000
     #: What looks on since the reader last changed something or went back.
     _watch: Any
@@ -204,7 +206,9 @@ class AgentExperiment(Experiment):
         return self._watch
 
     def findings(self) -> Sequence[Finding]:
-        of_now = diagnose(rl.td_loss(self.output(), self._target()[1]))
+        found = diagnose(rl.td_loss(self.output(), self._target()[1]))
+        # That a unit is idle in one state says nothing.
+        of_now = [finding for finding in found if finding.kind not in ("dead", "saturated")]
         of_run = self._watch.findings if self._watch else ()
         return list({finding.kind: finding for finding in (*of_run, *of_now)}.values())
 

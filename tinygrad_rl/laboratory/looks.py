@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Parameter
-from tinygrad_rl.derivation import ElementGraph, explain
+from tinygrad_rl.derivation import Derivation, ElementGraph, explain
 from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.drawing import draw
 from tinygrad_rl.drawing.stepper.scene import Data, scene_of, step_of, steps_of, weights_in
@@ -42,7 +42,7 @@ def first_weight(graph: ElementGraph) -> Element | None:
     """Return the number with the largest gradient in the first tensor of weights."""
     leaves = [x for x in graph.quantities.values() if x.node.op is None and x.value.size]
     first = min(
-        (x for x in leaves if x.node.requires_grad),
+        (x for x in leaves if x.node.requires_grad and x.node in graph.gradients),
         key=lambda x: (x.role != "w", not isinstance(x.node, Parameter)),
         default=None,
     )
@@ -59,7 +59,7 @@ def _view(graph: ElementGraph, look: Look, chosen: Element | None) -> GraphView:
         "max_layers": 7 * times,
         "max_nodes": 30 * times,
     }
-    view = draw(
+    return draw(
         graph.root,
         look.view,
         highlight,
@@ -67,9 +67,6 @@ def _view(graph: ElementGraph, look: Look, chosen: Element | None) -> GraphView:
         opened=[name for name in look.opened if name != _MORE],
         **more if times > 1 else {},
     ).view
-    for note in view.picture.notes:
-        note.text = re.sub(r"Raise max_\w+ to", "Click a fold to", note.text)
-    return view
 
 
 def live_scene(
@@ -80,16 +77,27 @@ def live_scene(
     derive_all: bool,
 ) -> tuple[Data, Callable[[], list[Data]]]:
     """Return a scene, and what works out its steps. ``graph`` gives the names in requests."""
-    view, updated = _view(graph, look, chosen), experiment.updated()
+    # A constant such as γ may have no place in the picture.
+    has_place = chosen and (chosen.quantity.node.requires_grad or chosen.quantity.role)
+    view, updated = _view(graph, look, chosen if has_place else None), experiment.updated()
+    advice = "" if derive_all else "Click a fold to see more."
+    for note in view.picture.notes:
+        note.text = re.sub(r"Raise max_\w+ to see more\.", advice, note.text)
     scene, write = scene_of(view, derive_all=derive_all), view.write
     elements = [graph.find((x.quantity.node, x.index)) for x, _ in weights_in(view)]
-    for quantity in () if derive_all else graph.quantities.values():
-        node = quantity.node
-        if experiment.can_edit(node) and not node.requires_grad and not quantity.invented:
-            inputs = map(quantity.at, range(min(node.size, _MOST_LISTED)))
-            for element in [x for x in inputs if x not in elements]:
-                elements.append(element)
-                scene["weights"].append({"label": write(element.symbol), "shownBy": []})
+    inputs = [
+        x.at(k)
+        for x in graph.quantities.values()
+        if experiment.can_edit(x.node) and not (x.node.requires_grad or x.invented or derive_all)
+        for k in range(min(x.value.size, _MOST_LISTED))
+    ]
+    for element in filter(None, [*inputs, chosen]):
+        if element not in elements:
+            elements.append(element)
+            scene["weights"].append({"label": write(element.symbol), "shownBy": []})
+    if chosen and not has_place:
+        scene["chosen"] = elements.index(chosen)
+        scene["weights"][scene["chosen"]]["html"] = Derivation(graph, chosen).html()
     for entry, element in zip(scene["weights"], elements, strict=True):
         node = element.quantity.node
         entry |= {
@@ -100,7 +108,7 @@ def live_scene(
             "gradient": write.number(graph.gradient(element)),
             "updated": write.number(float(updated[node][element.index])) if node in updated else "",
         }
-    if look.view == "matrix" and chosen and chosen.quantity.value.size > 1:
+    if look.view == "matrix" and chosen and has_place and chosen.quantity.value.size > 1:
         with contextlib.suppress(LimitError):  # the chosen number's own derivation still stands
             whole = explain(graph.root, chosen.quantity.node, notation=graph.notation)
             entry = scene["weights"][scene["chosen"]]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.notation import notation_of
 from tinygrad_rl.derivation.quantities import Element
@@ -25,6 +26,8 @@ _TICK, _PICTURE_EVERY = 0.1, 1.0
 
 
 def _went(element: Element, new: float) -> str:
+    if number(new) == number(element.value):
+        return f"{write(element.symbol)} changed by {number(new - element.value)}"
     return f"{write(element.symbol)} went from {number(element.value)} to {number(new)}"
 
 
@@ -55,7 +58,10 @@ class Session:
         self.state = self._state()
 
     def _graph(self) -> ElementGraph:
-        return ElementGraph(self.experiment.output(), notation=self._notation)
+        """Return the present graph, with a name for all that a view may offer."""
+        root = self.experiment.output()
+        leaves = [node for node in nodes_of(root) if node.op is None]
+        return ElementGraph(root, notation=self._notation, keep=leaves)
 
     @np.errstate(all="ignore")
     def answer(self, request: Data) -> str | None:
@@ -256,10 +262,11 @@ class Session:
             while self.experiment.updates < updates and not self._notice:
                 self._advance()
             last, ending, states = self.experiment.updates, self._notice, []
-            # Most changes early on, so the first updates are all kept, and later ones ever fewer.
-            spread = np.linspace(0, 1, most) ** 3 * max(last - most + 1, 0) + np.arange(most)
+            # Most changes early on, so later updates are kept ever more rarely.
+            spread = np.linspace(0, 1, most) ** 5 * max(last - most + 1, 0) + np.arange(most)
             for update in sorted({min(round(x), last) for x in spread}):
                 self._go(str(update))
+                self._change = "A recorded run. It shows some of its updates."
                 self._notice = ending if update == last else ""
                 self._draw(derive_all=True)
                 states.append(self._state() | {"live": False})

@@ -76,12 +76,18 @@ class Timeline:
 
     def shown(self) -> Data:
         """Return the position, and the curve of mean scores within a unit square."""
-        means = {k * self._width: total / count for k, (total, count) in self._scores.items()}
+        means, window = {}, []
+        for stretch, sums in sorted(self._scores.items()):
+            window.append(sums)
+            while sum(count for _, count in window[1:]) >= self.experiment.scores_in_a_mean:
+                del window[0]
+            totals, counts = zip(*window, strict=True)
+            means[stretch * self._width] = sum(totals) / sum(counts)
         low, high = min(means.values(), default=0.0), max(means.values(), default=0.0)
         length = max(self.furthest, 1)
         points = [
             [round(x / length, 4), round((y / 2 - low / 2) / (high / 2 - low / 2), 4)]
-            for x, y in sorted(means.items())
+            for x, y in means.items()
             if high / 2 > low / 2
         ]
         curve = {

@@ -1,6 +1,8 @@
 // The chosen weight: its derivation, its paths and, in the lab, its value.
 import { complain, element, fill, onCommit, pressOnly } from "./dom.js";
 
+const CHECK = /(backprop|finite differences) [^\s<]+ [✓✗]/g;
+
 export class Weights {
   #weights = [];
   #chosen = null;
@@ -52,7 +54,8 @@ export class Weights {
     this.#label = weight?.label;
     $("weights").selectedIndex = number + 1;
     $("hint").hidden = Boolean(weight);
-    $("derivation-text").innerHTML = weight?.html ?? ""; // Python escaped every name
+    // Python escaped every name. A check stays on one line.
+    $("derivation-text").innerHTML = (weight?.html ?? "").replace(CHECK, "<span class=check>$&</span>");
     stage.mark("chosen", weight?.shownBy ?? []);
     stage.mark("on-path", weight?.parts ?? []);
 
