@@ -196,7 +196,7 @@ def test_the_manuals_commands_run_and_print_what_it_shows(explain, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     assert f"$ tinygrad-rl explain\n{explain()}```" in page
     commands = re.findall(r"(?m)^tinygrad-rl explain (?!.*--checkpoint)([^>\n]*)", page)
-    assert len(commands) == 6
+    assert len(commands) == 7
     for command in commands:
         assert "finite differences" in explain(*command.split())
 

@@ -1,15 +1,17 @@
 """The page that ``explain`` prints: forward pass, derivation, and one step of deep Q-learning."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tinygrad_rl.cli.scenario import Scenario
 from tinygrad_rl.derivation import Derivation, MatrixDerivation, Sheet
 from tinygrad_rl.derivation.forward import forward_pass
+from tinygrad_rl.derivation.notation import DEFAULT
 from tinygrad_rl.derivation.sheet import CARRIED
 from tinygrad_rl.diagnosis import Findings
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose
 from tinygrad_rl.typesetting.formula import Formula, Number, Product, Sum, Symbol, with_numbers
+from tinygrad_rl.typesetting.symbols import symbol_of
 from tinygrad_rl.typesetting.worked import Worked
 
 
@@ -49,18 +51,27 @@ class Lesson(Worked):
     def _update(self, sheet: Sheet) -> list[Block]:
         """Each lecture has its own letters, and its own sign of δ."""
         scenario, derivation = self.scenario, self.derivation
-        wiering = derivation.graph.notation.negative_delta
+        notation = derivation.graph.notation
+        adds = notation.negative_delta or notation.td_error is not None
         q, weight = derivation.output.symbol, derivation.variable.symbol
-        reward = Symbol("r", value=scenario.reward)
-        discount = Symbol("γ" if wiering else "α", value=scenario.discount)
-        lr = Symbol("α" if wiering else "β", value=scenario.lr)
+        letters = (
+            notation.reward,
+            "α" if notation == DEFAULT else notation.discount,
+            notation.step_size,
+        )
+        reward, discount, lr = (
+            replace(symbol_of(letter), value=value)
+            for letter, value in zip(
+                letters, (scenario.reward, scenario.discount, scenario.lr), strict=True
+            )
+        )
         best = Symbol("max Q′", value=scenario.next_q)
         future = [] if scenario.terminated else [(discount, best)]
         target = (scenario.reward or 0.0) + sum((a.value or 0) * (b.value or 0) for a, b in future)
-        sign = 1.0 if wiering else -1.0
+        sign = 1.0 if adds else -1.0
         delta = Symbol("δ", value=sign * (target - derivation.output.value))
         terms = [Product(sign, factors) for factors in [(reward,), *future]]
-        error = Sum((*terms, Product(-1.0, (q,))) if wiering else (q, *terms))
+        error = Sum((*terms, Product(-1.0, (q,))) if adds else (q, *terms))
 
         update = sheet[(derivation.variable.quantity.node, derivation.variable.index)]
         rule: list[Formula] = [weight, Product(sign, (lr, delta, derivation.partial))]

@@ -1,7 +1,7 @@
 """Notes on the comparisons that were made of tracked tensors.
 
-``x > 0`` gives a plain array, which a graph then holds as a constant. With these notes a derivation
-can write that mask as what it is. Backpropagation reads none of this.
+``x > 0`` and ``argmax`` give plain arrays, which a graph then holds as constants. With these notes
+a derivation can write them as what they are. Backpropagation reads none of this.
 """
 
 import weakref
@@ -16,7 +16,7 @@ from tinygrad_rl.operation import NO_PARAMS, Params, Primitive
 
 COMPARISONS = frozenset(
     [np.greater, np.greater_equal, np.less, np.less_equal, np.equal, np.not_equal]
-)
+) | {np.argmax, np.argmin, np.argsort}
 #: How many steps of a compared value are described, and how many notes a node keeps.
 _DEPTH, _KEPT = 3, 4
 
@@ -33,12 +33,15 @@ class Compared(NamedTuple):
 class NotedComparison(NamedTuple):
     """One comparison, and its place among the orders of the nodes."""
 
-    function: np.ufunc
+    function: Callable[..., Any]
     operands: Sequence[Any]
+    settings: Params
     order: int
 
 
-def note_comparison(function: np.ufunc, operands: Sequence[Any]) -> None:
+def note_comparison(
+    function: Callable[..., Any], operands: Sequence[Any], settings: Params
+) -> None:
     """Leave a note on the tracked operands, and on the nodes that they were just computed from."""
     readers: list[NotedNode] = []
 
@@ -54,7 +57,7 @@ def note_comparison(function: np.ufunc, operands: Sequence[Any]) -> None:
 
     parts = [described(x, _DEPTH) for x in operands]
     if readers:
-        note = NotedComparison(function, parts, next_order())
+        note = NotedComparison(function, parts, settings, next_order())
         for node in readers:
             node._comparisons = (note, *comparisons_of(node)[: _KEPT - 1])
 

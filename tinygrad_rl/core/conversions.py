@@ -89,8 +89,8 @@ class ConvertibleNode(NotedNode):
                 return value.data
             return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
-        if function in COMPARISONS and not kwargs:
-            note_comparison(function, args)
+        if function in COMPARISONS and "out" not in kwargs:
+            note_comparison(function, args, kwargs)
         if function.__name__ == "at" and isinstance(args[0], GraphNode):
             args[0][...] = None  # ufunc.at writes even to a read-only array: refuse as for t[i] = v
         return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})

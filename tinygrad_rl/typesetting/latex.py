@@ -21,6 +21,7 @@ DOCUMENT = r"""\documentclass[fleqn]{article}
 \end{document}
 """
 _TABLE_ROWS = 30  # an array cannot run on to the next page
+_LONGEST_ROOT = 40  # nor can what is under a root run on to the next line
 
 _CAPITALS = "ΓΔΘΛΞΠΣΥΦΨΩ"  # LaTeX has no command for those that look like Latin letters
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0307\u0308\u030c", "`'^~=.\"v", strict=True))
@@ -116,6 +117,8 @@ class Latex(Style):
         match formula:
             case Call("", (Partial() as fraction,)):
                 return rf"\Bigl({self(fraction)}\Bigr)"
+            case Call("sqrt", (inside,), False) if self.width(self(inside)) < _LONGEST_ROOT:
+                return rf"\sqrt{{{self(inside).replace(BREAK, '')}}}"
         return super().__call__(formula)
 
     def width(self, text: str) -> float:

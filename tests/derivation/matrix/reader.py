@@ -185,7 +185,7 @@ def with_number(text, letter, n):
 
     form = rf"(?P<e>−?\d*{letter}(?:[+−]\d+)?)"
     text = re.sub(rf"\^\{{?\({form}\)\}}?", lambda match: f"^({worked(match)})", text)
-    for around in (rf"(?<=[_^])\{{{form}\}}", rf"(?<=[_^#\[]){form}(?![A-Za-z])"):
+    for around in (rf"(?<=[_^])\{{{form}\}}", rf"(?<=[_^#:\[]){form}(?![A-Za-z])"):
         text = re.sub(around, worked, text)
     return re.sub(
         rf"(?<=[#.])\({form}\)|(?<=\w)(?<!onehot)\((?P<f>{letter})\)(?=\.)",

@@ -182,11 +182,14 @@ def test_a_primitive_that_is_not_numpy_is_derived_and_is_named_by_code():
         lambda x: x * x * (x < 0).astype(float),
         lambda x: np.where(~(x > 0), x * x, 0),
         lambda x: x.max() * x,
+        lambda x: x[x.argmin()] * x,
+        lambda x: np.sort(x.reshape(4, 2), axis=0)[0] ** 2,
+        lambda x: (y := x.reshape(2, 4))[np.arange(2), y.argmax(1)] ** 2,
         lambda x: np.sqrt(tg.relu(x + 1.4)),
         lambda x: np.where(x > -1.4, np.log(x + 1.4), 0),
     ],
 )
-def test_code_computes_its_masks(f):
+def test_code_computes_its_masks_and_indices(f):
     d = tg.explain(f(weight("x", 8)).sum())
     assert list(d.inputs) == ["x"]
     fresh = tg.Parameter(3 * normal(8, seed=5))
@@ -261,6 +264,13 @@ def test_bad_input_says_what_to_do(monkeypatch):
     monkeypatch.setattr(document, "MOST_NODES", 5)
     with pytest.raises(tg.LimitError, match="at most 5 nodes"):
         tg.explain(loss)
+
+
+def test_a_loop_over_elements_is_a_sum():
+    w = weight("w", 60)
+    d = tg.explain(sum(w[k] * w[k] for k in range(60)))
+    assert len(d.text().splitlines()) < 15
+    assert_true_as_written(d)
 
 
 def test_a_long_graph_with_no_pattern_is_cut_short():

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import tinygrad_rl as tg
 from tests.derivation.matrix.reader import assert_true_as_written, close, run_code
+from tests.nn import test_layers
 from tests.primitive_cases import CASES
 from tinygrad_rl import nn
 from tinygrad_rl.operation import PRIMITIVES
@@ -175,3 +176,18 @@ def test_every_primitive_is_derived_and_is_written_as_numpy_or_named(name, data)
         assert name in str(error) and not hasattr(np, name)
     else:
         assert all(close(gradients[x.name], x.grad) for x in leaves)
+
+
+@pytest.mark.parametrize("case", test_layers.CASES)
+def test_every_layer_is_true_as_written_and_is_written_as_numpy(case):
+    _, layer = test_layers.with_input_weight(case)
+    y = layer(test_layers.inputs(case, 2))
+    d = tg.explain(np.sin(y[0] if isinstance(y, tuple) else y).sum())
+    assert d.backprop.agrees and d.finite_differences.agrees is not False
+    assert_true_as_written(d)
+    try:
+        gradients = run_code(d)
+    except tg.UnsupportedError as error:
+        assert "ndtr" in str(error)  # the exact GELU needs SciPy
+    else:
+        assert all(close(gradients[name], value) for name, value in d.value.items())

@@ -1,4 +1,4 @@
-"""The gallery's derivations. ``python -m tests.derivation.matrix.test_gallery`` writes them anew."""
+"""The gallery's derivations. Run as a module, this file writes them anew."""
 
 import re
 import runpy

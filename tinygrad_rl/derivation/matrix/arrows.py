@@ -7,12 +7,9 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.derivation.matrix.index_form import adds_elements
 from tinygrad_rl.derivation.matrix.legend import legend
-from tinygrad_rl.derivation.matrix.spelling import (
-    Speller,
-    adds_elements,
-    shown_parts,
-)
+from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
 from tinygrad_rl.derivation.matrix.steps import Opened
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace

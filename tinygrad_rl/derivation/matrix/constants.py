@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,9 @@ from tinygrad_rl.derivation.matrix.simplify import ROWS
 from tinygrad_rl.derivation.matrix.terms import Table, Term, behind
 from tinygrad_rl.operation import Params, Value
 
-#: A mask is used within so many nodes of its comparison. An older one that fits may be chance.
-_NEAR = 64
+#: A mask is used within so many nodes of its comparison, and an index of its argmax. An older one
+#: that fits may do so by chance.
+_NEAR, _NEXT = 64, 2
 #: Data is called x, unless it is a target or a factor.
 _BY_READER = {"subtract": "t", "huber_loss": "t", "logistic_loss": "t", "multiply": "c"}
 
@@ -59,18 +60,10 @@ class Constants:
 
     def _mask(self, node: Tensor, terms: Mapping[Tensor, Term]) -> Term | None:
         """Return the comparison that gave a constant, if just one of the latest fits it."""
-        end = bisect.bisect(self._comparisons, node.order, key=lambda note: note.order)
-        notes = [
-            x for x in self._comparisons[max(end - 4, 0) : end] if node.order - x.order < _NEAR
-        ]
-        if not notes or (not node.ndim and node.dtype.kind != "b"):
+        if not node.ndim and node.dtype.kind != "b":
             return None
-        found: list[Any] = []
-        for note in notes:
-            with contextlib.suppress(LookupError):
-                operands = [self._operand(x, terms) for x in note.operands]
-                found.append(note.function(*operands))
-        found = [x for x in found if isinstance(x, Term) and x.shape == node.shape]
+        found = [x for x in self._latest(node, _NEAR, terms) if x.dtype.kind == "b"]
+        found = [x for x in found if x.shape == node.shape]
         pairs = itertools.combinations([x for x in found if x not in self.masks], 2)
         masks = [*found, *[~x for x in found], *[x for a, b in pairs for x in (a & b, a | b)]]
         fitting = {x for x in masks if np.array_equal(x.value, node.data)}
@@ -78,6 +71,18 @@ class Constants:
             return None
         self.masks.update(behind(fitting, lambda x: x.parts if x.dtype.kind == "b" else []))
         return fitting.pop().astype(node.dtype, copy=False)  # type: ignore[no-any-return]
+
+    def _latest(self, node: Tensor, near: int, terms: Mapping[Tensor, Term]) -> Iterator[Term]:
+        """Yield the comparisons that were made shortly before a node."""
+        end = bisect.bisect(self._comparisons, node.order, key=lambda note: note.order)
+        for note in self._comparisons[max(end - 4, 0) : end]:
+            with contextlib.suppress(LookupError):
+                if node.order - note.order <= near:
+                    operands = [self._operand(x, terms) for x in note.operands]
+                    settings = {
+                        key: x for key, x in note.settings.items() if x is not None or key == "axis"
+                    }
+                    yield note.function(*operands, **settings)
 
     def _operand(self, x: Any, terms: Mapping[Tensor, Term]) -> Any:
         if not isinstance(x, Compared):
@@ -91,25 +96,33 @@ class Constants:
             raise LookupError
         return self.leaf(node.data, node.name or "c") if node.ndim or node.name else node.item()
 
-    def settings_of(self, node: Tensor) -> Params:
+    def settings_of(self, node: Tensor, terms: Mapping[Tensor, Term]) -> Params:
         """Return a node's settings, with a term for each array in an index."""
         if "index" in node.params and node.op and node.op.kind == "move":
-            return {"index": self._index(node, node.params["index"])}
+            return {"index": self._index(node, node.params["index"], terms)}
         if "indices" in node.params and node.op and node.op.kind == "move":
-            indices = tuple(self._index(node, index) for index in node.params["indices"])
+            indices = tuple(self._index(node, index, terms) for index in node.params["indices"])
             return {**node.params, "indices": indices}
         return node.params
 
-    def _index(self, node: Tensor, index: Sequence[Any]) -> tuple[Any, ...]:
+    def _index(self, node: Tensor, index: Any, terms: Mapping[Tensor, Term]) -> tuple[Any, ...]:
         arrays = [k for k, part in enumerate(index) if isinstance(part, (np.ndarray, np.generic))]
-        parts = list(index)
+        parts, data = list(index), arrays[-1:]
+        # Labels can equal an argmax by chance, so only one made for this very index counts.
+        for found in self._latest(node, _NEXT, terms) if arrays else ():
+            for k in arrays[::-1] if found.dtype.kind == "i" else ():
+                if found.size == index[k].size and np.array_equal(
+                    np.ravel(found.value), index[k].ravel()
+                ):
+                    parts[k], data = found.reshape(index[k].shape), []
+                    break
         for k in arrays:
             part = index[k]
-            if k != arrays[-1] and _counts_rows(part):
-                trailing = (
-                    part.ndim - int(np.argmax(part.shape)) if part.size > 1 else part.ndim - k
-                )
-                parts[k] = self.table.make(ROWS, count=part.size, ndim=max(trailing, 1))
+            if parts[k] is not part:
+                continue
+            if k not in data and _counts_rows(part):
+                axis = int(np.argmax(part.shape)) if part.size > 1 else k
+                parts[k] = self.table.make(ROWS, count=part.size, ndim=max(part.ndim - axis, 1))
             else:
                 parts[k] = self.leaf(part, self._name_of(node, part))
         return tuple(parts)

@@ -12,10 +12,11 @@ from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.matrix import checks
 from tinygrad_rl.derivation.matrix.folding import Run, listed, runs_of, with_sigmas
+from tinygrad_rl.derivation.matrix.index_form import subscripted
 from tinygrad_rl.derivation.matrix.legend import legend
 from tinygrad_rl.derivation.matrix.naming import Names, has_own_symbol
 from tinygrad_rl.derivation.matrix.source import Source
-from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts, subscripted
+from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
 from tinygrad_rl.derivation.matrix.steps import Opened
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace
@@ -182,7 +183,7 @@ class MatrixDerivation(Worked):
         blocks += [Prose(["Backward pass:"], heading=True), Equations(backward)]
         if meanings:
             blocks.append(Prose(["Here ", *meanings[:-1], "."], heading=True))
-        return [*blocks, Prose(self._verdicts(), heading=not meanings)]
+        return [*blocks, Prose(self._verdicts(), heading=True)]
 
     def _sides(self, spell: Speller, term: Term) -> tuple[Formula, ...]:
         """Return the left side of a term's line, and the steps on its right."""
@@ -239,6 +240,7 @@ class MatrixDerivation(Worked):
     def _note(self, terms: Sequence[Term], values: range | None) -> Phrase:
         shapes = [shape for shape, _ in itertools.groupby(map(_shape, terms))]
         size = ", then ".join(shapes) if len(shapes) <= 3 else f"{shapes[0]} to {shapes[-1]}"
+        size = size.replace("then length", "then")
         words = ", ".join(filter(None, [size, self._remark(terms[0])]))
         note: list[str | Formula] = [f"({words})"] if words else []
         if values is not None:
@@ -250,7 +252,7 @@ class MatrixDerivation(Worked):
         symbols = [self._names.symbols[term] for term in terms]
         least = 3 if self._fold else len(terms) + 1
         runs = runs_of(symbols, self._letter, least, [self._remark(term) for term in terms])
-        parts: list[str | Formula] = ["Given, with shapes in brackets: "]
+        parts: list[str | Formula] = ["Given "]
         for run in runs[:_MOST_LINES]:
             members = [terms[k] for k in run.places]
             note = self._note(members, run.values)
@@ -292,7 +294,7 @@ def _verdict(source: str, check: Check, fixed: str = "") -> str:
 
 
 def _shape(term: Term) -> str:
-    return "×".join(map(str, term.shape))
+    return "length " * (term.ndim == 1) + "×".join(map(str, term.shape))
 
 
 def _numbers(value: Any) -> Formula:

@@ -12,7 +12,7 @@ from tinygrad_rl.typesetting.formula import Call, Formula, Over, Position, Sum, 
 
 #: A block may hold this many lines that look alike, such as the two layers of a residual block.
 _LONGEST_PERIOD = 6
-_MOST_LISTED = 12
+_MOST_LISTED = 40
 
 
 class Run(NamedTuple):
@@ -142,19 +142,23 @@ def with_sigmas(formula: Any, letter: str) -> Any:
         if isinstance(x, Sum):
             terms = list(with_sigmas(x.terms, letter))
             parts = [_sigma(run, letter) for run in runs_of(terms, letter)]
-            return Sum(
-                tuple(sorted(parts, key=lambda part: isinstance(part, Over)))
-                if len(parts) < len(terms)
-                else tuple(parts)
-            )
+            if len(parts) < len(terms):  # last, so that no addend seems to stand under a Σ
+                parts.sort(key=lambda part: isinstance(part, Over))
+            return Sum(_cut_short(parts))
         if isinstance(x, Call):
             arguments = with_sigmas(x.arguments, letter)
-            if len(arguments) > _MOST_LISTED // 2:
-                arguments = _with_dots(arguments, letter)
+            if len(arguments) > 6:
+                arguments = _cut_short(_with_dots(arguments, letter))
             return dataclasses.replace(x, arguments=arguments)
         return x
 
     return trees.map_leaves(fold, formula, lambda x: isinstance(x, (Sum, Call, Symbol)))
+
+
+def _cut_short(parts: Sequence[Formula]) -> tuple[Formula, ...]:
+    if len(parts) <= _MOST_LISTED:
+        return tuple(parts)
+    return (*parts[:3], Words(f"… {len(parts) - 4:,} more …"), parts[-1])
 
 
 def _sigma(run: Run, letter: str) -> Any:

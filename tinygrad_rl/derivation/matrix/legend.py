@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from tinygrad_rl.derivation.matrix.index_form import is_contraction
 from tinygrad_rl.derivation.matrix.rules import slope_of
 from tinygrad_rl.derivation.matrix.simplify import simplify
-from tinygrad_rl.derivation.matrix.spelling import COMPARISONS, Speller, is_contraction, shown_parts
+from tinygrad_rl.derivation.matrix.spelling import COMPARISONS, Speller, shown_parts
 from tinygrad_rl.derivation.matrix.terms import Table, Term, behind
 from tinygrad_rl.typesetting.document import Phrase
 from tinygrad_rl.typesetting.formula import Call, Formula, Symbol, symbols_in

@@ -10,7 +10,8 @@ from typing import Any
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.matrix.spelling import adds_elements, is_contraction, shown_parts
+from tinygrad_rl.derivation.matrix.index_form import adds_elements, is_contraction
+from tinygrad_rl.derivation.matrix.spelling import shown_parts
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace
 from tinygrad_rl.derivation.quantities import Quantity

@@ -1,14 +1,13 @@
 """From a term to a formula. Side by side is a matrix product, and ⊙ is an elementwise one."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.derivation.matrix.algebra import as_ratio
-from tinygrad_rl.derivation.matrix.restated import letters_of
+from tinygrad_rl.derivation.matrix.index_form import Closed, IndexSpeller, subscripted, tight
 from tinygrad_rl.derivation.matrix.simplify import is_transposed
 from tinygrad_rl.derivation.matrix.terms import Term, is_number
 from tinygrad_rl.ops.reductions import layout_of
@@ -18,7 +17,6 @@ from tinygrad_rl.typesetting.formula import (
     Infix,
     Joined,
     Number,
-    Over,
     Partial,
     Position,
     Power,
@@ -49,115 +47,20 @@ _NAMES = {
 _REDUCTIONS = ("sum", "max", "min")
 
 
-@dataclass(frozen=True)
-class _Closed(Joined):
-    """Parts that end in a bracket, and so need no other around them."""
-
-
 def shown_parts(term: Term) -> list[Term]:
     """Return the terms that the formula of a term mentions."""
     return term.parts[:1] if term.form == "alias" else term.parts
 
 
-def is_contraction(term: Term) -> bool:
-    """Tell whether a term is written element by element, as a Σ over letters."""
-    return (term.args[0] if term.form == "unpatch" else term).form == "contraction"
-
-
-def adds_elements(term: Term) -> bool:
-    """Tell whether a term is a sum whose contractions all have its shape, and the same letters."""
-    sums = list(filter(is_contraction, term.args)) if term.form == "addition" else []
-    return len({*map(_result_letters, sums)}) == 1 and all(x.shape == term.shape for x in sums)
-
-
-def _bracketed(formula: Formula) -> Formula:
-    return Call("", (formula,))
-
-
-def _tight(formula: Formula) -> Formula:
-    is_tight = isinstance(formula, (Symbol, Call, _Closed, Transposed))
-    plain = isinstance(formula, Number) and formula.value >= 0
-    return formula if is_tight or plain else _bracketed(formula)
-
-
-def subscripted(formula: Formula, positions: Iterable[Formula]) -> Formula:
-    """Return x[i, j]."""
-    inside = [part for position in positions for part in (position, Words(", "))][:-1]
-    if not inside:
-        return formula
-    return _Closed((_tight(formula), Words("["), *inside, Words("]")))
-
-
 def _multiplied(factors: Sequence[Formula], sign: str) -> Formula:
-    tight = [x if isinstance(x, Power) else _tight(x) for x in factors]
-    return Infix(tuple(tight), sign) if len(factors) > 1 else factors[0]
+    parts = [x if isinstance(x, Power) else tight(x) for x in factors]
+    return Infix(tuple(parts), sign) if len(factors) > 1 else factors[0]
 
 
-class Speller:
-    """Writes terms with the symbols that some of them have."""
-
-    def __init__(self, symbols: Mapping[Term, Formula]) -> None:
-        self.symbols = symbols
-
-    def __call__(self, term: Term) -> Formula:
-        return self.symbols.get(term) or self.expanded(term)
-
-    def definition(self, term: Term) -> tuple[Sequence[Formula], Formula]:
-        """Return the letters that the left side of a term's line needs, and its right side."""
-        if term.form == "line" and (term := term.args[0]) in self.symbols:
-            return (), self(term)
-        addends = term.args if adds_elements(term) else [term]
-        sums = [x for x in addends if is_contraction(x) and (x is term or x not in self.symbols)]
-        if not sums:
-            return (), self.expanded(term)
-        letters = _result_letters(sums[0])
-        parts = [self._element(x, letters, x is term) for x in addends]
-        return [Symbol(k) for k in letters], Sum(tuple(parts)) if len(parts) > 1 else parts[0]
-
-    def _element(self, term: Term, letters: str, whole: bool = False) -> Formula:
-        """Return the element of a term at some letters, to which it may be broadcast."""
-        if is_contraction(term) and (whole or term not in self.symbols):
-            return self._sigma(term)
-        if term.form == "patches" and term not in self.symbols:
-            rank = len(term.params["kernel"])
-            places, taps = letters[-2 * rank : -rank], letters[-rank:]
-            moved = [_seen_at(term, k, places[k], taps[k]) for k in range(rank)]
-            return subscripted(self(term.args[0]), [*map(Symbol, letters[: -2 * rank]), *moved])
-        own = list(zip(letters[len(letters) - term.ndim :], term.shape, strict=True))
-        long = [Symbol(k) for k, n in own if n != 1]
-        is_vector = term.form == "reshape" and term.args[0].shape == (max(term.shape, default=0),)
-        if is_vector and term not in self.symbols:
-            return subscripted(self(term.args[0]), long or [Position(0)])
-        fixed = term.form == "reshape" or term.ndim < len(letters)
-        return subscripted(
-            self(term), [Position(0) if fixed and n == 1 else Symbol(k) for k, n in own]
-        )
-
-    def _sigma(self, term: Term) -> Formula:
-        core = term.args[0] if term.form == "unpatch" else term
-        inputs, _ = letters_of(core.params["subscripts"])
-        letters = _result_letters(term)
-        factors = []
-        for x, own in zip(core.args, inputs, strict=True):
-            if term is core:
-                factors.append(self._element(x, own) if x.form == "patches" else self._at(x, own))
-            else:  # the places from which a window saw this element
-                rank = len(term.params["kernel"])
-                taps = letters_of(core.params["subscripts"])[1][-rank:]
-                moved = {
-                    place: _seen_from(term, k, place, taps[k])
-                    for k, place in enumerate(letters[-rank:])
-                }
-                factors.append(subscripted(self(x), [moved.get(k, Symbol(k)) for k in own]))
-        body = Product(1.0, tuple(factors)) if len(factors) > 1 else factors[0]
-        summed = tuple(k for k in dict.fromkeys("".join(inputs)) if k not in letters)
-        return Over(summed, body) if summed else body
-
-    def _at(self, term: Term, letters: str) -> Formula:
-        return subscripted(self(term), map(Symbol, letters))
+class Speller(IndexSpeller):
+    """Writes whole terms."""
 
     def expanded(self, term: Term) -> Formula:
-        """Return the formula of a term, even if it has a symbol."""
         args, params = term.args, term.params
         match term.form:
             case "number":
@@ -170,12 +73,12 @@ class Speller:
                 return self._product(term)
             case "matmul":
                 chained = args[0].form == "matmul" and args[0] not in self.symbols
-                left = self(args[0]) if chained else _tight(self(args[0]))
-                return Infix((left, _tight(self(args[1]))), "" if term.ndim else "·")
+                left = self(args[0]) if chained else tight(self(args[0]))
+                return Infix((left, tight(self(args[1]))), "" if term.ndim else "·")
             case "outer":
                 return _multiplied([self(x) for x in args], "⊗")
             case "transpose" if is_transposed(term):
-                return Transposed(_tight(self(args[0])))
+                return Transposed(tight(self(args[0])))
             case "alias":
                 settings = self._settings(dict(params.get("settings", ())))
                 return Call(params["name"], (self(args[0]), *settings), "of" in params)
@@ -198,10 +101,13 @@ class Speller:
                 return Call("onehot", (self(args[0]),))
             case "scatter":
                 places = [
-                    Joined((_tight(self(x)), Words(" at "), self._index(index)))
+                    Joined((tight(self(x)), Words(" at "), self._index(index)))
                     for x, index in zip(args, params["indices"], strict=True)
                 ]
-                return Call("scatter", (*places, Words(f"shape={term.shape}")))
+                shape = Words(f"shape={term.shape}")
+                if len(places) > 4:  # as a sum, they can be folded
+                    return Sum(tuple(Call("scatter", (place, shape)) for place in places))
+                return Call("scatter", (*places, shape))
             case "patches" | "unpatch":
                 plain = {"dilation": (1,) * len(params["kernel"]), "fill": 0.0}
                 plain["padding"] = ((0, 0),) * len(params["kernel"])
@@ -218,7 +124,7 @@ class Speller:
                 return self._reduction(term, form)
             case form if form in COMPARISONS and not params:
                 sign = Words(f" {COMPARISONS[form]} ")
-                return _Closed((Words("["), self(args[0]), sign, self(args[1]), Words("]")))
+                return Closed((Words("["), self(args[0]), sign, self(args[1]), Words("]")))
         if term.form in ("softmax", "log_softmax") and params["axis"] == (term.ndim - 1,):
             params = {}
         return Call(name_of(term), (*map(self._argument, args), *self._settings(params)))
@@ -283,16 +189,16 @@ class Speller:
             elif abs(n) != 1:
                 formula = Power(formula, Number(float(abs(n))))
             (below if n < 0 else above if x.ndim else numbers).append(formula)
-        factors = [x if isinstance(x, Power) else _tight(x) for x in numbers]
+        factors = [x if isinstance(x, Power) else tight(x) for x in numbers]
         if above:
             top = _multiplied(above, "⊙")
-            factors.append(_tight(top) if isinstance(top, (Product, Partial, Sum)) else top)
+            factors.append(tight(top) if isinstance(top, (Product, Partial, Sum)) else top)
         size, divisor, is_root = as_ratio(abs(coefficient))
         bottom: list[Formula] = [Number(divisor)] * (divisor != 1)
         bottom = [Call("sqrt", tuple(bottom))] if is_root else bottom
         if below:
             whole = _multiplied(below, "⊙")
-            bottom.append(whole if isinstance(whole, Power) else _tight(whole))
+            bottom.append(whole if isinstance(whole, Power) else tight(whole))
         factors += [Power(x, Number(-1.0)) for x in bottom]
         if coefficient == 1 and len(factors) == 1 and not bottom:
             return factors[0]
@@ -332,25 +238,3 @@ def new_axes(before: Sequence[int], after: Sequence[int]) -> list[Any] | None:
         else:
             return None
     return None if left else index
-
-
-def _result_letters(term: Term) -> str:
-    if term.form == "unpatch":
-        return _result_letters(term.args[0])[: -len(term.params["kernel"])]
-    return letters_of(term.params["subscripts"])[1]
-
-
-def _linear(*pairs: tuple[float, str], offset: float) -> Formula:
-    terms = [Product(float(n), (Symbol(letter),)) for n, letter in pairs]
-    return Sum((*terms, *[Number(float(offset))] * bool(offset)))
-
-
-def _seen_at(term: Term, k: int, place: str, tap: str) -> Formula:
-    stride, gap, (margin, _) = (term.params[key][k] for key in ("stride", "dilation", "padding"))
-    return _linear((stride, place), (gap, tap), offset=-margin)
-
-
-def _seen_from(term: Term, k: int, place: str, tap: str) -> Formula:
-    stride, gap, (margin, _) = (term.params[key][k] for key in ("stride", "dilation", "padding"))
-    moved = _linear((1, place), (-gap, tap), offset=margin)
-    return moved if stride == 1 else Product(1 / stride, (moved,))

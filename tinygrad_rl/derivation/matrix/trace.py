@@ -168,7 +168,7 @@ class Trace:
     def _computed(self, node: Tensor, op: Primitive) -> Tensor:
         inputs = tuple(map(self._input, node.inputs, node.saved))
         saved = [x._array if isinstance(x, Tensor) else x for x in inputs]
-        params = self.constants.settings_of(node)
+        params = self.constants.settings_of(node, self.terms)
         # A user's function may be slow or have a memory, so it does not run again.
         known = node.data if type(op) is not Primitive else None
         if op not in self._primitives:
