@@ -150,6 +150,8 @@ def test_a_run_that_has_learned_nothing_says_so_and_one_that_has_does_not():
     assert "warm-up" in repr(quick().learn(10))
     stuck, chance = (rl.Evaluation.of([Rollout(r, 200, False, False)] * 5) for r in (-200, -700))
     assert "runs out of time" in doubt_about(stuck, chance)
+    good, wild = ([Rollout(r, 9, False, True) for r in rs] for rs in ([-13] * 9, [-900, -90_000]))
+    assert doubt_about(rl.Evaluation.of(good), rl.Evaluation.of(wild)) is None
 
 
 def test_an_agent_of_layout_1_goes_on_with_the_settings_that_it_had():

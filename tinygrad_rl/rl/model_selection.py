@@ -130,7 +130,8 @@ class Selection:
 def doubt_about(result: Evaluation, chance: Evaluation) -> str | None:
     """Return why a policy seems to have learned nothing, given the results of random actions."""
     noise = math.hypot(*np.nan_to_num([result.error, chance.error]))
-    if result.mean - chance.mean <= 2 * noise:
+    always_wins = result.returns.min() > chance.returns.max()  # however widely chance scatters
+    if result.mean - chance.mean <= 2 * noise and not always_wins:
         return f"its mean return is {result.mean:.4g}, and random actions get {chance.mean:.4g}"
     if result.mean < 0 and not result.std and not result.terminated:
         return f"each of its episodes runs out of time, with a return of {result.mean:.4g}"
