@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from tinygrad_rl import trees
-from tinygrad_rl.core.modes import INTERCEPTOR, WATCH
+from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING, WATCH
 from tinygrad_rl.core.node import GraphNode, next_order
 from tinygrad_rl.core.unrecorded import NotedNode
 from tinygrad_rl.errors import ArgumentError
@@ -46,7 +46,8 @@ def call_and_note(
     """Return ``run(*args, **kwargs)``, and note on it that it is a call of ``function``."""
     since = next_order()
     result = run(*args, **kwargs)
-    note_call(result, function, since, args, kwargs)
+    if RECORDING.get() or INTERCEPTOR.get() is not None:
+        note_call(result, function, since, args, kwargs)
     if (watch := WATCH.get()) is not None and watch.calls is not None:
         watch.calls.append((function, args, kwargs, result))
     return result

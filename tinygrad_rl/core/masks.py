@@ -44,20 +44,22 @@ def backpropagate(
 
 def _needs_care(grads: dict[AnyNode, Value], within: Container[Any] | None, masked: bool) -> bool:
     """Tell whether anything was left out, and a NaN has come down to where the walk ends."""
-    ends = []
-    for node in grads:
-        if node.op is None or (within is not None and not _goes_on(node, within)):
-            ends.append(grads[node])
-        elif node.op.selects and not masked:  # but y[0] leaves nothing out of a lone element
-            masked = node.op.kind != "move" or not node._saved[0].size == node._array.size == 1
-    if not masked:
+    if not (masked or any(map(_leaves_out, [x for x in grads if x.op and x.op.selects]))):
         return False
+    ends = [
+        g for x, g in grads.items() if x.op is None or not (within is None or _goes_on(x, within))
+    ]
     total = 0.0
     for g in ends:  # NaN if g holds one. argmax points at it, and is the quickest way to look.
         total = total + (
             abs(g.item(g.argmax())) if type(g) is np.ndarray and g.size else (g * 0).sum()
         )
     return _rarely(total != total)
+
+
+def _leaves_out(node: GraphNode) -> bool:
+    """Tell whether a selection may leave something out. Indexing a lone element cannot."""
+    return node.op.kind != "move" or not node._saved[0].size == node._array.size == 1  # type: ignore[union-attr]
 
 
 def _goes_on(node: GraphNode, within: Container[Any]) -> bool:

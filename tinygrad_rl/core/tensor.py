@@ -20,7 +20,7 @@ from tinygrad_rl.errors import (
     ShapeError,
     UnsupportedError,
 )
-from tinygrad_rl.operation import NO_PARAMS, Params, Primitive, Value
+from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import identity, stop_gradient
 from tinygrad_rl.ops.failures import refuse_batched, shape_error
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS, private_copy
@@ -71,23 +71,10 @@ def apply(op: Primitive, operands: tuple[Value, ...], params: Params = NO_PARAMS
         value = op.forward(*saved, **params) if params else op.forward(*saved)
     except ValueError as error:
         raise shape_error(op, saved, params, error) from None
-    return record(value, op, operands, saved, params, tracked)
 
-
-def record(
-    value: Value,
-    op: Primitive,
-    operands: tuple[Value, ...],
-    saved: Sequence[Value],
-    params: Params,
-    tracked: bool,
-) -> Tensor:
-    """Return the node for the result of a step. It is a constant, unless an input is tracked."""
     if tracked and op.differentiable and RECORDING.get():
         return new_node(value, op, operands, saved, params)
-    constant = new_node(value)
-    note_constant(constant, op, operands, params, tracked)
-    return constant
+    return note_constant(new_node(value), op, operands, params, tracked)
 
 
 def as_tensor(data: Any) -> Tensor:
@@ -166,7 +153,8 @@ class Tensor(ConvertibleNode):
                 "a Tensor with requires_grad=True, outside tg.no_grad()."
             )
         seed = seed_for(self, cotangent)
-        refuse_batched("backward()", self._array, seed)
+        if isinstance(self._array, Operand) or isinstance(seed, Operand):
+            refuse_batched("backward()", self._array, seed)
         grads = backpropagate(self, seed)
         if (watch := WATCH.get()) is not None:
             watch.backward(self, grads)

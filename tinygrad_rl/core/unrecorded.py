@@ -3,7 +3,7 @@
 Backpropagation reads none of this.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tinygrad_rl.core.modes import COPIES, RECORDING
 from tinygrad_rl.core.node import GraphNode
@@ -30,9 +30,12 @@ class NotedNode(GraphNode):
     unrecorded_until: int
 
 
+_Noted = TypeVar("_Noted", bound=NotedNode)
+
+
 def note_constant(
-    node: NotedNode, op: Primitive, operands: tuple[Value, ...], params: Params, tracked: bool
-) -> None:
+    node: _Noted, op: Primitive, operands: tuple[Value, ...], params: Params, tracked: bool
+) -> _Noted:
     """Say why the result of a step is a constant, and mark the constants that went into it."""
     if not op.differentiable:
         node.stopped = params.get("reason")
@@ -46,6 +49,7 @@ def note_constant(
                 elif RECORDING.get():
                     x.unrecorded_since = getattr(x, "unrecorded_since", node.order)
                     x.unrecorded_until = node.order
+    return node
 
 
 class Backup(NamedTuple):

@@ -282,11 +282,13 @@ class Optimizer(Patchable):
             )
         self.zero_grad()
         loss.backward()
-        if all(p._grad is None for p in self.params):
-            raise NoGraphError(
-                "The loss depends on none of this optimizer's Parameters, so nothing would learn. "
-                "Were they frozen, or is it the optimizer of another network or an earlier copy?"
-            )
+        for p in self.params:
+            if p._grad is not None:
+                return
+        raise NoGraphError(
+            "The loss depends on none of this optimizer's Parameters, so nothing would learn. "
+            "Were they frozen, or is it the optimizer of another network or an earlier copy?"
+        )
 
     def _slots(self) -> dict[str, Parameter]:
         return {

@@ -17,8 +17,10 @@ import numpy as np
 
 from tinygrad_rl import trees
 from tinygrad_rl.core import Tensor, apply, as_tensor, intercept
+from tinygrad_rl.core.modes import RECORDING
 from tinygrad_rl.core.node import next_order
-from tinygrad_rl.core.tensor import new_node, record
+from tinygrad_rl.core.tensor import new_node
+from tinygrad_rl.core.unrecorded import note_constant
 from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value, handler_of
 from tinygrad_rl.ops.indexing import index_arrays
@@ -92,7 +94,10 @@ class Level:
         saved = tuple([x._array if isinstance(x, Tensor) else x for x in inputs])
         whole = as_tensor(self.run(op, inputs, params))
         tracked = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-        return record(Batched(whole._array, self, whole), op, inputs, saved, params, tracked)
+        value = Batched(whole._array, self, whole)
+        if tracked and op.differentiable and RECORDING.get():
+            return new_node(value, op, inputs, saved, params)
+        return note_constant(new_node(value), op, inputs, params, tracked)
 
 
 def _is_weak(x: Value) -> bool:
