@@ -53,6 +53,16 @@ def test_an_edit_in_place_changes_neither_the_start_nor_earlier_ys():
     assert start == 0
 
 
+def test_a_dict_in_the_carry_may_be_edited():
+    def step(state, x):
+        state["total"] += x
+        return state, state
+
+    start = {"total": 0.0}
+    assert tg.scan(step, start, [1.0, 2.0])[1]["total"].tolist() == [1, 3]
+    assert start == {"total": 0.0}
+
+
 def test_a_parameter_is_collected_as_it_was_at_each_step():
     w = tg.Parameter(1.0)
     _, seen = tg.scan(lambda c, _: (w.assign(w.data * 2), w), None, length=3)

@@ -61,15 +61,18 @@ def scan(
     xs = trees.map_leaves(as_operand, xs, _is_row_of_numbers)
     steps = range(_count_steps(xs, length))[:: -1 if arguments.flag("reverse", reverse) else 1]
 
+    layout = trees.map_leaves(lambda _: ..., carry)
+    paths = [path for path, _ in trees.leaves_with_paths(layout)]
+
     def step(carry: Any, x: Any) -> tuple[Any, Any]:
-        given = trees.map_leaves(lambda leaf: leaf, carry)  # f may edit a list or a dict
-        result = f(given, x)
+        given, result = trees.flatten(carry), f(carry, x)
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise ArgumentError(
                 f"The function of a scan must return (carry, y), and returned {result!r:.60}. "
                 "With nothing to collect, return (carry, None)."
             )
-        return _like_carry(carry, result[0]), trees.map_leaves(_snapshot, result[1])
+        following = map(_next_leaf, paths, given, _leaves_like(layout, result[0], "carry"))
+        return trees.unflatten(layout, following), trees.map_leaves(_snapshot, result[1])
 
     tracer, ys, looped = _TRACER.get(), [], list[Any]()
     carry = trees.map_leaves(_editable, carry)
@@ -161,24 +164,22 @@ def _leaves_like(first: Any, later: Any, what: str) -> list[Any]:
     )
 
 
-def _like_carry(carry: Any, returned: Any) -> Any:
-    """Return the next carry, unless a shape or a dtype has changed."""
-    leaves = _leaves_like(carry, returned, "carry")
-    for (path, old), new in zip(trees.leaves_with_paths(carry), leaves, strict=True):
-        if not (is_numeric(old) and is_numeric(new)):
-            continue
-        if (shape := getattr(old, "shape", ())) != getattr(new, "shape", ()):
-            raise ShapeError(
-                f"scan gave its function a {_place('carry', path)} of shape {shape}, and got back "
-                f"shape {np.shape(new)}. Start from the shape that it will have, as with np.zeros."
-            )
-        if not (_is_python_number(old) or _is_python_number(new)) and old.dtype != new.dtype:
-            raise DTypeError(
-                f"scan gave its function a {_place('carry', path)} of {old.dtype}, and got back "
-                f"{new.dtype}. Start from {new.dtype}, or return it with .astype(np.{old.dtype})."
-            )
-    pairs = zip(trees.flatten(carry), leaves, strict=True)
-    return trees.unflatten(carry, [new if new is old else _editable(new) for old, new in pairs])
+def _next_leaf(path: trees.KeyPath, old: Any, new: Any) -> Any:
+    """Return a leaf of the next carry, unless its shape or its dtype has changed."""
+    if new is old or not (is_numeric(old) and is_numeric(new)):
+        return new
+    if (shape := getattr(old, "shape", ())) != getattr(new, "shape", ()):
+        raise ShapeError(
+            f"scan gave its function a {_place('carry', path)} of shape {shape}, and got back "
+            f"shape {np.shape(new)}. Start from the shape that it will have, as with np.zeros."
+        )
+    differs = getattr(old, "dtype", "") is not getattr(new, "dtype", "")
+    if differs and not (_is_python_number(old) or _is_python_number(new) or old.dtype == new.dtype):
+        raise DTypeError(
+            f"scan gave its function a {_place('carry', path)} of {old.dtype}, and got back "
+            f"{new.dtype}. Start from {new.dtype}, or return it with .astype(np.{old.dtype})."
+        )
+    return _editable(new)
 
 
 def _joined(ys: list[Any], looped: list[Any], direction: int) -> Any:
