@@ -20,7 +20,7 @@ _LONGEST = 8
 
 
 def _multiplied(*factors: Value, coefficient: float, powers: Sequence[float]) -> Value:
-    result = None
+    result: Value = None
     for x, n in zip(factors, powers, strict=True):
         x = x if abs(n) == 1 else np.power(x, abs(n))
         result = np.divide(1 if result is None else result, x) if n < 0 else _times(result, x)
@@ -38,7 +38,7 @@ OUTER = operation("outer", np.outer)
 
 def compact(x: Term) -> Term:
     """Return a term as it was before it was broadcast."""
-    return x.args[0] if x.form == "broadcast_to" else x  # type: ignore[no-any-return]
+    return x.args[0] if x.form == "broadcast_to" else x
 
 
 def spread(x: Term, shape: Shape) -> Term:

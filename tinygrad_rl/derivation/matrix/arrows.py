@@ -106,7 +106,7 @@ class StepFormulas:
         symbol = symbol_of(name)
         while True:
             box = next((node for node, own in self.boxes.items() if own == symbol), None)
-            meant = self.constants.setdefault(symbol, value) if box is None else box.data
+            meant: Value = self.constants.setdefault(symbol, value) if box is None else box.data
             # A layer's box holds the array that it was given, but in the layer's precision.
             if np.shape(meant) == np.shape(value) and np.allclose(meant, value, 1e-6, 0, True):
                 return symbol

@@ -24,7 +24,7 @@ def against_backprop(graph: ElementGraph, gradients: Mapping[Tensor, Value]) -> 
     """Compare with the engine's backward pass. The check's value is the largest gap."""
     found = graph.gradients
     types: set[Any] = {node.dtype for node in graph.nodes if node.dtype.kind == "f"}
-    eps = max(float(np.finfo(dtype).eps) for dtype in {*types, np.dtype(float)})
+    eps = max(float(np.finfo(dtype).eps) for dtype in types | {np.float64})
     # Terms may cancel, as those of a bias before a normalisation do, and leave only their rounding.
     rounding = 256 * eps * max(map(_largest, found.values()), default=0)
     gap, agrees, finite = 0.0, True, True

@@ -294,7 +294,7 @@ def _verdict(source: str, check: Check, fixed: str = "") -> str:
 
 
 def _shape(term: Term) -> str:
-    return "length " * (term.ndim == 1) + "×".join(map(str, term.shape))
+    return f"length {term.size}" if term.ndim == 1 else "×".join(map(str, term.shape))
 
 
 def _numbers(value: Any) -> Formula:

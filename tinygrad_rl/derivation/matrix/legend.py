@@ -8,7 +8,7 @@ from tinygrad_rl.derivation.matrix.simplify import simplify
 from tinygrad_rl.derivation.matrix.spelling import COMPARISONS, Speller, shown_parts
 from tinygrad_rl.derivation.matrix.terms import Table, Term, behind
 from tinygrad_rl.typesetting.document import Phrase
-from tinygrad_rl.typesetting.formula import Call, Formula, Symbol, symbols_in
+from tinygrad_rl.typesetting.formula import Call, Formula, Symbol
 from tinygrad_rl.typesetting.style import TEXT
 
 #: A definition longer than this, in characters, helps less than its name.
@@ -21,7 +21,6 @@ _MEANINGS = {
     "logistic_loss": "logistic_loss(x, t) = −t·log σ(x) − (1 − t)·log(1 − σ(x))",
     "leaky_relu": "leaky_relu(x) is x above 0, and slope·x elsewhere",
     "windows": "windows lists each run of so many neighbours, on a new last axis",
-    "broadcast_to": "",
     **dict.fromkeys(COMPARISONS, "[condition] is 1 or 0"),
 }
 
@@ -32,7 +31,7 @@ def legend(terms: Iterable[Term], printed: str) -> list[Phrase]:
     for term in terms:
         for phrase in _meanings(term, printed, phrases):
             phrases.setdefault("".join(map(TEXT, phrase)), phrase)
-    return [phrase for phrase in phrases.values() if phrase and phrase != [""]]
+    return [phrase for phrase in phrases.values() if phrase]
 
 
 def _meanings(term: Term, printed: str, known: dict[str, Phrase]) -> Iterator[Phrase]:
@@ -52,8 +51,8 @@ def _meanings(term: Term, printed: str, known: dict[str, Phrase]) -> Iterator[Ph
     elif form == "custom":
         yield from _definition(term, known)
     if form in ("patches", "unpatch"):
-        if is_contraction(term) or any(map(any, params["padding"])):
-            yield ["a Σ leaves out the terms whose place does not exist"] * ("Σ" in printed) or [""]
+        if "Σ" in printed and (is_contraction(term) or any(map(any, params["padding"]))):
+            yield ["a Σ leaves out the terms whose place does not exist"]
         if form == "patches" and "patches(" in printed:
             yield ["patches lists the windows on new last axes, side by side if it has no stride"]
         if form == "unpatch" and "unpatch(" in printed:
@@ -63,8 +62,7 @@ def _meanings(term: Term, printed: str, known: dict[str, Phrase]) -> Iterator[Ph
 def _placeholders(term: Term, count: int) -> tuple[list[Term], Speller]:
     table = Table(simplify)
     leaves = [table.leaf(x.value) for x in term.args[:count]]
-    names = ["x"] if count == 1 else [f"x_{k + 1}" for k in range(count)]
-    symbols = [Symbol("x", (k + 1,) * (len(names) > 1)) for k in range(count)]
+    symbols = [Symbol("x", (k + 1,) * (count > 1)) for k in range(count)]
     return leaves, Speller(dict(zip(leaves, symbols, strict=True)))
 
 
@@ -99,7 +97,7 @@ def _definition(term: Term, known: dict[str, Phrase]) -> Iterator[Phrase]:
         formula = None if getattr(formula, "name", None) == term.op.symbol else formula
     except Exception:  # it calls another library, or looks at a number
         formula = None
-    call = Call(term.op.symbol, tuple(symbols_in([spell(x) for x in leaves])))
+    call = Call(term.op.symbol, tuple(map(spell, leaves)))
     yield (
         [call, " = ", formula] if formula and not term.params else [call, " is your own primitive"]
     )

@@ -117,7 +117,9 @@ def _layer_norm(own: Any, x: Any) -> Any:
 
 def _batch_norm(own: Any, x: Any) -> Any:
     """By the batch's own statistics. With the running ones, the values differ."""
-    return _normalized(own, x, (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2)))
+    channels = own("_channel_axis")[x.ndim]
+    axes = tuple(k for k in range(x.ndim) if k != channels)
+    return _normalized(own, x, axes, (-1, *[1] * (x.ndim - 1 - channels)))
 
 
 #: By the name of a function or a layer of this package. ``own`` gives a layer's attributes.

@@ -132,7 +132,6 @@ class Source:
 
     def _lower(self, term: Term) -> Term:
         if term not in self._lowered:
-            name = (term.params["of"] if term.form == "opaque" else term.op).__getattribute__
             try:
                 if term.form == "opaque" or not isinstance(term.op, Primitive):
                     raise UnsupportedError("it is not written in NumPy's functions alone")
@@ -143,7 +142,8 @@ class Source:
                 if term in {*behind([lowered], lambda x: x.parts if x.order > term.order else [])}:
                     raise UnsupportedError("NumPy has no such function")
             except Exception as error:
-                what = name("name" if isinstance(term.op, Primitive) else "__name__")
+                op = term.params["of"] if term.form == "opaque" else term.op
+                what = op.name if isinstance(op, Primitive) else op.__name__
                 rule = "the rule of " * (term.form == "opaque")
                 raise UnsupportedError(
                     f"code() cannot write {rule}{what} as plain NumPy: {str(error).rstrip('.')}. "
@@ -265,25 +265,23 @@ def _is_written(term: Term) -> bool:
 
 def _numpy_name(term: Term) -> str | None:
     """Return how code calls the function of a term, if it is one of NumPy's own."""
-    function: Any = term.op
-    if isinstance(function, Primitive):
-        ufunc: Any = getattr(np, function.name, None)
+    if isinstance(term.op, Primitive):
+        ufunc = getattr(np, term.form, None)
         return (
-            f"np.{function.name}"
-            if callable(ufunc) and DIFFERENTIABLE.get(ufunc) is function
-            else None
+            f"np.{term.form}" if callable(ufunc) and DIFFERENTIABLE.get(ufunc) is term.op else None
         )
+    function, name = term.op, term.form.removeprefix("np.")
     owner = getattr(function, "__self__", None)
     if isinstance(owner, np.ufunc) and getattr(np, owner.__name__, None) is owner:
-        return f"np.{owner.__name__}.{function.__name__}"
+        return f"np.{owner.__name__}.{name}"
     for path, module in (
         ("np", np),
         ("np.linalg", np.linalg),
         ("np.fft", np.fft),
         ("np.lib.stride_tricks", np.lib.stride_tricks),
     ):
-        if getattr(module, function.__name__, None) is function:
-            return f"{path}.{function.__name__}"
+        if getattr(module, name, None) is function:
+            return f"{path}.{name}"
     return None
 
 

@@ -104,10 +104,10 @@ class Speller(IndexSpeller):
                     Joined((tight(self(x)), Words(" at "), self._index(index)))
                     for x, index in zip(args, params["indices"], strict=True)
                 ]
-                shape = Words(f"shape={term.shape}")
+                into = Words(f"shape={term.shape}")
                 if len(places) > 4:  # as a sum, they can be folded
-                    return Sum(tuple(Call("scatter", (place, shape)) for place in places))
-                return Call("scatter", (*places, shape))
+                    return Sum(tuple(Call("scatter", (place, into)) for place in places))
+                return Call("scatter", (*places, into))
             case "patches" | "unpatch":
                 plain = {"dilation": (1,) * len(params["kernel"]), "fill": 0.0}
                 plain["padding"] = ((0, 0),) * len(params["kernel"])

@@ -37,7 +37,8 @@ class Term(ArrayInterface):
     def __init__(
         self, table: Table, form: str, value: Value, op: Any, args: Sequence[Any], params: Params
     ) -> None:
-        self.table, self.form, self.value, self.op = table, form, value, op
+        self.table, self.form, self.value = table, form, value
+        self.op: Any = op
         self.args, self.params, self.order = tuple(args), params, len(table.terms)
         self.parts: list[Term] = terms_in((self.args, dict(params)))
 
