@@ -4,7 +4,7 @@ import sys
 import tinygrad_rl as tg
 
 HEAVY = "graphviz pygraphviz gymnasium safetensors matplotlib tqdm llvmlite loky hypothesis"
-HEAVY += " filelock psutil"
+HEAVY += " filelock psutil pypdf"
 
 
 def test_importing_the_package_loads_no_dependency_but_numpy():

@@ -18,7 +18,7 @@ from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.glossary import glossary
 from tinygrad_rl.derivation.paths import MOST_SLOPES, Path, path_sums
 from tinygrad_rl.derivation.quantities import Quantity
-from tinygrad_rl.derivation.questions import asked, problem
+from tinygrad_rl.derivation.questions import problem
 from tinygrad_rl.derivation.recursion import PICKED, Recursion
 from tinygrad_rl.derivation.targets import cause_of, held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check, agree, finite_differences
@@ -34,7 +34,9 @@ from tinygrad_rl.typesetting.document import (
     abridged,
 )
 from tinygrad_rl.typesetting.formula import (
+    BLANK,
     Formula,
+    Joined,
     Number,
     Partial,
     Symbol,
@@ -197,7 +199,9 @@ class Derivation(Worked):
         blocks = problem(self.graph)
         for kind in kinds:
             heading = f"{kind}, as partial derivatives, as formulas, in numbers, and its value:"
-            blocks += [Prose([heading], heading=True), asked([self.partial], 4)]
+            room = Joined((BLANK,) * 4)
+            lines = [Equation(self.partial, [room]), *[Equation(None, [room])] * 2]
+            blocks += [Prose([heading], heading=True), Equations([*lines, Equation(None, [BLANK])])]
         return blocks
 
     def _notes(self) -> list[Block]:

@@ -56,8 +56,9 @@ from tinygrad_rl.typesetting.worked import Worked
 MOST_ROWS = 10_000
 _GLOSSARY_LINES = 10
 
+_LAST_CHANGE = Call("Δw", (Sum((Symbol("t"), Number(-1))),))
 #: The momentum term, μ·Δw(t − 1).
-CARRIED = times(Symbol("μ"), Call("Δw", (Sum((Symbol("t"), Number(-1))),)))
+CARRIED = times(Symbol("μ"), _LAST_CHANGE)
 
 
 @dataclass(frozen=True)
@@ -232,7 +233,10 @@ class Sheet(Worked):
         if self._by_size:  # which weights change most is an answer too
             every = (self.graph.quantities[p].at(k) for p in self._after for k in range(p.size))
             shown = list(itertools.islice(every, len(shown)))
-        head = ["weight", "old", *(f"old {name}" for name in self._memory), *self._counted]
+        memory: list[str | Formula] = [f"old {name}" for name in self._memory]
+        if self._lr is not None and memory:
+            memory = [_LAST_CHANGE]
+        head = ["weight", "old", *memory, *self._counted]
         rows: list[list[str | Formula]] = [[*head, self._slope, Symbol("Δw"), "new"]]
         for element in shown:
             p: Any = element.quantity.node

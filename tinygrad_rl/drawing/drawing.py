@@ -13,6 +13,8 @@ from tinygrad_rl.arguments import flag, whole
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.diagnosis import Finding
+from tinygrad_rl.drawing.blanks import blank_out
+from tinygrad_rl.drawing.builds import as_one_pdf, sources_of_steps
 from tinygrad_rl.drawing.layout.columns import arrange
 from tinygrad_rl.drawing.layout.wrapping import wrap
 from tinygrad_rl.drawing.output.dot import graph_of
@@ -44,6 +46,8 @@ class Drawing:
         self._outputs, self._options = outputs, options
         #: What is shown, for the pages that are built on a drawing.
         self.view = view = _view_of(outputs, options)
+        if not options.answers:
+            blank_out(view.picture)
         (arrange if view.picture.columns else wrap)(view.picture)
 
     @cached_property
@@ -61,7 +65,12 @@ class Drawing:
         return svg_of(self.source, self.view.picture.tooltips())
 
     def html(self) -> str:
-        """Return a page that steps through the forward and the backward pass."""
+        """Return a page that steps through the forward and the backward pass.
+
+        Without answers, the page holds the picture alone.
+        """
+        if not self._options.answers:
+            return f'<!doctype html>\n<meta charset="utf-8">\n<title>Exercise</title>\n{self.svg()}'
         return page_of(self.view)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -83,6 +92,35 @@ class Drawing:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content)
         return file
+
+    def save_steps(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write each step as a page of a .pdf, or as name-01.png and so on. Return the paths."""
+        file = Path(path).expanduser()
+        if not self._options.answers:
+            raise ArgumentError("The steps show the answers. Save those of the picture with them.")
+        match file.suffix.lower():
+            case ".pdf":
+                contents = {file: as_one_pdf(sources_of_steps(self.view))}
+            case ".png":
+                images = [render(source, "png") for source in sources_of_steps(self.view)]
+                places = max(len(str(len(images))), 2)
+                contents = {
+                    file.with_stem(f"{file.stem}-{count:0{places}}"): image
+                    for count, image in enumerate(images, 1)
+                }
+            case _:
+                raise ArgumentError(f"Steps are saved as .pdf or .png, and got {file.name!r}.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        for target, content in contents.items():
+            target.write_bytes(content)
+        return list(contents)
+
+    def without_answers(self) -> "Drawing":
+        """Return the same as an exercise: what is given stays, and the rest becomes blanks."""
+        # A highlight shows the largest paths, and a finding says which gradients are 0.
+        options = dataclasses.replace(self._options, answers=False, highlight=None, findings=())
+        options = dataclasses.replace(options, digits=self.view.digits)  # grids would have fewer
+        return Drawing(self._outputs, options)
 
     def opening(self, name: str) -> "Drawing":
         """Return this picture with one more call or fold opened."""

@@ -36,6 +36,10 @@ class Row:
     longest: int | None = None
     #: It is broken into rows, so that a wide picture gets narrower. Its label is then centred.
     stacked: bool = False
+    #: Whether its value went into the graph, and so stays in an exercise.
+    given: bool = False
+    #: Its number takes its room and does not show, as before the step that finds it.
+    veiled: bool = False
 
     def __str__(self) -> str:
         pieces = runs(f"{self.symbol} = {self.text}" if self.symbol else self.text)
@@ -151,9 +155,9 @@ class Picture:
         self.arrows.append(Arrow(f"e{len(self.arrows)}", tail, head))
         return self.arrows[-1]
 
-    def note(self, text: str) -> None:
+    def note(self, text: str, role: Role = "note") -> None:
         """Add a sentence below the picture."""
-        self.notes.append(Row("note", "", text))
+        self.notes.append(Row(role, "", text))
 
     def arrows_by_box(self) -> tuple[dict[Box, list[Arrow]], dict[Box, list[Arrow]]]:
         """Return the arrows into each box, and those out of it."""

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from tinygrad_rl.typesetting.document import Block, Phrase, Prose, Table
-from tinygrad_rl.typesetting.formula import Call, Formula, Partial, Symbol
+from tinygrad_rl.typesetting.formula import Call, Formula, Joined, Number, Partial, Symbol
 from tinygrad_rl.typesetting.line_breaking import equation_rows, table_parts, unbroken
 from tinygrad_rl.typesetting.style import BREAK, SIGNS, Style, greek_name, superscript
 
@@ -111,7 +111,7 @@ class Latex(Style):
     """A formula comes out for math mode, and words for text mode."""
 
     dot, wide_dot, minus, separator = r" \cdot ", r" \cdot ", "-", ","
-    side_by_side, blank = r"\, ", r"\underline{\vphantom{\Big|}\hspace{6em}}"
+    side_by_side, blank = r"\, ", r"\rule[-3pt]{6em}{0.4pt}\rule{0pt}{1.4em}"
 
     def __call__(self, formula: Formula | str) -> str:
         match formula:
@@ -119,6 +119,9 @@ class Latex(Style):
                 return rf"\Bigl({self(fraction)}\Bigr)"
             case Call("sqrt", (inside,), False) if self.width(self(inside)) < _LONGEST_ROOT:
                 return rf"\sqrt{{{self(inside).replace(BREAK, '')}}}"
+            case Joined(parts):  # or after words, a number's sign would be spaced as a subtraction
+                texts = ((self(x), isinstance(x, Number) and x.value < 0) for x in parts)
+                return "".join(f"{{{text}}}" if signed else text for text, signed in texts)
         return super().__call__(formula)
 
     def width(self, text: str) -> float:

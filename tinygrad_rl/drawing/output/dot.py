@@ -1,7 +1,8 @@
 """A picture as a Graphviz graph."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 import graphviz
 
@@ -112,7 +113,7 @@ def _legend(picture: Picture) -> str:
     return "".join(entries)
 
 
-def _caption(picture: Picture) -> str:
+def caption_of(picture: Picture) -> str:
     """Return the notes and the legend, or nothing."""
     rows = [
         styled(text, INK[note.role], size=13 if note.role == "finding" else 12)
@@ -168,11 +169,14 @@ def sizing_graph(picture: Picture, arrows: Iterable[Arrow]) -> graphviz.Digraph:
     return graph
 
 
-def graph_of(picture: Picture) -> graphviz.Digraph:
-    """Return the graph of a picture. Node names are ids of our own, never a user's text."""
+def graph_of(picture: Picture, unseen: Collection[Box | Arrow] = ()) -> graphviz.Digraph:
+    """Return the graph of a picture. Node names are ids of our own, never a user's text.
+
+    The gradients of ``unseen`` parts colour nothing.
+    """
     graph = _new_graph()
     scale = _box_scale(picture)
-    graph.attr(label=_caption(picture), labelloc="b")
+    graph.attr(label=caption_of(picture), labelloc="b")
     boxes = graphviz.Digraph("boxes")
     if picture.title_position:
         graph.attr(layout="nop2", outputorder="edgesfirst")  # nop2 keeps the given positions
@@ -187,7 +191,10 @@ def graph_of(picture: Picture) -> graphviz.Digraph:
             boxes.name = "cluster_boxes"
             boxes.attr(label=_title(picture.title), labelloc="t", peripheries="0", id="title")
     for box in picture.boxes:
-        boxes.node(box.id, id=box.id, **_box_style(box, scale))
+        style = _box_style(box, scale)
+        if box in unseen:  # the frame keeps its width, which the layout counts
+            style |= _box_style(replace(box, gradient=None), scale)
+        boxes.node(box.id, id=box.id, **style)
     graph.subgraph(boxes)
     for count, (heading, point) in enumerate(picture.headings):
         label = f"<{styled(heading, INK['note'], size=13)}>"
@@ -196,7 +203,8 @@ def graph_of(picture: Picture) -> graphviz.Digraph:
     arrow_scale = Scale(arrow.gradient for arrow in picture.arrows)
     strength = 1.0 if len(picture.arrows) <= 20 else 0.55  # a thicket of arrows must not shout
     for arrow in picture.arrows:
-        style = _arrow_style(arrow, arrow_scale, strength)
+        shown = replace(arrow, gradient=None) if arrow in unseen else arrow
+        style = _arrow_style(shown, arrow_scale, strength)
         if arrow.side and not arrow.route:  # dot keeps the room, and the layout draws the arrow
             with graph.subgraph(graph_attr={"rank": "same"}) as column:
                 upper, lower = (arrow.tail.id, arrow.head.id)[:: arrow.side]

@@ -22,7 +22,7 @@ INK: dict[Role, str] = {
     "finding": "#a1005e",
 }
 LINE, FAINT, EMPTY, PAPER = "#6b7280", "#b6bcc6", "#eff1f3", "#ffffff"
-MARKER = "#ffe566"
+MARKER, UNSEEN = "#ffe566", "#ffffff00"
 POSITIVE, NEGATIVE, UNSIGNED = "#dd6412", "#2171b5", "#6d5bb0"
 MEANINGS = {
     POSITIVE: "positive",

@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_rl.drawing.grids import Grid
 from tinygrad_rl.drawing.output import palette
 from tinygrad_rl.drawing.output.palette import INK
-from tinygrad_rl.drawing.picture import Role, Row
+from tinygrad_rl.drawing.picture import Row
 from tinygrad_rl.typesetting.labels import runs
 from tinygrad_rl.typesetting.style import printable
 
@@ -78,18 +78,19 @@ def _row(line: Row, size: int | None, centred: bool, name: str) -> str:
     size = size or (12 if line.role == "note" else None)
     pen = f' bgcolor="{palette.MARKER}"' if line.marked else ""
     bold = line.bold or line.marked
+    colour = palette.UNSEEN if line.veiled else INK[line.role]
     if not line.symbol:
         longest = _STACKED_WIDTH if line.stacked else line.longest
         is_prose = longest and line.role == "note"
         rows = textwrap.wrap(line.text, longest or 0) if is_prose else broken(line.text, longest)
-        texts = (styled(row, INK[line.role], size=size, bold=bold) for row in rows)
+        texts = (styled(row, colour, size=size, bold=bold) for row in rows)
         return "".join(f'<tr><td colspan="2"{pen}>{text}</td></tr>' for text in texts)
     ink = INK["name" if line.role == "value" else line.role]
     symbol = styled(line.symbol, ink, size=size, bold=bold)
     if line.grid:
         cell = f'<td cellpadding="2" id="{name}_{line.role}" tooltip="-">{_grid(line.grid, line)}'
         return f'<tr><td align="right" cellpadding="3"{pen}>{symbol}</td>{cell}</td></tr>'
-    number = styled(f" = {line.text}", INK[line.role], size=size, bold=bold)
+    number = styled(f" = {line.text}", colour, size=size, bold=bold)
     if centred:
         rows = [symbol, number] if line.stacked else [symbol + number]
         return "".join(f'<tr><td colspan="2"{pen}>{row}</td></tr>' for row in rows)
@@ -100,6 +101,8 @@ def _grid(grid: Grid, line: Row) -> str:
     """Return the cells, with a gap between planes. Below a heat map stands its range."""
     planes, height, width = grid.cells.shape
     fills = palette.shades(grid.cells, line.role == "gradient", pale=grid.texts is not None)
+    ink = palette.UNSEEN if line.veiled else INK[line.role]
+    fills = np.full(fills.shape, palette.EMPTY) if line.veiled else fills
     side = min(_MAP_WIDTH // (planes * width), max(_MAP_HEIGHT // height, _SMALLEST_CELL))
     side = int(np.clip(side, _SMALLEST_CELL, _LARGEST_CELL))
     if grid.texts is not None:
@@ -107,7 +110,7 @@ def _grid(grid: Grid, line: Row) -> str:
     rows = []
     for i in range(height):
         parts = (
-            "".join(_cell(grid, (k, i, j), fills[k, i, j], side, line.role) for j in range(width))
+            "".join(_cell(grid, (k, i, j), fills[k, i, j], side, ink) for j in range(width))
             for k in range(planes)
         )
         rows.append("<tr>" + '<td width="5" border="0"></td>'.join(parts) + "</tr>")
@@ -115,14 +118,14 @@ def _grid(grid: Grid, line: Row) -> str:
         return f'<table border="0" cellspacing="1" cellpadding="2">{"".join(rows)}</table>'
     size = f'width="{(side * width + 5) * planes - 5}" height="{side * height}"'
     cells = table("".join(rows), 0, f' fixedsize="true" {size} align="left"')
-    below = (styled(text, INK[line.role], size=12) for text in (line.text, grid.remark) if text)
+    below = (styled(text, ink, size=12) for text in (line.text, grid.remark) if text)
     return table("".join(f'<tr><td align="left">{x}</td></tr>' for x in (cells, *below)), 0)
 
 
-def _cell(grid: Grid, at: tuple[int, int, int], fill: str, side: int, role: Role) -> str:
+def _cell(grid: Grid, at: tuple[int, int, int], fill: str, side: int, ink: str) -> str:
     if grid.marked[at]:  # a heat map must show through
         fill = palette.MARKER if grid.texts is not None else palette.under_marker(fill)
     if grid.texts is None:
         return f'<td width="{side}" height="{side}" fixedsize="true" bgcolor="{fill}"></td>'
-    text = styled(grid.texts[at], INK[role], size=13)
+    text = styled(grid.texts[at], ink, size=13)
     return f'<td width="{side}" bgcolor="{fill}">{text}</td>'

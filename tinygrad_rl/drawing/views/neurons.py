@@ -10,8 +10,10 @@ from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.chain_rule import in_sum, use_of
+from tinygrad_rl.derivation.forward import whole_formula
 from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
+from tinygrad_rl.derivation.questions import is_given
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.picture import (
     MOST_ARROWS,
@@ -56,7 +58,7 @@ class NeuronView(GraphView):
         gradients = graph.gradients if self.has_gradients else {}
         wanted = self._wanted(options.findings)
         limits = options.max_neurons, options.max_layers
-        selector = Selector(self.network, self.example, wanted, gradients, *limits)
+        selector = Selector(self.network, self.example, wanted, gradients, *limits, options.answers)
         columns = selector.columns()
         banks = [bank for column in columns for bank in column]
         widths = [sum(len(bank.shown) for bank in column) for column in columns]
@@ -114,7 +116,10 @@ class NeuronView(GraphView):
 
     def _stated(self, element: Element, *, known: bool = False) -> Row:
         role: Role = "name" if known else "value"
-        return Row(role, self.label(element.symbol), self.label.number(element.value))
+        symbol, given = self.label(element.symbol), is_given(element.quantity.node)
+        return Row(
+            role if given else "value", symbol, self.label.number(element.value), given=given
+        )
 
     def _is_factor(self, line: Row) -> bool:
         return line.symbol.removeprefix(_SLOPE) in self._marked
@@ -163,6 +168,9 @@ class NeuronView(GraphView):
             lines[-1].symbol = f"{self.label(names[-1])} = {lines[-1].symbol}"
         lines[-1].bold = True
         node = total.quantity.node
+        if node.op and total.quantity.layer is None and not self.options.answers:
+            formula = self.label(whole_formula(self.graph, total.quantity))
+            lines.insert(0, Row("name", "", formula, longest=_LONGEST_SLOPE))
         is_live = node.requires_grad and node not in self.graph.behind
         box = self.picture.box(lines, "computed" if is_live else "constant")
         if self._has_gradient(node):
@@ -177,7 +185,7 @@ class NeuronView(GraphView):
                 )
         if (backup := getattr(node, "backup", None)) is not None:
             sums = self.label(target_formula(backup)), target_sum(node, total.flat, self.label)
-            lines[:0] = [Row("value", "", text) for text in sums]
+            lines[:0] = [Row("value", "", text, given=node.op is None) for text in sums]
         if node.stopped and node not in self.graph.behind:
             lines.append(Row("note", "", f"gradient stopped: {node.stopped}", bold=True))
         if not self._detailed:
@@ -241,6 +249,7 @@ class NeuronView(GraphView):
                     arrow.lines.append(Row("gradient", f"true {name}", self.label.number(value)))
         elif (
             self.options.gradients
+            and self.options.answers  # even a missing slope says that it is 1
             and not (arrow.stopped or head.stopped or head in behind)
             and link.use.slope != 1
         ):
@@ -279,7 +288,9 @@ class NeuronView(GraphView):
             sides = f"{self.label(Sum(tuple(terms)))} = {self.label.number(total)}"
             line = Row("gradient", self.partial(weight.symbol), sides)
             if count < _MOST_STATED:
-                self.picture.note("The shares add up: " * (not count) + f"{line.symbol} = {sides}")
+                self.picture.note(
+                    "The shares add up: " * (not count) + f"{line.symbol} = {sides}", "gradient"
+                )
             else:
                 arrows[weight][0].details.append(line)
 
@@ -295,8 +306,9 @@ class NeuronView(GraphView):
             elif bank.others:
                 self.boxes[bank].lines = self._fold_lines(bank)
         if any(bank.others for bank in banks):
+            which = "most influential" if self.options.answers else "first"
             self.picture.note(
-                "Wide layers keep their most influential neurons. Raise max_neurons to see more."
+                f"Wide layers keep their {which} neurons. Raise max_neurons to see more."
             )
         if any(bank.depth for bank in banks):
             self.picture.note("Middle layers are folded. Raise max_layers to see more.")

@@ -13,6 +13,7 @@ from tinygrad_rl.core.graph import dependents_of, sources_of
 from tinygrad_rl.derivation import Derivation, ElementGraph
 from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
+from tinygrad_rl.derivation.questions import is_given
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.grids import grid_of
 from tinygrad_rl.drawing.layout.aside import set_weights_aside
@@ -120,7 +121,7 @@ class OperationsView(GraphView):
         box.fold, box.within, box.is_output = group.name, group.within, node in self._outputs
         if group.reason == "leaves":
             return box
-        box.lines += workings_of(self.steps, group, self.label)
+        box.lines += workings_of(self.steps, group, self.label, self.options.answers)
         for result in self.steps.results(group):
             box.lines += self._numbers(result)
         box.lines[0].bold = True
@@ -134,6 +135,7 @@ class OperationsView(GraphView):
     def _numbers(self, node: Tensor) -> list[Row]:
         symbol = self.steps.symbol(node)
         rows = [self._row("value", self.label(symbol), node, self.steps.value(node))]
+        rows[0].given = is_given(node)
         if (gradient := self._gradient(node)) is not None and node.size:
             rows.append(self._row("gradient", self.partial(symbol), node, gradient))
         if (true := self.true_gradients.get(node)) is not None and node.requires_grad:
@@ -169,6 +171,8 @@ class OperationsView(GraphView):
         if (slope := self.steps.slope(link)) is not None:
             text = self.label.number(slope)
             arrow.lines = [Row("gradient", "", f"× ({text})" if slope < 0 else f"× {text}")]
+        elif not self.options.answers:
+            arrow.lines = [Row("gradient", "", "")]  # it becomes a blank
         elif rule := self.steps.rule(link, self._g):
             if len(text := self.label(rule)) > _LONGEST_FOOTNOTE:
                 return
@@ -192,6 +196,7 @@ class OperationsView(GraphView):
             for symbol in symbols_in(self._formulas[box]):
                 if symbol in unseen:
                     row = self._row("value", self.label(symbol), None, unseen.pop(symbol))
+                    row.given = True
                     box.lines.insert([bool(x.symbol) for x in box.lines].index(True), row)
 
     def _add_notes(self) -> None:

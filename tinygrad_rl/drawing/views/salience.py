@@ -45,6 +45,8 @@ class Selector:
     gradients: Mapping[Tensor, Any]
     max_neurons: int | None
     max_layers: int
+    #: Whether the choice may follow the numbers. In an exercise, it would give them away.
+    by_size: bool = True
     #: For each quantity, the positions that feed a neuron which has been kept.
     _feeding: dict[Quantity, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
@@ -95,6 +97,8 @@ class Selector:
     @np.errstate(all="ignore")
     def _best(self, layer: NeuronLayer, span: range, most: int) -> list[tuple[Any, Neuron]]:
         """Rank by |y · ∂output/∂y|: how far the output would move if the neuron fell silent."""
+        if not self.by_size:
+            return [(flat, Neuron(layer, flat)) for flat in span[:most]]
         part = slice(span.start, span.stop)
         values = np.ravel(layer.output.value)[part].astype(float)
         gradient = self.gradients.get(layer.output.node)

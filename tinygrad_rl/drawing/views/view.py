@@ -47,6 +47,8 @@ class Options:
     max_nodes: int
     max_neurons: int | None
     max_layers: int
+    #: False in an exercise, where nothing may depend on a computed number.
+    answers: bool = True
 
     def highlighted_tensors(self) -> set[Tensor]:
         """Return the tensor to highlight, unless it is given by name."""

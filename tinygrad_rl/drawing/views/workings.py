@@ -60,17 +60,18 @@ def _fold_title(steps: StepGraph, group: Group) -> str:
     return counted(sum(node.op is not None for node in group.nodes), "operation")
 
 
-def workings_of(steps: StepGraph, group: Group, write: LabelStyle) -> list[Row]:
+def workings_of(steps: StepGraph, group: Group, write: LabelStyle, answers: bool) -> list[Row]:
     """Return the rows that stand between a step's formula and its result."""
     node = group.nodes[-1]
     if group.call and isinstance(group.call.function, (Conv1d, Conv2d)):
-        return _kernel_on_image(steps, group, write)
+        return _kernel_on_image(steps, group, write) if answers else []
     if not hasattr(node, "backup"):
         return []
-    rows = [
-        Row("value", "", f"{target_sum(node, k, write)} = {write.number(node.data.flat[k])}")
-        for k in range(min(node.size, _MOST_TERMS))
-    ]
+    rows = []
+    for k in range(min(node.size, _MOST_TERMS)):
+        result = f" = {write.number(node.data.flat[k])}" * answers
+        text = target_sum(node, k, write) + result
+        rows.append(Row("value", "", text, given=node.op is None and not answers))
     if node.size > len(rows):
         ended = np.count_nonzero(np.broadcast_to(node.backup.terminated, node.shape))
         rows.append(Row("note", "", f"first {len(rows)} of {node.size:,}; {ended:,} terminated"))
