@@ -102,6 +102,21 @@ def test_the_users_model_stays_as_it_was_however_it_is_reached(net, function):
     assert function().item() == before and all(p.grad is None for p in net.parameters())
 
 
+def test_a_target_network_beside_the_model_is_copied_too_and_does_not_learn():
+    net, target = (nn.MLP([2, 3, 1], "tanh", dtype=np.float64, rng=seed) for seed in (0, 1))
+
+    def loss():
+        with tg.no_grad():
+            next_q = target([1.0, 0.0])
+        return rl.td_loss(net([0.5, 1.0])[0], rl.q_target(1.0, next_q, False, 0.9))
+
+    lab = tg.lab(loss, show=False)
+    for _ in range(3):
+        do(lab, "apply")
+        optim.SGD(net.parameters(), 0.1).minimize(loss())
+    assert lab.output.item() == pytest.approx(loss().item(), rel=1e-12)
+
+
 def test_what_is_random_is_the_same_in_every_run():
     def noisy():
         return nn.Sequential(nn.Linear(2, 6), drop, nn.Linear(6, 1))([1.0, 2.0])[0]

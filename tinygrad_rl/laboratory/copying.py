@@ -28,13 +28,13 @@ def copy_with_variables(value: Any, memo: dict[int, Any]) -> Any:
         return functools.partial(func, *args, **keywords)
     if isinstance(value, FunctionType):
         return _function_copy(value, memo)
-    trial = dict(memo)  # a copy that fails must leave no half-made objects behind
+    known = len(memo)
     try:
-        twin = copy.deepcopy(value, trial)
+        return copy.deepcopy(value, memo)
     except (TypeError, UnsupportedError):
+        while len(memo) > known:  # these copies are half made
+            memo.popitem()
         return value
-    memo.update(trial)
-    return twin
 
 
 def _function_copy(function: FunctionType, memo: dict[int, Any]) -> FunctionType:

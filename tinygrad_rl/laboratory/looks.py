@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Parameter
-from tinygrad_rl.derivation import Derivation, ElementGraph, explain
+from tinygrad_rl.derivation import ElementGraph, explain
 from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.drawing import draw
 from tinygrad_rl.drawing.stepper.scene import Data, scene_of, step_of, steps_of, weights_in
@@ -51,7 +51,8 @@ def first_weight(graph: ElementGraph) -> Element | None:
 
 def _view(graph: ElementGraph, look: Look, chosen: Element | None) -> GraphView:
     highlight: Any = chosen and chosen.name
-    if chosen is not None and chosen.quantity.invented:  # each view makes up its own names
+    if chosen and (chosen.quantity.invented or not chosen.quantity.role):
+        # Each view makes up its own names, and leaves out some constants.
         highlight = chosen.quantity.node, chosen.index
     times = 2 ** look.opened.count(_MORE)
     more: Any = {
@@ -77,9 +78,7 @@ def live_scene(
     derive_all: bool,
 ) -> tuple[Data, Callable[[], list[Data]]]:
     """Return a scene, and what works out its steps. ``graph`` gives the names in requests."""
-    # A constant such as γ may have no place in the picture.
-    has_place = chosen and (chosen.quantity.node.requires_grad or chosen.quantity.role)
-    view, updated = _view(graph, look, chosen if has_place else None), experiment.updated()
+    view, updated = _view(graph, look, chosen), experiment.updated()
     advice = "" if derive_all else "Click a fold to see more."
     for note in view.picture.notes:
         note.text = re.sub(r"Raise max_\w+ to see more\.", advice, note.text)
@@ -91,13 +90,10 @@ def live_scene(
         if experiment.can_edit(x.node) and not (x.node.requires_grad or x.invented or derive_all)
         for k in range(min(x.value.size, _MOST_LISTED))
     ]
-    for element in filter(None, [*inputs, chosen]):
+    for element in inputs:
         if element not in elements:
             elements.append(element)
             scene["weights"].append({"label": write(element.symbol), "shownBy": []})
-    if chosen and not has_place:
-        scene["chosen"] = elements.index(chosen)
-        scene["weights"][scene["chosen"]]["html"] = Derivation(graph, chosen).html()
     for entry, element in zip(scene["weights"], elements, strict=True):
         node = element.quantity.node
         entry |= {
@@ -108,7 +104,7 @@ def live_scene(
             "gradient": write.number(graph.gradient(element)),
             "updated": write.number(float(updated[node][element.index])) if node in updated else "",
         }
-    if look.view == "matrix" and chosen and has_place and chosen.quantity.value.size > 1:
+    if look.view == "matrix" and chosen and chosen.quantity.node in updated:
         with contextlib.suppress(LimitError):  # the chosen number's own derivation still stands
             whole = explain(graph.root, chosen.quantity.node, notation=graph.notation)
             entry = scene["weights"][scene["chosen"]]

@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.drawing.stepper.page import page_with
-from tinygrad_rl.errors import ArgumentError, MissingExtraError, install_advice
+from tinygrad_rl.errors import ArgumentError, MissingExtraError, UnsupportedError, install_advice
 from tinygrad_rl.laboratory.experiment import Experiment, LabSettings
 from tinygrad_rl.laboratory.function import FunctionExperiment
 from tinygrad_rl.laboratory.session import Session
@@ -40,6 +40,8 @@ class Lab:
         """Print the lab's address on this machine, and serve it until Ctrl-C."""
         from tinygrad_rl.laboratory.server import serve
 
+        if _in_notebook():  # whose own event loop is running
+            raise UnsupportedError("In a notebook the lab is a widget. End a cell with it.")
         with contextlib.suppress(KeyboardInterrupt):
             asyncio.run(serve(self.session, whole("port", port, 0), browser))
 

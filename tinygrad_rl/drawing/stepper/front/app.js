@@ -152,7 +152,7 @@ export function mount(host, connection, { embedded = false, memory = {}, isDark 
   };
   show(connection.state);
   if (memory.step) steps.goTo(Number(memory.step));
-  else if (host.clientWidth < 700) steps.follow();
+  else requestAnimationFrame(() => setTimeout(() => host.clientWidth < 700 && steps.follow()));
   if (embedded) resume();
   else $("frame").focus({ preventScroll: true });
 }

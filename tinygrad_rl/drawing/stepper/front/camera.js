@@ -15,7 +15,12 @@ export class Camera {
 
   constructor(stage, onTap) {
     this.stage = stage;
-    new ResizeObserver(() => this.#draw()).observe(stage);
+    // Kept, since asking for it would make the browser lay a new picture out twice.
+    this.size = stage.getBoundingClientRect();
+    new ResizeObserver(([{ contentRect }]) => {
+      this.size = contentRect;
+      this.#draw();
+    }).observe(stage);
     stage.onpointerdown = (event) => {
       if (event.button !== 0) return;
       stage.setPointerCapture(event.pointerId);
@@ -47,7 +52,7 @@ export class Camera {
 
   get #fitted() {
     const { width, height } = this.whole;
-    const scale = Math.min(this.stage.clientWidth / width, this.stage.clientHeight / height);
+    const scale = Math.min(this.size.width / width, this.size.height / height);
     return { x: width / 2, y: height / 2, scale: Math.min(scale, LARGEST_FIT) };
   }
 
@@ -56,9 +61,9 @@ export class Camera {
   }
 
   #draw() {
-    if (!this.svg || !this.stage.clientWidth) return;
+    if (!this.svg || !this.size.width) return;
     const { x, y, scale } = this.#now;
-    const [width, height] = [this.stage.clientWidth / scale, this.stage.clientHeight / scale];
+    const [width, height] = [this.size.width / scale, this.size.height / scale];
     this.svg.setAttribute("viewBox", `${x - width / 2} ${y - height / 2} ${width} ${height}`);
   }
 
@@ -107,7 +112,7 @@ export class Camera {
 
   /** Bring some parts into view, large enough to be read. */
   follow(groups) {
-    if (!groups.length || !this.stage.clientWidth) return;
+    if (!groups.length || !this.size.width) return;
     const frames = groups.map((group) => group.getBoundingClientRect());
     const span = (pick, side) => pick(...frames.map((frame) => frame[side]));
     const [left, right] = [span(Math.min, "left"), span(Math.max, "right")];

@@ -23,6 +23,8 @@ export class Stage {
       text.classList.add(roles.get(text.getAttribute("fill")) ?? "other");
       text.classList.toggle("changed", markChanges && !before.has(text.textContent));
     }
+    const changed = this.node.querySelectorAll(".changed");
+    setTimeout(() => changed.forEach((text) => text.classList.remove("changed")), 2500);
     this.node.querySelectorAll('[id$="_label"]').forEach((label) => label.classList.add("label"));
     this.mark("plain", scene.plain);
     this.mark("finding", scene.findings);
