@@ -123,7 +123,11 @@ class Translation:
         while sign := self.take(r"[ᵀ²^\[]"):
             if sign[0] == "[":
                 index = self.index()
-                text = f"element({text}, *{index})" if self.letters else f"{text}[{index}]"
+                text = (
+                    f"element({text}, *{index})"
+                    if re.search(r"\b_[A-Za-z]\b", index)
+                    else f"{text}[{index}]"
+                )
             elif sign[0] == "ᵀ":
                 text = f"np.swapaxes({text}, -1, -2)"
             else:
@@ -135,7 +139,9 @@ class Translation:
         while not self.take(r"\]"):
             if cut := self.take(r"(-?\d*):(-?\d*)(?::(-?\d+))?"):
                 parts.append(f"slice({', '.join(x or 'None' for x in cut.groups())})")
-            elif letter := self.letters and re.match(r"[^,\]]+", self.rest):
+            elif letter := self.letters and re.match(
+                rf"[{''.join(self.letters)}\d ()+−·/]+(?=[,\]])", self.rest
+            ):
                 self.take(re.escape(letter[0]))
                 plain = letter[0].replace("·", "*").replace("−", "-")
                 parts.append(re.sub("([A-Za-z])", r"_\1", plain))

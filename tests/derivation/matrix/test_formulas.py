@@ -94,7 +94,7 @@ def random_inputs(seed):
     }
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(100), 132, 341])
 def test_a_random_graph_is_true_as_written_and_its_code_is_right_at_fresh_inputs(seed):
     loss, inputs, fresh = random_program(seed), random_inputs(seed), random_inputs(seed + 1000)
     d = tg.explain(lambda: loss(**inputs)[0], opened=seed % 5 == 0)

@@ -159,7 +159,10 @@ class MatrixDerivation(Worked):
         names = self._names
         layered = any(x.layer is not None for x in self.graph.quantities.values())
         repeats = any(isinstance(x, Symbol) and x.call for x in names.symbols.values())
-        letters = names.free("ltkmn" if layered and not repeats else "tkmn")
+        terms = behind([*names.forward, *names.backward], shown_parts)
+        summed = "".join(x.params["subscripts"] for x in terms if x.form == "contraction")
+        choices = "l" * (layered and not repeats) + "tkmnqrτλ"
+        letters = names.free([x for x in choices if x not in summed])
         self._letter, self._inner = next(letters), next(letters)
         spell = Speller(names.symbols)
         passes = [
@@ -173,7 +176,6 @@ class MatrixDerivation(Worked):
             self._equations(terms, one) for (terms, _), one in zip(passes, runs, strict=True)
         )
         printed = " ".join(TEXT(x) for line in [*forward, *backward] for x in line.right if x)
-        terms = behind([*names.forward, *names.backward], shown_parts)
         meanings = [part for phrase in legend(terms, printed) for part in (*phrase, "; ")]
         blocks: list[Block] = [Prose(self._given())]
         if forward:

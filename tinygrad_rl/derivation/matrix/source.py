@@ -271,8 +271,8 @@ def _numpy_name(term: Term) -> str | None:
             f"np.{term.form}" if callable(ufunc) and DIFFERENTIABLE.get(ufunc) is term.op else None
         )
     function, name = term.op, term.form.removeprefix("np.")
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, np.ufunc) and getattr(np, owner.__name__, None) is owner:
+    owner: Any = getattr(function, "__self__", None)
+    if isinstance(owner, np.ufunc) and vars(np).get(owner.__name__) == owner:
         return f"np.{owner.__name__}.{name}"
     for path, module in (
         ("np", np),
