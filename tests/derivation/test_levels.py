@@ -47,7 +47,7 @@ def test_opening_one_call_leaves_those_inside_it_closed():
     y = spread(tg.Parameter([1.0, 2.0, 6.0], name="x"))
     assert "v_1 = var(x)" in tg.explain(y, "x_1", opened="spread").text()
     assert "var(" not in tg.explain(y, "x_1", opened=True).text()
-    with pytest.raises(tg.UnknownNameError, match="spread, var"):
+    with pytest.raises(tg.UnknownNameError, match="'spread', 'var'"):
         tg.explain(y, "x_1", opened="std")
 
 
@@ -55,3 +55,13 @@ def test_a_folded_path_keeps_both_ends_and_says_what_it_leaves_out():
     net = nn.MLP([3] * 9, "tanh", rng=0)
     text = tg.explain(net(np.ones(3))[0], "w_111").text()
     assert "· (9 factors, y_63 to z_21) · w_211 · tanh'(z_11) · y_01" in text
+
+
+@pytest.mark.parametrize("variable", ["x_1", "x"])
+def test_one_of_several_calls_opens_by_its_number(variable):
+    x = tg.Parameter([1.0, 2.0, 6.0], name="x")
+    loss = (x * x.var()).var()
+    texts = [tg.explain(loss, variable, opened=which).text() for which in ((), "var#1", "var")]
+    assert len(set(texts)) == 3
+    with pytest.raises(tg.UnknownNameError, match="'var#1', 'var#2'"):
+        tg.explain(loss, variable, opened="var#3")

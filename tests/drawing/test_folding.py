@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 import tinygrad_rl as tg
 from tinygrad_rl import nn
 from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.derivation.levels import Level, Opened
 from tinygrad_rl.drawing.views.folding import fold
-from tinygrad_rl.drawing.views.groups import Opened, by_call, spans_of
+from tinygrad_rl.drawing.views.groups import by_call
 
 
 @st.composite
@@ -36,8 +37,8 @@ def graphs(draw):
 def test_folds_hold_each_node_once_make_no_cycle_and_meet_the_budget(nodes, budget, pick):
     keep = {nodes[-1], nodes[pick % len(nodes)]}
     operations = [node for node in nodes if node.op]
-    spans = spans_of(operations)
-    steps = by_call(operations, spans, lambda span: True)
+    level = Level(operations, (), Opened(True), lambda call, inside: True)
+    steps, spans = by_call(level), level.spans
     groups = fold([node for node in nodes if not node.op], steps, spans, keep, budget, Opened(()))
     assert sorted(node.order for g in groups for node in g.nodes) == [x.order for x in nodes]
     assert len(groups) <= budget

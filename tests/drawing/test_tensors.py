@@ -248,3 +248,35 @@ def test_a_pytorch_tensor_gets_a_pointer_to_from_torch():
 def test_a_picture_fits_the_cell_of_a_notebook_on_a_laptop(make):
     size = re.match(r'<svg width="(\d+)" height="(\d+)"', make()._repr_svg_())
     assert int(size[1]) <= 880 and int(size[2]) <= 520
+
+
+class Dueling(nn.Module):
+    """Q = V + A - max A, which is not what it computes."""
+
+    def __init__(self, seed):
+        self.body, self.value, self.advantage = (nn.Linear(3, n, rng=seed) for n in (3, 1, 2))
+
+    def forward(self, state):
+        hidden = np.tanh(self.body(state))
+        advantage = self.advantage(hidden)
+        return self.value(hidden) + advantage - advantage.mean()
+
+
+def test_beside_its_target_network_the_learning_one_is_open_and_no_docstring_is_shown():
+    online, target = Dueling(0).named("online"), Dueling(1).named("target")
+
+    def loss():
+        y = rl.q_target(1.0, target([0.0, 1.0, 2.0]), False)
+        return rl.td_loss(online([1.0, 0.0, 1.0])[0], y)
+
+    picture = tg.draw(loss, "matrix")
+    assert headings(picture).count("Dueling") == 1
+    assert "max A" not in picture.source
+    assert "3 matmul" in picture.source
+
+
+def test_a_name_given_inside_a_call_opens_it_in_pictures_as_in_derivations():
+    gate = tg.named_step(name="gate")(lambda x: tg.sigmoid(x).named("keep") * x + 1)
+    loss = gate(tg.Parameter([1.0, 2.0], name="x")).sum()
+    assert "keep = σ(x)" in tg.explain(loss).text()
+    assert "keep = σ(x)" in headings(tg.draw(loss, "matrix"))

@@ -132,7 +132,7 @@ def quantities_of(
     every = every and not any(x.op and x.name and x.requires_grad for x in nodes if x is not root)
     taken = {symbol_of(name).base for name in {node.name for node in nodes} if name}
     targets = _targets(nodes, behind)
-    closed, hidden, opened = level or Level({}, set(), set())
+    closed, hidden, opened = (level.closed, level.hidden, level.opened) if level else ((), (), ())
     letters = {"r": notation.reward, "γ": notation.discount}  # as the targets of rl name them
     step_letter, leaf_letter = _free("vst", taken), _free("upq", taken)
     steps, leaves = itertools.count(1), itertools.count(1)

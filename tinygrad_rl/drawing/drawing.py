@@ -5,12 +5,13 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import graphviz
 
 from tinygrad_rl.arguments import flag, whole
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.levels import Opened
 from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.blanks import blank_out
@@ -173,15 +174,6 @@ def _outputs(given: Any) -> list[Tensor]:
     return list(dict.fromkeys(outputs))
 
 
-def _names(opened: Any) -> tuple[str, ...] | Literal[True]:
-    if isinstance(opened, bool):
-        return opened or ()
-    names = tuple(opened) if isinstance(opened, (list, tuple, set, frozenset)) else (opened,)
-    if not all(isinstance(name, str) for name in names):
-        raise ArgumentError(f'opened takes names, as in opened=["Conv2d"], and got {opened!r:.60}.')
-    return names
-
-
 def draw(
     output: Any,
     view: str = "ops",
@@ -224,7 +216,7 @@ def draw(
         digits=None if digits is None else whole("digits", digits),
         gradients=flag("gradients", gradients),
         true_gradient=flag("true_gradient", true_gradient),
-        opened=_names(opened),
+        opened=opened is True or Opened(opened).names,
         example=example,
         max_nodes=whole("max_nodes", max_nodes, 5),
         max_neurons=None if max_neurons is None else whole("max_neurons", max_neurons),

@@ -1,5 +1,6 @@
 """One step of a graph as formulas, for a picture in which only some nodes are boxes."""
 
+import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -7,10 +8,10 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.derivation.levels import Level
 from tinygrad_rl.derivation.matrix.index_form import adds_elements
 from tinygrad_rl.derivation.matrix.legend import legend
 from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
-from tinygrad_rl.derivation.matrix.steps import Opened
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace
 from tinygrad_rl.operation import Value
@@ -29,17 +30,19 @@ class StepFormulas:
     ``boxes`` has their symbols. A ``transposed`` weight is written the other way round.
     """
 
-    def __init__(self, boxes: Mapping[Tensor, Formula], transposed: Collection[Tensor] = ()):
-        self.boxes, self._transposed = boxes, transposed
+    def __init__(
+        self, boxes: Mapping[Tensor, Formula], level: Level, transposed: Collection[Tensor] = ()
+    ):
+        self.boxes, self._level, self._transposed = boxes, level, transposed
         #: The indices, masks and other arrays with no box that the formulas so far have used.
         self.constants: dict[Symbol, Value] = {}
         #: What their signs and functions mean, by its text.
         self.meanings: dict[str, Phrase] = {}
 
     @np.errstate(all="ignore")
-    def value(self, node: Tensor, opened: Opened = ()) -> Formula | None:
+    def value(self, node: Tensor) -> Formula | None:
         """Return what a box computes: y_0 w_1 + b_1."""
-        trace, known = self._traced(node, opened, {})
+        trace, known = self._traced(node, {})
         return self._written(trace.terms[node], trace, known)
 
     @np.errstate(all="ignore")
@@ -47,7 +50,6 @@ class StepFormulas:
         self,
         node: Tensor,
         g: Formula | None,
-        opened: Opened = (),
         more: Mapping[Tensor, Formula] | None = None,
     ) -> dict[Tensor, Formula | None]:
         """Return what a box sends back to each tracked box that it reads: y_0ᵀ g.
@@ -55,7 +57,7 @@ class StepFormulas:
         g is the symbol of its own gradient, or None for the output, where that is 1. ``more`` has
         the symbols of stand-ins for boxes.
         """
-        (trace, known), seed = self._traced(node, opened, more or {}), None
+        (trace, known), seed = self._traced(node, more or {}), None
         if g is not None:
             known[seed := trace.table.leaf(np.ones(node.shape))] = g
         if node in self.boxes and trace.terms[node].op is not None:
@@ -65,13 +67,13 @@ class StepFormulas:
         return {x: self._written(trace.gradients[x].args[0], trace, known) for x in sources}
 
     def _traced(
-        self, node: Tensor, opened: Opened, more: Mapping[Tensor, Formula]
+        self, node: Tensor, more: Mapping[Tensor, Formula]
     ) -> tuple[Trace, dict[Term, Formula]]:
         """Return the trace from a node back to the boxes, and the symbols of those."""
         given = {x: symbol for x, symbol in {**self.boxes, **more}.items() if x is not node}
         nodes = behind([node], lambda x: [] if x in given else sources_of(x))
         tracked = [x for x in nodes if x in given and x.requires_grad]
-        trace = Trace(node, tracked, given=given, opened=opened, transposed=self._transposed)
+        trace = Trace(node, tracked, self._level, given=given, transposed=self._transposed)
         return trace, {trace.terms[x]: given[x] for x in trace.nodes if x in given}
 
     def _written(self, term: Term, trace: Trace, known: Mapping[Term, Formula]) -> Formula | None:
@@ -102,12 +104,15 @@ class StepFormulas:
         return formula
 
     def _constant(self, value: Value, name: str) -> Symbol:
-        """Return the symbol of an array: its name, with primes until that means nothing else."""
-        symbol = symbol_of(name)
+        """Return the symbol of an array: its name, numbered until that means nothing else.
+
+        A prime would mislead, as a′ is the next action.
+        """
+        symbol, numbers = symbol_of(name), itertools.count(2)
         while True:
             box = next((node for node, own in self.boxes.items() if own == symbol), None)
             meant: Value = self.constants.setdefault(symbol, value) if box is None else box.data
             # A layer's box holds the array that it was given, but in the layer's precision.
             if np.shape(meant) == np.shape(value) and np.allclose(meant, value, 1e-6, 0, True):
                 return symbol
-            symbol = replace(symbol, base=symbol.base + "′")
+            symbol = replace(symbol, subscript=(*symbol_of(name).subscript, next(numbers)))

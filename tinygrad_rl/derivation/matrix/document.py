@@ -10,6 +10,7 @@ import numpy as np
 from tinygrad_rl.arguments import flag
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
+from tinygrad_rl.derivation.levels import ToOpen, level_of
 from tinygrad_rl.derivation.matrix import checks
 from tinygrad_rl.derivation.matrix.folding import Run, listed, runs_of, with_sigmas
 from tinygrad_rl.derivation.matrix.index_form import subscripted
@@ -17,7 +18,6 @@ from tinygrad_rl.derivation.matrix.legend import legend
 from tinygrad_rl.derivation.matrix.naming import Names, has_own_symbol
 from tinygrad_rl.derivation.matrix.source import Source
 from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
-from tinygrad_rl.derivation.matrix.steps import Opened
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace
 from tinygrad_rl.derivation.recursion import Deltas
@@ -51,7 +51,7 @@ class MatrixDerivation(Worked):
         variables: Sequence[Tensor],
         *,
         by_name: bool = True,
-        opened: Opened = (),
+        opened: ToOpen = (),
         fold: bool = True,
         true_gradient: bool = False,
     ) -> None:
@@ -98,8 +98,8 @@ class MatrixDerivation(Worked):
             trace = Trace(
                 graph.root,
                 self._variables,
+                level_of(graph.nodes, self._variables, self._opened),
                 named=[x.node for x in named],
-                opened=self._opened,
                 transposed=self._transposed if as_written else (),
                 negated={x.node for x in named if as_written and deltas.sign_of(x) < 0},
             )

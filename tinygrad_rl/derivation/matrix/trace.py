@@ -11,13 +11,12 @@ from tinygrad_rl.core import Parameter, Tensor, backpropagate
 from tinygrad_rl.core.calls import calls_of
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.core.tensor import new_node
-from tinygrad_rl.derivation.levels import Level, level_of
+from tinygrad_rl.derivation.levels import Level
 from tinygrad_rl.derivation.matrix.algebra import compact, scale, spread
 from tinygrad_rl.derivation.matrix.constants import Constants
 from tinygrad_rl.derivation.matrix.restated import restate, standardized
 from tinygrad_rl.derivation.matrix.rules import is_primed, on_terms
 from tinygrad_rl.derivation.matrix.simplify import simplify
-from tinygrad_rl.derivation.matrix.steps import Opened, is_opened, step_names
 from tinygrad_rl.derivation.matrix.terms import Table, Term, behind, is_number, values_of
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.elementwise import identity
@@ -38,10 +37,10 @@ class Trace:
         self,
         root: Tensor,
         variables: Collection[Tensor],
+        level: Level,
         *,
         named: Collection[Tensor] = (),
         given: Container[Tensor] | None = None,
-        opened: Opened = (),
         transposed: Collection[Tensor] = (),
         negated: Collection[Tensor] = (),
     ) -> None:
@@ -52,7 +51,7 @@ class Trace:
         self._same_as: dict[Tensor, Tensor] = {}
         self._values: dict[Tensor, Value] = {}
         self._order: dict[Tensor, tuple[int, int]] = {}
-        self._named, self._opened = {*named, *variables}, opened
+        self._named, self._level = {*named, *variables}, level
         self.nodes = sorted(behind([root, *variables], self._restated_sources), key=self._place)
         self.constants = Constants(self.table, self.nodes)
         #: The nodes that have lines, each with the letters to choose from if it has no name.
@@ -60,9 +59,7 @@ class Trace:
         #: The name of each step, by its result.
         self.steps: dict[Tensor, str] = {}
         if given is None:
-            recorded = nodes_of(root)
-            level = level_of(recorded, self.variables, opened)
-            self.steps = step_names(recorded, level)
+            self.steps = level.step_names()
             self.lined = self._lined(level)
         #: The term of each node, and the line of its gradient if it has one.
         self.terms: dict[Tensor, Term] = {}
@@ -88,7 +85,7 @@ class Trace:
     def _restated_sources(self, node: Tensor) -> list[Tensor]:
         """Return what a node is computed from, once its step has been restated."""
         for call in () if node in self._order or node in self._given else calls_of(node):
-            if is_opened(call, self._opened) or call.name in ("Sequential", "MLP"):
+            if self._level.is_opened(call):
                 continue
             made = nodes_of(node, since=call.since)
             if any(x.op and (x in self._named or x in self._given) for x in made[:-1]):

@@ -13,10 +13,9 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.derivation.levels import CallSpan, Opened
 from tinygrad_rl.drawing.views.groups import (
-    CallSpan,
     Group,
-    Opened,
     gathered,
     is_part_of_target,
     merged,

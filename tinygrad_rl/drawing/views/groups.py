@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import bisect
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.calls import NamedCall, calls_of
+from tinygrad_rl.core.calls import NamedCall
 from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.derivation.levels import CallSpan, Level
 
 #: A call, a formula and a TD target are steps, which say what they compute. The others are folds.
 Reason: TypeAlias = Literal[
@@ -63,62 +63,20 @@ def merged(groups: Sequence[Group], reason: Reason, repeats: int = 0) -> Group:
     return Group(nodes_in(groups), reason, repeats, within=within)
 
 
-class Opened:
-    """The names of what the reader wants opened. "Conv2d" also stands for "Conv2d#2"."""
-
-    def __init__(self, names: Iterable[str] | Literal[True]) -> None:
-        self.every_call = names is True
-        self.names = () if names is True else tuple(names)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.names or name.partition("#")[0] in self.names
-
-
-@dataclass(eq=False, slots=True)
-class CallSpan:
-    """A call, with the range of a graph's operations that it ran."""
-
-    call: NamedCall
-    start: int
-    end: int
-    #: "Conv2d", or "Conv2d#2" where a graph has several.
-    name: str = ""
-
-
-def spans_of(operations: Sequence[Tensor]) -> list[CallSpan]:
-    """Return the calls among some operations, each before those that it made."""
-    orders = [node.order for node in operations]
-    spans: dict[int, CallSpan] = {}
-    for end, node in enumerate(operations, 1):
-        for call in calls_of(node):
-            spans[call.since] = CallSpan(call, bisect.bisect(orders, call.since), end)
-    found = [spans[since] for since in sorted(spans)]
-    counts, seen = Counter(span.call.name for span in found), Counter[str]()
-    for span in found:
-        name = span.call.name
-        seen[name] += 1
-        span.name = f"{name}#{seen[name]}" if counts[name] > 1 else name
-    return found
-
-
-def by_call(
-    operations: Sequence[Tensor], spans: Sequence[CallSpan], is_open: Callable[[CallSpan], bool]
-) -> list[Group]:
+def by_call(level: Level) -> list[Group]:
     """Return a group for each outermost call that is closed, and one for each other operation."""
     groups: list[Group] = []
     around: list[CallSpan] = []
-    waiting, k = list(reversed(spans)), 0
-    while k < len(operations):
+    waiting, closed, k = list(reversed(level.spans)), set(level.closed_spans), 0
+    while k < len(level.operations):
         around = [span for span in around if span.end > k]
-        group = Group([operations[k]])
+        group = Group([level.operations[k]])
         while waiting and waiting[-1].start <= k:
             span = waiting.pop()
-            if span.start < k or group.call:
-                continue  # it lies inside a closed call
-            if is_open(span):
+            if span in closed:
+                group = Group(level.operations[k : span.end], "call", 0, span.call, span.name)
+            elif span.start == k and not group.call:  # or else it lies inside a closed call
                 around.append(span)
-            else:
-                group = Group(list(operations[k : span.end]), "call", 0, span.call, span.name)
         group.within = tuple(span.name for span in around)
         groups.append(group)
         k += len(group.nodes)

@@ -8,27 +8,21 @@ import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.backward import pull_back, walk
+from tinygrad_rl.core.calls import NamedCall
 from tinygrad_rl.core.graph import share_of, sources_of
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.core.unrecorded import Backup
 from tinygrad_rl.derivation import ElementGraph
+from tinygrad_rl.derivation.levels import Level, Opened, package_of
 from tinygrad_rl.derivation.matrix import StepFormulas
+from tinygrad_rl.derivation.stops import behind_stops
 from tinygrad_rl.derivation.whole_tensors import call_formula
 from tinygrad_rl.drawing.picture import MOST_BOXES, refuse_past
 from tinygrad_rl.drawing.views.folding import fold
-from tinygrad_rl.drawing.views.groups import (
-    CallSpan,
-    Group,
-    Opened,
-    by_call,
-    gathered,
-    nodes_of_all,
-    spans_of,
-)
+from tinygrad_rl.drawing.views.groups import Group, by_call, gathered, nodes_of_all
 from tinygrad_rl.drawing.views.view import Options
-from tinygrad_rl.errors import UnknownNameError
-from tinygrad_rl.nn import MLP, Conv1d, Conv2d, Module, Sequential
+from tinygrad_rl.nn import Conv1d, Conv2d, Module
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.ops.elementwise import identity
 from tinygrad_rl.typesetting.formula import Formula, Number, Sum, Symbol, Words, chained
@@ -37,7 +31,6 @@ from tinygrad_rl.typesetting.formula import Formula, Number, Sum, Symbol, Words,
 _LONGEST_FORMULA = 6
 #: A call of more nodes than this is known by its name alone.
 _MOST_WRITTEN = 60
-_MOST_LISTED = 12
 
 
 class Link(NamedTuple):
@@ -53,21 +46,25 @@ class StepGraph:
 
     def __init__(self, outputs: Sequence[Tensor], options: Options, keep: Collection[Tensor]):
         nodes = nodes_of_all(outputs)
-        operations = [node for node in nodes if node.op]
-        self._operations, self._opened = operations, Opened(options.opened)
-        self._keep = keep = {*outputs, *keep}
-        self._weights = _weights_of(operations)
-        spans = spans_of(operations)
-        steps = by_call(operations, spans, self._is_open)
-        if any(hasattr(node, "backup") for node in operations):
+        opened, keep = Opened(options.opened), {*outputs, *keep}
+        learning = {x for x in nodes if x.op and x.requires_grad} - behind_stops(nodes, outputs)
+        self._learning = learning or set(nodes)
+        self._weights = _weights_of(self._learning)
+        # A layer's name for a tensor does not open a call, or no block would ever be one box.
+        named = {x for x in nodes if x.name and not isinstance(x.name, LayerName)}
+        level = Level(nodes, keep | named, opened, self._is_the_network)
+        steps = by_call(level)
+        if any(hasattr(node, "backup") for node in level.operations):
             steps = gathered(steps, "target", keep, _in_target)
         if options.view == "matrix":
             steps = gathered(steps, "formula", keep, _in_formula)
         refuse_past(MOST_BOXES, min(options.max_nodes, len(nodes)), "nodes", "max_nodes")
         leaves = [node for node in nodes if not node.op]
-        self.groups = fold(leaves, steps, spans, keep, options.max_nodes, self._opened)
+        self.groups = fold(leaves, steps, level.spans, keep, options.max_nodes, opened)
         refuse_past(MOST_BOXES, len(self.groups), "nodes", "max_nodes")
-        self._check_names(spans)
+        names = [group.name for group in self.groups if group.name]
+        around = [name for group in self.groups for name in group.within]
+        opened.require_among([*names, *around, *(span.name for span in level.spans)])
         self.group_of = {node: group for group in self.groups for node in group.nodes}
         self.links = [link for group in self.groups for link in self._links_into(group)]
         #: The tensors whose numbers the picture shows.
@@ -88,27 +85,18 @@ class StepGraph:
         quantities = self.graph.quantities.values()
         self._transposed = {x.node for x in quantities if x.transposed and not x.node.op}
         boxes = [*(link.source for link in self.links), *self.shown]
-        self.formulas = StepFormulas({x: self.symbol(x) for x in boxes}, self._transposed)
+        self.formulas = StepFormulas({x: self.symbol(x) for x in boxes}, level, self._transposed)
         self._shares: dict[tuple[Tensor, Formula | None], dict[Tensor, Formula | None]] = {}
 
-    def _is_open(self, span: CallSpan) -> bool:
-        """A call is one box, unless it only strings layers together or is the whole network."""
-        inside, function = self._operations[span.start : span.end], span.call.function
-        if self._opened.every_call or span.name in self._opened:
-            return True
-        if isinstance(function, (MLP, Sequential)) or not self._keep.isdisjoint(inside[:-1]):
-            return True
-        is_network = isinstance(function, Module) and not isinstance(function, Layer)
-        return is_network and bool(function.children()) and _weights_of(inside) == self._weights
+    def _is_the_network(self, call: NamedCall, inside: Sequence[Tensor]) -> bool:
+        """A module whose layers hold every weight that learns would be the whole picture.
 
-    def _check_names(self, spans: Sequence[CallSpan]) -> None:
-        names = [group.name for group in self.groups if group.name]
-        known = {*names, *(x.name for x in spans), *(x for g in self.groups for x in g.within)}
-        known |= {name.partition("#")[0] for name in known}
-        for name in self._opened.names:
-            if name not in known:
-                choices = ", ".join(map(repr, names[:_MOST_LISTED])) or "nothing"
-                raise UnknownNameError(f"Nothing called {name!r} opens. What does is: {choices}.")
+        A target network does not learn, so it stays one box.
+        """
+        module = call.function
+        has_layers = isinstance(module, Module) and not isinstance(module, Layer)
+        weights = _weights_of(self._learning.intersection(inside))
+        return has_layers and bool(module.children()) and weights == self._weights
 
     def _links_into(self, group: Group) -> list[Link]:
         if not group.reason:
@@ -150,7 +138,7 @@ class StepGraph:
             return call_formula(node, list(operands))  # as it was typed: x × x has two arrows
         if group.is_fold or len(group.nodes) > _MOST_WRITTEN:
             return None
-        return self.formulas.value(node, self._opened_calls(node))
+        return self.formulas.value(node)
 
     def rule(self, link: Link, g: Formula) -> Formula | None:
         """Return what goes back along a link, where g is the gradient of its reader."""
@@ -160,9 +148,7 @@ class StepGraph:
         seed = None if node is self.graph.root else g
         if link.position is None or sum(x is link.source for x in node.inputs) == 1:
             if (node, seed) not in self._shares:
-                self._shares[node, seed] = self.formulas.shares(
-                    node, seed, self._opened_calls(node)
-                )
+                self._shares[node, seed] = self.formulas.shares(node, seed)
             return self._shares[node, seed].get(link.source)
         if link.source in self._transposed:
             return None
@@ -170,10 +156,7 @@ class StepGraph:
         stand_in = Tensor(node.saved[link.position], requires_grad=True)
         inputs = tuple(stand_in if k == link.position else x for k, x in enumerate(node.inputs))
         twin = new_node(node.data, node.op, inputs, node.saved, node.params)
-        return self.formulas.shares(twin, seed, (), {stand_in: self.symbol(link.source)})[stand_in]
-
-    def _opened_calls(self, node: Tensor) -> list[str]:
-        return [name.partition("#")[0] for name in self.group_of[node].within]
+        return self.formulas.shares(twin, seed, {stand_in: self.symbol(link.source)})[stand_in]
 
     @np.errstate(all="ignore")
     def slope(self, link: Link) -> float | None:
@@ -215,14 +198,8 @@ def _in_formula(group: Group, parts: list[Group]) -> bool:
     is_stop = bool(node.stopped) != bool(parts[0].nodes[-1].stopped)
     if node.name or is_stop or parts[0].reason == "target" or len(parts) >= _LONGEST_FORMULA:
         return False
-    return not any(
-        part.call and _package_of(part.call.function) != "numpy" for part in (group, parts[0])
-    )
+    return not any(part.call and package_of(part.call) != "numpy" for part in (group, parts[0]))
 
 
-def _package_of(function: Any) -> str:
-    return str(getattr(function, "__module__", "numpy")).partition(".")[0]
-
-
-def _weights_of(operations: Sequence[Tensor]) -> set[Tensor]:
-    return {x for node in operations for x in node.inputs if isinstance(x, Parameter)}
+def _weights_of(nodes: Collection[Tensor]) -> set[Tensor]:
+    return {x for node in nodes for x in node.inputs if isinstance(x, Parameter)}

@@ -35,9 +35,8 @@ def heading_of(
     formula = steps.formula(last) if len(steps.results(group)) == 1 else None
     name, symbol = group.call.name if group.call else "", write(steps.symbol(last))
     if formula is None or len(text := write(formula)) > _LONGEST:
-        about = (group.call.function.__doc__ or "").strip() if group.call else ""
-        rows = [Row("note", "", about.partition("\n")[0][:_LONGEST], longest=_WIDTH)] * bool(about)
-        return [Row("name", "", name or group.contents()), *rows], None
+        contents = [Row("note", "", group.contents(), longest=_WIDTH)] * bool(name)
+        return [Row("name", "", name or group.contents()), *contents], None
     row = Row("name", "", text, longest=_WIDTH)
     is_named = name not in text and (name, view) != ("Linear", "matrix")
     if place := re.fullmatch(r"at (\[.*?\]): (.*)", text):
