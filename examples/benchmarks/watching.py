@@ -22,13 +22,16 @@ def loop(sizes, batch, steps, how):
     def step(x, y):
         opt.minimize(nn.mse_loss(net(x), y))
 
-    step = tg.jit(step) if how == "compiled" else step
+    step = tg.jit(step) if how in ("compiled", "scan") else step
+    rows = [np.repeat(a[None], steps, 0) for a in (x, y)] if how == "scan" else []
 
     def run(watched):
         net.load_state_dict(start)
         with tg.watch(net, opt) if watched else contextlib.nullcontext():
             if how == "fit":
                 tg.fit(net, x, y, opt, epochs=steps, progress=False)
+            elif how == "scan":
+                step.scan(*rows)
             else:
                 for _ in range(steps):
                     step(x, y)
@@ -48,6 +51,7 @@ def rows():
         loop([4, 64, 64, 2], 32, 5000, "eager"),
         loop([784, 256, 10], 64, 1000, "eager"),
         loop([2, 4, 1], 4, 400_000, "compiled"),
+        loop([2, 4, 1], 4, 800_000, "scan"),
         loop([4, 64, 64, 2], 32, 5000, "compiled"),
         loop([4, 64, 64, 2], 32, 50_000, "compiled"),
         loop([4, 64, 64, 2], 32, 50_000, "fit"),

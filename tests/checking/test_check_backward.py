@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tinygrad_rl as tg
+from tests.checking import more_layers_by_hand as more
 from tests.checking.layers_by_hand import BUGS, LAYERS, normal, planted
 
 SPELLINGS = [
@@ -49,6 +50,31 @@ def test_a_planted_bug_is_caught_and_named(layer, wrong, kind, right, way):
 def test_a_bug_with_no_pattern_is_caught_and_given_none(layer, right, way, wrong):
     faults = failure(*planted(layer, right, way)).faults
     assert [(f.variable, f.kind) for f in faults] == [(x, "unexplained") for x in wrong.split()]
+
+
+@pytest.mark.parametrize("layer", dict.fromkeys(bug[0] for bug in more.BUGS))
+def test_a_right_backward_pass_in_another_style_passes(layer):
+    forward, backward, args = layer(None)
+    assert tg.check_backward(forward, backward, *args).checked
+
+
+@pytest.mark.parametrize(("layer", "bug", "wrong", "kind"), more.BUGS)
+def test_a_bug_in_another_style_is_caught_and_named(layer, bug, wrong, kind):
+    forward, backward, args = layer(bug)
+    faults = failure(forward, backward, *args).faults
+    found = [(f.variable.removeprefix("params['").removesuffix("']"), f.kind) for f in faults]
+    assert found == [(x, kind) for x in wrong.split()]
+
+
+@pytest.mark.parametrize(
+    ("right", "way", "kind"),
+    [
+        ("dunit - dunit.mean(0) -", "dunit -", "missing path"),
+        ("(dout * unit).sum(0)", "(dout * unit).sum() + 0 * gamma", "wrong axis"),
+    ],
+)
+def test_a_mean_left_out_and_a_sum_too_many_are_named(right, way, kind):
+    assert [f.kind for f in failure(*planted("batchnorm", right, way)).faults] == [kind]
 
 
 def test_patterns_are_found_in_large_arrays_too():

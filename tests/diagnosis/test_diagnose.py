@@ -211,6 +211,9 @@ def test_the_loss_of_a_right_loop_gives_no_finding(loop, edits):
 RELATIVES = {
     "broadcast": [
         lambda: squared(Q(S).T[A] - R),
+        lambda: squared(Q(S)[ROWS, A][:, None] - R),
+        lambda: squared(R + 0.9 * Q(S_NEXT).max(1).detach() - Q(S)[ROWS, A, np.newaxis]),
+        lambda: ((e := V(S)[:, 0][..., None] - R) * e).sum(),
         lambda: squared(Q(S)[ROWS, A] - (R + 0.9 * ~DONE * Q(S_NEXT).data.max(1, keepdims=True))),
         lambda: -tg.log_softmax(Q(S))[:, A].mean(),
         lambda: squared(np.take(Q(S), A, axis=1) - R[:, None]),
@@ -230,6 +233,12 @@ RELATIVES = {
     ],
     "detached": [
         lambda: squared(Q(S).data[ROWS, A] - R - 0.5 * Q(S_NEXT).max(1)),
+        lambda: rl.td_loss(
+            Q(S)[ROWS, A].detach(), rl.q_target(R, Q(S_NEXT), DONE, semi_gradient=False)
+        ),
+        lambda: squared(
+            rl.td_target(R, V(S_NEXT)[:, 0], DONE, 0.5, semi_gradient=False) - V(S)[:, 0].detach()
+        ),
         lambda: squared(V(S)[:, 0].detach() - R - 0.9 * V(S_NEXT)[:, 0]),
         lambda: nn.huber_loss(Q(S)[ROWS, A].detach(), R + 0.99 * Q(S_NEXT).max(1)),
         lambda: rl.td_loss(Q(S)[ROWS, A].detach(), rl.q_target(R, Q(S_NEXT), DONE)),
@@ -256,6 +265,17 @@ RELATIVES = {
 )
 def test_relatives_of_those_bugs_are_named(kind, loss):
     assert kinds(loss) == [kind]
+
+
+@pytest.mark.parametrize("measure", [lambda q, y: squared(y - q), nn.huber_loss, rl.td_loss])
+@pytest.mark.parametrize("reward", [np.ones(32), -0.1 - DONE])
+def test_a_max_with_no_axis_under_no_grad_shows_in_the_loss_alone(measure, reward):
+    def loss(axis):
+        with tg.no_grad():
+            target = reward + 0.9 * ~DONE * COPY(S_NEXT).max(axis)
+        return measure(Q(S)[ROWS, A], target)
+
+    assert (kinds(loss(None)), kinds(loss, None), kinds(loss(1))) == (["mixing"], ["mixing"], [])
 
 
 def test_dead_units_are_listed_by_layer_and_index():
@@ -357,6 +377,15 @@ HEALTHY = {
     "bias on a square batch": lambda: squared(mlp(4, 32, 1)(S)),
     "gain on a column": lambda: squared(V(S[:4]) * W + W),
     "pairwise distances": lambda: squared((v := V(S)[:, 0])[:, None] - v),
+    "energy distance": lambda: (
+        2 * abs((v := V(S)[:, 0])[:, None] - R).mean() - abs(v[:, None] - v).mean()
+    ),
+    "kernel on a tracked column": lambda: np.exp(-((V(S)[:, 0][:, None] - R) ** 2)).mean(),
+    "nearest of a tracked column": lambda: ((V(S)[:, 0][:, None] - R) ** 2).min(1).mean(),
+    "every episode ends": lambda: squared(Q(S)[ROWS, A] - (0.1 + 0 * Q(S_NEXT).detach().max(1))),
+    "few states": lambda: squared(
+        Q(S[DONE * 1])[ROWS, A] - (1 + 0.9 * Q(S_NEXT[DONE * 1]).detach().max(1))
+    ),
     "centred square": lambda: squared((h := mlp(4, 32)(S)) - h.mean(1, keepdims=True).detach()),
     "masked actions": lambda: -tg.log_softmax(Q(S) + np.array([0, -np.inf]))[:, 0].mean(),
     "guarded root": guarded_root,

@@ -102,6 +102,7 @@ RIGHT = [
         ),
     ),
     (dqn, ()),
+    (dqn, (Q, f"10 * {Q}", BEST, f"10 * {BEST}", "lr=0.003", "lr=0.001")),
     (dqn, (Y, "rl.q_target(r, target(s2), done > 0, 0.9)", ERROR, "nn.huber_loss(q, y)")),
     (dqn, (BEST, "target(s2).data[rows, net(s2).data.argmax(1)]")),
     (dqn, (Y, "100 * r + 0.9 * (1 - done) * best", "lr=0.003", "lr=0.1", "k % 50", "k % 5")),

@@ -9,9 +9,12 @@ import pytest
 from matplotlib import pyplot
 
 import tinygrad_rl as tg
+from tests.watching import more_loops
 from tests.watching.loops import OVER_TIME, RIGHT, SGD, dqn, planted, supervised
 from tinygrad_rl import nn, optim, rl
 from tinygrad_rl.watching.run import MOST_SAMPLES
+
+pytestmark = pytest.mark.filterwarnings("error:tg.watch could not measure")
 
 X = np.random.default_rng(0).normal(size=(400, 8, 3)).astype(np.float32)
 Y = np.sin(X[..., :1])
@@ -50,6 +53,16 @@ def test_a_planted_bug_is_named_first_with_its_step(loop, kind, edits, compiled)
         run, _ = planted(loop, *edits)(compiled)
     assert kinds(run)[:1] == [kind], run.findings
     assert f"(step {run.findings[0].step:,})" in str(run.findings[0])
+
+
+@pytest.mark.parametrize("loop", dict.fromkeys(bug[0] for bug in more_loops.BUGS))
+def test_a_right_loop_in_another_style_gives_no_finding(loop):
+    assert kinds(loop(None)) == []
+
+
+@pytest.mark.parametrize(("loop", "bug", "kind"), more_loops.BUGS)
+def test_a_bug_in_another_style_is_named_first(loop, bug, kind):
+    assert kinds(loop(bug))[:1] == [kind]
 
 
 LOOPS = {

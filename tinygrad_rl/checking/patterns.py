@@ -87,6 +87,10 @@ class Evidence:
         """Tell whether a gradient is the true one."""
         return _near(self.ratio(gradient), 1)
 
+    def is_right_with(self, old: Array, new: Array) -> bool:
+        """Tell whether backward would be right if its cache held one array for another."""
+        return self.is_right(self.passes.with_cached(old, new, self.seed)[self.label])
+
     def claim(self, seed: Array) -> Array:
         """Return what backward gives for another dout."""
         return self.passes.gradients(seed)[self.label]  # type: ignore[no-any-return]
@@ -117,7 +121,9 @@ def pattern_of(evidence: Evidence) -> Pattern:
     if evidence.given.shape != evidence.shape:
         return next(itertools.chain(_swapped(evidence), _misshapen(evidence)))
     searches = (_constant, _swapped, _factor, _transposed, _wrong_axis, _not_linear)
-    found = (x for search in (*searches, _lost_shares, _masked) for x in search(evidence))
+    found = (
+        x for search in (*searches, _uncentred, _lost_shares, _masked) for x in search(evidence)
+    )
     return next(found, Pattern("unexplained", "is wrong."))
 
 
@@ -156,10 +162,13 @@ def _counts(e: Evidence) -> Iterator[tuple[int, str]]:
         yield batch[0], "the batch size"
     shapes = [(x.label, np.shape(x.value)) for x in e.passes.variables]
     for label, shape in [*shapes, *(("the output", s) for s in e.passes.shapes)]:
-        for count in range(1, len(shape) + 1):
-            for axes in itertools.combinations(range(len(shape)), count):
-                size = math.prod(shape[axis] for axis in axes)
-                yield size, f"the length of {_axes(axes)} of {label}"
+        for axes in _sets_of_axes(len(shape)):
+            yield math.prod(shape[k] for k in axes), f"the length of {_axes(axes)} of {label}"
+
+
+def _sets_of_axes(ndim: int, most: int | None = None) -> Iterator[tuple[int, ...]]:
+    for count in range(1, (most or ndim) + 1):
+        yield from itertools.combinations(range(ndim), count)
 
 
 def _axes(axes: tuple[int, ...]) -> str:
@@ -204,28 +213,23 @@ def _transposed(e: Evidence) -> Iterator[Pattern]:
             yield Pattern("transpose", f"is transposed: its {how} is right.")
     if e.given.ndim >= 2 and e.is_right(e.given.reshape(e.shape[::-1]).T):
         yield Pattern("transpose", "is its transpose, reshaped. Use .T in place of reshape.")
-    for count in (1, 2):
-        for axes in itertools.combinations(range(e.given.ndim), count):
-            if e.is_right(np.flip(e.given, axes)):
-                yield Pattern("flipped", f"is flipped along {_axes(axes)}.")
+    for axes in _sets_of_axes(e.given.ndim, most=3):
+        if e.is_right(np.flip(e.given, axes)):
+            yield Pattern("flipped", f"is flipped along {_axes(axes)}.")
     # A matrix that the forward pass multiplies by is transposed on the way back.
     for label, value in e.passes.variables:
-        if label == e.label or np.ndim(value) < 2:
-            continue
-        square = value.shape[-1] == value.shape[-2]
-        if square and e.is_right(e.passes.with_cached(value, value.mT, e.seed)[e.label]):
-            yield Pattern("transpose", f"lacks a transpose of {label}, or has one too many.")
-        flipped = value[..., ::-1, ::-1] if value.ndim > 3 else value[..., ::-1]
-        if e.is_right(e.passes.with_cached(value, flipped, e.seed)[e.label]):
-            yield Pattern("flipped", f"uses {label} flipped the wrong way round.")
+        for axes in _sets_of_axes(np.ndim(value), most=3) if label != e.label else ():
+            is_square = len(axes) == 2 and value.shape[axes[0]] == value.shape[axes[1]]
+            if is_square and e.is_right_with(value, value.swapaxes(*axes)):
+                yield Pattern("transpose", f"lacks a transpose of {label}, or has one too many.")
+            if e.is_right_with(value, np.flip(value, axes)):
+                yield Pattern("flipped", f"uses {label} flipped along {_axes(axes)}.")
 
 
 def _sums(gradient: Array, shape: Shape) -> Iterator[tuple[Array, tuple[int, ...]]]:
-    for count in range(1, gradient.ndim + 1):
-        for axes in itertools.combinations(range(gradient.ndim), count):
-            total = gradient.sum(axes)
-            if total.size == math.prod(shape):
-                yield total.reshape(shape), axes
+    for axes in _sets_of_axes(gradient.ndim):
+        if (total := gradient.sum(axes)).size == math.prod(shape):
+            yield total.reshape(shape), axes
 
 
 def _misshapen(e: Evidence) -> Iterator[Pattern]:
@@ -253,6 +257,18 @@ def _wrong_axis(e: Evidence) -> Iterator[Pattern]:
             if right is not None and _same(e.given, total):
                 text = f"sums dout over {_axes(axes)}, and should sum it over {_axes(right)}."
                 yield Pattern("wrong axis", text)
+    if e.true is not None and e.given.shape == e.shape:
+        for axes in _sets_of_axes(e.true.ndim):
+            if np.allclose(e.given, e.true.sum(axes, keepdims=True), 10 * _TOLERANCE, 0):
+                yield Pattern("wrong axis", f"is also summed over its own {_axes(axes)}.")
+
+
+def _uncentred(e: Evidence) -> Iterator[Pattern]:
+    """The gradient through x − mean(x) is g − mean(g)."""
+    for axes in _sets_of_axes(e.given.ndim):
+        if e.is_right(e.given - e.given.mean(axes, keepdims=True)):
+            text = f"leaves out the path through the mean of {e.label} over {_axes(axes)}."
+            yield Pattern("missing path", f"{text} Subtract the gradient's own mean there.")
 
 
 def _lost_shares(e: Evidence) -> Iterator[Pattern]:

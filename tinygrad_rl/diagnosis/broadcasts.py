@@ -15,6 +15,7 @@ from tinygrad_rl.diagnosis.layout import Layout, op_name
 
 _TOTALS = ("sum", "sum_of_squares", "norm", "huber_loss")
 _MEASURES = ("square", "power", "absolute", "huber")
+_SQUARES = ("square", "power", "sum_of_squares", "huber")
 #: What losses do to an error. Other functions of a difference make a kernel or a ranking.
 _IN_LOSSES = (
     *(*_MEASURES, "add", "subtract", "multiply", "divide", "negative", "sqrt", "log", "cosh"),
@@ -25,12 +26,22 @@ _IN_MARGINS = ("relu", "softplus", "sigmoid", "exp", "log1p", "logaddexp")
 _OUTER = "each example meets every other"
 
 
-def _is_spelled_out(column: Tensor, vector: Tensor, layout: Layout) -> bool:
-    """Tell ``t[:, None] - y``, a bias or a gain, and two values that were computed alike."""
-    if op_name(column) == "index" and any(part is None for part in column.params["index"]):
-        return column.requires_grad
+def _is_squared_error(table: Tensor, layout: Layout) -> bool:
+    return op_name(table) == "subtract" and any(
+        op_name(x) in _SQUARES or (op_name(x) == "multiply" and x.inputs[0] is x.inputs[1])
+        for x in layout.users[table]
+    )
+
+
+def _is_meant(table: Tensor, column: Tensor, vector: Tensor, layout: Layout) -> bool:
+    """Tell ``t[:, None] * y``, a bias or a gain, and two values that were computed alike."""
     if column in layout.weights or vector in layout.weights:
         return True
+    if op_name(column) == "index" and any(part is None for part in column.params["index"]):
+        # Squared errors of all pairs pull every output to one mean, which nobody wants.
+        if not (column.requires_grad and _is_squared_error(table, layout)):
+            return column.requires_grad
+        column = column.inputs[0]
     first, second = (x.inputs[0] if op_name(x) == "reshape" else x for x in (column, vector))
     is_alike = first.op is second.op and first.requires_grad == second.requires_grad
     return first is second or (is_alike and op_name(first) not in ("", "add"))
@@ -90,7 +101,7 @@ def _cause(node: Tensor, layout: Layout) -> str | None:
     column, vector, table = (by_shape.get(s) for s in ((size, 1), (size,), node.shape))
     shapes, mend = f"shapes ({size}, 1) and ({size},)", f"{_OUTER}. Take [:, 0] of the column."
     if table is None:
-        if column is None or vector is None or _is_spelled_out(column, vector, layout):
+        if column is None or vector is None or _is_meant(node, column, vector, layout):
             return None
         return f"{node.op.name} got {shapes}, which broadcast to {node.shape}: {mend}"
     is_error = node.op.name == "subtract" and len(by_shape) == 2 and table.op is None

@@ -15,7 +15,7 @@ from tinygrad_rl.diagnosis.findings import Finding, Findings, Kind
 from tinygrad_rl.diagnosis.flow import uneven_flow
 from tinygrad_rl.diagnosis.layout import Layout
 from tinygrad_rl.diagnosis.logits import squashed_twice
-from tinygrad_rl.diagnosis.mixing import mixed_examples, mixed_outside_the_graph
+from tinygrad_rl.diagnosis.mixing import mixed_examples, mixed_outside_the_graph, one_target_for_all
 from tinygrad_rl.diagnosis.non_finite import first_non_finite
 from tinygrad_rl.diagnosis.symmetry import symmetric_units
 from tinygrad_rl.diagnosis.td_errors import cut_off, gradients_through_targets
@@ -45,7 +45,8 @@ def _examine(root: Tensor, recorded: Recording) -> Iterator[Finding]:
     ]
     recorded.join()  # the rest also follow the steps that no gradient flows through
     whole = Layout(nodes_of(root)) if recorded.histories else graph
-    yield from (*non_finite, *accidental_broadcasts(whole), *mixed_examples(whole))
+    mixed = [*mixed_examples(whole)] or [*one_target_for_all(whole)]
+    yield from (*non_finite, *accidental_broadcasts(whole), *mixed)
     yield from (*squashed_twice(whole), *targets, *sizes, *rules)
 
 
@@ -85,7 +86,8 @@ def diagnose(loss: Tensor | Callable[..., Tensor], /, *args: Any, **kwargs: Any)
             root = recorded.result
             found = list(_examine(root, recorded)) if isinstance(root, Tensor) else None
         if found is not None:
-            found += mixed_outside_the_graph(root, list(places), rerun)
+            if all(finding.kind != "mixing" for finding in found):
+                found += mixed_outside_the_graph(root, list(places), rerun)
             return _findings(root, found, places)
         refuse_torch(root, "diagnose")
     raise ArgumentError(

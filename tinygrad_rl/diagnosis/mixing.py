@@ -85,6 +85,38 @@ def mixed_examples(layout: Layout) -> Iterator[Finding]:
                 return
 
 
+def one_target_for_all(layout: Layout) -> Iterator[Finding]:
+    """Where a target's steps were not recorded, look for a number that most examples share.
+
+    A reward is a short decimal, and a network gives different states different values.
+    """
+    for node in layout.nodes:
+        if op_name(node) not in ("subtract", "huber_loss") or len(sources_of(node)) != 2:
+            continue
+        target, prediction = sorted(sources_of(node), key=lambda x: x.requires_grad)
+        count = target.size
+        is_batch = count >= 8 and target.shape == prediction.shape in ((count,), (count, 1))
+        if not (is_batch and target.stopped and prediction.requires_grad > target.requires_grad):
+            continue
+        value, sharers = commonest(target.data)
+        is_computed = abs(value - float(f"{value:.4g}")) > 2e-7 * abs(value)
+        are_different = 4 * len(np.unique(prediction.data[sharers])) > 3 * sharers.sum()
+        if is_computed and are_different and 2 * sharers.sum() > count:
+            yield Finding(
+                "mixing",
+                f"{sharers.sum()} of {count} different examples have the very same target, "
+                f"{value:.6g}. Does a max or a mean run over the whole batch? Give it axis=1.",
+                node,
+            )
+            return
+
+
+def commonest(values: Value) -> tuple[float, Value]:
+    """Return the value that occurs most often, and where it does."""
+    distinct, counts = np.unique(values, return_counts=True)
+    return float(distinct[counts.argmax()]), values == distinct[counts.argmax()]
+
+
 def mixed_outside_the_graph(
     root: Tensor, steps: Sequence[Tensor], rerun: Rerun
 ) -> Iterator[Finding]:
@@ -93,10 +125,8 @@ def mixed_outside_the_graph(
     Its mark is that raising one example's outputs moves the others' terms, and lowering does not.
     """
     nodes = nodes_of(root)
-    reached, layout = (
-        set(nodes),
-        Layout(sorted({*steps, *(x for s in steps for x in sources_of(s))}, key=_order)),
-    )
+    reached, everything = set(nodes), {*steps, *(x for s in steps for x in sources_of(s))}
+    layout = Layout(sorted(everything, key=lambda node: node.order))
     for table, axis in layout.example_axes.items():
         if table in reached or layout.weight_position(table) is None:
             continue
@@ -116,10 +146,6 @@ def mixed_outside_the_graph(
                 raised,
             )
             return
-
-
-def _order(node: Tensor) -> int:
-    return node.order
 
 
 def _moved_terms(nodes: Sequence[Tensor], again: Tensor, count: int, row: int) -> Tensor | None:

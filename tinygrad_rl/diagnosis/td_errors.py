@@ -37,6 +37,8 @@ class _Term:
     greedy: bool = False
     #: Whether it is switched off for some examples, as at the end of an episode.
     masked: bool = False
+    #: Whether it is in a target whose gradient was asked for.
+    residual: bool = False
 
 
 def _parts(term: _Term) -> list[_Term] | None:
@@ -76,8 +78,10 @@ def _terms_of(total: Tensor) -> tuple[list[_Term], list[Value]]:
         if not waiting:
             break
         term = waiting.pop()
-        if term.node.name == RESIDUAL_TARGET or term.scale == 0:
+        if term.scale == 0:
             continue
+        if term.node.name == RESIDUAL_TARGET:
+            term = replace(term, residual=True)
         parts = _parts(term)
         if op_name(term.node) == "huber_loss" and term.node is not total:
             continue
@@ -168,6 +172,8 @@ def _sums(nodes: Sequence[Tensor]) -> dict[Tensor, bool]:
 def _is_target_alone(term: _Term, constants: list[Value]) -> bool:
     """Tell r + γ·net(s') minus a constant prediction from a scaled output minus its label."""
     is_cut = any(isinstance(x, Tensor) and x.stopped for x in constants)
+    if term.residual and is_cut:
+        return True
     is_discounted, has_reward = 0.8 <= abs(term.scale) < 1, len(constants) > 1
     if term.greedy:
         return 0.5 <= abs(term.scale) < 1 or (abs(term.scale) <= 1 and has_reward and is_cut)
@@ -198,7 +204,7 @@ def gradients_through_targets(nodes: Sequence[Tensor]) -> Iterator[Finding]:
             )
             return
         pairs = []
-        for now, later in itertools.permutations(terms, 2):
+        for now, later in itertools.permutations([x for x in terms if not x.residual], 2):
             if _looks_like_target(now, later, bool(constants)):
                 networks = networks or _Networks(nodes)
                 # With γ = 1 and no max, it may as well be f(a) − f(b) − d, or a ranking's margin.

@@ -8,6 +8,7 @@ from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.diagnosis.findings import Finding, Kind, layer_label
+from tinygrad_rl.diagnosis.layout import op_name
 from tinygrad_rl.operation import Value
 
 #: Past this |z|, the slope is below a thousandth of its peak.
@@ -27,7 +28,7 @@ def weighted_sum_behind(activation: Tensor) -> Tensor | None:
 
 
 def _is_weighted(z: Tensor, depth: int = 3) -> bool:
-    name, parts = z.op.name if z.op else "", sources_of(z)
+    name, parts = op_name(z), sources_of(z)
     has_weight = any(x.op is None and x.requires_grad for x in parts)
     if name == "matmul" or (name in ("add", "multiply") and has_weight):
         return True
@@ -36,11 +37,11 @@ def _is_weighted(z: Tensor, depth: int = 3) -> bool:
 
 def _unit_axis(z: Tensor) -> int:
     """Return the axis along which the bias runs; without one, the last, or an image's channels."""
-    if z.op is not None and z.op.name == "add":
+    if op_name(z) == "add":
         bias = min(z.saved, key=np.size)
         if len(axes := [k - np.ndim(bias) for k, n in enumerate(np.shape(bias)) if n > 1]) == 1:
             return axes[0]
-    return -3 if z.ndim >= 3 and z.op is not None and z.op.name == "reshape" else -1
+    return -3 if z.ndim >= 3 and op_name(z) == "reshape" else -1
 
 
 def _by_unit(value: Value, axis: int) -> Value:
@@ -50,9 +51,8 @@ def _by_unit(value: Value, axis: int) -> Value:
 
 
 def _is_relu(node: Tensor) -> bool:
-    assert node.op is not None
     at_zero = any(np.ndim(x) == 0 and x == 0 for x in node.saved)
-    return node.op.name == "relu" or (node.op.name == "maximum" and at_zero)
+    return op_name(node) == "relu" or (op_name(node) == "maximum" and at_zero)
 
 
 def idle_by_example(activation: Tensor) -> Value:

@@ -11,11 +11,13 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.diagnosis.layout import op_name
+from tinygrad_rl.diagnosis.mixing import commonest
 from tinygrad_rl.operation import Value
 from tinygrad_rl.watching.steps import SampledStep
 
-#: A line is looked for among at most so many different examples, and at least so many.
-_MOST_POINTS, _FEWEST_POINTS = 32, 8
+#: A line is looked for among at most so many examples of a batch that has at least so many.
+_MOST_POINTS, _SMALLEST_BATCH = 32, 8
 
 
 class TargetSizes(NamedTuple):
@@ -34,7 +36,8 @@ def targets_in(step: SampledStep, networks: Collection[Any]) -> Iterator[TargetS
         return
     for following, columns in _candidates(step, networks):
         for y in columns:
-            if (discount := common_slope(following.max(1), y, _FEWEST_POINTS)) is not None:
+            discount = common_slope(following.max(1), y)
+            if discount and (discount < 1 or _is_unscaled(step, networks)):
                 # Double Q-learning may have taken another action, and at an end y is r itself.
                 rewards = np.minimum(abs(y[:, None] - discount * following).min(1), abs(y))
                 others = (_largest(x) for x in columns if x is not y)
@@ -43,15 +46,17 @@ def targets_in(step: SampledStep, networks: Collection[Any]) -> Iterator[TargetS
 
 
 def middle_target(step: SampledStep, networks: Collection[Any]) -> tuple[float, float] | None:
-    """Return the largest next value of a batch, and a target that many of its examples share.
+    """Return the largest next value of a batch, and a target that different next states share.
 
     After a max with no axis, these pairs lie on one line from step to step.
     """
     for following, columns in _candidates(step, networks):
         for y in columns:
-            values, counts = np.unique(y[y != y.round()], return_counts=True)
-            if 4 * counts.max(initial=0) > len(y) and 2 * len(np.unique(following.max(1))) > len(y):
-                return float(following.max()), float(values[counts.argmax()])
+            if (computed := abs(y - y.round()) > 0).any():
+                value, sharers = commonest(y[computed])
+                spread = np.ptp(following.max(1)[computed][sharers])  # one state may round two ways
+                if 4 * sharers.sum() > len(y) and spread > 1e-4 * _largest(following):
+                    return float(following.max()), value
     return None
 
 
@@ -64,16 +69,28 @@ def _operands(step: SampledStep) -> list[Tensor]:
     return list({x: None for node in step.grads for x in sources_of(node)})
 
 
-def _candidates(
-    step: SampledStep, networks: Collection[Any]
-) -> Iterator[tuple[Value, list[Value]]]:
-    """Yield each output that got no gradient, and the constants that may be targets made of it."""
-    outputs = [
+def _outputs(step: SampledStep, networks: Collection[Any]) -> list[Tensor]:
+    return [
         result
         for function, _, _, result in step.calls
         if any(function is net for net in networks) and isinstance(result, Tensor)
     ]
-    unlearned = [x for x in outputs if x not in step.grads and x.ndim and len(x) >= _FEWEST_POINTS]
+
+
+def _is_unscaled(step: SampledStep, networks: Collection[Any]) -> bool:
+    """Tell whether an error is taken of the outputs as they are. If not, a slope is no discount."""
+    learned = [x.data for x in _outputs(step, networks) if x in step.grads]
+    errors = [x for x in step.grads if op_name(x) in ("subtract", "huber_loss")]
+    predictions = [x for error in errors for x in sources_of(error) if x.requires_grad]
+    return any(np.isin(x.data, values).all() for x in predictions for values in learned)
+
+
+def _candidates(
+    step: SampledStep, networks: Collection[Any]
+) -> Iterator[tuple[Value, list[Value]]]:
+    """Yield each output that got no gradient, and the constants that may be targets made of it."""
+    outputs = _outputs(step, networks)
+    unlearned = [x for x in outputs if x not in step.grads and x.ndim and len(x) >= _SMALLEST_BATCH]
     for output in unlearned[-2:]:
         constants = [x for x in _operands(step) if not x.requires_grad and x.dtype.kind == "f"]
         yield (
@@ -82,12 +99,10 @@ def _candidates(
         )
 
 
-def common_slope(x: Value, y: Value, fewest: int) -> float | None:
-    """Return the slope between 0 and 1 that many pairs of points share, if there is one."""
+def common_slope(x: Value, y: Value) -> float | None:
+    """Return the slope of a line through many of the points, four at least. It is not 1."""
     x, kept = np.unique(x[:_MOST_POINTS], return_index=True)
-    if len(x) < fewest:
-        return None
     slopes = np.round((y[kept, None] - y[kept]) / (x[:, None] - x), 3)
-    values, counts = np.unique(slopes[(slopes > 0.1) & (slopes < 1)], return_counts=True)
+    values, counts = np.unique(slopes[(slopes > 0.1) & (slopes != 1)], return_counts=True)
     enough = max(len(x) ** 2 // 8, 12)
     return float(values[counts.argmax()]) if counts.max(initial=0) >= enough else None

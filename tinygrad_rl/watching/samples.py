@@ -10,6 +10,7 @@ import numpy as np
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.diagnosis.layout import op_name
 from tinygrad_rl.diagnosis.units import idle_by_example
 from tinygrad_rl.operation import Value
 from tinygrad_rl.watching.steps import SampledStep
@@ -124,19 +125,15 @@ class Sampler:
 def _output_of(weight: Tensor, first_user: Mapping[Tensor, Tensor]) -> Tensor | None:
     """Follow a weight to its layer's activation, or to its sum if it has none. A bias has none."""
     node = first_user.get(weight)
-    while node is not None and _name(node) in _PASSING[1:]:
+    while node is not None and op_name(node) in _PASSING[1:]:
         node = first_user.get(node)
-    if node is None or _name(node) == "add":
+    if node is None or op_name(node) == "add":
         return None
     while (user := first_user.get(node)) is not None and user.op is not None:
         is_sum = isinstance(node.name, LayerName) and node.name.role == "z"
-        scales = _name(user) == "multiply" and user.size > node.size  # a gain, folded with others
-        if not (scales or _name(user) in _PASSING) or (is_sum and _name(user) == "add"):
-            is_activation = user.op.kind == "elementwise" and _name(user) not in _ARITHMETIC
-            return user if is_activation and _name(user) != "add" else node
+        scales = op_name(user) == "multiply" and user.size > node.size  # a gain, folded with others
+        if not (scales or op_name(user) in _PASSING) or (is_sum and op_name(user) == "add"):
+            is_activation = user.op.kind == "elementwise" and op_name(user) not in _ARITHMETIC
+            return user if is_activation and op_name(user) != "add" else node
         node = user
     return node
-
-
-def _name(node: Tensor) -> str:
-    return node.op.name if node.op else ""

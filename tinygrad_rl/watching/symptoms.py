@@ -69,7 +69,7 @@ class Symptoms:
         self._unchanged = [p for p in paths if p.requires_grad]
         self._steepest: dict[str, float] = {}
         self._uncleared: tuple[int, set[Parameter]] = (0, set())
-        self._middles: list[tuple[float, float]] = []
+        self._middles: set[tuple[float, float]] = set()
         self._target_values: list[Value] | None = [p.data for p in self._targets]
         self._rewards = TargetSizes(0, 0, 0)
 
@@ -95,7 +95,7 @@ class Symptoms:
 
     def review(self, steps: int, passes: int, is_over: bool) -> None:
         """Work out how things stand."""
-        self._unchanged = [p for p in self._unchanged if _equal(p.data, self._start[p])]
+        self._unchanged = [p for p in self._unchanged if np.array_equal(p.data, self._start[p])]
         found = [*self._step_size.too_high(), *self._dead(), *self._beyond_the_rewards()]
         found += self._stale_target(steps, _PATIENCE if is_over else _TARGET_PATIENCE)
         if is_over and "non_finite" not in self._events:
@@ -148,9 +148,8 @@ class Symptoms:
 
     def _max_over_the_batch(self, step: SampledStep) -> Iterator[Finding]:
         if len(self._middles) < 12 and (point := middle_target(step, self._networks)):
-            self._middles.append(point)
-            largest, targets = np.transpose(self._middles)
-            if common_slope(largest, targets, fewest=4):
+            self._middles.add(point)
+            if common_slope(*np.transpose(sorted(self._middles))):
                 yield Finding(
                     "mixing",
                     "Every example's target follows the largest next value in the whole batch. "
@@ -219,7 +218,7 @@ class Symptoms:
         values = [p.data for p in self._targets]
         if steps <= 2:  # a copy at the very start is no update
             self._target_values = values
-        elif not all(map(_equal, values, self._target_values)):
+        elif not all(map(np.array_equal, values, self._target_values)):
             self._target_values = None
         elif steps >= patience:
             yield Finding(
@@ -247,6 +246,13 @@ class Symptoms:
 
     def _beyond_the_rewards(self) -> Iterator[Finding]:
         reward, discount, value = self._rewards
+        if discount > 1:
+            yield Finding(
+                "value_too_large",
+                f"The targets are r + {discount:.4g} * max Q(s', a). With a factor above 1, "
+                "Q-values grow without bound. Check γ, and that the next value is added once.",
+                self._weight,
+            )
         # A sample may have missed a rare reward, and a fresh network gives values near 1.
         if discount < 1 and value > 2 * max(reward, 1) / (1 - discount):
             yield Finding(
@@ -257,10 +263,6 @@ class Symptoms:
                 "rl.double_q_target.",
                 self._weight,
             )
-
-
-def _equal(a: Value, b: Value) -> bool:
-    return a is b or bool((a == b).all())
 
 
 def _at(finding: Finding, step: int) -> Finding:
