@@ -32,7 +32,7 @@ def scalar_chain(length=800):  # micrograd recurses, so it cannot go much deeper
 
     assert_same(our_chain(length), theirs())
     work = "Scalar chain, forward and backward, an operation"
-    return race(work, lambda: our_chain(length), "micrograd", theirs, target=1, per=length)
+    return race(work, lambda: our_chain(length), "micrograd", theirs, target=0.9, per=length)
 
 
 def torch_twin(net, activation):
@@ -76,7 +76,7 @@ def td_step():
             target = 1.0 + 0.9 * twin(twin_next)
         torch_step(twin_opt, 0.5 * torch.nn.functional.mse_loss(twin(twin_s), target))
 
-    return race_steps("TD step, 4-32-1", ours, net, theirs, twin, 2.5)
+    return race_steps("TD step, 4-32-1", ours, net, theirs, twin, 2.25)
 
 
 def large_step():

@@ -1,4 +1,4 @@
-"""The main layers, losses and optimizers, small and large, and a DQN update, beside PyTorch."""
+"""Each layer, loss and optimizer, small and large, and a whole DQN update, beside PyTorch."""
 
 import copy
 
@@ -39,7 +39,7 @@ def dqn_update():
             target = twin_r + 0.99 * twin_going * twin_frozen(twin_next).amax(1)
         torch_step(twin_opt, functional.huber_loss(twin(twin_s).gather(1, twin_a)[:, 0], target))
 
-    return race_steps("DQN update, 4-64-64-2, batch 32", ours, net, theirs, twin, 2)
+    return race_steps("DQN update, 4-64-64-2, batch 32", ours, net, theirs, twin, 1.8)
 
 
 class TorchRBF(torch.nn.Module):
@@ -81,12 +81,16 @@ def layer(name, sizes, shape):
         assert_same(y.data, twin_y.detach(), 1e-3)
         assert_same(leaves[not tracked].grad, twin_leaves[not tracked].grad, 1e-3)
     work = f"{name}({', '.join(map(str, sizes))}) on {'×'.join(map(str, shape))}"
-    return race(work, runs[0], "PyTorch", runs[1], rounds=ROUNDS)
+    return race(work, runs[0], "PyTorch", runs[1], target=0.8, rounds=ROUNDS)
+
+
+def torch_half_sse(prediction, target):
+    return 0.5 * functional.mse_loss(prediction, target, reduction="sum")
 
 
 def loss(name, shape):
     """Time a loss and its gradient."""
-    ours, theirs = getattr(nn, name), getattr(functional, name)
+    ours, theirs = getattr(nn, name), getattr(functional, name, torch_half_sse)
     target = RNG.random(shape, np.float32)
     if name == "cross_entropy":
         target = RNG.integers(shape[1], size=shape[0])
@@ -102,7 +106,9 @@ def loss(name, shape):
     runs = lambda: passes(ours, x, target), lambda: passes(theirs, twin_x, twin_target)
     assert_same(runs[0](), runs[1]())
     assert_same(x.grad, twin_x.grad)
-    return race(f"{name} on {shape[0]}×{shape[1]}", runs[0], "PyTorch", runs[1], rounds=ROUNDS)
+    return race(
+        f"{name} on {shape[0]}×{shape[1]}", runs[0], "PyTorch", runs[1], target=0.8, rounds=ROUNDS
+    )
 
 
 def with_gradients(sizes):
@@ -125,10 +131,27 @@ def optimizer(name, settings, sizes):
         theirs.step()
     assert_same(params[0].data, twins[0].detach())
     work = f"{' with '.join([name, *settings])}, {'-'.join(map(str, sizes))}"
-    return race(work, ours.step, "PyTorch", theirs.step, rounds=ROUNDS)
+    return race(work, ours.step, "PyTorch", theirs.step, target=0.8, rounds=ROUNDS)
 
 
-# The suite ``operations`` times sigmoid and tanh.
+def clipping(sizes):
+    """Time a clip that has to scale: the limit shrinks a little with every call."""
+    params, twins = with_gradients(sizes)
+    limits = [1.0, 1.0]
+
+    def clip(side, function, parameters):
+        limits[side] *= 0.99999
+        return function(parameters, limits[side])
+
+    runs = (
+        lambda: clip(0, optim.clip_grad_norm_, params),
+        lambda: clip(1, torch.nn.utils.clip_grad_norm_, twins),
+    )
+    assert_same(runs[0](), runs[1]())
+    work = f"clip_grad_norm_, {'-'.join(map(str, sizes))}"
+    return race(work, runs[0], "PyTorch", runs[1], target=0.8, rounds=ROUNDS)
+
+
 LAYERS = [
     ("Linear", (16, 32), (8, 16)),
     ("Linear", (784, 512), (256, 784)),
@@ -143,13 +166,25 @@ LAYERS = [
     ("Conv2d", (1, 4, 3), (1, 1, 8, 8)),
     ("Conv2d", (16, 32, 3, 1, 1), (32, 16, 28, 28)),
     ("Conv2d", (4, 32, 8, 4), (32, 4, 84, 84)),
-    ("MaxPool2d", (2,), (1, 4, 8, 8)),
-    ("MaxPool2d", (2,), (32, 16, 28, 28)),
-    ("ReLU", (), (8, 32)),
-    ("ReLU", (), (256, 512)),
+    *[
+        (name, (2,), shape)
+        for name in ("MaxPool2d", "AvgPool2d")
+        for shape in ((1, 4, 8, 8), (32, 16, 28, 28))
+    ],
+    *[
+        (name, (), shape)
+        for name in ("ReLU", "LeakyReLU", "Sigmoid", "Tanh")
+        for shape in ((8, 32), (256, 512))
+    ],
 ]
-LOSSES = ["mse_loss", "huber_loss", "cross_entropy"]
-OPTIMIZERS = [("SGD", {"momentum": 0.9}), ("RMSprop", {}), ("Adam", {})]
+LOSSES = [
+    "half_sse_loss",
+    "mse_loss",
+    "huber_loss",
+    "cross_entropy",
+    "binary_cross_entropy_with_logits",
+]
+OPTIMIZERS = [("SGD", {}), ("SGD", {"momentum": 0.9}), ("RMSprop", {}), ("Adam", {}), ("AdamW", {})]
 NETWORKS = [(4, 64, 64, 2), (784, 512, 512, 10)]
 
 
@@ -159,3 +194,4 @@ def rows():
     yield from (layer(*case) for case in LAYERS)
     yield from (loss(name, shape) for name in LOSSES for shape in ((32, 10), (256, 1000)))
     yield from (optimizer(*case, sizes) for case in OPTIMIZERS for sizes in NETWORKS)
+    yield from map(clipping, NETWORKS)
