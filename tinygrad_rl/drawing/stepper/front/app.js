@@ -83,7 +83,9 @@ export function mount(host, connection, { embedded = false, memory = {}, isDark 
       const sameView = Boolean(before) && before.lab.view === state.lab.view;
       $("title").textContent = scene.title;
       const paused = sameView && !before.lab.running && !state.lab.running;
-      stage.show(scene, paused && before.lab.change !== state.lab.change);
+      // An agent's next update is of another state, so its numbers have nothing to be compared with.
+      const alike = paused && (!lab.world || before.lab.timeline.updates === state.lab.timeline.updates);
+      stage.show(scene, alike && before.lab.change !== state.lab.change);
       if (!sameView) stage.camera.fit();
       steps.show(scene.steps, before || !lab ? undefined : true);
       weights.show(scene);
