@@ -8,12 +8,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from tinygrad_rl.cli import evaluate, explain, lab, train
+from tinygrad_rl.cli import evaluate, exercise, explain, lab, train
 from tinygrad_rl.errors import ArgumentError, TinygradError
 from tinygrad_rl.typesetting.text import for_console
 
 #: The modules of this package that each add one subcommand, by ``register(commands)``.
-COMMANDS = (explain, lab, train, evaluate)
+COMMANDS = (explain, exercise, lab, train, evaluate)
 
 
 class Parser(argparse.ArgumentParser):

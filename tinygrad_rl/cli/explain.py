@@ -32,6 +32,26 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
         "Q-learning update. With no options, that is w_111 of the 2-2-1 reference network.",
     )
     parser.set_defaults(run=run)
+    network, update, shown = add_options(parser)
+    add = network.add_argument
+    add("--seed", type=int, help="draw the weights from this seed")
+    add("--checkpoint", metavar="PATH", help="use an agent that train saved")
+    add("--action", type=int, help="the agent's action (default: the greedy one)")
+    update.add_argument(
+        "--after", type=int, default=0, metavar="N", help="first take N steps on this experience"
+    )
+    add, medium = shown.add_argument, shown.add_mutually_exclusive_group().add_argument
+    add("--code", action="store_true", help="print that backward pass as NumPy, and nothing else")
+    add("--diagnose", action="store_true", help="also look for dead units, NaNs and the like")
+    add("--without-answers", action="store_true", help="leave blanks, as an exercise")
+    medium("--ascii", action="store_true", help="print ASCII only")
+    medium("--latex", action="store_true", help="print a LaTeX document")
+    add("--draw", metavar="FILE", help="draw to .svg, .png, .pdf, .dot or .html")
+    add("--view", choices=("neurons", "ops"), help="what --draw shows (default neurons)")
+
+
+def add_options(parser: argparse.ArgumentParser) -> tuple[Any, Any, Any]:
+    """Add the options that ``exercise`` has too, and return their groups."""
     parser.add_argument(
         "weight",
         nargs="?",
@@ -39,20 +59,18 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
         help="w_111, b_21, w_1_12_3, y_01, or w_1 for a whole matrix",
     )
 
-    add = parser.add_argument_group("the network").add_argument
+    network = parser.add_argument_group("the network")
+    add = network.add_argument
     add("--layers", nargs="+", metavar="N", help="sizes from the inputs to the outputs: 4,8,2")
     add("--activation", metavar="NAME", help="sigmoid (default), tanh, relu, leaky_relu, sign, ...")
     add("--output-activation", metavar="NAME", help="default: linear, or sigmoid after sigmoids")
-    add("--seed", type=int, help="draw the weights from this seed")
     add("--weights", nargs="+", metavar="W", help="your own: w_111 w_112 w_121 ... w_211 ...")
     add("--biases", nargs="+", metavar="B", help="your own: b_11 b_12 ... b_21 ...")
     add("--input", "--state", nargs="+", metavar="X", help="the input or the state: 1,0.5")
     add("--output", type=int, metavar="J", help="which output is Q, from 1 (default 1)")
-    add("--checkpoint", metavar="PATH", help="use an agent that train saved")
-    add("--action", type=int, help="the agent's action (default: the greedy one)")
 
-    group = parser.add_argument_group("the experience and the update")
-    add, future = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    update = parser.add_argument_group("the experience and the update")
+    add, future = update.add_argument, update.add_mutually_exclusive_group().add_argument
     add("--reward", type=typed.number, metavar="R", help="default 1")
     future("--next-q", type=typed.number, metavar="Q", help="the best next value (default 0.8)")
     future("--next-state", "--next-input", nargs="+", metavar="X", help="take it from this state")
@@ -60,24 +78,18 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
     add("--discount", type=typed.number, metavar="X", help="default 0.9")
     add("--lr", type=typed.number, metavar="X", help="the step size (default 0.5)")
     add("--momentum", type=typed.number, default=0.0, metavar="X", help="default 0")
-    add("--after", type=int, default=0, metavar="N", help="first take N steps on this experience")
 
     group = parser.add_argument_group("what to show")
-    add, medium = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add = group.add_argument
     add("--notation", type=str.lower, choices=NOTATIONS, default="yang-ying", help="whose letters")
     add("--paths", type=int, default=5, metavar="N", help="how many paths to list (default 5)")
     add("--digits", type=int, default=4, metavar="N", help="significant digits (default 4)")
     add("--matrix", action="store_true", help="derive whole tensors, in matrix form")
-    add("--code", action="store_true", help="print that backward pass as NumPy, and nothing else")
     add("--sheet", action="store_true", help="also work out the update of all weights")
-    add("--diagnose", action="store_true", help="also look for dead units, NaNs and the like")
-    medium("--ascii", action="store_true", help="print ASCII only")
-    medium("--latex", action="store_true", help="print a LaTeX document")
-    add("--draw", metavar="FILE", help="draw to .svg, .png, .pdf, .dot or .html")
-    add("--view", choices=("neurons", "ops"), help="what --draw shows (default neurons)")
+    return network, update, group
 
 
-def _recover_weight(arguments: argparse.Namespace) -> None:
+def recover_weight(arguments: argparse.Namespace) -> None:
     """In ``--input 1 0.5 w_211``, the list of numbers has swallowed the weight."""
     for option in ("layers", "weights", "biases", "input", "next_state"):
         words = getattr(arguments, option)
@@ -103,18 +115,12 @@ def _most_telling(graph: ElementGraph) -> Any:
     return first.at(int(np.argmax(np.abs(graph.gradient(first)))))
 
 
-@np.errstate(all="ignore")  # an overflow shows as inf in the working, where --diagnose finds it
-def run(arguments: argparse.Namespace) -> None:
-    """Do all that can fail before anything is printed."""
-    from tinygrad_rl.cli.lesson import Lesson
-    from tinygrad_rl.cli.scenario import scenario_of
+def lesson_of(
+    arguments: argparse.Namespace, scenario: Scenario, rows: int = 24
+) -> Lesson | MatrixLesson:
+    """Work out what the options ask of a scenario. A sheet has up to so many rows."""
+    from tinygrad_rl.cli.lesson import Lesson, MatrixLesson
 
-    _recover_weight(arguments)
-    if arguments.view and not arguments.draw:
-        raise ArgumentError("--view needs --draw FILE.")
-    if not 0 <= arguments.after <= MOST_STEPS:
-        raise ArgumentError(f"--after must be from 0 to {MOST_STEPS:,}, and got {arguments.after}.")
-    scenario, notation = scenario_of(arguments), arguments.notation
     if scenario.reward is None and (arguments.sheet or arguments.after):
         raise ArgumentError("An update needs an experience: give --reward and --next-state.")
     optimizer = tg.optim.SGD(scenario.network.parameters(), scenario.lr, arguments.momentum)
@@ -123,57 +129,58 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.after:
         scenario.description += f" Steps taken on this experience so far: {arguments.after:,}."
 
-    q = scenario.q()
+    q, weight, notation = scenario.q(), arguments.weight, arguments.notation
     graph = ElementGraph(q, notation=notation)
-    weight = arguments.weight
-    if arguments.matrix or arguments.code or (weight and names_a_whole(graph, weight)):
-        _in_matrix_form(arguments, scenario, optimizer)
-        return
+    loss = None if scenario.reward is None else _loss(scenario, q)
+    findings = tg.diagnose(q) if arguments.diagnose else None
+    in_matrix_form = arguments.matrix or arguments.code or (weight and names_a_whole(graph, weight))
+    sheet = None
+    if loss is not None and (arguments.sheet or not in_matrix_form):
+        sheet = tg.explain_step(loss, optimizer, weights=rows, notation=notation)
+    if in_matrix_form:
+        whole = tg.explain(q if loss is None else loss, weight and [weight], notation=notation)
+        return MatrixLesson(scenario, whole, sheet, findings, q)
     if weight is None:
         weight = _most_telling(graph) if arguments.checkpoint else "w_111"
     derivation = Derivation(graph, weight, paths=arguments.paths)
-    sheet = None
-    if scenario.reward is not None:
-        sheet = tg.explain_step(_loss(scenario, q), optimizer, notation=notation)
-    findings = tg.diagnose(q) if arguments.diagnose else None
-    lesson = Lesson(scenario, derivation, sheet, arguments.sheet, findings)
-    variable = derivation.variable
-    _show(arguments, lesson, q, (variable.quantity.node, variable.index))
+    return Lesson(scenario, derivation, sheet, arguments.sheet, findings, q)
 
 
-def _in_matrix_form(arguments: argparse.Namespace, scenario: Scenario, optimizer: Any) -> None:
-    """Derive the loss, or Q where there is no experience."""
-    from tinygrad_rl.cli.lesson import MatrixLesson
+@np.errstate(all="ignore")  # an overflow shows as inf in the working, where --diagnose finds it
+def run(arguments: argparse.Namespace) -> None:
+    """Do all that can fail before anything is printed."""
+    from tinygrad_rl.cli.scenario import scenario_of
 
-    q, weight, notation = scenario.q(), arguments.weight, arguments.notation
-    output = q if scenario.reward is None else _loss(scenario, q)
-    derivation = tg.explain(output, weight and [weight], notation=notation)
-    if arguments.code:
-        if arguments.draw or arguments.latex or arguments.sheet or arguments.diagnose:
-            raise ArgumentError("--code prints code alone. Ask for the rest with --matrix.")
+    recover_weight(arguments)
+    if arguments.view and not arguments.draw:
+        raise ArgumentError("--view needs --draw FILE.")
+    if not 0 <= arguments.after <= MOST_STEPS:
+        raise ArgumentError(f"--after must be from 0 to {MOST_STEPS:,}, and got {arguments.after}.")
+    others = ("draw", "latex", "sheet", "diagnose", "without_answers")
+    if arguments.code and any(getattr(arguments, name) for name in others):
+        raise ArgumentError("--code prints code alone. Ask for the rest with --matrix.")
+    lesson = lesson_of(arguments, scenario_of(arguments))
+    derivation, highlight = lesson.derivation, None
+    if isinstance(derivation, Derivation):
+        highlight = derivation.variable.quantity.node, derivation.variable.index
+    elif arguments.code:
         print(derivation.code(), end="", flush=True)
         return
-    sheet = tg.explain_step(output, optimizer, notation=notation) if arguments.sheet else None
-    findings = tg.diagnose(q) if arguments.diagnose else None
-    _show(arguments, MatrixLesson(scenario, derivation, sheet, findings), q, None)
-
-
-def _show(
-    arguments: argparse.Namespace, lesson: Lesson | MatrixLesson, q: tg.Tensor, highlight: Any
-) -> None:
+    page = lesson.without_answers() if arguments.without_answers else lesson
     if arguments.latex:
-        text = lesson.latex(document=True, digits=arguments.digits)
+        text = page.latex(document=True, digits=arguments.digits)
     else:
-        text = lesson.console_text(ascii=arguments.ascii, digits=arguments.digits)
+        text = page.console_text(ascii=arguments.ascii, digits=arguments.digits)
     if arguments.draw is not None:
-        tg.draw(
-            q,
+        drawing = tg.draw(
+            lesson.q,
             view=arguments.view or "neurons",
             highlight=highlight,
             notation=arguments.notation,
             digits=arguments.digits,
             findings=lesson.findings or (),
-        ).save(arguments.draw)
+        )
+        (drawing.without_answers() if arguments.without_answers else drawing).save(arguments.draw)
     print(text, flush=True)
     if arguments.draw:
         print(f"Drew {arguments.draw}", file=sys.stderr)

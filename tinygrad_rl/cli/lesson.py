@@ -4,15 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tinygrad_rl.cli.scenario import Scenario
+from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation import Derivation, MatrixDerivation, Sheet
 from tinygrad_rl.derivation.forward import forward_pass
 from tinygrad_rl.derivation.notation import DEFAULT
+from tinygrad_rl.derivation.quantities import Quantity
+from tinygrad_rl.derivation.questions import forward_questions
 from tinygrad_rl.derivation.sheet import CARRIED
 from tinygrad_rl.diagnosis import Findings
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose
-from tinygrad_rl.typesetting.formula import Formula, Number, Product, Sum, Symbol, with_numbers
+from tinygrad_rl.typesetting.formula import (
+    BLANK,
+    Formula,
+    Number,
+    Product,
+    Sum,
+    Symbol,
+    with_numbers,
+)
 from tinygrad_rl.typesetting.symbols import symbol_of
 from tinygrad_rl.typesetting.worked import Worked
+
+_ALL_WEIGHTS = Prose(["For all weights, that is a step down the loss:"], heading=True)
+_IN_NUMBERS = Prose(["The same in numbers, with the update:"], heading=True)
 
 
 @dataclass(repr=False)
@@ -25,6 +39,7 @@ class Lesson(Worked):
     sheet: Sheet | None
     whole_sheet: bool
     findings: Findings | None
+    q: Tensor
 
     def blocks(self) -> Sequence[Block]:
         derivation = self.derivation
@@ -38,22 +53,39 @@ class Lesson(Worked):
         if self.sheet is not None and derivation.variable.quantity.node in self.sheet.new:
             blocks += self._update(self.sheet)
         if self.sheet is not None and self.whole_sheet:
-            heading: Phrase = ["For all weights, that is a step down the loss:"]
-            quantities = [
-                s
-                for s in self.sheet.graph.quantities.values()
-                if s.node not in derivation.graph.quantities
-            ]
-            blocks += [Prose(heading, heading=True), forward_pass(self.sheet.graph, quantities)]
+            quantities = self._of_the_loss(self.sheet)
+            blocks += [_ALL_WEIGHTS, forward_pass(self.sheet.graph, quantities)]
             blocks += self.sheet.blocks_after_forward_pass()
         return [*blocks, *_diagnosis(self.findings)]
 
-    def _update(self, sheet: Sheet) -> list[Block]:
-        """Each lecture has its own letters, and its own sign of δ."""
-        scenario, derivation = self.scenario, self.derivation
-        notation = derivation.graph.notation
-        adds = notation.negative_delta or notation.td_error is not None
-        q, weight = derivation.output.symbol, derivation.variable.symbol
+    def questions(self) -> Sequence[Block]:
+        blocks = [Prose([self.scenario.description]), *self.derivation.questions()]
+        if self.sheet is not None and self.derivation.variable.quantity.node in self.sheet.new:
+            settings, update = self._update(self.sheet)
+            assert isinstance(update, Equations)
+            lines = [x._replace(right=[x.right[0], BLANK]) for x in update.lines if x.left]
+            variable = self.derivation.variable
+            if (carried := self.sheet[variable.quantity.node, variable.index].momentum) is not None:
+                lines.insert(0, Equation(CARRIED, [Number(carried)]))
+            blocks += [settings, Equations(lines)]
+        if self.sheet is not None and self.whole_sheet:
+            reward, *future, _ = self._settings()
+            value = Sum((reward, *[Product(1.0, tuple(future))] * (not self.scenario.terminated)))
+            target, *rest = self._of_the_loss(self.sheet)
+            blocks += [
+                _ALL_WEIGHTS,
+                Equations([Equation(target.symbol, [value, with_numbers(value), BLANK])]),
+            ]
+            blocks += forward_questions(self.sheet.graph, rest)
+            blocks += self.sheet.questions_after_forward_pass()
+        return blocks
+
+    def _of_the_loss(self, sheet: Sheet) -> list[Quantity]:
+        known = self.derivation.graph.quantities
+        return [x for x in sheet.graph.quantities.values() if x.node not in known]
+
+    def _settings(self) -> tuple[Symbol, Symbol, Symbol, Symbol]:
+        scenario, notation = self.scenario, self.derivation.graph.notation
         letters = (
             notation.reward,
             "α" if notation == DEFAULT else notation.discount,
@@ -66,6 +98,15 @@ class Lesson(Worked):
             )
         )
         best = Symbol("max Q′", value=scenario.next_q)
+        return reward, discount, best, lr
+
+    def _update(self, sheet: Sheet) -> list[Block]:
+        """Each lecture has its own letters, and its own sign of δ."""
+        scenario, derivation = self.scenario, self.derivation
+        notation = derivation.graph.notation
+        adds = notation.negative_delta or notation.td_error is not None
+        q, weight = derivation.output.symbol, derivation.variable.symbol
+        reward, discount, best, lr = self._settings()
         future = [] if scenario.terminated else [(discount, best)]
         target = (scenario.reward or 0.0) + sum((a.value or 0) * (b.value or 0) for a, b in future)
         sign = 1.0 if adds else -1.0
@@ -112,13 +153,20 @@ class MatrixLesson(Worked):
     derivation: MatrixDerivation
     sheet: Sheet | None
     findings: Findings | None
+    q: Tensor
 
     def blocks(self) -> Sequence[Block]:
         blocks: list[Block] = [Prose([self.scenario.description]), *self.derivation.blocks()]
         if self.sheet is not None:
-            blocks += [Prose(["The same in numbers, with the update:"], heading=True)]
-            blocks += self.sheet.blocks()
+            blocks += [_IN_NUMBERS, *self.sheet.blocks()]
         return [*blocks, *_diagnosis(self.findings)]
+
+    def questions(self) -> Sequence[Block]:
+        blocks = [Prose([self.scenario.description]), *self.derivation.questions()]
+        if self.sheet is not None:
+            blocks += [_IN_NUMBERS, *forward_questions(self.sheet.graph)]
+            blocks += self.sheet.questions_after_forward_pass()
+        return blocks
 
 
 def _diagnosis(findings: Findings | None) -> list[Block]:

@@ -44,9 +44,11 @@ class Scenario:
             return float(self.network(state).max())
 
 
-def scenario_of(arguments: Namespace) -> Scenario:
-    """Return the scenario that the options describe."""
-    scenario, read_state = (_agent if arguments.checkpoint else _network)(arguments)
+def scenario_of(arguments: Namespace, origin: str = "") -> Scenario:
+    """Return the scenario that the options describe. ``origin`` is what to call its weights."""
+    scenario, read_state = (
+        _agent(arguments) if arguments.checkpoint else _network(arguments, origin)
+    )
     for name in ("lr", "discount", "reward"):
         if getattr(arguments, name) is not None:
             setattr(scenario, name, getattr(arguments, name))
@@ -82,7 +84,7 @@ def _fill(option: str, words: list[str], parameters: list[Any]) -> None:
         parameter.assign(part.reshape(parameter.shape))
 
 
-def _network(arguments: Namespace) -> tuple[Scenario, Any]:
+def _network(arguments: Namespace, called: str) -> tuple[Scenario, Any]:
     _refuse(arguments, "action", "is for a --checkpoint. Pick a network's output with --output")
     sizes = typed.sizes("--layers", arguments.layers) if arguments.layers else [2, 2, 1]
     weights = sum((m + 1) * n for m, n in itertools.pairwise(sizes))
@@ -130,7 +132,7 @@ def _network(arguments: Namespace) -> tuple[Scenario, Any]:
         units = f"{hidden} hidden units and {last} outputs"
     shape = "-".join(map(str, sizes)) if len(sizes) <= 12 else f"{len(sizes) - 1}-layer"
     which = f" Q is output {output}." if sizes[-1] > 1 else ""
-    description = f"A {shape} network of {units}, with {origin}.{which}"
+    description = f"A {shape} network of {units}, with {called or origin}.{which}"
     return Scenario(description, network, state, output - 1, 0.5, 0.9, 1.0, 0.8), read_state
 
 

@@ -6,6 +6,7 @@ along ``paths``, and in the δ-``recursion``. ``derivation`` and ``sheet`` make 
 ``notation`` has the letters, ``levels`` the calls that are one step, and ``stops`` and ``targets``
 what a gradient does not pass. ``evaluation`` and ``glossary`` see that all is true and defined.
 ``matrix`` derives whole tensors, and ``choice`` decides which of the two forms is asked for.
+``questions`` has the parts of an exercise.
 """
 
 from tinygrad_rl.derivation.choice import explain

@@ -28,7 +28,7 @@ from tinygrad_rl.typesetting.formula import (
 from tinygrad_rl.typesetting.symbols import symbol_of
 
 #: A given tensor is written in full up to this many numbers, and each by name up to so many.
-MOST_GIVEN, _MOST_NAMED = 100, 36
+_MOST_GIVEN, _MOST_NAMED = 100, 36
 _MOST_LINES = 80
 
 
@@ -39,9 +39,14 @@ def is_given(node: Tensor) -> bool:
 
 def in_full(array: Array) -> Formula:
     """Return all numbers of an array, unless nobody would work with so many by hand."""
-    if np.size(array) > MOST_GIVEN:
+    if np.size(array) > _MOST_GIVEN:
         return values_of(array)
     return Values(tuple(map(in_full, array))) if np.ndim(array) else Number(float(array))
+
+
+def blank_if_number(side: Formula | None) -> Formula | None:
+    """Return a blank for a result, and a formula as it is."""
+    return BLANK if isinstance(side, (Number, Values)) else side
 
 
 def given(graph: ElementGraph) -> list[Block]:

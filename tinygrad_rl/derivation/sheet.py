@@ -201,7 +201,7 @@ class Sheet(Worked):
         return [*rule, Sum((self._descent, CARRIED)), *size, *momentum]
 
     def blocks(self) -> Sequence[Block]:
-        forward: list[Block] = [Prose(["Forward pass:"]), forward_pass(self.graph)]
+        forward: list[Block] = [Prose(["Forward pass:"], heading=True), forward_pass(self.graph)]
         blocks = [
             *forward,
             *stop_blocks(self.graph, behind=False),
@@ -244,8 +244,9 @@ class Sheet(Worked):
             numbers = (Number(float(np.broadcast_to(x, p.shape)[element.index])) for x in known)
             rows.append([element.symbol, *numbers, BLANK, BLANK, BLANK])
         backward = Prose(["Backward pass", *deltas.meaning(quantities), ":"], heading=True)
+        blocks: list[Block] = [backward, asked(lefts)] if lefts else []
         return [
-            *([backward, asked(lefts)] if lefts else []),
+            *blocks,
             Prose(["Update: ", *self._rule], heading=True),
             *([Table(rows)] if shown else []),
             self._new_weights(),

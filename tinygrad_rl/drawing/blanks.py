@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 
-from tinygrad_rl.drawing.picture import Arrow, Picture, Row
+from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Row
 from tinygrad_rl.typesetting.style import TEXT
 
 
 def blank_out(picture: Picture) -> None:
     """Take the answers out of a picture, before its layout can follow their sizes."""
-    for part in [*picture.boxes, *picture.arrows]:
+    parts: list[Box | Arrow] = [*picture.boxes, *picture.arrows]
+    for part in parts:
         part.lines, part.gradient = _blanked(part.lines, isinstance(part, Arrow)), None
     for arrow in picture.arrows:
         arrow.details = _blanked(arrow.details, True)

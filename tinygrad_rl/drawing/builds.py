@@ -29,9 +29,9 @@ def sources_of_steps(view: GraphView) -> Iterator[str]:
             "max_nodes or max_neurons so that more is folded."
         )
     picture = copy.deepcopy(view.picture)
-    parts: dict[str, Box | Arrow] = {x.id: x for x in (*picture.boxes, *picture.arrows)}
+    parts: list[Box | Arrow] = [*picture.boxes, *picture.arrows]
     picture.title, picture.notes = [], [x for x in picture.notes if x.role == "note"]
-    for part in parts.values():  # a highlight gives the result away, and here marks the step
+    for part in parts:  # a highlight gives the result away, and here marks the step
         part.highlighted, part.lines = False, [x for x in part.lines if x.role != "finding"]
         for line in part.lines:
             line.marked = False
@@ -45,8 +45,8 @@ def sources_of_steps(view: GraphView) -> Iterator[str]:
     for count, working in enumerate(workings):
         waiting = {(part.id, x.backward) for x in slides[count + 1 :] for part in x.finds}
         forward = any(not x.backward for x in slides[count:])
-        unseen = [x for x in parts.values() if forward or (x.id, True) in waiting]
-        for part in parts.values():
+        unseen = [x for x in parts if forward or (x.id, True) in waiting]
+        for part in parts:
             for line in part.lines:
                 to_come = line.role == "value" and not line.given and (part.id, False) in waiting
                 line.veiled = to_come or (line.role == "gradient" and part in unseen)

@@ -125,7 +125,7 @@ class Latex(Style):
         return super().__call__(formula)
 
     def width(self, text: str) -> float:
-        return _width(iter(_TOKEN.findall(text)))
+        return _width(iter(_TOKEN.findall(text.replace(self.blank, "0" * 12))))
 
     def words(self, text: str) -> str:
         characters = re.findall(".[\u0300-\u036f]?", super().words(text))
@@ -208,7 +208,9 @@ def _table(cells: Sequence[Sequence[str]]) -> Iterable[str]:
 def latex_of(block: Block, style: Latex, width: int) -> str:
     """Return one block as a paragraph, arrays or an ``align*``."""
     if isinstance(block, Prose) and block.listed:
-        return f"\\par{{\\raggedright\\leftskip=2em {_phrase(block.phrase, style)}\\par}}"
+        return (
+            f"\\par\\smallskip{{\\raggedright\\leftskip=2em {_phrase(block.phrase, style)}\\par}}"
+        )
     if isinstance(block, Prose):
         return "\\par\\medskip\\noindent " * block.heading + _phrase(block.phrase, style)
     if isinstance(block, Table):

@@ -20,13 +20,14 @@ from tinygrad_rl.derivation.matrix.source import Source
 from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace
+from tinygrad_rl.derivation.questions import blank_if_number, in_full, target_question
 from tinygrad_rl.derivation.recursion import Deltas
 from tinygrad_rl.derivation.targets import held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check
 from tinygrad_rl.errors import LimitError, NoGraphError
 from tinygrad_rl.state.isolation import Isolation
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose, abridged
-from tinygrad_rl.typesetting.formula import Formula, Number, Symbol, Values, negated
+from tinygrad_rl.typesetting.formula import BLANK, Formula, Number, Symbol, Values, negated
 from tinygrad_rl.typesetting.style import TEXT
 from tinygrad_rl.typesetting.worked import Worked
 
@@ -153,9 +154,30 @@ class MatrixDerivation(Worked):
             blocks = blocks[3:]  # the forward pass is the same
         return [*self._blocks, heading, *blocks]
 
+    def questions(self) -> Sequence[Block]:
+        names, stated = self._names, []
+        for term in names.given[:_MOST_LINES]:
+            if (node := names.node_of.get(term)) is not None and hasattr(node, "backup"):
+                stated += target_question(self.graph, self.graph.quantities[node])
+            else:
+                values = in_full(np.asarray(term.value))
+                stated.append(Equation(names.symbols[term], [values], self._note([term], None)))
+        forward, backward = self._passes
+        blocks: list[Block] = [Prose(["Given, with shapes in brackets:"], heading=True)]
+        blocks.append(Equations(stated))
+        if forward:
+            lines = [x._replace(right=list(map(blank_if_number, x.right))) for x in forward]
+            blocks += [Prose(["Forward pass:"], heading=True), Equations(lines)]
+        asked = [line for x in backward for line in _asked(x)]
+        blocks += [Prose(["Backward pass:"], heading=True), Equations(asked)]
+        if self._beside is not None:
+            heading = Prose(["The true gradient, which flows through every stop:"], heading=True)
+            blocks += [heading, self._beside.questions()[-1]]
+        return blocks
+
     @cached_property
     @np.errstate(all="ignore")
-    def _blocks(self) -> list[Block]:
+    def _passes(self) -> tuple[list[Equation], list[Equation]]:
         names = self._names
         layered = any(x.layer is not None for x in self.graph.quantities.values())
         repeats = any(isinstance(x, Symbol) and x.call for x in names.symbols.values())
@@ -175,6 +197,13 @@ class MatrixDerivation(Worked):
         forward, backward = (
             self._equations(terms, one) for (terms, _), one in zip(passes, runs, strict=True)
         )
+        return forward, backward
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def _blocks(self) -> list[Block]:
+        names, (forward, backward) = self._names, self._passes
+        terms = behind([*names.forward, *names.backward], shown_parts)
         printed = " ".join(TEXT(x) for line in [*forward, *backward] for x in line.right if x)
         meanings = [part for phrase in legend(terms, printed) for part in (*phrase, "; ")]
         blocks: list[Block] = [Prose(self._given())]
@@ -287,6 +316,16 @@ def require_writable(nodes: Sequence[Tensor]) -> None:
 
 def _sides_of(block: Block) -> list[Any]:
     return [line[:2] for line in block.lines] if isinstance(block, Equations) else []
+
+
+def _asked(line: Equation) -> list[Equation]:
+    """Blank out a line of the backward pass, but for what its δ stands for."""
+    if line.left is None:  # it stands for lines that are left out
+        return [line]
+    is_delta = len(line.right) > 1 and not isinstance(line.right[1], (Number, Values))
+    if not is_delta and "∂" not in TEXT(line.left):
+        return []  # a step on the way, whose name means nothing without its formula
+    return [line._replace(right=[*line.right[:is_delta], *[BLANK] * (len(line.right) - is_delta)])]
 
 
 def _verdict(source: str, check: Check, fixed: str = "") -> str:

@@ -68,7 +68,7 @@ class NeuronView(GraphView):
             MOST_ARROWS, sum(a * b for a, b in itertools.pairwise(widths)), "arrows", setting
         )
 
-        self.wiring = Wiring(self.network, banks, self.example)
+        self.wiring = Wiring(self.network, banks, self.example, options.answers)
         self.inflows = {n: self.wiring.inflow(n) for bank in banks for n in bank.shown}
         self.boxes: dict[Neuron | Bank, Box] = {}
         self.links: dict[Arrow, Connection] = {}

@@ -15,7 +15,7 @@ from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
 from tinygrad_rl.drawing.views.salience import Bank
 from tinygrad_rl.ops.elementwise import multiply
-from tinygrad_rl.typesetting.formula import Formula
+from tinygrad_rl.typesetting.formula import Formula, Number
 
 
 @dataclass(eq=False)
@@ -51,7 +51,10 @@ class Wiring:
 
     _MOST_OWN = 4  # weights of one tensor; more would be a layer's weights from folded neurons
 
-    def __init__(self, network: NeuronGraph, banks: Sequence[Bank], example: int) -> None:
+    def __init__(
+        self, network: NeuronGraph, banks: Sequence[Bank], example: int, answers: bool = True
+    ) -> None:
+        self._answers = answers
         self.network, self.graph, self.example = network, network.graph, example
         self.bank_of = {layer: bank for bank in banks for layer in bank.layers}
         self.shown: dict[NeuronLayer, list[int]] = {layer: [] for layer in self.bank_of}
@@ -141,6 +144,9 @@ class Wiring:
         self, neuron: Neuron, source: Element, slope: float
     ) -> tuple[Formula, Element | None]:
         total = neuron.total
+        steps = () if self._answers else self.graph.region(total.quantity)
+        if any(step.op and step.op.selects and step.op.kind != "move" for step in steps):
+            return Number(slope), None  # a weight on the arrow would say which branch was taken
         partner = self._partners(total.quantity).get(source.quantity)
         if partner and partner.at(0).value == slope:
             return partner.at(0).symbol, partner.at(0)
