@@ -92,7 +92,7 @@ def as_weak_operand(data: Any) -> Value:
 
 def as_floats(data: Any) -> Value:
     """Like ``as_operand``, but integers and flags become float64."""
-    x = data if isinstance(data, Operand) else as_operand(data)
+    x: Value = data if isinstance(data, Operand) else as_operand(data)
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
