@@ -65,3 +65,20 @@ def test_one_of_several_calls_opens_by_its_number(variable):
     assert len(set(texts)) == 3
     with pytest.raises(tg.UnknownNameError, match="'var#1', 'var#2'"):
         tg.explain(loss, variable, opened="var#3")
+
+
+def test_a_primitive_under_no_grad_is_not_written_as_if_it_acted_on_each_element():
+    w = tg.Parameter([1.0, 2.0, 4.0], name="w")
+    running = tg.primitive("running", np.cumsum, lambda g, y, x: np.cumsum(g[::-1])[::-1])
+    total = tg.primitive("total", np.sum, lambda g, y, x: g * np.ones(3))
+
+    def text(step):
+        def loss():
+            with tg.no_grad():
+                target = 2 * step(w)
+            return np.sum((w - target) ** 2)
+
+        return tg.explain(loss, "w_1").text()
+
+    assert "target_2 = (2·running(w))_2 = 6" in text(running)
+    assert "target = 2·total(w) = 14" in text(total)

@@ -280,3 +280,22 @@ def test_a_name_given_inside_a_call_opens_it_in_pictures_as_in_derivations():
     loss = gate(tg.Parameter([1.0, 2.0], name="x")).sum()
     assert "keep = σ(x)" in tg.explain(loss).text()
     assert "keep = σ(x)" in headings(tg.draw(loss, "matrix"))
+
+
+def test_a_target_says_what_its_next_value_is_and_shared_weights_stand_left_of_both_readers():
+    net = nn.MLP([2, 2], rng=0)
+
+    def loss():
+        target = rl.sarsa_target(1.0, net([0.0, 1.0]), 1, False)
+        return rl.td_loss(net([1.0, 0.5])[0], target)
+
+    picture = tg.draw(loss, "matrix").view.picture
+    assert any(str(line).startswith("Q′ = ") for box in picture.boxes for line in box.lines)
+    shared = [arrow for arrow in picture.arrows if arrow.tail.kind == "leaf"]
+    assert len(shared) == 4
+    assert not any(arrow.side for arrow in shared)
+
+
+def test_the_page_of_neurons_offers_no_input_that_cannot_be_derived():
+    x, w = tg.Tensor([1.0, 2.0], name="x"), tg.Parameter([0.5, -1.0], name="w")
+    assert "<svg" in tg.draw(np.tanh(x @ w) + (x * x).sum(), "neurons").html()

@@ -1,6 +1,6 @@
 """Reading a recorded graph, for the parts that check, explain and draw it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 from tinygrad_rl.core import backward
@@ -65,3 +65,17 @@ def share_of(node: Tensor, g: Value, position: int) -> Value:
     The result still has the shape that broadcasting gave it.
     """
     return dense(dict(backward.pull_back(node, g, {node.inputs[position]})).get(position))
+
+
+def behind_stops(nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> set[Tensor]:
+    """Return the nodes that reach the outputs only by way of a stopped node.
+
+    There are none unless a function was recorded. A stop that the gradient meets is not among them.
+    """
+    if not any(node.stopped and node.op for node in nodes):
+        return set()
+    met = set(outputs)
+    for node in reversed(nodes):
+        if node in met and not node.stopped:
+            met.update(sources_of(node))
+    return set(nodes) - met

@@ -82,6 +82,7 @@ def _called(graph: ElementGraph, name: str) -> list[Quantity]:
         [x for x in named if x.name == name]
         or [x for x in named if name in (x.node.name, getattr(x.node.name, "path", None))]
         or [x for x in named if lookup.bare(x.name) == lookup.bare(name)]
+        or [x for x in named if x.scope and f"{x.scope.name}.{x.name}" == name]
     )
 
 

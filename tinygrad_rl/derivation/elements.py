@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor, backpropagate, seed_for
-from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.core.graph import behind_stops, nodes_of, sources_of
 from tinygrad_rl.derivation import lookup
 from tinygrad_rl.derivation.jacobians import (
     MARKED,
@@ -29,7 +29,7 @@ from tinygrad_rl.derivation.jacobians import (
 from tinygrad_rl.derivation.levels import level_of
 from tinygrad_rl.derivation.notation import DEFAULT, Notation, notation_of
 from tinygrad_rl.derivation.quantities import Element, Quantity, quantities_of
-from tinygrad_rl.derivation.stops import behind_stops, without_stops
+from tinygrad_rl.derivation.stops import without_stops
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.ops.elementwise import cast, identity
 from tinygrad_rl.state.recording import refuse_torch

@@ -282,11 +282,14 @@ def jacobian_of(node: Tensor, prune: bool) -> Jacobian:
 def _acts_elementwise(guess: Elementwise) -> bool:
     """Tell whether a rule merely scales each element of its cotangent."""
     g = np.random.default_rng(0).uniform(1, 2, guess.shape)
-    for position in guess.sources:
+    # Not only its sources: a step under no_grad has none, and its formula is still written.
+    inputs = enumerate(guess.node.inputs)
+    positions = [k for k, x in inputs if isinstance(x, Tensor) and guess.op.has_rule(k)]
+    for position in positions:
         part, shape = guess.rule(position, g), np.shape(guess.saved[position])
         fits = all(n in (1, m) for n, m in zip(shape[::-1], guess.shape[::-1], strict=False))
         if part.shape != guess.shape or len(shape) > len(guess.shape) or not fits:
             return False
         if not np.allclose(part, g * guess.slopes(position)[..., 0], 1e-6, 0, True):
             return False
-    return True
+    return bool(positions)

@@ -24,7 +24,7 @@ def matches(quantities: Sequence[Quantity], name: str) -> list[Element]:
         for quantity in quantities
         if bare(quantity.symbol.base) in typed
         for element in _candidates(quantity, readings)
-        if any(bare(TEXT(form)) == typed for form in _shorter_forms(element.symbol))
+        if any(bare(TEXT(form)) == typed for form in _forms(element))
     ]
     exact = [element for element in found if element.name == name.strip()]
     return exact or [element for element in found if bare(element.name) == typed] or found
@@ -78,8 +78,10 @@ def _candidates(quantity: Quantity, readings: Sequence[list[int]]) -> set[Elemen
     return found
 
 
-def _shorter_forms(symbol: Symbol) -> Iterator[Symbol]:
-    for scope in {symbol.scope, None}:
+def _forms(element: Element) -> Iterator[Symbol]:
+    """Yield an element's symbol with and without its network's name and its number of use."""
+    symbol, network = element.symbol, element.quantity.scope
+    for scope in {symbol.scope, network.name if network else None, None}:
         for call in {symbol.call, None}:
             yield dataclasses.replace(symbol, scope=scope, call=call)
 

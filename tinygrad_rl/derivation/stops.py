@@ -1,25 +1,9 @@
-"""Where a gradient stops, what lies behind that, and the same graph with no stops."""
-
-from collections.abc import Sequence
+"""The graph of a recorded function with its stops taken out."""
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.ops.elementwise import identity, stop_gradient
-
-
-def behind_stops(nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> set[Tensor]:
-    """Return the nodes that reach the outputs only by way of a stopped node.
-
-    There are none unless a function was recorded. A stop that the gradient meets is not among them.
-    """
-    if not any(node.stopped and node.op for node in nodes):
-        return set()
-    met = set(outputs)
-    for node in reversed(nodes):
-        if node in met and not node.stopped:
-            met.update(sources_of(node))
-    return set(nodes) - met
 
 
 def without_stops(root: Tensor) -> dict[Tensor, Tensor]:

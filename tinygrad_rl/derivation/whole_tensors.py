@@ -8,6 +8,7 @@ import numpy as np
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.ops.elementwise import identity, negative
 from tinygrad_rl.ops.indexing import gather
+from tinygrad_rl.state.greedy import at_argmax
 from tinygrad_rl.typesetting.formula import Call, Formula, Infix, Joined, Product, Words
 
 _INFIX = ("+", "−", "×", "÷", "^", "@", "//", "%")
@@ -18,6 +19,10 @@ def call_formula(node: Tensor, operands: Sequence[Formula]) -> Formula:
     assert node.op is not None
     if node.op is gather:
         return Joined((operands[0], Words(f"[{_index_text(node.params['index'])}]")))
+    if node.op is at_argmax:
+        best = Call("argmax", (operands[1], Words("axis=-1")))
+        rows = "".join(f"arange({n}), " for n in np.shape(node.saved[0])[:-1])
+        return Joined((operands[0], Words(f"[{rows}"), best, Words("]")))
     if node.op is negative:
         return Product(-1.0, (operands[0],))
     if node.op is identity:

@@ -53,6 +53,7 @@ FUNCTIONS = {
         for name in ("sum", "mean", "max", "min")
     },
     "softmax": softmax,
+    "step": lambda x: np.heaviside(x, 0.5),
     "log_softmax": lambda x, axis=-1: np.log(softmax(x, axis)),
     "ones": lambda *shape: np.ones(shape),
     "zeros": lambda *shape: np.zeros(shape),

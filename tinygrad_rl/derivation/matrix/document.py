@@ -270,6 +270,8 @@ class MatrixDerivation(Worked):
 
     def _note(self, terms: Sequence[Term], values: range | None) -> Phrase:
         shapes = [shape for shape, _ in itertools.groupby(map(_shape, terms))]
+        if len(shapes) > 1 and len(terms) <= 3:  # one for each value that the letter takes
+            shapes = list(map(_shape, terms))
         size = ", then ".join(shapes) if len(shapes) <= 3 else f"{shapes[0]} to {shapes[-1]}"
         size = size.replace("then length", "then")
         words = ", ".join(filter(None, [size, self._remark(terms[0])]))
@@ -282,7 +284,7 @@ class MatrixDerivation(Worked):
         terms = self._names.given
         symbols = [self._names.symbols[term] for term in terms]
         least = 3 if self._fold else len(terms) + 1
-        runs = runs_of(symbols, self._letter, least, [self._remark(term) for term in terms])
+        runs = runs_of(symbols, self._letter, least, [(self._remark(x), x.shape) for x in terms])
         parts: list[str | Formula] = ["Given "]
         for run in runs[:_MOST_LINES]:
             members = [terms[k] for k in run.places]

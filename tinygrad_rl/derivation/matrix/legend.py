@@ -40,6 +40,8 @@ def _meanings(term: Term, printed: str, known: dict[str, Phrase]) -> Iterator[Ph
         if (key := f"{params['name']} {params['settings']}") not in known:
             known[key] = ()
             yield from _slope(term)
+    elif form == "alias" and params["name"] == "step":
+        yield ["step(x) is 1 above 0, 0 below, and ½ at 0"]
     elif form in _MEANINGS:
         yield [_MEANINGS[form]]
     elif form in ("sum", "max", "min") and params["keepdims"] and "row" in printed:

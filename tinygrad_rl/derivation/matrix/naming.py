@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.matrix.index_form import adds_elements, is_contraction
 from tinygrad_rl.derivation.matrix.spelling import shown_parts
 from tinygrad_rl.derivation.matrix.terms import Term, behind
-from tinygrad_rl.derivation.matrix.trace import Trace
+from tinygrad_rl.derivation.matrix.trace import Trace, is_activation
 from tinygrad_rl.derivation.quantities import Quantity
 from tinygrad_rl.derivation.recursion import Deltas
 from tinygrad_rl.typesetting.formula import Formula, Partial, Symbol
@@ -94,6 +95,20 @@ class Names:
             for k, term in enumerate(group[::-1] if letter == "g" else group, 1):
                 below = (*symbol.subscript, *[k] * (len(group) > 1))
                 self.symbols[term] = dataclasses.replace(symbol, subscript=below)
+            if letter == "z":
+                self._name_after_gates(set(group), symbol.base)
+
+    def _name_after_gates(self, sums: set[Term], letter: str) -> None:
+        """Where sums lead to gates with several names, that of f_t is z^f_t, and not z_{4t−2}."""
+        terms = self.trace.terms
+        gates: dict[Term, Symbol] = {}
+        for node in filter(is_activation, self.trace.nodes):
+            gate = self.symbols.get(terms[node])
+            if node.name and isinstance(gate, Symbol) and not (gate.superscript or gate.scope):
+                gates |= {terms[x]: gate for x in sources_of(node) if terms[x] in sums}
+        if len(gates) == len(sums) and len({gate.base for gate in gates.values()}) > 1:
+            for term, gate in gates.items():
+                self.symbols[term] = dataclasses.replace(gate, base=letter, superscript=gate.base)
 
     def _letter(self, term: Term, node: Tensor | None, is_forward: bool) -> str:
         if term in self.trace.constants.names:

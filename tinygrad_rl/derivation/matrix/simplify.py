@@ -152,6 +152,10 @@ def _joined(updates: Sequence[Term], indices: Sequence[Index], shape: Shape) -> 
     return np.concatenate([updates[k].reshape((len(spans[k]), *shape[1:])) for k in order])
 
 
+def _goes_up(part: Any) -> bool:
+    return type(part) is slice and (part.step or 1) > 0
+
+
 def _scatter(*updates: Term, indices: Sequence[Index], shape: Shape) -> Any:
     """One update in each row is a multiple of a one-hot row."""
     update, index = updates[0], indices[0]
@@ -163,11 +167,12 @@ def _scatter(*updates: Term, indices: Sequence[Index], shape: Shape) -> Any:
         return _as_is("scatter", *updates, indices=tuple(indices), shape=shape)
     if len(updates) > 1:
         return _joined(updates, indices, shape)
+    in_order = (p is None or p is ... or type(p) is int or _goes_up(p) for p in index)
+    if update.size == math.prod(shape) and all(in_order):  # x[:, 0] of one column leaves none out
+        return update.reshape(shape)
     if not index or len(index) != len(shape):
         return None
     *rows, labels = index
-    if all(p is None or p is ... or (type(p) is slice and p == slice(None)) for p in index):
-        return update.reshape(shape)
     labels = update.table.lift(labels) if type(labels) is int else labels
     if not isinstance(labels, Term) or labels.dtype.kind == "b":
         return None
@@ -204,6 +209,19 @@ def _minimum(x: Term, high: Term) -> Any:
     return _as_is("clip", *x.args, high) if x.form == "maximum" else None
 
 
+def _add(a: Term, b: Term) -> Term:
+    """[x > y] + [x ≥ y], by which ``maximum`` shares a tie, is twice the step function."""
+    above = a.args[0] if a.form == "cast" else a
+    if (above.form, b.form) != ("np.greater", "np.greater_equal") or [*map(id, above.args)] != [
+        *map(id, b.args)
+    ]:
+        return addition(a, b)
+    x, y = b.args
+    if not np.isfinite((x - y).value).all():
+        return addition(a, b)
+    return scale(2, a.table.make(ALIAS, x - y, addition(a, b) / 2, name="step"))
+
+
 def _cast(x: Term, dtype: np.dtype[Any]) -> Any:
     if x.dtype.kind == dtype.kind == "f":
         return x
@@ -234,7 +252,7 @@ def _spelled_out(name: str) -> Callable[..., Any]:
 
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": addition,
+    "add": _add,
     "subtract": lambda a, b: addition(a, scale(-1, b)),
     "negative": lambda x: scale(-1, x),
     "multiply": lambda a, b: product((a, 1), (b, 1)),

@@ -117,7 +117,8 @@ class Source:
                 text = f"tmp_{1 + sum(x.startswith('tmp_') for x in self._used)}"
             else:
                 symbol = names.symbols[term]
-                plain = node is not None and node.name and not (symbol.scope or symbol.call)  # type: ignore[attr-defined]
+                set_apart = symbol.scope or symbol.call or symbol.base.endswith("′")  # type: ignore[attr-defined]
+                plain = node is not None and node.name and not set_apart
                 text = node.name if plain and term.form in ("line", "given") else TEXT(symbol)  # type: ignore[assignment, union-attr]
             self._identifiers[term] = self._new_identifier(text)
         return self._identifiers[term]

@@ -16,10 +16,12 @@ from tinygrad_rl.derivation.matrix.algebra import compact, scale, spread
 from tinygrad_rl.derivation.matrix.constants import Constants
 from tinygrad_rl.derivation.matrix.restated import restate, standardized
 from tinygrad_rl.derivation.matrix.rules import is_primed, on_terms
-from tinygrad_rl.derivation.matrix.simplify import simplify
+from tinygrad_rl.derivation.matrix.simplify import ROWS, simplify
 from tinygrad_rl.derivation.matrix.terms import Table, Term, behind, is_number, values_of
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.elementwise import identity
+from tinygrad_rl.ops.indexing import gather
+from tinygrad_rl.state.greedy import at_argmax
 
 _CHOICES = {"relu", "where", "maximum", "minimum"}
 _POLES = {"sqrt", "cbrt", "log", "log2", "log10", "log1p", "reciprocal", "arcsin", "arccos"}
@@ -118,10 +120,10 @@ class Trace:
                 lined.setdefault(node, "v")
             if node.op is standardized:
                 lined[node] = "x̂"
-            elif is_primed(node.op) and node not in self._same_as:
+            elif is_activation(node) and node not in self._same_as:
                 lined |= dict.fromkeys(sources_of(node), "z")
             elif node.op.name == "matmul":
-                lined |= {x: "h" for x in sources_of(node) if is_primed(x.op)}
+                lined |= {x: "h" for x in sources_of(node) if is_activation(x)}
             elif node.op.name in ("softmax", "log_softmax"):
                 lined |= dict.fromkeys(sources_of(node), "z")
         for node in self.nodes:  # of two names for one tensor, the later will do
@@ -166,6 +168,9 @@ class Trace:
         inputs = tuple(map(self._input, node.inputs, node.saved))
         saved = [x._array if isinstance(x, Tensor) else x for x in inputs]
         params = self.constants.settings_of(node, self.terms)
+        if op is at_argmax:  # it is written as the index that it was
+            index = _greedy_index(saved[1], **params)
+            op, inputs, saved, params = gather, inputs[:1], saved[:1], {"index": index}
         # A user's function may be slow or have a memory, so it does not run again.
         known = node.data if type(op) is not Primitive else None
         if op not in self._primitives:
@@ -196,7 +201,7 @@ class Trace:
     def _mark(self, node: Tensor, g: Value, *values: Value) -> Any:
         """The rule of a line: it gives the gradient a line too, if that is worth reading."""
         g = self.table.lift(g)
-        in_the_next = is_primed(node.op) or (node.op and node.op.name == "log_softmax")
+        in_the_next = is_activation(node) or (node.op and node.op.name == "log_softmax")
         if node not in self.variables and (in_the_next or is_number(compact(g))):
             return g
         if node.op is None:
@@ -229,6 +234,20 @@ class Trace:
         if seed is None:
             seed = spread(self.table.lift(1.0), root.shape)
         return backpropagate(root, seed) if root.requires_grad else {}
+
+
+def _greedy_index(chooser: Any, keep: bool) -> tuple[Term, ...]:
+    """Return the index of the largest element in each row of a term."""
+    best = chooser.argmax(axis=-1, keepdims=True) if keep else np.argmax(chooser, axis=-1)
+    rows = enumerate(chooser.shape[:-1])
+    return (*(chooser.table.make(ROWS, count=n, ndim=best.ndim - k) for k, n in rows), best)
+
+
+def is_activation(node: Tensor) -> bool:
+    """Tell whether a node is a function such as tanh, or maximum(z, 0) in place of relu."""
+    if node.op and node.op.name == "maximum":
+        return any(np.ndim(x) == 0 and x == 0 for x in node.saved) and node.ndim > 0
+    return is_primed(node.op)
 
 
 def _masks_a_pole(node: Tensor) -> bool:

@@ -10,6 +10,7 @@ from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.chain_rule import in_sum, use_of
+from tinygrad_rl.derivation.derivation import is_recorded
 from tinygrad_rl.derivation.forward import whole_formula
 from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
@@ -359,8 +360,12 @@ class NeuronView(GraphView):
         return boxes or ([fold] if fold else [])
 
     def weights(self) -> Iterator[tuple[Box | Arrow, Element]]:
-        if not self.has_gradients:
-            return
+        for part, element in self._clickable() if self.has_gradients else ():
+            node = element.quantity.node
+            if node.requires_grad or is_recorded(self.graph, node):
+                yield part, element
+
+    def _clickable(self) -> Iterator[tuple[Box | Arrow, Element]]:
         stops = set(self.graph.stops)
         for arrow, link in self.links.items():
             if link.weight is not None:

@@ -9,14 +9,13 @@ import numpy as np
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.backward import pull_back, walk
 from tinygrad_rl.core.calls import NamedCall
-from tinygrad_rl.core.graph import share_of, sources_of
+from tinygrad_rl.core.graph import behind_stops, share_of, sources_of
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.core.unrecorded import Backup
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.levels import Level, Opened, package_of
 from tinygrad_rl.derivation.matrix import StepFormulas
-from tinygrad_rl.derivation.stops import behind_stops
 from tinygrad_rl.derivation.whole_tensors import call_formula
 from tinygrad_rl.drawing.picture import MOST_BOXES, refuse_past
 from tinygrad_rl.drawing.views.folding import fold

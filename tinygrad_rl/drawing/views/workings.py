@@ -74,7 +74,16 @@ def workings_of(steps: StepGraph, group: Group, write: LabelStyle, answers: bool
     if node.size > len(rows):
         ended = np.count_nonzero(np.broadcast_to(node.backup.terminated, node.shape))
         rows.append(Row("note", "", f"first {len(rows)} of {node.size:,}; {ended:,} terminated"))
-    return rows
+    return [*_next_value(steps, group, write), *rows]
+
+
+def _next_value(steps: StepGraph, group: Group, write: LabelStyle) -> list[Row]:
+    """Say what the Q′ in a target's formula is, where that has no box of its own."""
+    name = group.nodes[-1].backup.name
+    for node in group.nodes:
+        if node.name == name and (formula := steps.formulas.value(node)):
+            return [Row("note", "", f"{name} = {write(formula)}", longest=_INDEXED_WIDTH)]
+    return []
 
 
 def target_sum(node: Tensor, transition: int, write: LabelStyle) -> str:

@@ -1,0 +1,60 @@
+"""An index that an ``argmax`` gave, as a step of a recorded function.
+
+An index is a plain array, so a graph loses what chose it: in Double DQN, a whole network.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.comparisons import NotedComparison
+from tinygrad_rl.core.graph import behind_stops, nodes_of
+from tinygrad_rl.operation import Primitive, Value
+from tinygrad_rl.ops.indexing import gather
+
+
+def _at_argmax(values: Value, chooser: Value, keep: bool) -> Value:
+    picked = np.take_along_axis(values, np.argmax(chooser, axis=-1, keepdims=True), axis=-1)
+    return picked if keep else picked[..., 0]
+
+
+def _rule(g: Value, y: Value, values: Value, chooser: Value, keep: bool) -> Value:
+    chosen = np.arange(values.shape[-1]) == np.argmax(chooser, axis=-1, keepdims=True)
+    return np.where(chosen, g if keep else g[..., None], 0)
+
+
+#: In each row of ``values``, the element where ``chooser`` is largest. It may ``keep`` that axis.
+at_argmax = Primitive("at_argmax", _at_argmax, (_rule, None), "custom", "at_argmax", selects=True)
+
+
+def join_choosers(outputs: Sequence[Tensor], argmaxes: Sequence[NotedComparison]) -> None:
+    """Give each ``argmax`` to the first index after it that picks just what it would.
+
+    Only an index that no gradient reaches counts: the actions taken can be greedy by chance.
+    """
+    nodes = sorted({x for y in outputs for x in nodes_of(y)}, key=lambda x: x.order)
+    behind = behind_stops(nodes, outputs)
+    indexed = [x for x in nodes if x.op is gather and (x in behind or not x.requires_grad)]
+    for note in argmaxes:
+        chooser, *more = note.operands
+        axis = more[0] if more else note.settings.get("axis")
+        if axis in (-1, chooser.ndim - 1) or (axis is None and chooser.ndim == 1):
+            later = (x for x in indexed if x.order > note.order and x.op is gather)
+            node = next((x for x in later if _picks_the_best(x, chooser)), None)
+            if node is not None:
+                _join(node, chooser)
+
+
+def _picks_the_best(node: Tensor, chooser: Tensor) -> bool:
+    if np.shape(node.saved[0]) != chooser.shape or chooser.ndim not in (1, 2):
+        return False
+    places = np.arange(chooser.size).reshape(chooser.shape)
+    best = _at_argmax(places, chooser.data, node.ndim == chooser.ndim)
+    return np.array_equal(places[node.params["index"]], best)
+
+
+def _join(node: Tensor, chooser: Tensor) -> None:
+    node._saved = (node.saved[0], chooser.data)
+    node.op, node.inputs = at_argmax, (node.inputs[0], chooser)
+    node.params = {"keep": node.ndim == chooser.ndim}
