@@ -71,3 +71,16 @@ def test_a_batch_that_does_not_fit_is_refused_and_not_counted(x, message):
     with pytest.raises(ShapeError, match=message):
         norm(x)
     assert norm.num_batches_tracked.item() == 0
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("ends", [[5], [4, 9], [4, 8, 13], [4, 8, 10]])
+def test_fit_puts_one_example_that_is_left_over_in_the_batch_before_it(ends, jit):
+    x = np.random.default_rng(0).normal(size=(ends[-1], 2))
+    fitted, by_hand = (nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2, rng=0)) for _ in range(2))
+    opt = optim.SGD(by_hand.parameters(), lr=0.1)
+    for batch in np.split(x, ends[:-1]) * 2:
+        opt.minimize(nn.mse_loss(by_hand(batch), batch**2))
+    opt = optim.SGD(fitted.parameters(), lr=0.1)
+    tg.fit(fitted, x, x**2, opt, batch_size=4, epochs=2, shuffle=False, jit=jit)
+    np.testing.assert_allclose(fitted.eval()(x).data, by_hand.eval()(x).data, atol=1e-5)

@@ -71,11 +71,18 @@ def all_finite(array: Any) -> bool:
 
 
 class Dealer:
-    """Deals each epoch's examples into batches. The last batch of an epoch may be short."""
+    """Deals each epoch's examples into batches. The last batch of an epoch may be short.
 
-    def __init__(self, count: int, batch_size: int, rng: np.random.Generator | None) -> None:
-        self.size = min(batch_size, count)
+    With ``no_single``, one example that is left over joins the batch before it.
+    """
+
+    def __init__(
+        self, count: int, batch_size: int, rng: np.random.Generator | None, *, no_single: bool
+    ) -> None:
+        self.size = count if count <= batch_size + no_single else batch_size
         self.full, self.rest = divmod(count, self.size)
+        if no_single and self.rest == 1:
+            self.full, self.rest = self.full - 1, self.size + 1
         #: The size of each batch of an epoch.
         self.sizes = np.array([self.size] * self.full + [self.rest] * bool(self.rest))
         self._rng = rng if len(self.sizes) > 1 else None

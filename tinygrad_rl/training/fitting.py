@@ -10,12 +10,12 @@ import numpy as np
 from tinygrad_rl.arguments import Rng, finite, flag, generator, positive, whole
 from tinygrad_rl.core import enable_grad
 from tinygrad_rl.errors import ArgumentError, DivergenceError, ShapeError
-from tinygrad_rl.nn import Module, Perceptron, mse_loss
+from tinygrad_rl.nn import BatchNorm1d, BatchNorm2d, Module, Perceptron, mse_loss
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.optim.lr_scheduler import LRScheduler
 from tinygrad_rl.training.examples import Dealer, Examples, checked_examples
 from tinygrad_rl.training.history import History
-from tinygrad_rl.training.inference import Measure, Model, in_mode
+from tinygrad_rl.training.inference import Measure, Model, in_mode, modules_of
 from tinygrad_rl.training.monitor import Monitor
 from tinygrad_rl.training.progress import progress_bar
 from tinygrad_rl.training.snapshots import TrainingState
@@ -82,7 +82,9 @@ def fit(
     max_norm = None if max_norm is None else positive("max_norm", max_norm)
     metrics, record = _functions_by_name("metrics", metrics), _functions_by_name("record", record)
 
-    dealer = Dealer(len(data), batch_size, _own_stream(rng) if flag("shuffle", shuffle) else None)
+    order = _own_stream(rng) if flag("shuffle", shuffle) else None
+    needs_variance = any(isinstance(m, (BatchNorm1d, BatchNorm2d)) for m in modules_of(model, loss))
+    dealer = Dealer(len(data), batch_size, order, no_single=needs_variance)
     state = TrainingState(model, loss, optimizer, schedule)
     with state.kept():
         trainer = Trainer(model, loss, optimizer, data, dealer, state, max_norm=max_norm, jit=jit)
