@@ -77,6 +77,30 @@ def _require_determined(tied: Value, turn: Value, overlap: Value, by_value: Valu
     _refuse(tied & lost & ~np.eye(tied.shape[-1], dtype=bool))
 
 
+def _vectors_rule(g: Value, y: Value, packed: Value, row: int, count: int) -> Value:
+    """Pass on the gradient by the vectors, unless a 0 in it may hide a slope.
+
+    Where f is 0 at a repeated value, V f(w) Vᵀ sends its vectors a gradient of 0, as if they were
+    unused. Its slope f′ then shows only in ∂L/∂values, and not even there if two of the vectors
+    are each 0 where the other is not, as those of a diagonal matrix are.
+    """
+    if not count or not g.size:
+        return g
+    by_vectors, packed = value_of(g)[..., :count], value_of(packed)[..., :count]
+    values, eps = packed[..., row, :], float(np.finfo(g.dtype).eps)
+    tied = _tied(values[..., None, :] - values[..., None], values)
+    moved = (abs(by_vectors) > eps**0.5 * _largest(by_vectors, 2)).any(-2, keepdims=True)
+    quiet = ~(tied & moved).any(-1, keepdims=True)
+    is_vector = (np.arange(g.shape[-2]) != row)[:, None]
+    zeros = ((abs(packed) <= 4 * eps) & is_vector).astype(g.dtype)
+    apart = zeros.mT @ (1 - zeros) > 0
+    _refuse(quiet & tied & apart & apart.mT)
+    if g.shape[-2] > 2 * count + 1:  # a singular value of 0 ties with those a longer side lacks
+        longer = (np.arange(g.shape[-2]) < row)[:, None] == (row > count)
+        _refuse(quiet.mT & _tied(values[..., None, :], values) & (zeros > 0) & longer)
+    return g
+
+
 def _refuse(faults: Value, error: Exception | None = None) -> None:
     error = error or ArgumentError(
         "This gradient goes through the vectors of eigh or svd where values are repeated, or a "
@@ -96,10 +120,15 @@ def _packed_eigh(a: Value) -> Value:
     return np.concatenate([values[..., None, :], vectors], -2)
 
 
+def _eigh_factors(packed: Value) -> EighResult:
+    vectors = _vectors(packed, row=0, count=packed.shape[-1])
+    return EighResult(packed[..., 0, :], vectors[..., 1:, :])
+
+
 def _eigh_rule(g: Value, y: Value, a: Value) -> Value:
     if not a.size:
         return a
-    w, v, by_w = y[..., 0, :], y[..., 1:, :], g[..., 0, :]
+    (w, v), by_w = _eigh_factors(y), g[..., 0, :]
     overlap, gaps = v.mT @ g[..., 1:, :], w[..., None, :] - w[..., None]
     turn, tied = (overlap - overlap.mT) / 2, _tied(gaps, w)
     _require_determined(tied, turn, overlap, by_w)
@@ -120,7 +149,10 @@ def _svd_rule(g: Value, y: Value, a: Value, full: bool) -> Value:
     if not a.size:
         return a
     m, n = a.shape[-2:]
-    factors = [(x[..., :m, :], x[..., m, : min(m, n)], x[..., m + 1 :, :]) for x in (y, g)]
+    factors = [
+        (vectors[..., :m, :], x[..., m, : min(m, n)], vectors[..., m + 1 :, :])
+        for x, vectors in ((y, _vectors(y, row=m, count=min(m, n))), (g, g))
+    ]
     if m >= n:
         return _of_tall(*factors[0], *factors[1])
     return _of_tall(*factors[0][::-1], *factors[1][::-1]).mT
@@ -187,6 +219,9 @@ def _lapack(name: str, function: Callable[..., Value], rule: Rule) -> Primitive:
 _cholesky = _lapack("cholesky", np.linalg.cholesky, _cholesky_rule)
 _eigh = _lapack("eigh", _packed_eigh, _eigh_rule)
 _svd = _lapack("svd", _packed_svd, _svd_rule)
+#: The packed factors unchanged. Only what reads the vectors goes through it, so its rule knows
+#: that they are in use. ``row`` is where the values are, and ``count`` is their number.
+_vectors = builtin("vectors", lambda packed, row, count: packed, _vectors_rule, kind="linalg")
 _slogdet = _lapack("slogdet", lambda a: np.stack(np.linalg.slogdet(a), -1), _slogdet_rule)
 _pinv = _lapack("pinv", np.linalg.pinv, _pinv_rule)
 
@@ -213,8 +248,7 @@ def eigh(a: Any, UPLO: str = "L") -> EighResult:
     if UPLO.upper() not in ("L", "U"):
         raise ArgumentError(f'UPLO must be "L" or "U", and got {UPLO!r}.')
     a = as_floats(square_matrix("eigh", a))
-    packed = _eigh(a if UPLO.upper() == "L" else a.mT)
-    return EighResult(packed[..., 0, :], packed[..., 1:, :])
+    return _eigh_factors(_eigh(a if UPLO.upper() == "L" else a.mT))
 
 
 @implements_for_reals(np.linalg.svd)
@@ -227,7 +261,10 @@ def svd(
     a, full = _matrix("svd", a), bool(full_matrices and compute_uv)
     packed, (m, n) = _svd(a, full=full), a.shape[-2:]
     s = packed[..., m, : min(m, n)]
-    return SVDResult(packed[..., :m, :m], s, packed[..., m + 1 :, :n].mT) if compute_uv else s
+    if not compute_uv:
+        return s
+    vectors = _vectors(packed, row=m, count=min(m, n))
+    return SVDResult(vectors[..., :m, :m], s, vectors[..., m + 1 :, :n].mT)
 
 
 @implements_for_reals(np.linalg.slogdet)
