@@ -259,3 +259,9 @@ def test_a_step_in_the_style_of_micrograd_names_assign(value):
 def test_the_slope_of_sqrt_at_zero_is_inf_and_falling(zero, wrap):
     x = np.array(zero)
     assert (wrap(tg.grad(np.sqrt))(x), wrap(tg.hessian(np.sqrt))(x)) == (np.inf, -np.inf)
+
+
+def test_many_repeated_and_negative_positions_each_count_in_the_gradient():
+    rows, columns = np.tile([0, -1, 1], 100)[:, None], np.tile([0, -1, -1, 2], 10)
+    slopes = tg.grad(lambda x: x[rows, columns].sum())(np.zeros((2, 3)))
+    np.testing.assert_array_equal(slopes, np.outer([100, 200], [10, 0, 30]))

@@ -13,6 +13,7 @@ from tinygrad_rl.operation import Operand, Params, Primitive, Value, builtin, ha
 from tinygrad_rl.ops.operands import as_operand, holds
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import Shape, broadcast_to, ravel
+from tinygrad_rl.ops.shortcuts import SMALL
 
 Index = tuple[Any, ...]
 
@@ -24,6 +25,10 @@ def _can_repeat(index: Index) -> bool:
         if type(part) not in _BASIC and part.ndim and part.dtype.kind != "b":
             return True
     return False
+
+
+def _is_positions(part: Any) -> bool:
+    return type(part) is np.ndarray and part.dtype.kind == "i"
 
 
 def _add_rows(total: Value, rows: Value, update: Value) -> None:
@@ -43,6 +48,10 @@ def _scatter(*updates: Value, indices: Sequence[Index], shape: Shape) -> Value:
                 total[index] = updates[k]
         elif len(index) == 1 and total.ndim > 1:
             _add_rows(total, index[0], updates[k])
+        elif (
+            updates[k].size > SMALL and len(index) == total.ndim and all(map(_is_positions, index))
+        ):
+            _add_rows(total.reshape(-1), np.ravel_multi_index(index, shape, "wrap"), updates[k])
         else:
             np.add.at(total, index, updates[k])
     return total
