@@ -112,6 +112,10 @@ EXPRESSIONS = [
     lambda x: (
         F.max_pool2d(F.pad(x[:, None], (1, 1, 0, 1), "replicate"), 2) + F.avg_pool1d(x, 2).sum()
     ),
+    lambda x: (x.topk(2).values, x.topk(1, 1, largest=False).indices, *x.sort(1)),
+    lambda x: x.relu().sort(dim=-1, descending=True, stable=True).indices * x,
+    lambda x: F.cosine_similarity(x, x[:1] + 1)[:, None] * torch.lerp(x, x * x, 0.3),
+    lambda x: F.glu(torch.cat([x, x * x], 1), 1),
     lambda x: F.adaptive_avg_pool2d(x, 1) + F.pad(x, (1, 0), value=2.0).cumsum(-1).tril(),
     lambda x: {
         "a": x if x.dim() == 3 else x[None],

@@ -67,6 +67,31 @@ def _extreme(whole: Any, position: Any, pairwise: Any) -> Callable[..., Any]:
     return extreme
 
 
+def _sort(x: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
+    keys = as_tensor(x).data
+    if descending:  # from the far end, so that equal elements keep their order
+        index = x.shape[dim] - 1 - np.flip(np.argsort(np.flip(keys, dim), dim, stable=True), dim)
+    else:
+        index = np.argsort(keys, dim, stable=True)
+    return np.take_along_axis(x, index, dim), index
+
+
+def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    if k > x.shape[dim]:
+        raise ShapeError(f"topk needs {k} elements or more on axis {dim}, and got shape {x.shape}.")
+    return tuple(np.take(y, np.arange(k), dim) for y in _sort(x, dim, largest))
+
+
+def _glu(x: Any, dim: int = -1) -> Any:
+    value, gate = np.split(x, 2, dim)
+    return value * activations.sigmoid(gate)
+
+
+def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+    a, b = (x / np.clip(_norm(x, 2, dim, True), eps, None) for x in np.broadcast_arrays(x1, x2))
+    return (a * b).sum(dim)
+
+
 def _norm(x: Any, p: Any = 2, dim: Any = None, keepdim: bool = False, **unset: Any) -> Any:
     order = 2 if p in ("fro", None) else p
     return _reduction(lambda x, axis, **k: np.linalg.vector_norm(x, axis=axis, ord=order, **k))(
@@ -229,6 +254,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log_sigmoid": lambda x: -activations.softplus(-x),
     "mish": _pointwise(lambda x: x * np.tanh(activations.softplus(x))),
     "hardtanh": _pointwise(lambda x, min_val=-1.0, max_val=1.0: np.clip(x, min_val, max_val)),
+    "glu": _glu,
+    "lerp": lambda x, end, weight: x + weight * (end - x),
     "relu6": _pointwise(lambda x: np.clip(x, 0, 6)),
     "clamp": lambda x, min=None, max=None: np.clip(x, min, max),
     "clamp_min": lambda x, min: np.clip(x, min, None),
@@ -255,6 +282,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "normalize": lambda x, p=2, dim=1, eps=1e-12, out=None: (
         x / np.clip(_norm(x, p, dim, True), eps, None)
     ),
+    "cosine_similarity": _cosine_similarity,
+    "sort": _sort,
+    "topk": _topk,
     "cumsum": lambda x, dim: np.cumsum(x, dim),
     "softmax": lambda x, dim, dtype=None: activations.softmax(x, dim),
     "log_softmax": lambda x, dim, dtype=None: activations.log_softmax(x, dim),

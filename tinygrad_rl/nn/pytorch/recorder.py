@@ -52,7 +52,8 @@ def _callers() -> Iterator[FrameType]:
 
 
 def _line() -> str:
-    frame = next(f for f in _callers() if f.f_globals.get("__name__") != "torch.nn.functional")
+    wrappers = ("torch.functional", "torch.nn.functional")
+    frame = next(f for f in _callers() if f.f_globals.get("__name__") not in wrappers)
     code = frame.f_code
     return linecache.getline(code.co_filename, frame.f_lineno).strip() or code.co_qualname
 
