@@ -4,11 +4,11 @@ An index is a plain array, so a graph loses what chose it: in Double DQN, a whol
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.comparisons import NotedComparison
 from tinygrad_rl.core.graph import behind_stops, nodes_of
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.indexing import gather
@@ -28,7 +28,7 @@ def _rule(g: Value, y: Value, values: Value, chooser: Value, keep: bool) -> Valu
 at_argmax = Primitive("at_argmax", _at_argmax, (_rule, None), "custom", "at_argmax", selects=True)
 
 
-def join_choosers(outputs: Sequence[Tensor], argmaxes: Sequence[NotedComparison]) -> None:
+def join_choosers(outputs: Sequence[Tensor], argmaxes: Sequence[Any]) -> None:
     """Give each ``argmax`` to the first index after it that picks just what it would.
 
     Only an index that no gradient reaches counts: the actions taken can be greedy by chance.

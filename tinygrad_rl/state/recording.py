@@ -40,6 +40,9 @@ class Recording:
                 node.op, node.inputs, node._saved = twin.op, twin.inputs, twin._saved
                 node.params = twin.params
                 node.stopped = node.stopped or twin.stopped
+                for x in twin.inputs:  # this use of a constant is on record after all
+                    if getattr(x, "unrecorded_since", None) == node.order:
+                        del x.unrecorded_since
 
 
 @contextlib.contextmanager

@@ -82,7 +82,8 @@ def _next_value(steps: StepGraph, group: Group, write: LabelStyle) -> list[Row]:
     name = group.nodes[-1].backup.name
     for node in group.nodes:
         if node.name == name and (formula := steps.formulas.value(node)):
-            return [Row("note", "", f"{name} = {write(formula)}", longest=_INDEXED_WIDTH)]
+            text = write(formula)
+            return [Row("note", "", f"{name} = {text}", longest=_INDEXED_WIDTH)] * (text != name)
     return []
 
 
