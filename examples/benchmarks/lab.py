@@ -17,15 +17,19 @@ import tinygrad_rl as tg
 net = tg.nn.MLP([4, 64, 64, 2], "tanh", rng=0)
 tg.lab(lambda: net([0.1, 0.2, 0.3, 0.4])[0].named("Q"), browser=False)
 """
-TIME_AN_EDIT = """(field, text) => new Promise((done) => {
+#: The milliseconds until the picture is painted, and until the derivation is.
+TIME_AN_EDIT = """(field, text) => {
   const start = performance.now();
-  const stop = () => done(performance.now() - start);
-  const painted = () => requestAnimationFrame(() => setTimeout(stop));
-  const watcher = new MutationObserver(() => (watcher.disconnect(), painted()));
-  watcher.observe(field.getRootNode().getElementById("stage"), { childList: true });
+  const painted = (id) => new Promise((done) => {
+    const stop = () => setTimeout(() => done(performance.now() - start));
+    const watcher = new MutationObserver(() => (watcher.disconnect(), requestAnimationFrame(stop)));
+    watcher.observe(field.getRootNode().getElementById(id), { childList: true });
+  });
+  const times = Promise.all(["stage", "derivation-text"].map(painted));
   field.value = text;
   field.dispatchEvent(new Event("change"));
-})"""
+  return times;
+}"""
 #: Whether each cell's arrow, as a turn from "up", begins a shortest way to the goal.
 IS_LEARNED = """(world) => {
   const best = [[90], [90], [90], [0], [0], [0, 90], [90], [0], [270]];
@@ -56,14 +60,12 @@ def gridworld(browser, seed):
 
 def edit(browser):
     with opened(browser, "-c", WIDE_NETWORK) as (page, _):
-        times = []
-        for k in range(21):
-            times.append(page.eval_on_selector("#value", TIME_AN_EDIT, str(k / 20)))
-            page.wait_for_selector("#step[aria-busy=false]")
-    work = "From an edit to its picture and derivation, 4-64-64-2"
-    return Row(
-        work, statistics.median(times) / 1000, note=f"the slowest of 21: {max(times):.0f} ms"
-    )
+        times = [page.eval_on_selector("#value", TIME_AN_EDIT, str(k / 20)) for k in range(21)]
+    works = "From an edit to its picture and numbers, 4-64-64-2", "To its derivation and steps too"
+    return [
+        Row(work, statistics.median(x) / 1000, note=f"the slowest of 21: {max(x):.0f} ms")
+        for work, x in zip(works, zip(*times, strict=True), strict=True)
+    ]
 
 
 def learning(browser):
@@ -96,4 +98,4 @@ def rows():
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        return [edit(browser), learning(browser), long_run(browser)]
+        return [*edit(browser), learning(browser), long_run(browser)]

@@ -35,9 +35,9 @@ def test_values_gradients_and_the_derivation_follow_an_edit(view):
     slope = f"{q * (1 - q) * 0.7 * y1 * (1 - y1):.4g}"
     assert lab.output.item() == pytest.approx(q) and f"{q:.4g}" in state["scene"]["svg"]
     assert entry(state, "w_111")["gradient"] == slope
-    assert f"backprop {slope} ✓" in entry(state, "w_111")["html"]
     assert entry(state, "y_02")["value"] == "2"
     assert state["scene"]["stale"] and not (scene := do(lab, "steps")["scene"])["stale"]
+    assert f"backprop {slope} ✓" in scene["weights"][scene["chosen"]]["html"]
     assert f"{q:.4g}" in [line["sides"][-1] for step in scene["steps"] for line in step["lines"]]
 
 
@@ -135,6 +135,32 @@ def test_with_no_parameters_the_tracked_tensors_descend():
     assert x.item() == 3
 
 
+def unnamed_line():
+    x = tg.Tensor(3.0)
+    w, b = tg.Tensor(2.0, requires_grad=True), tg.Tensor(-1.0, requires_grad=True)
+    return lambda: (w * x + b - 1) ** 2
+
+
+@pytest.mark.parametrize("view", ["neurons", "ops", "matrix"])
+def test_search_and_messages_call_an_unnamed_leaf_what_the_picture_does(view):
+    lab = tg.lab(unnamed_line(), view, show=False)
+    for value, slope in [("-1", "8"), ("2", "24")]:
+        listed = next(x for x in do(lab, "pause")["scene"]["weights"] if x["value"] == value)
+        scene = do(lab, "find", listed["label"])["scene"]
+        found = scene["weights"][scene["chosen"]]
+        assert (found["value"], found["gradient"]) == (value, slope)
+    assert do(lab, "edit", found["name"], "5")["lab"]["change"].startswith(f"{found['label']} went")
+    assert f"{found['label']} went from 5" in do(lab, "apply")["lab"]["change"]
+
+
+def test_unnamed_leaves_are_numbered_in_the_order_in_which_the_user_made_them():
+    leaves = [tg.Parameter(float(k)) for k in range(3)][::-1]
+    lab = tg.lab(lambda: sum(leaves), highlight="u_2", show=False)
+    scene = do(lab, "pause")["scene"]
+    assert {x["label"]: x["value"] for x in scene["weights"]} == {"u₁": "0", "u₂": "1", "u₃": "2"}
+    assert scene["chosen"] == 1
+
+
 def test_a_td_target_follows_an_edit_and_passes_no_gradient():
     w = tg.Parameter([1.0, 2.0], name="w")
     lab = tg.lab(lambda: rl.td_loss(w[0], rl.q_target(1.0, w * 2, False, 0.5)), show=False)
@@ -142,7 +168,7 @@ def test_a_td_target_follows_an_edit_and_passes_no_gradient():
     assert lab.output.item() == 0.5 * (1 + 0.5 * 8 - 1) ** 2
     assert [entry(state, name)["gradient"] for name in ("w_1", "w_2")] == ["−4", "0"]
     do(lab, "view", "neurons")
-    do(lab, "choose", "γ")
+    do(lab, "find", "γ")
     assert entry(do(lab, "edit", "γ", "0.25"), "γ")["gradient"] == "0"
     assert lab.output.item() == 0.5 * (1 + 0.25 * 8 - 1) ** 2
 
@@ -152,6 +178,8 @@ def test_a_td_target_follows_an_edit_and_passes_no_gradient():
     [
         ({"do": "edit", "name": "w", "text": "abc"}, "Expected a finite number"),
         ({"do": "edit", "name": "w", "text": "nan"}, "Expected a finite number"),
+        ({"do": "edit", "name": "w", "text": "1,000"}, "Type 1000 or 1.000"),
+        ({"do": "find", "name": "nobody"}, "Nothing in this graph"),
         ({"do": "edit", "name": "w", "text": "1e39"}, "too large for float32"),
         ({"do": "edit", "name": "w", "text": "-1"}, "must not be negative"),
         ({"do": "edit", "name": "z", "text": "1"}, "cannot be set"),
@@ -210,7 +238,7 @@ def test_a_drag_is_one_change_to_undo():
 def test_any_weight_is_found_by_name_and_folds_open_and_close(view):
     net = nn.MLP([4, 64, 64, 2], "tanh", rng=0)
     lab = tg.lab(lambda: net([0.1, 0.2, 0.3, 0.4]).var(), view, show=False)
-    scene = do(lab, "choose", "w_{2,40,17}")["scene"]
+    scene = do(lab, "find", "w_{2,40,17}")["scene"]
     found = scene["weights"][scene["chosen"]]
     assert float(found["value"]) == pytest.approx(net.layers[1].weight.data[39, 16], rel=1e-4)
     opened = do(lab, "unfold", next(iter(scene["folds"].values())))

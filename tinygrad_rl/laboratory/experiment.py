@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -49,6 +50,9 @@ def typed_number(text: str) -> float:
     >>> typed_number(" −0,5 ")
     -0.5
     """
+    if re.fullmatch(r"\s*[-+−]?[1-9]\d{0,2},\d{3}\s*", text):
+        readings = f"{text.strip().replace(',', '')} or {text.strip().replace(',', '.')}"
+        raise ArgumentError(f"That comma can be read in two ways. Type {readings}.")
     try:
         value = float(text.replace("−", "-").replace(",", "."))
     except ValueError:

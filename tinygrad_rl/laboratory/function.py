@@ -23,6 +23,15 @@ from tinygrad_rl.typesetting.labels import number
 _DIVERGED = 1e6
 
 
+def _copy_in_order(function: Callable[[], Any], memo: dict[int, Any]) -> Any:
+    """Copy a function. Its leaves keep their order, by which those with no name are numbered."""
+    twin = copy_with_variables(function, memo)
+    for original in memo.get(id(memo), ()):  # where deepcopy keeps all that it has copied
+        if isinstance(original, Tensor) and id(original) in memo:
+            memo[id(original)].order = original.order
+    return twin
+
+
 class FunctionExperiment(Experiment):
     """Each run is of a fresh copy of the function, whose leaves get the lab's values.
 
@@ -35,7 +44,7 @@ class FunctionExperiment(Experiment):
     recorded_updates = 10
 
     def __init__(self, function: Callable[[], Any], settings: LabSettings) -> None:
-        self._function, self.settings = copy_with_variables(function, {}), settings
+        self._function, self.settings = _copy_in_order(function, {}), settings
         #: Both are replaced and never edited, so that snapshots can share them.
         self._values: dict[Hashable, Any] = {}
         self._velocities: dict[Hashable, Any] = {}
@@ -48,7 +57,7 @@ class FunctionExperiment(Experiment):
 
     def _run(self) -> None:
         memo: dict[int, Any] = {}
-        function = copy_with_variables(self._function, memo)
+        function = _copy_in_order(self._function, memo)
         keys: dict[Tensor, Hashable] = {x: k for k, x in memo.items() if isinstance(x, Tensor)}
         seen: Counter[Hashable] = Counter()
         twins: dict[Tensor, Tensor] = {}

@@ -59,7 +59,7 @@ def settings_of(agent: Agent) -> LabSettings:
     # The scale multiplies both δ and the slopes of Q.
     cautious = float(f"{_CAUTIOUS_LR / agent.q.scale.item() ** 2:.1g}")
     if isinstance(agent, rl.DQN):
-        return LabSettings(cautious, 0.0, agent.settings.discount, agent.epsilon)
+        return LabSettings(cautious, 0.0, agent.settings.discount, float(f"{agent.epsilon:.2g}"))
     learner = agent.learner  # type: ignore[attr-defined]
     sgd = learner.optimizer
     lr, momentum = (sgd.lr, sgd.momentum) if isinstance(sgd, SGD) else (cautious, 0.0)

@@ -16,19 +16,19 @@ from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.drawing.stepper.scene import Data
 from tinygrad_rl.errors import ArgumentError, DivergenceError, TinygradError, UnknownNameError
 from tinygrad_rl.laboratory.experiment import LABELS, Experiment, typed_number
-from tinygrad_rl.laboratory.looks import VIEWS, Look, exactly, first_weight, live_scene
+from tinygrad_rl.laboratory.looks import VIEWS, LiveScene, Look, exactly, first_weight
 from tinygrad_rl.laboratory.timeline import Timeline
-from tinygrad_rl.typesetting.labels import number, write
+from tinygrad_rl.typesetting.labels import number
 
 MOST_UNDOS = 100
 #: In a run, the seconds of learning between two answers, and between two pictures.
 _TICK, _PICTURE_EVERY = 0.1, 1.0
 
 
-def _went(element: Element, new: float) -> str:
-    if number(new) == number(element.value):
-        return f"{write(element.symbol)} changed by {number(new - element.value)}"
-    return f"{write(element.symbol)} went from {number(element.value)} to {number(new)}"
+def _went(label: str, old: float, new: float) -> str:
+    if number(new) == number(old):
+        return f"{label} changed by {number(new - old)}"
+    return f"{label} went from {number(old)} to {number(new)}"
 
 
 class Session:
@@ -49,10 +49,10 @@ class Session:
         self._opening = self._moment()
         graph = self._graph()
         layered = any(quantity.role == "w" for quantity in graph.quantities.values())
-        chosen = first_weight(graph) if highlight is None else graph.find(highlight)
-        self._look = Look(
-            view or ("neurons" if layered else "ops"), chosen.name if chosen else None
-        )
+        first = first_weight(graph)
+        self._look = Look(view or ("neurons" if layered else "ops"), first and first.name)
+        if highlight is not None:
+            self._see(chosen=LiveScene(experiment, graph, self._look, None).find(highlight))
         self._draw()
         #: What the front end shows.
         self.state = self._state()
@@ -101,6 +101,7 @@ class Session:
             "undo": self._undo,
             "reset": self._reset,
             "choose": lambda: self._see(chosen=self._graph().find(name).name if name else None),
+            "find": lambda: self._see(chosen=self._live.find(name) if name else None),
             "steps": self._add_steps,
             "view": lambda: self._see(view=name, opened=()),
             "unfold": lambda: self._unfold(name),
@@ -127,8 +128,9 @@ class Session:
         graph = self._graph()
         element, value = graph.find(name), typed_number(text)
         node, array = element.quantity.node, np.array(element.quantity.value)
+        label = self._live.label(element)
         if not self.experiment.can_edit(node):
-            raise ArgumentError(f"{element.name} follows from other values, and cannot be set.")
+            raise ArgumentError(f"{label} follows from other values, and cannot be set.")
         array[element.index] = value
         if not np.isfinite(array[element.index]):
             raise ArgumentError(f"{text} is too large for {array.dtype}.")
@@ -136,10 +138,10 @@ class Session:
             self._begin_change()
         self.experiment.assign(node, array[()])
         self.timeline.note_change()
-        self._change = f"{_went(element, value)}, and {self._output_went(graph)}."
+        self._change = f"{_went(label, element.value, value)}, and {self._output_went(graph)}."
 
     def _output_went(self, before: ElementGraph) -> str:
-        return _went(before.output, self.experiment.output().item())
+        return _went(self._live.output_label, before.output.value, self.experiment.output().item())
 
     def _set(self, name: str, text: str) -> None:
         if name not in self.experiment.adjustable:
@@ -164,7 +166,8 @@ class Session:
             return
         changes = [] if self.state["lab"]["world"] else [self._output_went(graph)]
         if (chosen := self._chosen(graph)) and (node := chosen.quantity.node) in updated:
-            changes.append(_went(chosen, float(updated[node][chosen.index])))
+            new = float(updated[node][chosen.index])
+            changes.append(_went(self._live.label(chosen), chosen.value, new))
         self._change = f"Update {self.experiment.updates:,}: {', and '.join(changes) or 'done'}."
 
     def _run(self) -> None:
@@ -215,10 +218,10 @@ class Session:
             return None
 
     def _draw(self, *, derive_all: bool = False, steps_later: bool = False) -> None:
-        """An edit shows sooner if its steps, a third of the work, are asked for afterwards."""
+        """An edit shows sooner if its steps and its derivation's text are asked for afterwards."""
         chosen = self._chosen(graph := self._graph())
-        scene, self._steps = live_scene(self.experiment, graph, self._look, chosen, derive_all)
-        old_steps = self._scene.get("steps")
+        self._live = LiveScene(self.experiment, graph, self._look, chosen)
+        scene, old_steps = self._live.picture(derive_all), self._scene.get("steps")
         self._scene = scene | {"id": str(next(self._scene_ids)), "steps": old_steps, "stale": True}
         if not steps_later:
             self._add_steps()
@@ -228,7 +231,7 @@ class Session:
 
     def _add_steps(self) -> None:
         if self._scene["stale"]:
-            self._scene = self._scene | {"steps": self._steps(), "stale": False}
+            self._scene = self._scene | self._live.workings(self._scene) | {"stale": False}
 
     def _state(self) -> Data:
         settings = dataclasses.asdict(self.experiment.settings)

@@ -93,7 +93,11 @@ class World:
         return [state.tobytes() for state in self.states(now)].index(now.state.tobytes())
 
     def _layout(self, now: Transition, rows: list[Data]) -> Data:
-        labels = ["s", "s′", *(f"other {k}" for k in range(1, len(rows) - 1))]
+        others = [
+            f"state {self.written(x)}" if len(x) == 1 else f"other {k}"
+            for k, x in enumerate(self._others, 1)
+        ]
+        labels = ["s", "s′", *others]
         for row, label, state in zip(rows, labels, self.states(now), strict=True):
             row |= {"label": label, "observation": self.written(state)}
         return {"states": rows, "actions": self.actions, "frame": self._frame()}

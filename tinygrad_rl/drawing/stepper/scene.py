@@ -79,14 +79,13 @@ def steps_of(view: GraphView) -> list[Data]:
     return [step_of(view, slide) for slide in (start, *slides)]
 
 
-def _worked(view: GraphView, derivation: Derivation) -> Data:
+def _paths_of(view: GraphView, derivation: Derivation) -> Data:
     number = view.write.number
     paths = [
         {"text": f"Path {count}: {number(path.value)}", "parts": _ids(view.parts_on([path]))}
         for count, path in enumerate(derivation.paths, 1)
     ]
     return {
-        "html": derivation.html(digits=view.digits),
         "parts": list(dict.fromkeys(part for path in paths for part in path["parts"])),
         "paths": paths if len(paths) > 1 else [],
     }
@@ -125,16 +124,20 @@ def _without_highlight(picture: Picture) -> Picture:
 
 
 def scene_of(view: GraphView, *, derive_all: bool = True) -> Data:
-    """Return a view's picture and derivations. The lab derives only the chosen weight."""
+    """Return a view's picture and derivations. The lab needs only the chosen one's paths."""
     picture, weights, chosen = view.picture, [], None
     small = sum(node.size + 100 for node in view.graph.nodes) <= _MOST_CHECKED
     for count, (element, parts) in enumerate(weights_in(view)):
         weights.append({"label": view.write(element.symbol), "shownBy": parts})
         if view.derivation is not None and _place(view.derivation.variable) == _place(element):
-            chosen = count
-            weights[-1] |= _worked(view, view.derivation)
+            chosen, derivation = count, view.derivation
         elif derive_all:
-            weights[-1] |= _worked(view, view.derive(element, budget=_BUDGET, check=small))
+            derivation = view.derive(element, budget=_BUDGET, check=small)
+        else:
+            continue
+        weights[-1] |= _paths_of(view, derivation)
+        if derive_all:
+            weights[-1]["html"] = derivation.html(digits=view.digits)
     return {
         "title": f"Backpropagation from {view.write(view.output_symbol)}",
         "svg": svg_of(graph_of(_without_highlight(picture)).source, picture.tooltips()),

@@ -92,8 +92,11 @@ export function mount(host, connection, { embedded = false, memory = {}, isDark 
       bench?.showScene(scene);
       $("folds").hidden = !state.lab?.canFold && !Object.keys(scene.folds ?? {}).length;
       $("open-folds").ariaDisabled = !Object.keys(scene.folds ?? {}).length;
-    } else if (before.scene.stale && !scene.stale) steps.show(scene.steps);
-    $("step").ariaBusy = Boolean(scene.stale);
+    } else if (before.scene.stale && !scene.stale) {
+      steps.show(scene.steps);
+      weights.show(scene);
+    }
+    $("step").ariaBusy = $("derivation-text").ariaBusy = Boolean(scene.stale);
     if (scene.stale) requestAnimationFrame(() => setTimeout(() => ask({ do: "steps" })));
     bench?.show(state.lab);
     notify();

@@ -1,5 +1,5 @@
 // The lab's own controls: the world, the update, the timeline, the settings and the numbers.
-import { element, fill, onCommit, pressOnly } from "./dom.js";
+import { element, fill, onCommit, pressOnly, write } from "./dom.js";
 import { cellsOf } from "./steps.js";
 import { drawCurve, drawWorld } from "./world.js";
 
@@ -23,7 +23,7 @@ export class Bench {
     Object.assign(this, { $, ask, live });
     $("finder").onsubmit = (event) => {
       event.preventDefault();
-      ask({ do: "choose", name: $("find").value.trim() || null }, $("find"));
+      ask({ do: "find", name: $("find").value.trim() || null }, $("find"));
     };
     $("moment").oninput = () => ask({ do: "go", text: $("moment").value }, $("updates"));
     onCommit($("updates"), () => ask({ do: "go", text: $("updates").value }, $("updates")));
@@ -82,9 +82,10 @@ export class Bench {
     const rows = hasTable ? weights.filter((weight) => weight.editable) : [];
     reconcile(this.$("numbers"), rows, (item) => this.#row(item), (row, weight) => {
       row.classList.toggle("chosen", this.live && weight === weights[chosen]);
-      fill(row.querySelector("input"), weight.value);
-      row.cells[2].textContent = weight.gradient;
-      row.cells[3].textContent = weight.updated;
+      fill(Object.assign(row.querySelector("input"), { ariaLabel: weight.label }), weight.value);
+      write(row.cells[0], weight.label);
+      write(row.cells[2], weight.gradient);
+      write(row.cells[3], weight.updated);
     });
   }
 
@@ -107,12 +108,12 @@ export class Bench {
     return element("label", { class: "field" }, caption, input);
   }
 
-  #row({ name, label }) {
+  #row({ name }) {
     const edit = (field) => ({ do: "edit", name, text: field.value });
-    const input = this.#input({ "aria-label": label }, edit);
+    const input = this.#input({}, edit);
     const cell = element("td", {}, element("div", { class: "field" }, input));
     const results = [1, 2].map(() => element("td", { class: "answer" }));
-    return element("tr", {}, element("th", {}, label), cell, ...results);
+    return element("tr", {}, element("th"), cell, ...results);
   }
 
   #timeline({ updates, furthest, curve }) {

@@ -17,6 +17,11 @@ export const shape = (tag, attributes = {}, ...children) =>
 
 export const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 
+/** Set an element's text. If that is as it was, the browser has nothing to lay out. */
+export function write(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
 /** Press one button of a group, and release the others. */
 export function pressOnly(buttons, isPressed) {
   for (const button of buttons) button.setAttribute("aria-pressed", isPressed(button));
@@ -41,6 +46,7 @@ export function onCommit(input, commit) {
 
 /** Show a value in a field, unless the reader is typing another, or has one to mend. */
 export function fill(input, text) {
+  if (input.value === text && input.dataset.shown === text && input.ariaInvalid !== "true") return;
   const typing = input.matches(":focus") && input.value !== input.defaultValue;
   if (typing || (input.ariaInvalid === "true" && input.dataset.shown === text)) return;
   input.value = input.defaultValue = input.dataset.shown = text;

@@ -23,13 +23,16 @@ export class Weights {
     $("dial").onchange = () => (this.dragging = false);
   }
 
-  show({ weights, chosen }) {
+  /** A stale scene has no derivation yet, and the last one stays, dimmed, until it comes. */
+  show({ weights, chosen, stale }) {
     const kept = this.ask ? -1 : weights.findIndex((weight) => weight.label === this.#label);
     this.#weights = weights;
-    const options = weights.map((weight) => new Option(weight.label));
-    this.$("weights").replaceChildren(new Option("a weight…"), ...options);
+    const [list, labels] = [this.$("weights"), ["a weight…", ...weights.map((x) => x.label)]];
+    if (labels.length !== list.length || labels.some((label, k) => label !== list[k].text)) {
+      list.replaceChildren(...labels.map((label) => new Option(label)));
+    }
     this.$("derivation").hidden = weights.length === 0;
-    this.#draw(kept < 0 ? (chosen ?? -1) : kept);
+    this.#draw(kept < 0 ? (chosen ?? -1) : kept, stale);
   }
 
   choose(number) {
@@ -44,10 +47,11 @@ export class Weights {
     if (next) this.choose(this.#weights.indexOf(next));
   }
 
-  #draw(number) {
+  #draw(number, stale = false) {
     const { $, stage } = this;
     const weight = (this.#chosen = this.#weights[number]);
-    if (weight?.label !== this.#label) {
+    const isSame = weight?.label === this.#label;
+    if (!isSame) {
       $("derivation").scrollTo(0, 0);
       complain($("value"), null);
     }
@@ -55,7 +59,8 @@ export class Weights {
     $("weights").selectedIndex = number + 1;
     $("hint").hidden = Boolean(weight);
     // Python escaped every name. A check stays on one line.
-    $("derivation-text").innerHTML = (weight?.html ?? "").replace(CHECK, "<span class=check>$&</span>");
+    const html = (weight?.html ?? "").replace(CHECK, "<span class=check>$&</span>");
+    if (!stale || !isSame) $("derivation-text").innerHTML = html;
     stage.mark("chosen", weight?.shownBy ?? []);
     stage.mark("on-path", weight?.parts ?? []);
 
