@@ -111,6 +111,24 @@ def test_a_function_is_edited_and_no_reload_or_second_tab_loses_that(served, tab
     expect(page.locator("#notice")).to_contain_text("connection is lost")
 
 
+def test_quick_keys_on_the_slider_all_count_and_practice_outlasts_a_reload(served, tabs):
+    square = "w = tg.Parameter(0.0, name='w'); tg.lab(lambda: (w + 1) ** 2, browser=False)"
+    with served("-c", f"import tinygrad_rl as tg; {square}") as address:
+        page = tabs(address)
+        page.focus("#dial")
+        for _ in range(10):  # each is a hundredth of the way from −2 to 2
+            page.keyboard.press("ArrowRight")
+        expect(page.locator("#value")).to_have_value("0.4")
+        expect(page.locator("#derivation-text")).to_contain_text("backprop 2.8 ✓")
+        page.click("#practice")
+        enter(page, "#answer", "1.4")
+        page.click("#next")
+        page.reload()
+        expect(page.locator("#score")).to_have_text("1 of 1 right")
+        expect(page.locator("#answer")).to_be_visible()
+        assert "1.96" not in words(page, "#step") + visible(page)
+
+
 def test_a_run_goes_on_after_a_lost_connection_and_can_be_gone_back_into(served, tabs):
     with served("-m", "tinygrad_rl", "lab", "--no-browser") as address:
         page = tabs("about:blank")

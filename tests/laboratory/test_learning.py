@@ -161,3 +161,12 @@ class Lamp(gymnasium.Env):
 def test_an_environment_that_can_render_shows_its_frame():
     world = tg.lab(new_agent(env := Lamp()), show=False).session.state["lab"]["world"]
     assert world["frame"].startswith("data:image/png;base64,iVBOR") and env.render_mode is None
+
+
+def test_the_fixed_states_of_a_discrete_world_are_shown_by_their_numbers():
+    q = rl.QTable(16, 4)
+    q.table.assign(np.repeat(np.arange(16.0), 4).reshape(16, 4))
+    agent = rl.OnlineAgent("FrozenLake-v1", rl.QLearner(q, optim.SGD(q.parameters(), 0.1)), seed=0)
+    rows = tg.lab(agent, show=False).session.state["lab"]["world"]["states"][2:]
+    assert len(rows) > 1
+    assert [x["label"] for x in rows] == [f"state {float(x['values'][0]['text']):g}" for x in rows]

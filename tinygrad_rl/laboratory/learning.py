@@ -27,8 +27,9 @@ from tinygrad_rl.rl.masks import masked
 from tinygrad_rl.typesetting.labels import number
 from tinygrad_rl.watching import watch
 
-#: A step size for networks that were made for another optimizer, which are mostly wide.
-_CAUTIOUS_LR = 0.001
+#: A step size for networks that were made for another optimizer, which are mostly wide. With no
+#: target network, three times as much can diverge on CartPole.
+_CAUTIOUS_LR = 0.0001
 #: Learning has diverged when Q is this many times what the rewards can add up to.
 _DIVERGED = 100
 

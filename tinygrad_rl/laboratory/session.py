@@ -49,8 +49,8 @@ class Session:
         self._opening = self._moment()
         graph = self._graph()
         layered = any(quantity.role == "w" for quantity in graph.quantities.values())
-        first = first_weight(graph)
-        self._look = Look(view or ("neurons" if layered else "ops"), first and first.name)
+        first = weight.name if (weight := first_weight(graph)) else None
+        self._look = Look(view or ("neurons" if layered else "ops"), first)
         if highlight is not None:
             self._see(chosen=LiveScene(experiment, graph, self._look, None).find(highlight))
         self._draw()

@@ -49,11 +49,11 @@ class _Span:
 
 def arrange(picture: Picture) -> None:
     """Give every box, arrow and label of a picture its place, so that it fills a slide."""
-    usual = _Placement(picture, narrow=False).run()
+    usual = (first := _Placement(picture, narrow=False)).run()
     if usual.across < min(_LEGIBLE, usual.down):
         narrow = _Placement(picture, narrow=True).run()
         if min(narrow.across, narrow.down) < 1.1 * usual.across or narrow.labels < usual.labels:
-            _Placement(picture, narrow=False).run()
+            _Placement(picture, narrow=False, sizes=first.sizes).run()
 
 
 class _Fit(NamedTuple):
@@ -72,7 +72,9 @@ def _length(line: Row) -> float:
 class _Placement:
     """One try. A ``narrow`` one breaks long rows in two, and spends height to save width."""
 
-    def __init__(self, picture: Picture, *, narrow: bool) -> None:
+    def __init__(
+        self, picture: Picture, *, narrow: bool, sizes: dict[str, tuple[float, float]] | None = None
+    ) -> None:
         columns = picture.columns
         self.picture, self.columns, self.narrow = picture, columns, narrow
         #: In each column, the height of each box's centre and of each arrow that passes by.
@@ -97,7 +99,7 @@ class _Placement:
         refuse_past(MOST_ARROWS, passes, "arrows, counted once for each column", "max_layers")
         self.labelled = {k: self._worth_labels(k) for k in range(len(columns))}
         labelled = [arrow for arrows in self.labelled.values() for arrow in arrows]
-        self.sizes = measure(sizing_graph(picture, labelled).source)
+        self.sizes = sizes or measure(sizing_graph(picture, labelled).source)
         self.tallest = max(sum(self.sizes[box.id][1] for box in c.boxes) for c in columns)
 
     def _worth_labels(self, k: int) -> list[Arrow]:

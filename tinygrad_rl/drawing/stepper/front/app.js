@@ -13,7 +13,7 @@ const OFFLINE = "The connection is lost. While the lab runs in Python, it keeps 
 function requester(connection, $) {
   let waiting = [];
   let busy = false;
-  return async (request, control = $("apply")) => {
+  const ask = async (request, control = $("apply")) => {
     const outdated = (other) =>
       other.do === request.do && (other.dragging || ["go", "steps"].includes(other.do));
     waiting = [...waiting.filter(([other]) => !outdated(other)), [request, control]];
@@ -28,6 +28,7 @@ function requester(connection, $) {
     }
     busy = false;
   };
+  return Object.assign(ask, { isEditWaiting: () => waiting.some(([x]) => x.do === "edit") });
 }
 
 function listenToKeys($, keys) {
@@ -67,7 +68,10 @@ export function mount(host, connection, { embedded = false, memory = {}, isDark 
     if (fold) ask({ do: "unfold", name: fold });
     else weights.chooseAt(part);
   });
-  const steps = new Steps($, stage, () => (memory.step = steps.position));
+  const steps = new Steps($, stage, () => {
+    memory.step = steps.position;
+    memory.practice = steps.practice;
+  });
   const weights = new Weights($, stage, live ? ask : null);
   const bench = lab && new Bench($, ask, live);
 
@@ -156,6 +160,7 @@ export function mount(host, connection, { embedded = false, memory = {}, isDark 
     if (up) resume();
   };
   show(connection.state);
+  if (memory.practice) steps.practice = memory.practice;
   if (memory.step) steps.goTo(Number(memory.step));
   else requestAnimationFrame(() => setTimeout(() => host.clientWidth < 700 && steps.follow()));
   if (embedded) resume();

@@ -50,6 +50,17 @@ export class Steps {
     this.#focus();
   }
 
+  /** The reader's practice so far as text, or "". It outlasts a reload. */
+  get practice() {
+    return this.practising ? JSON.stringify({ steps: this.#steps, settled: [...this.#settled] }) : "";
+  }
+
+  set practice(text) {
+    const { steps, settled } = JSON.parse(text);
+    this.practising = true;
+    this.#settled = new Map(JSON.stringify(steps) === JSON.stringify(this.#steps) ? settled : []);
+  }
+
   /** The first line of this step that the reader has yet to answer, or −1. */
   get #asked() {
     const open = (line, k) => line.accepted && !this.#settled.has(`${this.position}.${k}`);
@@ -95,6 +106,7 @@ export class Steps {
       this.#settled.set(key, right);
       this.#draw();
       this.#focus();
+      this.onMove();
     };
     const onsubmit = (event) => {
       event.preventDefault();

@@ -78,7 +78,8 @@ export class Weights {
     if (weight?.editable) {
       fill($("value"), weight.value);
       const { reach, value } = weight;
-      if (!this.dragging) Object.assign($("dial"), { min: -reach, max: reach, value });
+      // The answer to an earlier key press must not pull the slider back.
+      if (!this.dragging && !this.ask?.isEditWaiting()) Object.assign($("dial"), { min: -reach, max: reach, value });
     }
   }
 }
