@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core.calls import note_call
-from tinygrad_rl.core.comparisons import COMPARISONS, note_comparison
+from tinygrad_rl.core.comparisons import COMPARISONS, note_comparison, note_reading
 from tinygrad_rl.core.modes import RECORDING
 from tinygrad_rl.core.node import GraphNode, next_order, read_only
 from tinygrad_rl.core.unrecorded import NotedNode
@@ -25,6 +25,7 @@ _NO_EDIT = (
     ".data cannot be set or edited, since graphs rely on it. Change a Parameter with "
     "p.assign(value), as in p.assign(p.data - step)."
 )
+_PLAIN_SETTINGS = {"axis", "keepdims", "kind", "stable", "rtol", "atol"}
 #: How Python begins ``t.data -= x``: it keeps a second reference to t, for the later store.
 _AUGMENTED = bytes([opcode.opmap["COPY"], 1, opcode.opmap["LOAD_ATTR"]])
 
@@ -44,8 +45,11 @@ class ConvertibleNode(NotedNode):
     @property
     def data(self) -> Any:
         """The value, as a read-only array or a NumPy scalar. It never changes later."""
-        if _is_editing(sys._getframe(1)):
+        caller = sys._getframe(1)
+        if _is_editing(caller):
             raise UnsupportedError(_NO_EDIT)
+        if self.op and not caller.f_globals.get("__name__", "").startswith("tinygrad_rl."):
+            note_reading(self, next_order())
         return read_only(self._array)
 
     @data.setter
@@ -89,11 +93,12 @@ class ConvertibleNode(NotedNode):
                 return value.data
             return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
-        if function in COMPARISONS and "out" not in kwargs:
-            note_comparison(function, args, kwargs)
         if function.__name__ == "at" and isinstance(args[0], GraphNode):
             args[0][...] = None  # ufunc.at writes even to a read-only array: refuse as for t[i] = v
-        return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
+        result = function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
+        if function in COMPARISONS and kwargs.keys() <= _PLAIN_SETTINGS:
+            return note_comparison(result, function, args, kwargs)
+        return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if self.requires_grad and RECORDING.get():

@@ -24,6 +24,7 @@ from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import identity, stop_gradient
 from tinygrad_rl.ops.failures import refuse_batched, shape_error
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS, private_copy
+from tinygrad_rl.ops.origins import ORIGINS, Origin, origin_of, with_origin
 
 _allocate = object.__new__
 
@@ -128,7 +129,13 @@ class Tensor(ConvertibleNode):
         *,
         dtype: DTypeLike | None = None,
     ) -> None:
+        origin = origin_of(data) if ORIGINS else None
         data = private_copy(data, dtype)
+        if origin:
+            if origin.dtype != data.dtype:
+                origin = Origin(np.astype, (origin, data.dtype), NO_PARAMS, data.dtype)
+            self._origin = origin
+            with_origin(data, origin)
         if requires_grad and data.dtype.kind != "f":
             data = data.astype(np.float64)
         if isinstance(data, Tensor):  # made from Tensors, this one stays on their graph

@@ -15,7 +15,8 @@ class NotedNode(GraphNode):
 
     __slots__ = {
         "_calls": "If set, the calls that returned this node: see ``calls.py``.",
-        "_comparisons": "If set, the latest that read this node: see ``comparisons.py``.",
+        "_origin": "If set, the comparison that gave this constant: see ``ops/origins.py``.",
+        "_read": "If set, when a value was first compared or read: see ``comparisons.py``.",
         "backup": "If set, this is a TD target, and these are the numbers that it was made from.",
         "stopped": "What cut this value from its graph (such as 'detach'), or None.",
         "unrecorded_since": "If set, the order of its first use among constants alone.",
@@ -23,7 +24,8 @@ class NotedNode(GraphNode):
     }
 
     _calls: tuple[Any, ...]
-    _comparisons: tuple[Any, ...]
+    _read: tuple[int, int, bool]
+    _origin: Any
     backup: "Backup"
     stopped: str | None
     unrecorded_since: int

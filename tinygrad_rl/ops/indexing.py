@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.operation import Operand, Params, Primitive, Value, builtin, handler_of
 from tinygrad_rl.ops.operands import as_operand, holds
+from tinygrad_rl.ops.origins import ORIGINS, origin_of, with_origin
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import Shape, broadcast_to, ravel
 from tinygrad_rl.ops.shortcuts import SMALL
@@ -137,7 +138,7 @@ scatter: Primitive = builtin(
 
 def _snapshot(part: Any) -> Any:
     if type(part) is np.ndarray:
-        return part.copy()
+        return with_origin(part.copy(), origin_of(part)) if ORIGINS else part.copy()
     if type(part) is slice:
         start, stop, step = part.start, part.stop, part.step
         if type(start) in _BASIC and type(stop) in _BASIC and type(step) in _BASIC:
@@ -149,7 +150,7 @@ def _snapshot(part: Any) -> Any:
         part = as_operand(part)
     if isinstance(part, Operand):
         return part._plain()
-    positions = np.array(part)
+    positions = with_origin(np.array(part), origin_of(part))
     return positions if positions.size else positions.astype(np.intp)  # [] would be float
 
 

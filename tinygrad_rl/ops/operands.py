@@ -8,9 +8,10 @@ from numpy.typing import DTypeLike
 
 from tinygrad_rl.errors import DTypeError, ShapeError
 from tinygrad_rl.operation import Operand, Value
+from tinygrad_rl.ops.origins import Followed
 
 PYTHON_NUMBERS = (float, int, bool)
-_READY = (Operand, np.floating)
+_READY = (Operand, np.floating, Followed)
 
 
 def real_array(data: Any, dtype: DTypeLike | None = None) -> Value:

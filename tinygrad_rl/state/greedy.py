@@ -12,6 +12,7 @@ from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import behind_stops, nodes_of
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.indexing import gather
+from tinygrad_rl.ops.origins import RESHAPES, Origin, origin_of
 
 
 def _at_argmax(values: Value, chooser: Value, keep: bool) -> Value:
@@ -28,22 +29,33 @@ def _rule(g: Value, y: Value, values: Value, chooser: Value, keep: bool) -> Valu
 at_argmax = Primitive("at_argmax", _at_argmax, (_rule, None), "custom", "at_argmax", selects=True)
 
 
-def join_choosers(outputs: Sequence[Tensor], argmaxes: Sequence[Any]) -> None:
-    """Give each ``argmax`` to the first index after it that picks just what it would.
-
-    Only an index that no gradient reaches counts: the actions taken can be greedy by chance.
-    """
+def join_choosers(outputs: Sequence[Tensor]) -> None:
+    """Join each index that no gradient reaches to the tensor whose ``argmax`` it is."""
     nodes = sorted({x for y in outputs for x in nodes_of(y)}, key=lambda x: x.order)
     behind = behind_stops(nodes, outputs)
-    indexed = [x for x in nodes if x.op is gather and (x in behind or not x.requires_grad)]
-    for note in argmaxes:
-        chooser, *more = note.operands
-        axis = more[0] if more else note.settings.get("axis")
-        if axis in (-1, chooser.ndim - 1) or (axis is None and chooser.ndim == 1):
-            later = (x for x in indexed if x.order > note.order and x.op is gather)
-            node = next((x for x in later if _picks_the_best(x, chooser)), None)
-            if node is not None:
+    for node in nodes:
+        if (
+            node.op is gather
+            and node.params["index"]
+            and (node in behind or not node.requires_grad)
+        ):
+            chooser = _chooser_of(origin_of(node.params["index"][-1]))
+            if chooser is not None and _picks_the_best(node, chooser):
                 _join(node, chooser)
+
+
+def _chooser_of(origin: Any) -> Tensor | None:
+    """Return the tensor along whose last axis an ``argmax`` was taken."""
+    while isinstance(origin, Origin) and origin.function in RESHAPES:
+        origin = origin.operands[0]
+    if not isinstance(origin, Origin) or origin.function is not np.argmax:
+        return None
+    compared, *more = origin.operands
+    chooser: Tensor | None = compared.node()
+    axis = more[0] if more else origin.settings.get("axis")
+    if chooser is None or not (axis in (-1, chooser.ndim - 1) or chooser.ndim == 1):
+        return None
+    return chooser
 
 
 def _picks_the_best(node: Tensor, chooser: Tensor) -> bool:

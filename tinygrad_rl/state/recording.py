@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tinygrad_rl.core import Tensor, apply, as_tensor, enable_grad, intercept
+from tinygrad_rl.core.comparisons import FOLLOWING
 from tinygrad_rl.core.modes import RECORDING
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Params, Primitive, Value
+from tinygrad_rl.state.greedy import join_choosers
 from tinygrad_rl.state.isolation import Isolation
 
 #: True while a function is recorded. Code that takes a short cut on plain arrays should then not.
@@ -94,15 +96,23 @@ def recorded(subject: Any, caller: str) -> Any:
             f"{caller} needs a Tensor or a function of no arguments, and got a module or a "
             "function that takes some. Give it an input: f(x), or lambda: f(x)."
         ) from None
-    with recording(subject) as found:
-        found.join()
+    token = FOLLOWING.set(True)
+    try:
+        with recording(subject) as found:
+            found.join()
+    finally:
+        FOLLOWING.reset(token)
     refuse_torch(found.result, caller)
     parts = found.result if isinstance(found.result, (tuple, list, dict)) else [found.result]
-    if not any(isinstance(x, Tensor) for x in (parts.values() if type(parts) is dict else parts)):
+    outputs = [
+        x for x in (parts.values() if type(parts) is dict else parts) if isinstance(x, Tensor)
+    ]
+    if not outputs:
         raise ArgumentError(
             f"The function given to {caller} must return a Tensor, and returned "
             f"{type(found.result).__name__}. Return the result itself, not its .item() or .data."
         )
+    join_choosers(outputs)
     return found.result
 
 

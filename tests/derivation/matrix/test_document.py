@@ -190,18 +190,12 @@ def test_a_primitive_that_is_not_numpy_is_derived_and_is_named_by_code():
     ],
 )
 def test_code_computes_its_masks_and_indices(f):
-    d = tg.explain(f(weight("x", 8)).sum())
+    d = tg.explain(lambda: f(weight("x", 8)).sum())
     assert list(d.inputs) == ["x"]
     fresh = tg.Parameter(3 * normal(8, seed=5))
     with np.errstate(all="ignore"):
         f(fresh).sum().backward()
     assert close(run_code(d, x=fresh.data)["x"], fresh.grad)
-
-
-def test_a_mask_that_two_comparisons_fit_is_an_input():
-    x = weight("x", 4)
-    _, mask = x > 0, x > 1e-9
-    assert list(tg.explain(np.where(mask, x, 0).sum()).inputs) == ["x", "m"]
 
 
 def test_what_does_not_reach_the_result_gets_exactly_zero():

@@ -102,8 +102,6 @@ def test_a_random_graph_is_true_as_written_and_its_code_is_right_at_fresh_inputs
     assert d.backprop.agrees
     assert d.finite_differences.agrees is not False
 
-    if any(x.dtype == bool for x in d.inputs.values()):  # two comparisons fitted one mask
-        fresh = inputs
     labels = [k for k, x in d.inputs.items() if np.array_equal(x, inputs["t"]) and k[0] in "td"]
     changed = {k: fresh[k] for k in "ABv" if k in d.inputs} | dict.fromkeys(labels, fresh["t"])
     result, weights = loss(**fresh)

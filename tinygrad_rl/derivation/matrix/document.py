@@ -16,7 +16,7 @@ from tinygrad_rl.derivation.matrix.folding import Run, listed, runs_of, with_sig
 from tinygrad_rl.derivation.matrix.index_form import subscripted
 from tinygrad_rl.derivation.matrix.legend import legend
 from tinygrad_rl.derivation.matrix.naming import Names, has_own_symbol
-from tinygrad_rl.derivation.matrix.source import Source
+from tinygrad_rl.derivation.matrix.source import DEPENDENT, Source
 from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.matrix.trace import Trace
@@ -214,6 +214,11 @@ class MatrixDerivation(Worked):
         blocks += [Prose(["Backward pass:"], heading=True), Equations(backward)]
         if meanings:
             blocks.append(Prose(["Here ", *meanings[:-1], "."], heading=True))
+        dependent = names.trace.dependent_inputs()  # of a stop, its own remark says as much
+        if unsure := [x for x in names.given if x in dependent and not self._remark(x)]:
+            shown = [part for x in unsure[:_MOST_NUMBERS] for part in (", ", names.symbols[x])]
+            more = " and others" * (len(unsure) > _MOST_NUMBERS)
+            blocks.append(Prose([*shown[1:], more + DEPENDENT], heading=True))
         return [*blocks, Prose(self._verdicts(), heading=True)]
 
     def _sides(self, spell: Speller, term: Term) -> tuple[Formula, ...]:

@@ -28,10 +28,14 @@ import numpy as np
 
 {helpers}
 {decorator}def gradients({parameters}):
-    """Return the gradient of {output} by each variable, in a dict by name."""
+    """Return the gradient of {output} by each variable, in a dict by name.{caution}"""
 {body}
     return {results}
 '''
+#: What follows the names of the inputs that may depend on the others.
+DEPENDENT = (
+    " may have been computed outside the graph from the other inputs, and will not follow them."
+)
 _HELPERS = {k: x for k, x in vars(numpy_helpers).items() if inspect.isfunction(x)}
 _RESERVED = {*keyword.kwlist, *_HELPERS, "np", "gradients", "float", "slice", "list", "len"}
 _RESERVED |= {"zip", "range", "tuple", "__debug__"}
@@ -90,12 +94,14 @@ class Source:
                 body.append(f"    {name} = {text}")
                 self._written[term] = name, _ATOM
         pairs = [f"{key!r}: {self._text(term)}" for key, term in results.items()]
+        dependent = trace.dependent_inputs()
         self.text = _TEMPLATE.format(
             helpers="".join(f"\n{_source_of(x)}\n" for x in _HELPERS if x in self._helpers),
             decorator='@np.errstate(all="ignore")  # np.where discards what is not finite\n'
             * trace.is_careful,
             parameters=_wrapped(list(self.inputs.values()), 4),
             output=_safe(TEXT(names.output)),
+            caution=_caution([x for term, x in self.inputs.items() if term in dependent]),
             body="\n".join(body),
             results=f"{{{_wrapped(pairs, 8)}}}",
         )
@@ -258,6 +264,11 @@ class Source:
             above.insert(0, repr(size).removesuffix(".0"))
         text = "-" * (coefficient < 0) + " / ".join([" * ".join(above) or "1", *below])
         return text, _POWER if len(above) == 1 and not below and coefficient > 0 else _PRODUCT
+
+
+def _caution(names: list[str]) -> str:
+    text = textwrap.fill(", ".join(names) + DEPENDENT, _WIDTH - 4)
+    return f"\n\n{textwrap.indent(text, '    ')}\n    " if names else ""
 
 
 def _is_written(term: Term) -> bool:

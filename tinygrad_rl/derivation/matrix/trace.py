@@ -14,6 +14,7 @@ from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.derivation.levels import Level
 from tinygrad_rl.derivation.matrix.algebra import compact, scale, spread
 from tinygrad_rl.derivation.matrix.constants import Constants
+from tinygrad_rl.derivation.matrix.poles import masks_a_pole
 from tinygrad_rl.derivation.matrix.restated import restate, standardized
 from tinygrad_rl.derivation.matrix.rules import is_primed, on_terms
 from tinygrad_rl.derivation.matrix.simplify import ROWS, simplify
@@ -22,9 +23,6 @@ from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.elementwise import identity
 from tinygrad_rl.ops.indexing import gather
 from tinygrad_rl.state.greedy import at_argmax
-
-_CHOICES = {"relu", "where", "maximum", "minimum"}
-_POLES = {"sqrt", "cbrt", "log", "log2", "log10", "log1p", "reciprocal", "arcsin", "arccos"}
 
 
 class Trace:
@@ -55,7 +53,8 @@ class Trace:
         self._order: dict[Tensor, tuple[int, int]] = {}
         self._named, self._level = {*named, *variables}, level
         self.nodes = sorted(behind([root, *variables], self._restated_sources), key=self._place)
-        self.constants = Constants(self.table, self.nodes)
+        self._copies: dict[Tensor, Tensor] = {}
+        self.constants = Constants(self.table, self.nodes, self._copies if given is None else None)
         #: The nodes that have lines, each with the letters to choose from if it has no name.
         self.lined: dict[Tensor, str] = {}
         #: The name of each step, by its result.
@@ -70,11 +69,15 @@ class Trace:
         self.found_at: dict[Tensor, int] = {}
         #: Whether the backward pass clears what does not reach the result.
         self.is_careful = False
-        self._copies: dict[Tensor, Tensor] = {}
         self._primitives: dict[Primitive, Primitive] = {}
         self._values |= _values_seen(self.nodes)
         for node in self.nodes:
             self._copies[node] = self._copy(node)
+
+    def dependent_inputs(self) -> set[Term]:
+        """Return the inputs that may have been computed from the others, outside the graph."""
+        leaves = {self.terms[x] for x in self.nodes if self.constants.may_depend(x)}
+        return self.constants.dependent | {x for x in leaves if x.form == "given"}
 
     def _place(self, node: Tensor) -> tuple[float, float]:
         return self._order.get(node, (node.order, np.inf))
@@ -162,12 +165,12 @@ class Trace:
             return new_node(self.table.leaf(value))
         if node.requires_grad or isinstance(node, Parameter):
             return new_node(self.table.leaf(value))
-        return new_node(self.constants.term_of(node, self.terms))
+        return new_node(self.constants.term_of(node))
 
     def _computed(self, node: Tensor, op: Primitive) -> Tensor:
         inputs = tuple(map(self._input, node.inputs, node.saved))
         saved = [x._array if isinstance(x, Tensor) else x for x in inputs]
-        params = self.constants.settings_of(node, self.terms)
+        params = self.constants.settings_of(node)
         if op is at_argmax:  # it is written as the index that it was
             index = _greedy_index(saved[1], **params)
             op, inputs, saved, params = gather, inputs[:1], saved[:1], {"index": index}
@@ -216,7 +219,7 @@ class Trace:
         To hold ``at_any_point``, sqrt(relu(x)) gets its exact zeros even if this x is positive.
         """
         self.table.rearranges = True
-        self.is_careful = at_any_point and any(map(_masks_a_pole, self.nodes))
+        self.is_careful = at_any_point and masks_a_pole(self.nodes, self._sources)
         found = self._walk(seed)
         ends = (found.get(self._copies.get(x)) for x in self.variables)
         if not self.is_careful and any(np.isnan(values_of(g)).any() for g in ends if g is not None):
@@ -248,21 +251,6 @@ def is_activation(node: Tensor) -> bool:
     if node.op and node.op.name == "maximum":
         return any(np.ndim(x) == 0 and x == 0 for x in node.saved) and node.ndim > 0
     return is_primed(node.op)
-
-
-def _masks_a_pole(node: Tensor) -> bool:
-    """Tell whether a node and an input are a choice and a function whose slope can be infinite."""
-    pairs = [(x, node) for x in sources_of(node)]
-    return any(
-        a.op and a.op.name in _CHOICES and _has_pole(b) for x in pairs for a, b in (x, x[::-1])
-    )
-
-
-def _has_pole(node: Tensor) -> bool:
-    if node.op and node.op.name in ("divide", "power"):
-        last = node.inputs[1]
-        return isinstance(last, Tensor) or (node.op.name == "power" and last not in range(99))
-    return bool(node.op and node.op.name in _POLES)
 
 
 def _values_seen(nodes: Sequence[Tensor]) -> dict[Tensor, Value]:
