@@ -242,7 +242,7 @@ _ARGUMENTS = {
     "slogdet": matrices(invertible=True).map(lambda a: ([a], {})),
     **each("cholesky eigh", separated(square=True)),
     "svd": separated(full=False) | separated(square=True, full=True),
-    "vectors": separated(square=True).map(lambda call: (call[0], {"row": 0, "count": 1})),
+    "vectors": values(any_shape()).map(lambda v: ([v, np.False_], {})),
     "pinv": separated(rcond=None),
     "det": matrices().map(lambda a: ([a], {})),
 }

@@ -57,61 +57,12 @@ def _over(numerator: Value, gaps: Value, tied: Value) -> Value:
     return numerator / np.where(tied, np.inf, gaps)
 
 
-def _require_determined(tied: Value, turn: Value, overlap: Value, by_value: Value) -> None:
-    """Refuse a gradient that needs to know how the vectors of equal values turn into each other.
-
-    ``turn`` is the slope along such a turn, ``overlap`` is vectorsᵀ @ ∂L/∂vectors, and ``by_value``
-    is ∂L/∂values. A result may depend on the equal values, or on the space that their vectors span.
-    One that mixes the two, as V f(w) Vᵀ does, has a slope f′ that none of these three tells.
-    """
-    turn, overlap, by_value = map(value_of, (turn, overlap, by_value))
-    small = float(np.finfo(turn.dtype).eps) ** 0.5
-    floor, value_floor = small * _largest(overlap, 2), small * _largest(by_value, 1)[..., None]
-    mine, other = by_value[..., None], by_value[..., None, :]
-    own_overlap = abs(np.diagonal(overlap, 0, -2, -1))[..., None]
-    unequal = abs(mine - other) > value_floor + small
-    mixed = (abs(overlap) > floor) & (
-        (abs(mine) > value_floor) | (own_overlap + own_overlap.mT <= floor)
-    )
-    lost = (abs(turn) > floor) | mixed | (unequal & ((floor > 0) | ((mine != 0) & (other != 0))))
-    _refuse(tied & lost & ~np.eye(tied.shape[-1], dtype=bool))
-
-
-def _vectors_rule(g: Value, y: Value, packed: Value, row: int, count: int) -> Value:
-    """Pass on the gradient by the vectors, unless a 0 in it may hide a slope.
-
-    Where f is 0 at a repeated value, V f(w) Vᵀ sends its vectors a gradient of 0, as if they were
-    unused. Its slope f′ then shows only in ∂L/∂values, and not even there if two of the vectors
-    are each 0 where the other is not, as those of a diagonal matrix are.
-    """
-    if not count or not g.size:
-        return g
-    by_vectors, packed = value_of(g)[..., :count], value_of(packed)[..., :count]
-    values, eps = packed[..., row, :], float(np.finfo(g.dtype).eps)
-    tied = _tied(values[..., None, :] - values[..., None], values)
-    moved = (abs(by_vectors) > eps**0.5 * _largest(by_vectors, 2)).any(-2, keepdims=True)
-    quiet = ~(tied & moved).any(-1, keepdims=True)
-    is_vector = (np.arange(g.shape[-2]) != row)[:, None]
-    zeros = ((abs(packed) <= 4 * eps) & is_vector).astype(g.dtype)
-    apart = zeros.mT @ (1 - zeros) > 0
-    _refuse(quiet & tied & apart & apart.mT)
-    if g.shape[-2] > 2 * count + 1:  # a singular value of 0 ties with those a longer side lacks
-        longer = (np.arange(g.shape[-2]) < row)[:, None] == (row > count)
-        _refuse(quiet.mT & _tied(values[..., None, :], values) & (zeros > 0) & longer)
-    return g
-
-
-def _refuse(faults: Value, error: Exception | None = None) -> None:
-    error = error or ArgumentError(
-        "This gradient goes through the vectors of eigh or svd where values are repeated, or a "
-        "singular value is 0. Those vectors are not unique, so they have no derivative. Use the "
-        "values alone, or np.linalg.solve, pinv or cholesky, or add a little noise to the matrix."
-    )
-    valid = ~faults
-    if isinstance(valid, Operand):
-        valid._require(error)
-    elif not valid.all():
-        raise error
+def _repeated(values: Value) -> Value:
+    """Tell which eigenvalues or singular values equal another one."""
+    values = value_of(values)
+    if not values.size:
+        return np.zeros(values.shape, bool)
+    return _tied(values[..., None, :] - values[..., None], values).sum(-1) > 1
 
 
 def _packed_eigh(a: Value) -> Value:
@@ -121,8 +72,8 @@ def _packed_eigh(a: Value) -> Value:
 
 
 def _eigh_factors(packed: Value) -> EighResult:
-    vectors = _vectors(packed, row=0, count=packed.shape[-1])
-    return EighResult(packed[..., 0, :], vectors[..., 1:, :])
+    values = packed[..., 0, :]
+    return EighResult(values, _vectors(packed[..., 1:, :], _repeated(values)[..., None, :]))
 
 
 def _eigh_rule(g: Value, y: Value, a: Value) -> Value:
@@ -131,7 +82,6 @@ def _eigh_rule(g: Value, y: Value, a: Value) -> Value:
     (w, v), by_w = _eigh_factors(y), g[..., 0, :]
     overlap, gaps = v.mT @ g[..., 1:, :], w[..., None, :] - w[..., None]
     turn, tied = (overlap - overlap.mT) / 2, _tied(gaps, w)
-    _require_determined(tied, turn, overlap, by_w)
     return _onto_lower((v @ _over(turn, gaps, tied) + v * by_w[..., None, :]) @ v.mT)
 
 
@@ -145,13 +95,26 @@ def _packed_svd(a: Value, full: bool) -> Value:
     return packed
 
 
+def _svd_factors(packed: Value, m: int, n: int, with_extra: bool) -> tuple[Value, Value, Value]:
+    """Return U, the singular values and V. ``with_extra`` counts the columns of a full matrix."""
+    s = packed[..., m, : min(m, n)]
+    ambiguous = _repeated(s)
+    if m != n and s.size:  # the longer side has more directions, whose singular value is 0
+        zero = _tied(value_of(s)[..., None, :], value_of(s))[..., 0, :]
+        extra = zero.any(-1, keepdims=True) | np.full(packed.shape[-1] - min(m, n), abs(m - n) > 1)
+        ambiguous = np.concatenate([ambiguous | zero, extra & with_extra], -1)
+    vectors = _vectors(packed, ambiguous[..., None, :]) if s.size else packed
+    return vectors[..., :m, :], s, vectors[..., m + 1 :, :]
+
+
 def _svd_rule(g: Value, y: Value, a: Value, full: bool) -> Value:
     if not a.size:
         return a
     m, n = a.shape[-2:]
+    # The extra columns are multiplied only by their own gradient, which is 0 or already NaN.
     factors = [
-        (vectors[..., :m, :], x[..., m, : min(m, n)], vectors[..., m + 1 :, :])
-        for x, vectors in ((y, _vectors(y, row=m, count=min(m, n))), (g, g))
+        _svd_factors(y, m, n, False),
+        (g[..., :m, :], g[..., m, : min(m, n)], g[..., m + 1 :, :]),
     ]
     if m >= n:
         return _of_tall(*factors[0], *factors[1])
@@ -167,23 +130,11 @@ def _of_tall(all_u: Value, s: Value, v: Value, by_all_u: Value, by_s: Value, by_
     together, apart = left + right, left - right
     turn, twist = (together - together.mT) / 2, (apart - apart.mT) / 2
     tied, both_zero, zero = _tied(gaps, s), _tied(sums, s), _tied(row, s)
-    size = abs(value_of(left)) + abs(value_of(right))
-    _require_determined(tied, np.where(both_zero, abs(turn) + abs(twist), turn), size, by_s)
     share = u @ (_over(turn, gaps, tied) + _over(twist, sums, both_zero)) + u * by_s[..., None, :]
     if u.shape[-2] > n:  # U can also turn out of the space that it spans
         outward = by_u - u @ left
-        floor = float(np.finfo(s.dtype).eps) ** 0.5 * _largest(value_of(by_all_u), 2)
         if all_u.shape[-1] > n:
-            rest, by_rest = all_u[..., n:], by_all_u[..., n:]
-            outward, among = (
-                outward - rest @ (by_rest.mT @ u),
-                value_of(rest).mT @ value_of(by_rest),
-            )
-            _refuse(abs(among - among.mT) > floor)
-        is_mixed = (abs(value_of(by_s)) > 1e-6 * _largest(value_of(by_s), 1))[..., None, :] & (
-            floor > 0
-        )
-        _refuse(zero & ((abs(value_of(outward)) > floor) | is_mixed))
+            outward = outward - all_u[..., n:] @ (by_all_u[..., n:].mT @ u)
         share = share + _over(outward, row, zero)
     return share @ v.mT
 
@@ -219,9 +170,14 @@ def _lapack(name: str, function: Callable[..., Value], rule: Rule) -> Primitive:
 _cholesky = _lapack("cholesky", np.linalg.cholesky, _cholesky_rule)
 _eigh = _lapack("eigh", _packed_eigh, _eigh_rule)
 _svd = _lapack("svd", _packed_svd, _svd_rule)
-#: The packed factors unchanged. Only what reads the vectors goes through it, so its rule knows
-#: that they are in use. ``row`` is where the values are, and ``count`` is their number.
-_vectors = builtin("vectors", lambda packed, row, count: packed, _vectors_rule, kind="linalg")
+#: The vectors unchanged. Those of equal values are not unique, so they have no derivative, and give
+#: a NaN if they reach the result. Any number in its place would be wrong for some V f(w) Vᵀ.
+_vectors = builtin(
+    "vectors",
+    lambda v, ambiguous: v,
+    lambda g, y, v, ambiguous: np.where(ambiguous, np.nan, g),
+    None,
+)
 _slogdet = _lapack("slogdet", lambda a: np.stack(np.linalg.slogdet(a), -1), _slogdet_rule)
 _pinv = _lapack("pinv", np.linalg.pinv, _pinv_rule)
 
@@ -238,7 +194,11 @@ def cholesky(a: Any, *, upper: bool = False) -> Value:
     a = as_floats(square_matrix("cholesky", a))
     low = _cholesky(a.mT if upper else a)
     failed = np.isnan(low).any((-2, -1)) & np.isfinite(a).all((-2, -1))
-    _refuse(failed, np.linalg.LinAlgError("Matrix is not positive definite"))
+    error = np.linalg.LinAlgError("Matrix is not positive definite")
+    if isinstance(failed, Operand):
+        (~failed)._require(error)
+    elif failed.any():
+        raise error
     return low.mT if upper else low
 
 
@@ -260,11 +220,10 @@ def svd(
         return NotImplemented
     a, full = _matrix("svd", a), bool(full_matrices and compute_uv)
     packed, (m, n) = _svd(a, full=full), a.shape[-2:]
-    s = packed[..., m, : min(m, n)]
     if not compute_uv:
-        return s
-    vectors = _vectors(packed, row=m, count=min(m, n))
-    return SVDResult(vectors[..., :m, :m], s, vectors[..., m + 1 :, :n].mT)
+        return packed[..., m, : min(m, n)]
+    u, s, v = _svd_factors(packed, m, n, True)
+    return SVDResult(u[..., :m], s, v[..., :n].mT)
 
 
 @implements_for_reals(np.linalg.slogdet)
