@@ -38,7 +38,7 @@ def main(epochs=20):
     print(tg.check_grad(lambda: loss(net(x[:4]), y[:4]), wrt=net.parameters()))
 
     opt = optim.Adam(net.parameters(), lr=0.03)
-    print(tg.fit(net, x, y, opt, loss, batch_size=32, epochs=epochs, max_norm=1.0))
+    print(tg.fit(net, x, y, opt, loss, batch_size=32, epochs=epochs, max_norm=1.0, jit=True))
     for length in (10, 100):
         bits, odd = strings(500, length, rng)
         right = (net(bits).data[:, -1] > 0) == odd[:, -1]

@@ -44,13 +44,14 @@ def _read(formula: Formula) -> tuple[Any, Any]:
             return x**n, max(abs(x**n), size**n)
         case Call(name, arguments, primed):
             for op in PRIMITIVES.values():
-                if op.symbol == name and op.kind == "elementwise" and type(op.vjp) is tuple:
+                if op.symbol != name or op.kind != "elementwise" or type(op.vjp) is not tuple:
+                    continue
+                if len(arguments) == len(op.vjp):  # or else it is the reduction of the same name
                     inputs = [_read(argument)[0] for argument in arguments]
                     try:
                         y = op.forward(*inputs)
                         y = op.vjp[0](np.float64(1), y, *inputs) if primed and op.vjp[0] else y
-                    except TypeError:  # it has settings, or is the reduction of the same name
+                    except TypeError:  # it has settings
                         continue
-                    if len(inputs) == len(op.vjp):
-                        return y, max(abs(y), 1e-2)
+                    return y, max(abs(y), 1e-2)
     raise _UnreadableError
