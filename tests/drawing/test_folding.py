@@ -9,7 +9,7 @@ from tinygrad_rl import nn
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.derivation.levels import Level, Opened
 from tinygrad_rl.drawing.views.folding import fold
-from tinygrad_rl.drawing.views.groups import by_call
+from tinygrad_rl.drawing.views.node_groups import by_call
 
 
 @st.composite

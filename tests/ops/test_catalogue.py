@@ -12,7 +12,7 @@ MARK = "<!-- generated -->\n"
 FAMILIES = {
     "Elementwise": ["operation", "elementwise", "choices", "activations"],
     "Reductions and running totals": ["reductions", "spread", "scans", "ordering"],
-    "Sampled curves": ["samples"],
+    "Sampled curves": ["sampled_curves"],
     "Indexing and shapes": ["indexing", "shapes", "joining", "patterns"],
     "Products and linear algebra": ["matmul", "products", "linalg", "decompositions"],
 }

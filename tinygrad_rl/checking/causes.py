@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad_rl import trees
 from tinygrad_rl.checking.comparison import Comparison, Mismatch, Probe
 from tinygrad_rl.checking.differences import ILL_CONDITIONED, offsets, slopes_from
-from tinygrad_rl.checking.graph_function import CallSite, GraphFunction, Recording, tracked_inputs
+from tinygrad_rl.checking.graph_function import CallSite, GraphFunction, RecordedRun, tracked_inputs
 from tinygrad_rl.checking.infinities import origin_of_inf
 from tinygrad_rl.core import Tensor, backpropagate
 from tinygrad_rl.core.graph import nodes_of
@@ -51,7 +51,7 @@ class _Reading(NamedTuple):
     position: int | None = None
 
 
-def _readings(run: Recording) -> list[_Reading]:
+def _readings(run: RecordedRun) -> list[_Reading]:
     found = []
     for node in nodes_of(run.root):
         if node.op is not None:
@@ -79,7 +79,7 @@ def _name(node: Tensor) -> str:
 
 def read_along(
     comparison: Comparison[GraphFunction], probe: Probe, step: float
-) -> Cause | tuple[Recording, list[tuple[_Reading, Value]]]:
+) -> Cause | tuple[RecordedRun, list[tuple[_Reading, Value]]]:
     """Return a kink within a step, or else the graph and the slope of each value that moves."""
     places, record = offsets(step, probe.size), comparison.function.record
     runs = [

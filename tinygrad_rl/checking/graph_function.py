@@ -31,7 +31,7 @@ _ELIMINATIONS = ("inv", "solve", "det")
 _NODE_COST = 1000
 
 
-class Recording(NamedTuple):
+class RecordedRun(NamedTuple):
     """One call of a function: its result, and the node of each variable."""
 
     root: Tensor
@@ -59,7 +59,7 @@ class GraphFunction(FlatFunction):
         self.base = self.record(self.point)
         self.value = np.asarray(self.base.root.data, np.float64)
 
-    def record(self, point: Array, *, with_sites: bool = False) -> Recording:
+    def record(self, point: Array, *, with_sites: bool = False) -> RecordedRun:
         """Call the function at a point. Random draws and TD targets stay as on the first call."""
         turns, weights = itertools.count(), set(self.weights.values())
         sites: dict[Tensor, CallSite] = {}
@@ -81,7 +81,7 @@ class GraphFunction(FlatFunction):
         with enable_grad(), intercept(handle):
             root = self.function(leaves)
             # The next call changes a weight, so the result cannot be that very node.
-            return Recording(Tensor(root) if root in weights else root, leaves, sites)
+            return RecordedRun(Tensor(root) if root in weights else root, leaves, sites)
 
     def _leaf(self, k: int, value: Value) -> Tensor:
         if k not in self.weights:
@@ -128,11 +128,11 @@ class ReplayedFunction(GraphFunction):
         unchanged = Tensor(nodes[-1].data)
         super().__init__(function, list(variables.values()), isolation)
 
-    def record(self, point: Array, *, with_sites: bool = False) -> Recording:
+    def record(self, point: Array, *, with_sites: bool = False) -> RecordedRun:
         self.isolation.reset()
         leaves = [Tensor(value, requires_grad=True) for value in self.split(point)]
         with enable_grad():
-            return Recording(self.function(leaves), leaves, {})
+            return RecordedRun(self.function(leaves), leaves, {})
 
     def forward(self, point: Array) -> Value:
         self.isolation.reset()

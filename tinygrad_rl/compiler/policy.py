@@ -49,7 +49,7 @@ class Usage:
     has_failed: bool = False
 
 
-class Policy:
+class CompilePolicy:
     """Decides which calls of one step run eagerly, and runs them."""
 
     def __init__(self, jit: bool | None) -> None:
@@ -73,9 +73,9 @@ class Policy:
             usage = self._usage[shapes] = Usage()
         return usage
 
-    def fresh(self) -> Policy:
+    def fresh(self) -> CompilePolicy:
         """Return the policy for a copy of the step, which has no programs yet."""
-        policy = Policy(self.jit)
+        policy = CompilePolicy(self.jit)
         policy._expects_many = self._expects_many
         return policy
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tinygrad_rl import trees
-from tinygrad_rl.compiler.policy import Policy, Usage
+from tinygrad_rl.compiler.policy import CompilePolicy, Usage
 from tinygrad_rl.compiler.runtime import inputs
 from tinygrad_rl.compiler.runtime.results import Stack
 from tinygrad_rl.compiler.runtime.variant import Variant, native_obstacle
@@ -39,7 +39,7 @@ class Step:
     def __init__(self, function: Callable[..., Any], jit: bool | None = True) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.traces = function, 0
-        self._policy, self._is_method = Policy(jit), False
+        self._policy, self._is_method = CompilePolicy(jit), False
         self._variants: list[Variant] = []
         self._latest: Callable[..., Any] = _miss
 

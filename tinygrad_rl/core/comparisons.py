@@ -1,4 +1,4 @@
-"""Notes on the comparisons that are made of Tensors: see ``ops/origins.py``."""
+"""Notes on the comparisons that are made of Tensors: see ``ops/provenance.py``."""
 
 import dis
 import functools
@@ -15,7 +15,7 @@ import numpy as np
 from tinygrad_rl.core.node import next_order
 from tinygrad_rl.core.unrecorded import NotedNode
 from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value
-from tinygrad_rl.ops.origins import ORIGINS, Origin, as_noted, followed, with_origin
+from tinygrad_rl.ops.provenance import ORIGINS, Origin, as_noted, followed, with_origin
 
 #: The shapes of their results do not depend on the numbers.
 COMPARISONS = frozenset(

@@ -24,7 +24,7 @@ from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import identity, stop_gradient
 from tinygrad_rl.ops.failures import refuse_batched, shape_error
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS, private_copy
-from tinygrad_rl.ops.origins import ORIGINS, Origin, origin_of, with_origin
+from tinygrad_rl.ops.provenance import ORIGINS, Origin, origin_of, with_origin
 
 _allocate = object.__new__
 

@@ -15,7 +15,7 @@ class NotedNode(GraphNode):
 
     __slots__ = {
         "_calls": "If set, the calls that returned this node: see ``calls.py``.",
-        "_origin": "If set, the comparison that gave this constant: see ``ops/origins.py``.",
+        "_origin": "If set, the comparison that gave this constant: see ``ops/provenance.py``.",
         "_read": "If set, when a value was first compared or read: see ``comparisons.py``.",
         "backup": "If set, this is a TD target, and these are the numbers that it was made from.",
         "stopped": "What cut this value from its graph (such as 'detach'), or None.",

@@ -9,7 +9,7 @@ from tinygrad_rl.derivation import lookup
 from tinygrad_rl.derivation.derivation import Derivation, is_recorded, require_graph
 from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
 from tinygrad_rl.derivation.levels import ToOpen
-from tinygrad_rl.derivation.matrix.document import MatrixDerivation, require_writable
+from tinygrad_rl.derivation.matrix.presentation import MatrixDerivation, require_writable
 from tinygrad_rl.derivation.notation import Notation, notation_of
 from tinygrad_rl.derivation.quantities import Quantity
 from tinygrad_rl.errors import ArgumentError, NoGraphError, UnknownNameError

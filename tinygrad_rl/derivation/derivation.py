@@ -20,7 +20,7 @@ from tinygrad_rl.derivation.paths import MOST_SLOPES, Path, path_sums
 from tinygrad_rl.derivation.quantities import Quantity
 from tinygrad_rl.derivation.questions import problem
 from tinygrad_rl.derivation.recursion import PICKED, Recursion
-from tinygrad_rl.derivation.targets import cause_of, held_fixed, stop_blocks
+from tinygrad_rl.derivation.td_targets import cause_of, held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check, agree, finite_differences
 from tinygrad_rl.derivation.zeros import why_zero
 from tinygrad_rl.errors import LimitError, NoGraphError

@@ -7,7 +7,7 @@ import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.evaluation import holds
+from tinygrad_rl.derivation.formula_values import holds
 from tinygrad_rl.derivation.jacobians import (
     Cone,
     Copy,

@@ -23,7 +23,7 @@ from tinygrad_rl.derivation.paths import path_sums
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.derivation.questions import asked, problem
 from tinygrad_rl.derivation.recursion import Deltas, Recursion
-from tinygrad_rl.derivation.targets import held_fixed, stop_blocks
+from tinygrad_rl.derivation.td_targets import held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import moving
 from tinygrad_rl.errors import ArgumentError, LimitError
 from tinygrad_rl.optim import SGD, Optimizer

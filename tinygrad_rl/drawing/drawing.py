@@ -21,9 +21,9 @@ from tinygrad_rl.drawing.layout.wrapping import wrap
 from tinygrad_rl.drawing.output.dot import graph_of
 from tinygrad_rl.drawing.output.render import fitted_to_cell, render, svg_of
 from tinygrad_rl.drawing.stepper.page import page_of
-from tinygrad_rl.drawing.views.groups import nodes_of_all
 from tinygrad_rl.drawing.views.network import graph_of_neurons
 from tinygrad_rl.drawing.views.neurons import NeuronView
+from tinygrad_rl.drawing.views.node_groups import nodes_of_all
 from tinygrad_rl.drawing.views.operations import OperationsView
 from tinygrad_rl.drawing.views.view import GraphView, Options
 from tinygrad_rl.errors import ArgumentError

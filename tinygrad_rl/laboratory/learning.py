@@ -20,10 +20,10 @@ from tinygrad_rl.laboratory.td_slides import WeightChange, td_slides
 from tinygrad_rl.laboratory.walk import Walk
 from tinygrad_rl.laboratory.worlds import world_of
 from tinygrad_rl.optim import SGD
+from tinygrad_rl.rl.action_masks import masked
 from tinygrad_rl.rl.agent import Agent
 from tinygrad_rl.rl.encoded_q import EncodedQ
 from tinygrad_rl.rl.environments import actions_of
-from tinygrad_rl.rl.masks import masked
 from tinygrad_rl.typesetting.labels import number
 from tinygrad_rl.watching import watch
 

@@ -8,7 +8,7 @@ from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.derivation.sheet import CARRIED
 from tinygrad_rl.drawing.picture import Slide
 from tinygrad_rl.laboratory.experiment import LabSettings
-from tinygrad_rl.laboratory.walk import Transition
+from tinygrad_rl.laboratory.walk import WalkStep
 from tinygrad_rl.typesetting.document import Equation
 from tinygrad_rl.typesetting.formula import (
     Formula,
@@ -50,7 +50,7 @@ def _worked(left: Symbol, formula: Formula) -> Equation:
 
 def td_slides(
     story: str,
-    now: Transition,
+    now: WalkStep,
     settings: LabSettings,
     graph: ElementGraph,
     best_next: float,
@@ -67,7 +67,7 @@ def td_slides(
     delta = _valued(letters.td_error or "δ", target_value - q.value)
     ending = "No Q′ follows the end." if now.terminated else ""
     slides = [
-        Slide(True, "Transition", [], [], note=story),
+        Slide(True, "WalkStep", [], [], note=story),
         Slide(True, "Target", [backup], [], note=ending),
         Slide(True, "Error", [_worked(delta, _minus(target, q.symbol))], []),
     ]

@@ -8,14 +8,14 @@ import gymnasium
 import numpy as np
 
 from tinygrad_rl.errors import UnsupportedError
-from tinygrad_rl.rl import checks, masks
+from tinygrad_rl.rl import action_masks, checks
 from tinygrad_rl.rl.agent import Agent
 
 #: Going back plays the episode again, so one with no limit of its own is cut off here.
 LONGEST_EPISODE = 1000
 
 
-class Transition(NamedTuple):
+class WalkStep(NamedTuple):
     """One step, with its states packed by the agent's encoder."""
 
     state: Any
@@ -28,7 +28,7 @@ class Transition(NamedTuple):
     #: The sum of the episode's rewards, with this one.
     total: float
     #: The actions that the next state allows.
-    next_mask: masks.Mask
+    next_mask: action_masks.Mask
 
     @property
     def ended(self) -> bool:
@@ -64,9 +64,9 @@ class Walk:
         self._pack, self._rng = agent.encoder.pack, np.random.default_rng(agent.seed)
         self._seed, self._obeys_masks = 0, agent.action_masks
         self._taken: list[int] = []
-        self._latest: Transition | None = None
+        self._latest: WalkStep | None = None
 
-    def step(self, values: Callable[[Any], Any] | None, epsilon: float) -> Transition:
+    def step(self, values: Callable[[Any], Any] | None, epsilon: float) -> WalkStep:
         """Take the action of the largest value or, with a chance of ε, any."""
         if self._latest is None or self._latest.ended:
             self._seed, self._taken = int(self._rng.integers(2**31)), []
@@ -76,19 +76,19 @@ class Walk:
             state, total, mask = self._latest.next_state, self._latest.total, self._latest.next_mask
         explored = self._rng.random() < epsilon
         found = np.zeros(len(self.actions)) if values is None or explored else values(state)
-        found = masks.masked(found, mask)
+        found = action_masks.masked(found, mask)
         choices = np.flatnonzero(~(found < found.max()))  # a fresh table is all ties, too
         action = int(choices[self._rng.integers(len(choices)) if len(choices) > 1 else 0])
         observation, reward, terminated, truncated, info = self.env.step(self.actions[action])
         self._taken.append(action)
         reward, flags = checks.finite_reward(reward), (bool(terminated), bool(truncated), explored)
-        self._latest = Transition(
+        self._latest = WalkStep(
             state, action, reward, self._pack(observation), *flags, total + reward, self._mask(info)
         )
         return self._latest
 
-    def _mask(self, info: Any) -> masks.Mask:
-        return masks.mask_of(info, len(self.actions)) if self._obeys_masks else None
+    def _mask(self, info: Any) -> action_masks.Mask:
+        return action_masks.mask_of(info, len(self.actions)) if self._obeys_masks else None
 
     def snapshot(self) -> Any:
         return self._rng.bit_generator.state, self._seed, tuple(self._taken), self._latest

@@ -11,7 +11,7 @@ import numpy as np
 
 from tinygrad_rl.drawing.stepper.scene import Data
 from tinygrad_rl.laboratory import gridworld
-from tinygrad_rl.laboratory.walk import Transition, Walk
+from tinygrad_rl.laboratory.walk import Walk, WalkStep
 from tinygrad_rl.typesetting.labels import counted, number
 
 _OTHER_STATES, _SAMPLE_STEPS, _MOST_NUMBERS = 4, 200, 8
@@ -57,7 +57,7 @@ class World:
         self._walk.restore(start)
         return list(met.values())[:: max(len(met) // _OTHER_STATES, 1)][:_OTHER_STATES]
 
-    def states(self, now: Transition) -> list[Any]:
+    def states(self, now: WalkStep) -> list[Any]:
         """Return the packed states whose Q-values are shown."""
         return [now.state, now.next_state, *self._others]
 
@@ -66,7 +66,7 @@ class World:
         numbers = ", ".join(number(float(x)) for x in state[:_MOST_NUMBERS])
         return f"({numbers}{', …' * (len(state) > _MOST_NUMBERS)})" if len(state) > 1 else numbers
 
-    def shown(self, now: Transition, values: Any, changes: Any) -> Data:
+    def shown(self, now: WalkStep, values: Any, changes: Any) -> Data:
         """Return the world, given the Q-values of ``states`` and what the update adds to them."""
         states = self.states(now)
         (qs, q_unit), (moves, move_unit) = _numbers(values), _numbers(changes)
@@ -89,10 +89,10 @@ class World:
         shown = {"name": self.name, "headings": headings, "action": now.action, "note": note}
         return shown | self._layout(now, rows)
 
-    def _row(self, now: Transition) -> int:
+    def _row(self, now: WalkStep) -> int:
         return [state.tobytes() for state in self.states(now)].index(now.state.tobytes())
 
-    def _layout(self, now: Transition, rows: list[Data]) -> Data:
+    def _layout(self, now: WalkStep, rows: list[Data]) -> Data:
         others = [
             f"state {self.written(x)}" if len(x) == 1 else f"other {k}"
             for k, x in enumerate(self._others, 1)
@@ -118,7 +118,7 @@ class World:
         return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
 
 
-class Grid(World):
+class GridView(World):
     """The gridworld, with every cell."""
 
     def __init__(self, walk: Walk) -> None:
@@ -128,10 +128,10 @@ class Grid(World):
     def _sample(self) -> list[Any]:
         return list(map(gridworld.observation_of, gridworld.OPEN_CELLS))
 
-    def states(self, now: Transition) -> list[Any]:
+    def states(self, now: WalkStep) -> list[Any]:
         return self._others
 
-    def _layout(self, now: Transition, rows: list[Data]) -> Data:
+    def _layout(self, now: WalkStep, rows: list[Data]) -> Data:
         numbers = dict(zip(gridworld.OPEN_CELLS, rows, strict=True))
         kinds = {gridworld.WALL: "wall", gridworld.GOAL: "goal", gridworld.PIT: "pit"}
         labels = {cell: f"r = {number(reward)}" for cell, reward in gridworld.REWARDS.items()}
@@ -152,4 +152,4 @@ class Grid(World):
 
 def world_of(walk: Walk) -> World:
     """Return the fullest way to show an environment."""
-    return (Grid if isinstance(walk.env.unwrapped, gridworld.GridWorld) else World)(walk)
+    return (GridView if isinstance(walk.env.unwrapped, gridworld.GridWorld) else World)(walk)

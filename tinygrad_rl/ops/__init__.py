@@ -14,7 +14,7 @@ from tinygrad_rl.ops import (  # noqa: F401
     patterns,
     products,
     reductions,
-    samples,
+    sampled_curves,
     sampling,
     scans,
     shapes,

@@ -195,8 +195,9 @@ def cholesky(a: Any, *, upper: bool = False) -> Value:
     low = _cholesky(a.mT if upper else a)
     failed = np.isnan(low).any((-2, -1)) & np.isfinite(a).all((-2, -1))
     error = np.linalg.LinAlgError("Matrix is not positive definite")
-    if isinstance(failed, Operand):
-        (~failed)._require(error)
+    succeeded = ~failed
+    if isinstance(succeeded, Operand):
+        succeeded._require(error)
     elif failed.any():
         raise error
     return low.mT if upper else low

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.operation import Operand, Params, Primitive, Value, builtin, handler_of
 from tinygrad_rl.ops.operands import as_operand, holds
-from tinygrad_rl.ops.origins import ORIGINS, origin_of, with_origin
+from tinygrad_rl.ops.provenance import ORIGINS, origin_of, with_origin
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import Shape, broadcast_to, ravel
 from tinygrad_rl.ops.shortcuts import SMALL

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_rl.errors import DTypeError, ShapeError
 from tinygrad_rl.operation import Operand, Value
-from tinygrad_rl.ops.origins import Followed
+from tinygrad_rl.ops.provenance import Followed
 
 PYTHON_NUMBERS = (float, int, bool)
 _READY = (Operand, np.floating, Followed)

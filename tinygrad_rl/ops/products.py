@@ -21,7 +21,7 @@ from tinygrad_rl.ops.shapes import Shape, moveaxis, ravel, reshape, squeeze, tra
 Labels = tuple[Hashable, ...]
 
 
-class Term(NamedTuple):
+class Labelled(NamedTuple):
     """An array with a label for each axis. Axes with one label run together."""
 
     value: Value
@@ -39,19 +39,19 @@ class Term(NamedTuple):
         """Return the lengths of the axes with these labels."""
         return tuple([self.value.shape[self.labels.index(k)] for k in labels])
 
-    def summed_to(self, needed: Collection[Hashable]) -> "Term":
+    def summed_to(self, needed: Collection[Hashable]) -> "Labelled":
         """Add up over the axes whose labels are not needed."""
         axes = tuple([axis for axis, k in enumerate(self.labels) if k not in needed])
         if not axes:
             return self
-        return Term(sum_(self.value, axes), tuple([k for k in self.labels if k in needed]))
+        return Labelled(sum_(self.value, axes), tuple([k for k in self.labels if k in needed]))
 
 
 def _reshaped(value: Value, shape: Shape) -> Value:
     return value if value.shape == shape else reshape(value, shape)
 
 
-def _contract(a: Term, b: Term, needed: Collection[Hashable]) -> Term:
+def _contract(a: Labelled, b: Labelled, needed: Collection[Hashable]) -> Labelled:
     """Multiply two terms, and add up over the labels that are not needed afterwards."""
     a, b = a.summed_to({*needed, *b.labels}), b.summed_to({*needed, *a.labels})
     batch = [k for k in a.labels if k in b.labels and k in needed]
@@ -61,7 +61,7 @@ def _contract(a: Term, b: Term, needed: Collection[Hashable]) -> Term:
     stacks = [[k] for k in batch]
     if batch and not (left or right):
         both = [[k] for k in a.labels]
-        return Term(a.value * b.arranged(*both), a.labels).summed_to(needed)
+        return Labelled(a.value * b.arranged(*both), a.labels).summed_to(needed)
     if not inner:
         product = a.arranged(*stacks, left, []) * b.arranged(*stacks, [], right)
     elif batch:
@@ -71,7 +71,7 @@ def _contract(a: Term, b: Term, needed: Collection[Hashable]) -> Term:
             a.arranged(*filter(None, [left, inner])), b.arranged(*filter(None, [inner, right]))
         )
     shape = a.lengths(batch + left) + b.lengths(right)
-    return Term(_reshaped(product, shape), (*batch, *left, *right))
+    return Labelled(_reshaped(product, shape), (*batch, *left, *right))
 
 
 def _contract_axes(name: str, a: Value, b: Value, axes_a: Any, axes_b: Any) -> Value:
@@ -82,8 +82,8 @@ def _contract_axes(name: str, a: Value, b: Value, axes_a: Any, axes_b: Any) -> V
             f"long as axes {axes_b} of the second."
         )
     partner = dict(zip(axes_b, axes_a, strict=True))
-    first = Term(a, tuple(range(a.ndim)))
-    second = Term(b, tuple([partner.get(k, a.ndim + k) for k in range(b.ndim)]))
+    first = Labelled(a, tuple(range(a.ndim)))
+    second = Labelled(b, tuple([partner.get(k, a.ndim + k) for k in range(b.ndim)]))
     return _contract(first, second, {*first.labels, *second.labels} - set(axes_a)).value
 
 
@@ -190,7 +190,7 @@ def _plan(subscripts: str, shapes: tuple[Shape, ...]) -> _Contraction:
     return _Contraction(inputs, _labels(result, max(hidden)), lengths, path)
 
 
-def _simple_term(value: Value, labels: Labels, lengths: dict[Hashable, int]) -> Term:
+def _simple_term(value: Value, labels: Labels, lengths: dict[Hashable, int]) -> Labelled:
     """Take the diagonal for each repeated label, and drop the axes that only broadcast."""
     while len(set(labels)) < len(labels):
         label = max(labels, key=labels.count)
@@ -200,7 +200,7 @@ def _simple_term(value: Value, labels: Labels, lengths: dict[Hashable, int]) -> 
     if spread := [axis for axis, k in enumerate(labels) if value.shape[axis] != lengths[k]]:
         value = squeeze(value, spread)
         labels = tuple(k for axis, k in enumerate(labels) if axis not in spread)
-    return Term(value, labels)
+    return Labelled(value, labels)
 
 
 def _from_sublists(args: Sequence[Any]) -> tuple[Any, ...]:

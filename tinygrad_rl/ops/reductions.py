@@ -18,7 +18,7 @@ Axis: TypeAlias = int | tuple[int, ...] | None
 Axes: TypeAlias = tuple[int, ...]
 
 
-class Layout(NamedTuple):
+class ReductionShape(NamedTuple):
     """What a reduction needs to know of its input's shape."""
 
     #: The result's shape with ``keepdims``.
@@ -29,9 +29,9 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def layout_of(shape: tuple[int, ...], axis: Axes) -> Layout:
+def layout_of(shape: tuple[int, ...], axis: Axes) -> ReductionShape:
     """Work it out once: on a small array, that takes longer than the reduction."""
-    return Layout(
+    return ReductionShape(
         tuple(1 if k in axis else n for k, n in enumerate(shape)),
         math.prod(shape[k] for k in axis),
         tuple(slice(1 if k in axis else None) for k in range(len(shape))),

@@ -9,7 +9,7 @@ from tinygrad_rl.errors import ArgumentError, NoGraphError, ShapeError
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.optim.bundles import Bundling, Changes, Rule, in_dtype
 from tinygrad_rl.optim.clipping import clip_grad_norm_
-from tinygrad_rl.optim.state import OptimizerState
+from tinygrad_rl.optim.optimizer_state import OptimizerState
 
 _FLUSH_EVERY = 32
 #: How far above the denormals memory is flushed, so that it does not reach them in between.

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tinygrad_rl.rl import masks
+from tinygrad_rl.rl import action_masks
 from tinygrad_rl.rl.agent import Agent, OpenEpisode
 from tinygrad_rl.rl.evaluation import new_seed
 from tinygrad_rl.rl.exploration import Exploration
@@ -64,16 +64,16 @@ class Actor(Agent):
         state, mask = episode.state, episode.mask
         action = exploration.choose(epsilon, self.rng, mask)
         if action is None:
-            return masks.greedy(self._values(state), mask), False
+            return action_masks.greedy(self._values(state), mask), False
         if (options := self._options(state, mask)) is not None and not options[action]:
             action = exploration.choose(1.0, self.rng, options)
         return action, True  # type: ignore[return-value]
 
-    def _options(self, state: NDArray[Any], mask: masks.Mask) -> masks.Mask:
+    def _options(self, state: NDArray[Any], mask: action_masks.Mask) -> action_masks.Mask:
         """Return which actions both the environment and the network allow."""
         if not self.q.has_users_code:
             return mask
-        options: NDArray[Any] = self._values(state) > masks.RULED_OUT
+        options: NDArray[Any] = self._values(state) > action_masks.RULED_OUT
         options = options if mask is None else options & mask
         return options if options.any() else mask
 

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.compiler import auto_jit
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.rl import checks, masks, spaces
+from tinygrad_rl.rl import action_masks, checks, spaces
+from tinygrad_rl.rl.action_masks import Mask
 from tinygrad_rl.rl.encoded_q import EncodedQ, Policy
 from tinygrad_rl.rl.encoder import Encoder
 from tinygrad_rl.rl.environments import actions_of, observations_of
 from tinygrad_rl.rl.evaluation import new_seed
-from tinygrad_rl.rl.masks import Mask
 from tinygrad_rl.rl.qfunctions import QFunction
 
 
@@ -92,7 +92,7 @@ class Agent:
         """
         state = self.encoder.pack(observation)
         if mask is not None:
-            mask = masks.mask_of(mask, len(self.actions)) if self.action_masks else None
+            mask = action_masks.mask_of(mask, len(self.actions)) if self.action_masks else None
         elif self.has_met_masks and len(self.policy.allowed):
             mask = self.policy.allowed.data[self.encoder.index(state)]
         elif self.has_met_masks:
@@ -101,7 +101,7 @@ class Agent:
                 "Call act(observation, info).",
                 stacklevel=2,
             )
-        return self.actions[masks.greedy(self._values(state), mask)]
+        return self.actions[action_masks.greedy(self._values(state), mask)]
 
     def environment(self) -> Any:
         """Return the environment that the agent learns in."""
@@ -147,7 +147,7 @@ class Agent:
         return OpenEpisode(seed, state, mask=self._mask(state, info))
 
     def _mask(self, state: NDArray[Any], info: Any) -> Mask:
-        mask = masks.mask_of(info, len(self.actions)) if info and self.action_masks else None
+        mask = action_masks.mask_of(info, len(self.actions)) if info and self.action_masks else None
         if mask is not None:
             self.has_met_masks = True
             self.policy.remember(state, mask)

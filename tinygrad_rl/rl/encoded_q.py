@@ -10,7 +10,7 @@ from tinygrad_rl.core import Tensor, as_tensor, no_grad
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.module import Buffer, Module
 from tinygrad_rl.operation import Operand, Value
-from tinygrad_rl.rl import masks, spaces
+from tinygrad_rl.rl import action_masks, spaces
 from tinygrad_rl.rl.encoder import Encoder
 from tinygrad_rl.rl.qfunctions import Inference, QFunction, QTable
 from tinygrad_rl.state.isolation import remember
@@ -130,10 +130,12 @@ class Policy(Module):
         """``mask`` may be the environment's whole info."""
         packed = self.q.encoder.pack_any(observation)
         packed = packed.data if isinstance(packed, Tensor) else packed
-        mask = masks.mask_of(mask, self.allowed.shape[1])
+        mask = action_masks.mask_of(mask, self.allowed.shape[1])
         if mask is None and len(self.allowed):
             mask = self.allowed.data[self.q.encoder.index(packed)]
-        return np.argmax(masks.masked(self.outputs(packed), mask), axis=-1) + self.first_action
+        return (
+            np.argmax(action_masks.masked(self.outputs(packed), mask), axis=-1) + self.first_action
+        )
 
     def outputs(self, packed: Value) -> Value:
         """Return the network's output for each action, before the scale of the rewards."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tinygrad_rl.rl.masks import Mask
+from tinygrad_rl.rl.action_masks import Mask
 
 
 def falling(first: float, final: float, done: float, fraction: float) -> float:

@@ -23,7 +23,7 @@ from tinygrad_rl.nn import Module
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.optim import ObGD, Optimizer
 from tinygrad_rl.rl import checks
-from tinygrad_rl.rl.masks import mask_of, masked
+from tinygrad_rl.rl.action_masks import mask_of, masked
 from tinygrad_rl.rl.qfunctions import Inference, PerActionQ, QTable, VTable, as_q_function
 from tinygrad_rl.rl.targets import q_target, td_loss, td_target
 from tinygrad_rl.training.examples import all_finite

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.rl import masks
+from tinygrad_rl.rl import action_masks
 from tinygrad_rl.rl.agent import Agent
 from tinygrad_rl.rl.environments import actions_of, make_env, observations_of
 from tinygrad_rl.rl.exploration import random_action
@@ -72,12 +72,12 @@ class OnlineAgent(Agent):
                 delta = self.learner.update(*experience, *ends, mask=mask, next_mask=episode.mask)
             self.loss = 0.5 * delta * delta
 
-    def _choose(self, state: NDArray[Any], mask: masks.Mask) -> int:
+    def _choose(self, state: NDArray[Any], mask: action_masks.Mask) -> int:
         if self.rng.random() < self.epsilon:
             if mask is None:
                 return int(self.rng.integers(len(self.actions)))
             return random_action(len(self.actions), mask, self.rng)
-        values = masks.masked(self._values(state), mask).tolist()
+        values = action_masks.masked(self._values(state), mask).tolist()
         largest = max(values)
         if values.count(largest) == 1:
             return values.index(largest)  # type: ignore[no-any-return]

@@ -18,8 +18,8 @@ from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn import huber_loss
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import Optimizer
+from tinygrad_rl.rl.action_masks import RULED_OUT, masked
 from tinygrad_rl.rl.encoded_q import EncodedQ
-from tinygrad_rl.rl.masks import RULED_OUT, masked
 from tinygrad_rl.rl.network_state import NetworkState
 from tinygrad_rl.rl.qfunctions import Inference
 from tinygrad_rl.rl.replay import ReplayBuffer

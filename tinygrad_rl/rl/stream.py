@@ -18,7 +18,7 @@ from tinygrad_rl.core import Parameter
 from tinygrad_rl.nn.module import Buffer
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import ObGD
-from tinygrad_rl.rl import masks, memory
+from tinygrad_rl.rl import action_masks, memory
 from tinygrad_rl.rl.encoder import Encoder
 from tinygrad_rl.rl.environments import actions_of, make_env, observations_of
 from tinygrad_rl.rl.exploration import falling, random_action
@@ -111,7 +111,7 @@ class StreamQ(OnlineAgent):
             if self.rng.random() < self.epsilon:
                 best = np.int64(random_action(len(self.actions), mask, self.rng))
             elif best is None or not episode.actions:
-                best = np.int64(masks.greedy(self._values(state), mask))
+                best = np.int64(action_masks.greedy(self._values(state), mask))
             action = int(best)
             outcome = self.env.step(self.actions[action])
             reward, terminated, truncated = self._take(episode, action, outcome)
@@ -137,4 +137,4 @@ class StreamQ(OnlineAgent):
         mean, deviation = self._observations(encoder.columns(next_state))
         encoder.center.assign(mean)
         encoder.scale.assign(1 / deviation)
-        return delta, np.argmax(masks.masked(self.policy.outputs(next_state), allowed[1]))
+        return delta, np.argmax(action_masks.masked(self.policy.outputs(next_state), allowed[1]))

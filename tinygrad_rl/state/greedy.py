@@ -12,7 +12,7 @@ from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import behind_stops, nodes_of
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.indexing import gather
-from tinygrad_rl.ops.origins import RESHAPES, Origin, origin_of
+from tinygrad_rl.ops.provenance import RESHAPES, Origin, origin_of
 
 
 def _at_argmax(values: Value, chooser: Value, keep: bool) -> Value:

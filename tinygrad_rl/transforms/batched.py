@@ -27,7 +27,7 @@ from tinygrad_rl.ops.indexing import index_arrays
 from tinygrad_rl.ops.interface import ArrayInterface
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS, as_operand, as_weak_operand
 from tinygrad_rl.ops.shapes import unbroadcast
-from tinygrad_rl.transforms.batching import Examples, aligned, batched_call, shifted
+from tinygrad_rl.transforms.batching import MaybeBatched, aligned, batched_call, shifted
 
 _SHAPE_ONLY = {
     *(np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj),
@@ -36,13 +36,13 @@ _SHAPE_ONLY = {
 _ALONG_AN_AXIS = {np.all, np.any, np.argmax, np.argmin, np.argsort, np.count_nonzero}
 
 
-class Level:
+class BatchLevel:
     """One running call of ``vmap``. In its ``with`` block, Tensors are batched too."""
 
     def __init__(self, size: int) -> None:
         self.size, self.order, self.is_open = size, next_order(), False
 
-    def __enter__(self) -> Level:
+    def __enter__(self) -> BatchLevel:
         self.is_open, self._intercepting = True, intercept(self._on_tensors)
         self._intercepting.__enter__()
         return self
@@ -59,17 +59,17 @@ class Level:
         leaf.requires_grad, leaf.name, leaf.stopped = value.requires_grad, value.name, value.stopped
         return leaf
 
-    def examples(self, x: Value) -> Examples:
+    def examples(self, x: Value) -> MaybeBatched:
         """Undo ``batch``. A value that is not batched at this level is shared by all examples."""
         held = x._array if isinstance(x, Tensor) else x
         if type(held) is not Batched or held.level is not self:
-            return Examples(x, False)
+            return MaybeBatched(x, False)
         if held is x:
-            return Examples(held.value, True)
+            return MaybeBatched(held.value, True)
         tensor = Tensor(held.value) if held.tensor is None else held.tensor
         if tensor.name is None:  # a layer names its result only after the operation
             tensor.name = x.name
-        return Examples(tensor, True)
+        return MaybeBatched(tensor, True)
 
     def run(self, op: Primitive, operands: Iterable[Value], params: Params) -> Value:
         """Do a primitive for all examples, and return the result with the batch axis in front."""
@@ -105,7 +105,7 @@ def _is_weak(x: Value) -> bool:
     return type(x) in PYTHON_NUMBERS or (isinstance(x, Operand) and not x._rank)
 
 
-def level_of(values: Iterable[Value]) -> Level | None:
+def level_of(values: Iterable[Value]) -> BatchLevel | None:
     """Return the innermost ``vmap`` over which any of some plain values is batched."""
     level = None
     for x in values:
@@ -133,7 +133,7 @@ class Batched(ArrayInterface):
     __slots__ = ("dtype", "level", "ndim", "shape", "tensor", "value")
     _rank = 1
 
-    def __init__(self, value: Value, level: Level, tensor: Tensor | None = None) -> None:
+    def __init__(self, value: Value, level: BatchLevel, tensor: Tensor | None = None) -> None:
         self.value, self.level, self.tensor = value, level, tensor
         self.shape, self.dtype, self.ndim = value.shape[1:], value.dtype, value.ndim - 1  # type: ignore[misc]
 
@@ -232,7 +232,7 @@ def _for_each(
         return function(*one[0], **one[1])
 
     def on_all(*values: Value) -> Any:
-        return how(on_one, size, list(map(Examples, values, batched)))
+        return how(on_one, size, list(map(MaybeBatched, values, batched)))
 
     values = tuple([x.value for x in xs])
     handler = handler_of(values)
@@ -240,9 +240,9 @@ def _for_each(
     return trees.map_leaves(level.batch, whole)
 
 
-def _at_once_if_possible(function: Callable[..., Any], size: int, xs: list[Examples]) -> Any:
+def _at_once_if_possible(function: Callable[..., Any], size: int, xs: list[MaybeBatched]) -> Any:
     try:
-        with Level(size) as level:
+        with BatchLevel(size) as level:
             result = function(*[level.batch(x.value) if x.is_batched else x.value for x in xs])
             return trees.map_leaves(
                 lambda y: level.examples(as_operand(y)).each(size), result, trees.is_one_result
@@ -251,7 +251,7 @@ def _at_once_if_possible(function: Callable[..., Any], size: int, xs: list[Examp
         return _one_by_one(function, size, xs)
 
 
-def _one_by_one(function: Callable[..., Any], size: int, xs: list[Examples]) -> Any:
+def _one_by_one(function: Callable[..., Any], size: int, xs: list[MaybeBatched]) -> Any:
     rows = ([x.value[k] if x.is_batched else x.value for x in xs] for k in range(size))
     return _stacked(function, [function(*row) for row in rows])
 
@@ -265,18 +265,18 @@ def _stacked(function: Callable[..., Any], results: list[Any]) -> Any:
     return np.stack([0.0 if x is None else x for x in results])
 
 
-def _whole_batch(op: Primitive, size: int, xs: list[Examples]) -> Primitive:
+def _whole_batch(op: Primitive, size: int, xs: list[MaybeBatched]) -> Primitive:
     """Return the primitive that does another for each example, by batching its own functions."""
 
-    def batch(level: Level, values: Iterable[Value]) -> list[Value]:
+    def batch(level: BatchLevel, values: Iterable[Value]) -> list[Value]:
         return [level.batch(v) if x.is_batched else v for x, v in zip(xs, values, strict=True)]
 
     def forward(*values: Value, **params: Any) -> Value:
-        with Level(size) as level:
+        with BatchLevel(size) as level:
             return level.examples(op.forward(*batch(level, values), **params)).each(size)
 
     def rule(position: int, g: Value, y: Value, *values: Value, **params: Any) -> Value:
-        with Level(size) as level:
+        with BatchLevel(size) as level:
             args = (level.batch(g), level.batch(y), *batch(level, values))
             share = op.rules(args, params)[position](*args, **params)  # type: ignore[misc]
             shares = level.examples(unbroadcast(share, xs[position].shape)).each(size)

@@ -18,7 +18,7 @@ from tinygrad_rl.ops.operands import PYTHON_NUMBERS
 from tinygrad_rl.ops.shapes import Shape
 
 
-class Examples(NamedTuple):
+class MaybeBatched(NamedTuple):
     """An operand for all examples: one for each along the first axis, or one that they share."""
 
     value: Value
@@ -40,7 +40,7 @@ class Examples(NamedTuple):
         return self.value.reshape((len(self.value), *(1,) * (rank - len(self.shape)), *self.shape))
 
 
-def aligned(xs: Sequence[Examples]) -> list[Value]:
+def aligned(xs: Sequence[MaybeBatched]) -> list[Value]:
     """Return values whose batch axes meet when they are broadcast together."""
     rank = max(len(x.shape) for x in xs)
     return [x.in_rank(rank) for x in xs]
@@ -51,12 +51,12 @@ def shifted(axis: Any) -> Any:
     return tuple(map(shifted, axis)) if type(axis) is tuple else axis + (axis >= 0)
 
 
-def _reshape(op: Primitive, size: int, x: Examples, shape: Shape) -> Value:
+def _reshape(op: Primitive, size: int, x: MaybeBatched, shape: Shape) -> Value:
     shape = np.broadcast_to(False, x.shape).reshape(shape).shape  # settles a −1
     return op(x.value, shape=(size, *shape))
 
 
-def _matmul(op: Primitive, size: int, a: Examples, b: Examples) -> Value:
+def _matmul(op: Primitive, size: int, a: MaybeBatched, b: MaybeBatched) -> Value:
     if not (a.shape and b.shape) or a.shape[-1] != b.shape[-2:][0]:
         raise ShapeError(
             f"matmul got shapes {a.shape} and {b.shape} for each example. It takes "
@@ -81,13 +81,15 @@ def _batched_index(index: Index, rank: int, size: int, own: bool) -> tuple[Index
     that each example has an array of its own, and not just one that all of them share.
     """
     parts = [part for given in index for part in _as_positions(given, index)]
-    places = [k for k, part in enumerate(parts) if isinstance(part, Examples) or type(part) is int]
-    arrays = [part for part in parts if isinstance(part, Examples)]
+    places = [
+        k for k, part in enumerate(parts) if isinstance(part, MaybeBatched) or type(part) is int
+    ]
+    arrays = [part for part in parts if isinstance(part, MaybeBatched)]
     if not arrays:
         return (slice(None), *parts), (), ()
     depth = max(len(x.shape) for x in arrays)
     side_by_side = places[-1] - places[0] == len(places) - 1
-    parts = [part.in_rank(depth) if isinstance(part, Examples) else part for part in parts]
+    parts = [part.in_rank(depth) if isinstance(part, MaybeBatched) else part for part in parts]
     if not any(x.is_batched for x in arrays):
         return (slice(None), *parts), 0 if side_by_side else depth, 0
 
@@ -98,8 +100,8 @@ def _batched_index(index: Index, rank: int, size: int, own: bool) -> tuple[Index
 
 
 def _as_positions(part: Any, index: Index) -> list[Any]:
-    """Return a part of an index with its arrays as ``Examples``, and a mask as its positions."""
-    if not isinstance(part, Examples):
+    """Return a part of an index, or for a mask the positions that it picks."""
+    if not isinstance(part, MaybeBatched):
         return [part]
     if part.value.dtype.kind != "b":
         return [part]
@@ -112,21 +114,21 @@ def _as_positions(part: Any, index: Index) -> list[Any]:
         raise UnsupportedError(
             "Under vmap a lone flag cannot be an index. Use None to add an axis."
         )
-    return [Examples(positions, False) for positions in np.nonzero(part.value)]
+    return [MaybeBatched(positions, False) for positions in np.nonzero(part.value)]
 
 
 def _moved(x: Value, source: Any, destination: Any) -> Value:
     return x if source == destination else np.moveaxis(x, source, destination)
 
 
-def _gather(op: Primitive, size: int, x: Examples, index: Index) -> Value:
+def _gather(op: Primitive, size: int, x: MaybeBatched, index: Index) -> Value:
     index, found, wanted = _batched_index(index, len(x.shape), size, x.is_batched)
     batch = x.value if x.is_batched else x.value.reshape((1, *x.shape))
     return _moved(gather(batch, index=index), found, wanted)
 
 
 def _scatter(
-    op: Primitive, size: int, *updates: Examples, indices: Sequence[Index], shape: Shape
+    op: Primitive, size: int, *updates: MaybeBatched, indices: Sequence[Index], shape: Shape
 ) -> Value:
     plans = [_batched_index(index, len(shape), size, True) for index in indices]
     return scatter(
@@ -147,7 +149,7 @@ _BY_NAME: dict[str, Callable[..., Value]] = {
 }
 
 
-def batched_call(op: Primitive, size: int, xs: Sequence[Examples], params: Params) -> Value:
+def batched_call(op: Primitive, size: int, xs: Sequence[MaybeBatched], params: Params) -> Value:
     """Do a primitive for each example. Return NotImplemented if only its forward pass knows how."""
     if op.kind == "elementwise":
         return op(*aligned(xs), **params)

@@ -21,7 +21,7 @@ from tinygrad_rl.core.tensor import Tensor, as_tensor, seed_for
 from tinygrad_rl.errors import ArgumentError, LimitError, ShapeError
 from tinygrad_rl.operation import Value
 from tinygrad_rl.transforms.lost import CopyLog, refuse_lost_gradients
-from tinygrad_rl.transforms.modules import ModuleArguments
+from tinygrad_rl.transforms.module_arguments import ModuleArguments
 from tinygrad_rl.transforms.vmap import vmap
 from tinygrad_rl.trees import is_array_like, is_one_result
 

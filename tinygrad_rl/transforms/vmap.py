@@ -11,7 +11,7 @@ from tinygrad_rl import trees
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.ops.operands import as_operand
-from tinygrad_rl.transforms.batched import Level
+from tinygrad_rl.transforms.batched import BatchLevel
 
 
 def _with_axes(name: str, axes: Any, tree: Any, is_leaf: trees.IsLeaf) -> Iterator[tuple[Any, Any]]:
@@ -50,7 +50,7 @@ def _examples_in(x: Any, axis: int) -> Value:
     return _moved(as_operand(x), axis, "in_axes", to_front=True)
 
 
-def _result(level: Level, y: Any, axis: int | None) -> Value:
+def _result(level: BatchLevel, y: Any, axis: int | None) -> Value:
     examples = level.examples(y if axis is None else as_operand(y))
     if axis is None and examples.is_batched:
         raise ArgumentError("out_axes is None for a result that differs between the examples.")
@@ -81,7 +81,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             raise ShapeError(
                 f"vmap needs one number of examples, and the mapped axes have lengths {sizes}."
             )
-        with Level(sizes[0]) as level:
+        with BatchLevel(sizes[0]) as level:
             leaves = [
                 x if axis is None else level.batch(x)
                 for x, (_, axis) in zip(values, pairs, strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.training.plots.canvas import MOST_LEGEND_ENTRIES, axes
-from tinygrad_rl.watching.samples import Sample
+from tinygrad_rl.watching.measurements import Sample
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -18,8 +18,8 @@ from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.nn import Module
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.watching.hooks import Hooks
+from tinygrad_rl.watching.measurements import Sample
 from tinygrad_rl.watching.plot import plot_samples
-from tinygrad_rl.watching.samples import Sample
 from tinygrad_rl.watching.steps import SampledStep, StepCounter
 from tinygrad_rl.watching.symptoms import Symptoms
 

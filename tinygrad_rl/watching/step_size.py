@@ -15,7 +15,7 @@ from tinygrad_rl.core import Parameter
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import Optimizer
-from tinygrad_rl.watching.samples import Sample, loss_along, squares
+from tinygrad_rl.watching.measurements import Sample, loss_along, squares
 from tinygrad_rl.watching.steps import SampledStep
 
 #: Updates below this share of the weights, that add up to less than that share, go nowhere.

@@ -16,8 +16,8 @@ from tinygrad_rl.diagnosis import Finding, diagnose
 from tinygrad_rl.nn import Module
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import Optimizer
+from tinygrad_rl.watching.measurements import Sample, Sampler
 from tinygrad_rl.watching.rewards import TargetSizes, common_slope, middle_target, targets_in
-from tinygrad_rl.watching.samples import Sample, Sampler
 from tinygrad_rl.watching.step_size import StepSize
 from tinygrad_rl.watching.steps import SampledStep
 

@@ -8,7 +8,7 @@ import pytest
 import tinygrad_rl as tg
 from tests.derivation.matrix.reader import assert_true_as_written, close, run_code
 from tinygrad_rl import nn
-from tinygrad_rl.ops.origins import ORIGINS
+from tinygrad_rl.ops.provenance import ORIGINS
 
 HERE, FRESH = np.random.default_rng(0).normal(size=(2, 4, 3))
 ROWS, ALL = np.arange(4), np.ones((4, 3), bool)

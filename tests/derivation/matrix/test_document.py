@@ -10,7 +10,7 @@ import scipy.special
 import tinygrad_rl as tg
 from tests.derivation.matrix.reader import assert_true_as_written, close, run_code
 from tinygrad_rl import nn, rl
-from tinygrad_rl.derivation.matrix import document
+from tinygrad_rl.derivation.matrix import presentation
 
 
 def normal(*shape, seed=0):
@@ -255,7 +255,7 @@ def test_bad_input_says_what_to_do(monkeypatch):
     ]:
         with pytest.raises(error, match=words):
             call()
-    monkeypatch.setattr(document, "MOST_NODES", 5)
+    monkeypatch.setattr(presentation, "MOST_NODES", 5)
     with pytest.raises(tg.LimitError, match="at most 5 nodes"):
         tg.explain(loss)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tinygrad_rl.compiler.loops import language, math_library
 from tinygrad_rl.compiler.loops.ir import BOOL, INT64, DType
-from tinygrad_rl.compiler.tracing import calls
+from tinygrad_rl.compiler.tracing import method_calls
 from tinygrad_rl.compiler.tracing.program import Node
 from tinygrad_rl.operation import PRIMITIVES, Primitive
 
@@ -46,7 +46,7 @@ def known_name(node: Node) -> str | None:
     function, name = node.function, node.name
     if isinstance(function, Primitive):
         return name if PRIMITIVES.get(name) is function else None
-    if function is getattr(np, name, None) or function is getattr(calls, name, None):
+    if function is getattr(np, name, None) or function is getattr(method_calls, name, None):
         return name
     return _OPERATORS.get(function) if isinstance(function, Hashable) else None
 

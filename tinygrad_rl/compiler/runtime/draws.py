@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tinygrad_rl.compiler.tracing import calls
+from tinygrad_rl.compiler.tracing import method_calls
 from tinygrad_rl.compiler.tracing.trace import Trace
 
 
@@ -10,7 +10,7 @@ class Draws:
     """What one call of a program draws, in order."""
 
     def __init__(self, trace: Trace) -> None:
-        drawing = (calls.draw, calls.basic_draw, calls.restart)
+        drawing = (method_calls.draw, method_calls.basic_draw, method_calls.restart)
         self._draws = [node for node in trace.nodes if node.function in drawing]
         self.generators = list({node.args[0].bit_generator: None for node in self._draws})
         #: Whether the draws of a call can be made again with no program, as ``rewind`` may have to.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.compiler.script import MISS, Script
-from tinygrad_rl.compiler.tracing import calls
+from tinygrad_rl.compiler.tracing import method_calls
 from tinygrad_rl.compiler.tracing.observer import kind_of
 from tinygrad_rl.compiler.tracing.program import Node, Scan
 from tinygrad_rl.compiler.tracing.state import Slot
@@ -54,14 +54,14 @@ def _written_out(trace: Trace, given: list[Node], wanted: list[Node]) -> tuple[s
 
     def block(scan: Scan | None) -> Iterator[str]:
         for node in bodies[scan]:
-            if node.function is calls.end_of_scan:
+            if node.function is method_calls.end_of_scan:
                 yield from loop(node.args[0])
-            elif node.function is calls.final:
+            elif node.function is method_calls.final:
                 yield f"{names[node]} = {names[node.args[1]]}"
-            elif node.function is calls.row_of:
+            elif node.function is method_calls.row_of:
                 row = f"{text(node.args[0])}[i{len(scan.chain)}]"  # type: ignore[union-attr]
                 yield f"{names[node]} = {row}{'.item()' * node.type.weak}"
-            elif node.function not in (None, calls.carried, calls.stacked):
+            elif node.function not in (None, method_calls.carried, method_calls.stacked):
                 yield f"{names[node]} = {call(node)}  # {node.type}"
 
     def loop(scan: Scan) -> Iterator[str]:

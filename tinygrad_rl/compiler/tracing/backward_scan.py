@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.tracing import calls, refusals
-from tinygrad_rl.compiler.tracing.bodies import Body, Cotangents, Link, Port
+from tinygrad_rl.compiler.tracing import method_calls, refusals
+from tinygrad_rl.compiler.tracing.bodies import Body, BodyLink, Cotangents, Port
 from tinygrad_rl.compiler.tracing.layered import Layers
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.core.backward import Shares, pull_back, walk
@@ -30,7 +30,9 @@ class ScanPrimitive(Primitive):
     __slots__ = ("body", "positions")
 
     def __init__(self, body: Body, inputs: Sequence[Tensor]) -> None:
-        super().__init__("scan", calls.identity_of, calls.identity_of, "scan", "scan", selects=True)
+        super().__init__(
+            "scan", method_calls.identity_of, method_calls.identity_of, "scan", "scan", selects=True
+        )
         self.body, self.positions = body, {x: k for k, x in enumerate(inputs)}
 
     def rules(self, args: Sequence[Value], params: Params) -> Sequence[Rule | None]:
@@ -133,7 +135,7 @@ class _Backward:
                 parts.append(self._sum(SparseGradient(update, index, term).dense()))
         return lambda: functools.reduce(operator.add, [part() for part in parts])
 
-    def _carried(self, link: Link, flow: tuple[Value, Value] | None) -> list[Value]:
+    def _carried(self, link: BodyLink, flow: tuple[Value, Value] | None) -> list[Value]:
         """Return a carry's gradient, and its mask if there are masks, in one form for all steps."""
         node: Any = link.next if link.leaf is None else link.leaf
         g, mask = flow or (np.zeros(node.shape, node.dtype), np.zeros(node.shape, bool))
@@ -199,4 +201,4 @@ def _scattered(
 
 
 #: Joins the results of a step, so that one walk starts from them all.
-_ROOT = Primitive("step", calls.identity_of, calls.identity_of, "scan", "step")
+_ROOT = Primitive("step", method_calls.identity_of, method_calls.identity_of, "scan", "step")

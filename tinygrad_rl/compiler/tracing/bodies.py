@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler.tracing import calls
+from tinygrad_rl.compiler.tracing import method_calls
 from tinygrad_rl.compiler.tracing.layered import Layers
 from tinygrad_rl.compiler.tracing.program import Node, Scan, Type
 from tinygrad_rl.compiler.tracing.traced import Traced, lifted, node_of, running_tape, sample_of
@@ -22,7 +22,7 @@ from tinygrad_rl.core.modes import RECORDING
 from tinygrad_rl.core.node import next_order
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.operation import Primitive, Value
-from tinygrad_rl.transforms.batched import Batched, Level
+from tinygrad_rl.transforms.batched import Batched, BatchLevel
 
 
 class Port(NamedTuple):
@@ -32,7 +32,7 @@ class Port(NamedTuple):
     axis: Any = None
 
 
-class Link(NamedTuple):
+class BodyLink(NamedTuple):
     """A carry in one graph: where it starts, the leaf that a step finds, and what it returns."""
 
     start: Tensor | None
@@ -50,11 +50,11 @@ class Body:
         )
         self._first_order, self._last_order = next_order(), math.inf
         self._carries: list[tuple[Node, Layers, Layers]] = []
-        self.links: list[Link] = []
+        self.links: list[BodyLink] = []
         #: For each node at which a walk over the body ends, the node outside that it stands for.
         self.sources: dict[Tensor, Port] = {}
         #: The scan as one node, in the ordinary graph and in that of each vmap around it.
-        self._nodes: dict[Level | None, Tensor] = {}
+        self._nodes: dict[BatchLevel | None, Tensor] = {}
 
     # Values enter while the tape is inside the scan.
 
@@ -69,7 +69,7 @@ class Body:
         """Do ``carry`` for a value with no graph. It stays as it is, unless ``scan`` is told."""
         with self.tape.inside(self.scan.parent):
             given = node_of(start) if isinstance(start, Traced) else _private(start)
-        node = self.tape.note(self.scan, Type.of(sample_of(start)), calls.carried, given)
+        node = self.tape.note(self.scan, Type.of(sample_of(start)), method_calls.carried, given)
         self.scan.carries[node] = node
         with self.tape.inside(self.scan):
             return Traced(node, sample_of(start), editable=True)
@@ -80,7 +80,7 @@ class Body:
         with self.tape.inside(self.scan.parent):
             rows = _moved(lifted(layers.bottom), len(layers.levels) + axis, 0)
             sample, given = rows.sample[-self.scan.reverse], node_of(rows)
-        node = self.tape.note(self.scan, Type.of(sample), calls.row_of, given)
+        node = self.tape.note(self.scan, Type.of(sample), method_calls.row_of, given)
         row = layers.around(Traced(node, sample))
         for depth, (outer, leaf) in enumerate(zip(layers.tensors, row.tensors, strict=True)):
             if outer is not None and leaf is not None and leaf.requires_grad:
@@ -97,13 +97,13 @@ class Body:
         with self.tape.inside(scan):
             for (node, start, found), new in zip(self._carries, returned, strict=True):
                 scan.carries[node] = node_of(lifted(new.bottom))
-                self.links += map(Link, start.tensors, found.tensors, new.tensors)
+                self.links += map(BodyLink, start.tensors, found.tensors, new.tensors)
         carries = (scan, list(scan.carries), list(scan.carries.values()), scan.length, scan.reverse)
-        scan.end = self.tape.note(scan.parent, Type.of(True), calls.end_of_scan, *carries)
+        scan.end = self.tape.note(scan.parent, Type.of(True), method_calls.end_of_scan, *carries)
         self.tape.has_true_samples, self._last_order = False, next_order()
 
         roots = [x for y in (*returned, *map(Layers.of, ys)) for x in y.tensors if x is not None]
-        graphs: dict[Level | None, list[Tensor]] = {}
+        graphs: dict[BatchLevel | None, list[Tensor]] = {}
         for x in self.reached(roots):
             graphs.setdefault(_level_of(x), []).append(x)
             if not self.owns(x):
@@ -125,7 +125,9 @@ class Body:
 
     def final(self, carry: Node, sample: Value) -> Traced:
         """Return the last value of a carry, with no graph."""
-        node = self.tape.note(self.scan.parent, carry.type, calls.final, self.scan.end, carry)
+        node = self.tape.note(
+            self.scan.parent, carry.type, method_calls.final, self.scan.end, carry
+        )
         return Traced(node, sample, editable=True)
 
     def stacked(self, value: Value) -> Value:
@@ -198,14 +200,14 @@ class _Result(Primitive):
 
 RESULT = _Result(
     "scan result",
-    calls.identity_of,
+    method_calls.identity_of,
     (lambda g, y, scan, origin: Cotangents([(origin, g, None)]),),
     "scan",
     "scan",
 )
 
 
-def _level_of(x: Tensor) -> Level | None:
+def _level_of(x: Tensor) -> BatchLevel | None:
     return x._array.level if type(x._array) is Batched else None
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.compiler.tracing import calls, refusals
+from tinygrad_rl.compiler.tracing import method_calls, refusals
 from tinygrad_rl.compiler.tracing.program import Type, replaced
 from tinygrad_rl.compiler.tracing.samples import run_on_samples
 from tinygrad_rl.compiler.tracing.tape import TAPE, Tape
@@ -69,7 +69,7 @@ def _hook(name: str) -> Callable[..., Any]:
         if name == "shuffle":
             return _shuffle(rng, *args, **kwargs)
         # The method itself says what is wrong with the arguments, and what type the result has.
-        sample = run_on_samples(tape, calls.draw, ((rng, name, *args), kwargs), Traced)
+        sample = run_on_samples(tape, method_calls.draw, ((rng, name, *args), kwargs), Traced)
         if type(sample) not in (float, int, bool) and np.asarray(sample).dtype.kind not in "fiub":
             raise refusals.run_eagerly(f"draws with {name} what is no number")
         like, result = Type.of(sample), None
@@ -79,7 +79,7 @@ def _hook(name: str) -> Callable[..., Any]:
                 raise refusals.conversion("the size or a setting of a draw")
             result = basic(rng, like, *args, **kwargs)
         if result is None:
-            return record(calls.draw, (rng, name, *args), kwargs)
+            return record(method_calls.draw, (rng, name, *args), kwargs)
         return result.item() if like.weak else result
 
     method.__name__ = name
@@ -98,7 +98,7 @@ def _varies(tape: Tape, rng: Generator, arguments: Any) -> bool:
     scan = tape.scan
     for _ in range(bodies):
         scan = scan and scan.parent
-    tape.note(scan, Type.of(True), calls.restart, rng, rng.bit_generator.state)
+    tape.note(scan, Type.of(True), method_calls.restart, rng, rng.bit_generator.state)
     tape.generators.add(rng)
     return True
 
@@ -106,12 +106,12 @@ def _varies(tape: Tape, rng: Generator, arguments: Any) -> bool:
 def _plain(x: Any) -> Value:
     """Convert an argument as NumPy would, with the refusal of a tracked or a batched one."""
     if isinstance(x, Tensor):
-        x = x._call_without_rule(calls.identity_of, (x,), {})
+        x = x._call_without_rule(method_calls.identity_of, (x,), {})
     return x if isinstance(x, Traced) else np.asarray(x)[()]
 
 
 def _draw(rng: Generator, method: str, *args: Any) -> Any:
-    return record(calls.basic_draw, (rng, method, *args))
+    return record(method_calls.basic_draw, (rng, method, *args))
 
 
 def _floats(x: Any) -> Value:

@@ -8,7 +8,7 @@ from tinygrad_rl.compiler.tracing.traced import Traced
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.operation import Value
-from tinygrad_rl.transforms.batched import Batched, Level
+from tinygrad_rl.transforms.batched import Batched, BatchLevel
 
 
 class Layers(NamedTuple):
@@ -16,7 +16,7 @@ class Layers(NamedTuple):
 
     #: The value's node in each graph, from the top down, or None where it is no Tensor.
     tensors: list[Tensor | None]
-    levels: list[Level]
+    levels: list[BatchLevel]
     #: A tracer, an array or a number.
     bottom: Value
 
@@ -57,7 +57,9 @@ class Layers(NamedTuple):
         return Layers(tensors, self.levels, bottom)
 
 
-def _wrapped(tensors: Sequence[Tensor | None], levels: Sequence[Level], bottom: Value) -> Value:
+def _wrapped(
+    tensors: Sequence[Tensor | None], levels: Sequence[BatchLevel], bottom: Value
+) -> Value:
     if tensors[0] is not None or not levels:
         return bottom if tensors[0] is None else tensors[0]
     beneath = _wrapped(tensors[1:], levels[1:], bottom)

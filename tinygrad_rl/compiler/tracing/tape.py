@@ -9,21 +9,27 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Protocol
 
-from tinygrad_rl.compiler.tracing import calls
+from tinygrad_rl.compiler.tracing import method_calls
 from tinygrad_rl.compiler.tracing.program import Node, Scan, Type
 from tinygrad_rl.errors import LimitError, TraceError
 from tinygrad_rl.operation import Primitive
 
 MOST_OPERATIONS = 100_000
 #: The trace remembers these nodes elsewhere too, so they outlast an attempt that is dropped.
-_REMEMBERED = (None, calls.carried, calls.row_of, calls.stacked, calls.restart)
+_REMEMBERED = (
+    None,
+    method_calls.carried,
+    method_calls.row_of,
+    method_calls.stacked,
+    method_calls.restart,
+)
 
 
 class UnlikeStepsError(BaseException):
     """One run of a scan's body cannot stand for all. It passes the body's own handlers."""
 
 
-class Watch(Protocol):
+class TapeHook(Protocol):
     """What a trace asks of the guards, which know the objects that the step has met."""
 
     def __enter__(self) -> Any: ...
@@ -43,7 +49,7 @@ class Tape:
     refusals: list[TraceError] = field(default_factory=list)
     #: The code that called the step. Frames beyond it are no part of the step.
     caller: CodeType | None = None
-    watch: Watch | None = None
+    watch: TapeHook | None = None
     #: The innermost scan that is being traced.
     scan: Scan | None = None
     #: A scan's body runs once, so after one the samples have the right types but other values.
@@ -92,7 +98,7 @@ class Tape:
         if node not in scan.stacks:
             like = Type((scan.length, *node.type.shape), node.type.dtype)
             row = self.visible(node, scan)
-            scan.stacks[node] = self.note(scan.parent, like, calls.stacked, scan.end, row)
+            scan.stacks[node] = self.note(scan.parent, like, method_calls.stacked, scan.end, row)
         return scan.stacks[node]
 
     def visible(self, node: Node, scan: Scan | None) -> Node | None:
@@ -107,7 +113,7 @@ class Tape:
             if node.scan in reader.twins:
                 if node not in reader.residuals:
                     rows = self.visible(self.stacked(node.scan, node), reader.parent)
-                    reader.residuals[node] = self.note(reader, node.type, calls.row_of, rows)
+                    reader.residuals[node] = self.note(reader, node.type, method_calls.row_of, rows)
                 return reader.residuals[node]
         return None
 

@@ -22,7 +22,7 @@ from tinygrad_rl.compiler.tracing.observer import Content, SlotValues
 from tinygrad_rl.compiler.tracing.origins import origin_of
 from tinygrad_rl.compiler.tracing.program import Node, fingerprint
 from tinygrad_rl.compiler.tracing.state import Slot
-from tinygrad_rl.compiler.tracing.tape import TAPE, Tape, Watch
+from tinygrad_rl.compiler.tracing.tape import TAPE, Tape, TapeHook
 from tinygrad_rl.compiler.tracing.traced import (
     BASIC,
     Traced,
@@ -171,7 +171,7 @@ def _argument_names(function: Callable[..., Any], call: Call) -> Iterator[str]:
         yield from [name] * len(trees.flatten(value, is_leaf))
 
 
-def trace(function: Callable[..., Any], call: Call, watch: Watch | None = None) -> Trace:
+def trace(function: Callable[..., Any], call: Call, watch: TapeHook | None = None) -> Trace:
     """Return the program of ``function(*args, **kwargs)``. It runs in the context ``watch``."""
     tape, observer = Tape(caller=trace.__code__, watch=watch), SlotValues()
     result = Trace(tape.nodes, reads=observer.reads)

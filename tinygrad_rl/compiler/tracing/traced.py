@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.compiler.tracing import error_handling, refusals
-from tinygrad_rl.compiler.tracing.calls import (
+from tinygrad_rl.compiler.tracing.escapes import Conversions
+from tinygrad_rl.compiler.tracing.method_calls import (
     basic_draw,
     cast,
     identity_of,
@@ -18,7 +19,6 @@ from tinygrad_rl.compiler.tracing.calls import (
     require,
     with_item,
 )
-from tinygrad_rl.compiler.tracing.conversions import Conversions
 from tinygrad_rl.compiler.tracing.operators import Operators, is_traced_number, is_weak
 from tinygrad_rl.compiler.tracing.program import NUMBERS, Node, Type, replaced
 from tinygrad_rl.compiler.tracing.python_numbers import with_bounds_in_range

@@ -12,8 +12,8 @@ from tinygrad_rl.derivation.levels import Level
 from tinygrad_rl.derivation.matrix.index_form import adds_elements
 from tinygrad_rl.derivation.matrix.legend import legend
 from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
+from tinygrad_rl.derivation.matrix.symbolic_pass import SymbolicPass
 from tinygrad_rl.derivation.matrix.terms import Term, behind
-from tinygrad_rl.derivation.matrix.trace import Trace
 from tinygrad_rl.operation import Value
 from tinygrad_rl.typesetting.document import Phrase
 from tinygrad_rl.typesetting.formula import Call, Formula, Joined, Symbol, Words
@@ -68,15 +68,17 @@ class StepFormulas:
 
     def _traced(
         self, node: Tensor, more: Mapping[Tensor, Formula]
-    ) -> tuple[Trace, dict[Term, Formula]]:
+    ) -> tuple[SymbolicPass, dict[Term, Formula]]:
         """Return the trace from a node back to the boxes, and the symbols of those."""
         given = {x: symbol for x, symbol in {**self.boxes, **more}.items() if x is not node}
         nodes = behind([node], lambda x: [] if x in given else sources_of(x))
         tracked = [x for x in nodes if x in given and x.requires_grad]
-        trace = Trace(node, tracked, self._level, given=given, transposed=self._transposed)
+        trace = SymbolicPass(node, tracked, self._level, given=given, transposed=self._transposed)
         return trace, {trace.terms[x]: given[x] for x in trace.nodes if x in given}
 
-    def _written(self, term: Term, trace: Trace, known: Mapping[Term, Formula]) -> Formula | None:
+    def _written(
+        self, term: Term, trace: SymbolicPass, known: Mapping[Term, Formula]
+    ) -> Formula | None:
         terms = behind([term], lambda x: [] if x in known else shown_parts(x))
         sizes: dict[Term, int] = {}
         for x in terms:

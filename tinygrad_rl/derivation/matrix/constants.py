@@ -12,10 +12,10 @@ from tinygrad_rl.core.calls import calls_of
 from tinygrad_rl.core.comparisons import COMPARISONS, Compared, may_be_edited
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation.matrix.simplify import ROWS
-from tinygrad_rl.derivation.matrix.terms import Table, Term
+from tinygrad_rl.derivation.matrix.terms import Term, TermTable
 from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.operation import Params, Value
-from tinygrad_rl.ops.origins import CASTS, Origin, origin_of
+from tinygrad_rl.ops.provenance import CASTS, Origin, origin_of
 
 #: Data is called x, unless it is a target or a factor.
 _BY_READER = {"subtract": "t", "huber_loss": "t", "logistic_loss": "t", "multiply": "c"}
@@ -29,7 +29,7 @@ class Constants:
     """
 
     def __init__(
-        self, table: Table, nodes: Sequence[Tensor], copies: Mapping[Tensor, Tensor] | None
+        self, table: TermTable, nodes: Sequence[Tensor], copies: Mapping[Tensor, Tensor] | None
     ) -> None:
         self.table, self._nodes, self._copies = table, set(nodes), copies
         #: The letter, or the user's name, of each input that is no node of the graph.

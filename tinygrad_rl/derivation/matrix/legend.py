@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from tinygrad_rl.derivation.matrix.index_form import is_contraction
-from tinygrad_rl.derivation.matrix.rules import slope_of
 from tinygrad_rl.derivation.matrix.simplify import simplify
 from tinygrad_rl.derivation.matrix.spelling import COMPARISONS, Speller, shown_parts
-from tinygrad_rl.derivation.matrix.terms import Table, Term, behind
+from tinygrad_rl.derivation.matrix.symbolic_rules import slope_of
+from tinygrad_rl.derivation.matrix.terms import Term, TermTable, behind
 from tinygrad_rl.typesetting.document import Phrase
 from tinygrad_rl.typesetting.formula import Call, Formula, Symbol
 from tinygrad_rl.typesetting.style import TEXT
@@ -62,7 +62,7 @@ def _meanings(term: Term, printed: str, known: dict[str, Phrase]) -> Iterator[Ph
 
 
 def _placeholders(term: Term, count: int) -> tuple[list[Term], Speller]:
-    table = Table(simplify)
+    table = TermTable(simplify)
     leaves = [table.leaf(x.value) for x in term.args[:count]]
     symbols = [Symbol("x", (k + 1,) * (count > 1)) for k in range(count)]
     return leaves, Speller(dict(zip(leaves, symbols, strict=True)))

@@ -13,8 +13,8 @@ from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.matrix.index_form import adds_elements, is_contraction
 from tinygrad_rl.derivation.matrix.spelling import shown_parts
+from tinygrad_rl.derivation.matrix.symbolic_pass import SymbolicPass, is_activation
 from tinygrad_rl.derivation.matrix.terms import Term, behind
-from tinygrad_rl.derivation.matrix.trace import Trace, is_activation
 from tinygrad_rl.derivation.quantities import Quantity
 from tinygrad_rl.derivation.recursion import Deltas
 from tinygrad_rl.typesetting.formula import Formula, Partial, Symbol
@@ -32,7 +32,7 @@ _BY_FORM = {"softmax": "p", "sqrt": "s", "literal": "c"}
 class Names:
     """The symbols of a trace, and its lines in the order of reading."""
 
-    def __init__(self, graph: ElementGraph, trace: Trace) -> None:
+    def __init__(self, graph: ElementGraph, trace: SymbolicPass) -> None:
         self.graph, self.trace = graph, trace
         #: The node whose value a term is, and the node whose gradient it is.
         self.node_of = {term: node for node, term in reversed(trace.terms.items())}

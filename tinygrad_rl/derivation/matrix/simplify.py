@@ -20,7 +20,7 @@ from tinygrad_rl.derivation.matrix.algebra import (
     spread,
     without_coefficient,
 )
-from tinygrad_rl.derivation.matrix.terms import ALIAS, Table, Term, is_number, operation
+from tinygrad_rl.derivation.matrix.terms import ALIAS, Term, TermTable, is_number, operation
 from tinygrad_rl.operation import PRIMITIVES, Params
 from tinygrad_rl.ops.indexing import Index
 from tinygrad_rl.ops.reductions import Axes, layout_of
@@ -284,7 +284,7 @@ _IDENTITIES: dict[str, Callable[..., Any]] = {
 }
 
 
-def simplify(table: Table, form: str, args: Sequence[Any], params: Params) -> Term | None:
+def simplify(table: TermTable, form: str, args: Sequence[Any], params: Params) -> Term | None:
     """Return a simpler term for a call, or None."""
     if form in _ARITHMETIC:  # whole numbers and flags have an arithmetic of their own
         floats = any(x.dtype.kind == "f" for x in args)

@@ -35,7 +35,13 @@ class Term(ArrayInterface):
     _rank = 2
 
     def __init__(
-        self, table: Table, form: str, value: Value, op: Any, args: Sequence[Any], params: Params
+        self,
+        table: TermTable,
+        form: str,
+        value: Value,
+        op: Any,
+        args: Sequence[Any],
+        params: Params,
     ) -> None:
         self.table, self.form, self.value = table, form, value
         self.op: Any = op
@@ -125,10 +131,10 @@ def _key(x: Any) -> Any:
     return (type(x), x) if isinstance(x, (int, float, str, np.generic, np.dtype)) else id(x)
 
 
-class Table:
+class TermTable:
     """All terms of one derivation. ``simplify`` may give a simpler term for a call, or None."""
 
-    def __init__(self, simplify: Callable[[Table, str, Sequence[Any], Params], Term | None]):
+    def __init__(self, simplify: Callable[[TermTable, str, Sequence[Any], Params], Term | None]):
         self._simplify = simplify
         self.terms: dict[Any, Term] = {}
         self._lines: dict[Term, Term] = {}

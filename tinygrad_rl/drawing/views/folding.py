@@ -14,8 +14,8 @@ import numpy as np
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.derivation.levels import CallSpan, Opened
-from tinygrad_rl.drawing.views.groups import (
-    Group,
+from tinygrad_rl.drawing.views.node_groups import (
+    NodeGroup,
     gathered,
     is_part_of_target,
     merged,
@@ -30,12 +30,12 @@ _MOST_STRETCHES = 8
 
 def fold(
     leaves: Sequence[Tensor],
-    steps: list[Group],
+    steps: list[NodeGroup],
     spans: Sequence[CallSpan],
     keep: Collection[Tensor],
     budget: int,
     opened: Opened,
-) -> list[Group]:
+) -> list[NodeGroup]:
     """Group leaves and steps into about ``budget`` boxes. The nodes to ``keep`` stay out.
 
     ``spans`` are the calls among the steps. A fold that is ``opened`` gets a budget of its own.
@@ -62,14 +62,14 @@ class _Folder:
     def __init__(
         self,
         leaves: Sequence[Tensor],
-        steps: list[Group],
+        steps: list[NodeGroup],
         spans: Sequence[CallSpan],
         keep: Collection[Tensor],
     ) -> None:
         self.leaves, self.steps, self.spans, self.keep = leaves, steps, spans, keep
         self.place = {node: k for k, step in enumerate(steps) for node in step.nodes}
 
-    def folded(self, steps: list[Group], budget: int) -> list[Group]:
+    def folded(self, steps: list[NodeGroup], budget: int) -> list[NodeGroup]:
         """Fold in one way after another, until the steps fit."""
         groups = gathered(steps, "layer", self.keep, self._in_layer)
         for depth in reversed(range(max(len(group.within) for group in groups))):
@@ -86,14 +86,14 @@ class _Folder:
             groups = shorter
         return groups if self.fits(groups, budget) else self.by_stretch(groups, budget)
 
-    def _in_layer(self, group: Group, parts: list[Group]) -> bool:
+    def _in_layer(self, group: NodeGroup, parts: list[NodeGroup]) -> bool:
         """A layer's output takes in its sum, and the unnamed operations that only it needs."""
         output, last = parts[0].nodes[-1], group.nodes[-1]
         if (layer := _layer_of(output)) is None or output in self.keep:
             return False
         return last.name is None or _layer_of(last) == layer
 
-    def unfolded(self, groups: list[Group], budget: int, opened: Opened) -> list[Group]:
+    def unfolded(self, groups: list[NodeGroup], budget: int, opened: Opened) -> list[NodeGroup]:
         """Name each fold after its steps, and put those steps in the place of an opened one."""
         result = []
         for group in groups:
@@ -115,11 +115,11 @@ class _Folder:
             result += parts
         return result
 
-    def by_module(self, groups: list[Group], depth: int) -> list[Group]:
+    def by_module(self, groups: list[NodeGroup], depth: int) -> list[NodeGroup]:
         """Close the calls at some depth, unless there is only one."""
         calls = {span.name: span.call for span in self.spans}
 
-        def call_of(group: Group) -> Any:
+        def call_of(group: NodeGroup) -> Any:
             is_inside = len(group.within) > depth and group.nodes[-1] not in self.keep
             return group.within[depth] if is_inside else group
 
@@ -129,12 +129,12 @@ class _Folder:
         for name, run in runs:
             if len(counts) > 1 and counts[name] == 1 and len(run) > 1:
                 around = run[0].within[:depth]
-                result.append(Group(nodes_in(run), "module", 0, calls[name], name, around))
+                result.append(NodeGroup(nodes_in(run), "module", 0, calls[name], name, around))
             else:
                 result += run
         return result
 
-    def _signature(self, group: Group) -> Hashable:
+    def _signature(self, group: NodeGroup) -> Hashable:
         last = group.nodes[-1]
         if last in self.keep:
             return group
@@ -142,7 +142,7 @@ class _Folder:
             return last.op, last.shape, len(group.nodes)
         return last.op, last.shape, group.reason
 
-    def by_repetition(self, groups: list[Group], *, ends: bool) -> list[Group]:
+    def by_repetition(self, groups: list[NodeGroup], *, ends: bool) -> list[NodeGroup]:
         """Fold the runs of the period that saves most. With ``ends``, one round stays unfolded."""
         codes: dict[Hashable, int] = {}
         sequence = np.array([codes.setdefault(self._signature(g), len(codes)) for g in groups])
@@ -156,7 +156,7 @@ class _Folder:
             if saved > best[0]:
                 best = saved, period, list(zip(starts[worthy], repeats[worthy], strict=True))
         _, period, runs = best
-        result: list[Group] = []
+        result: list[NodeGroup] = []
         done = 0
         for start, repeats in runs:
             start = int(start) + period * ends
@@ -166,20 +166,20 @@ class _Folder:
                 result.append(merged(groups[start:done], "repetition", int(repeats)))
         return result + groups[done:]
 
-    def by_stretch(self, groups: list[Group], budget: int) -> list[Group]:
+    def by_stretch(self, groups: list[NodeGroup], budget: int) -> list[NodeGroup]:
         """Fold a graph with no pattern into stretches, and leave its last operations to be read."""
         tail = max(1, budget // 6)
         early, late = groups[:-tail], groups[-tail:]
         length = len(early) // min(_MOST_STRETCHES, max(1, budget // 4)) + 1
 
-        def stretch_of(entry: tuple[int, Group]) -> Hashable:
+        def stretch_of(entry: tuple[int, NodeGroup]) -> Hashable:
             return entry[1] if entry[1].nodes[-1] in self.keep else entry[0] // length
 
         runs = ([g for _, g in run] for _, run in itertools.groupby(enumerate(early), stretch_of))
         return [r[0] if len(r) == 1 else merged(r, "stretch") for r in runs] + late
 
-    def _readers(self, groups: list[Group]) -> dict[Tensor, dict[Group, None]]:
-        readers: dict[Tensor, dict[Group, None]] = {leaf: {} for leaf in self.leaves}
+    def _readers(self, groups: list[NodeGroup]) -> dict[Tensor, dict[NodeGroup, None]]:
+        readers: dict[Tensor, dict[NodeGroup, None]] = {leaf: {} for leaf in self.leaves}
         for group in groups:
             for node in group.nodes:
                 for source in node.inputs:
@@ -188,10 +188,10 @@ class _Folder:
         return readers
 
     def _sort_leaves(
-        self, groups: list[Group]
-    ) -> tuple[dict[Group, list[Tensor]], list[list[Tensor]]]:
+        self, groups: list[NodeGroup]
+    ) -> tuple[dict[NodeGroup, list[Tensor]], list[list[Tensor]]]:
         """Return the leaves that go inside each box, and the others, by who reads them."""
-        inside: dict[Group, list[Tensor]] = {}
+        inside: dict[NodeGroup, list[Tensor]] = {}
         outside: dict[Hashable, list[Tensor]] = {}
         for leaf, readers in self._readers(groups).items():
             reader, *others = readers or [None]
@@ -203,17 +203,19 @@ class _Folder:
                 outside.setdefault((*readers, leaf.stopped), []).append(leaf)
         return inside, list(outside.values())
 
-    def loose_leaves(self, groups: list[Group]) -> list[Tensor]:
+    def loose_leaves(self, groups: list[NodeGroup]) -> list[Tensor]:
         """Return the leaves that no box holds."""
         return [leaf for alike in self._sort_leaves(groups)[1] for leaf in alike]
 
-    def fits(self, groups: list[Group], budget: int) -> bool:
+    def fits(self, groups: list[NodeGroup], budget: int) -> bool:
         """Tell whether these groups and their leaves make few enough boxes."""
         if len(groups) > budget:
             return False
         return len(groups) + len(_in_boxes(self._sort_leaves(groups)[1])) <= budget
 
-    def with_leaves(self, groups: list[Group], budget: int | None, opened: Opened) -> list[Group]:
+    def with_leaves(
+        self, groups: list[NodeGroup], budget: int | None, opened: Opened
+    ) -> list[NodeGroup]:
         """Add the leaves to the groups of operations. Those past a budget share the last box."""
         inside, alike = self._sort_leaves(groups)
         for group, leaves in inside.items():
@@ -232,13 +234,13 @@ class _Folder:
         for box in boxes:
             name = next(names) if len(box) > 1 else None
             if name and name not in opened:
-                result.append(Group(box, "leaves", name=name))
+                result.append(NodeGroup(box, "leaves", name=name))
             else:
-                result += [Group([leaf], within=(name,) if name else ()) for leaf in box]
+                result += [NodeGroup([leaf], within=(name,) if name else ()) for leaf in box]
         return result + groups
 
 
-def _hides(reader: Group, leaf: Tensor) -> bool:
+def _hides(reader: NodeGroup, leaf: Tensor) -> bool:
     """Tell whether a leaf belongs in the one box that reads it."""
     if reader.is_fold:
         return not (reader.reason in ("layer", "module") and not leaf.requires_grad and leaf.name)

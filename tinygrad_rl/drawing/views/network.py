@@ -17,7 +17,7 @@ from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.drawing.picture import column_numbers
-from tinygrad_rl.drawing.views.groups import is_part_of_target, nodes_of_all
+from tinygrad_rl.drawing.views.node_groups import is_part_of_target, nodes_of_all
 from tinygrad_rl.ops.elementwise import (
     absolute,
     cast,

@@ -30,7 +30,7 @@ from tinygrad_rl.drawing.picture import (
 from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
 from tinygrad_rl.drawing.views.neuron_slides import neuron_slides
 from tinygrad_rl.drawing.views.salience import Bank, Selector
-from tinygrad_rl.drawing.views.steps import target_formula
+from tinygrad_rl.drawing.views.tensor_steps import target_formula
 from tinygrad_rl.drawing.views.view import CLICKABLE, GraphView, Options, flows_along
 from tinygrad_rl.drawing.views.wiring import Connection, Wiring
 from tinygrad_rl.drawing.views.workings import target_sum

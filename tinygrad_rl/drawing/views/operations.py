@@ -18,9 +18,9 @@ from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.grids import grid_of
 from tinygrad_rl.drawing.layout.aside import set_weights_aside
 from tinygrad_rl.drawing.picture import Arrow, Box, BoxKind, Role, Row, Slide
-from tinygrad_rl.drawing.views.groups import Group
+from tinygrad_rl.drawing.views.node_groups import NodeGroup
 from tinygrad_rl.drawing.views.step_slides import backward_sides, step_slides
-from tinygrad_rl.drawing.views.steps import Link, StepGraph
+from tinygrad_rl.drawing.views.tensor_steps import StepEdge, StepGraph
 from tinygrad_rl.drawing.views.view import (
     CLICKABLE,
     SHOWN_PATHS,
@@ -72,7 +72,7 @@ class OperationsView(GraphView):
         self._formulas: dict[Box, list[Formula]] = defaultdict(list)
         self._long_rules: list[str] = []
         self.boxes = {group: self._box(group) for group in self.steps.groups}
-        self.links: dict[Arrow, Link] = {}
+        self.links: dict[Arrow, StepEdge] = {}
         self._g = Symbol("g" if "g" not in map(self._name, self.steps.shown) else "grad")
         self._connect()
         self._define_constants()
@@ -109,7 +109,7 @@ class OperationsView(GraphView):
         grid = grid_of(array, LabelStyle(digits).number, marked)
         return Row(role, symbol, ", ".join(summary(array)), grid=grid)
 
-    def _box(self, group: Group) -> Box:
+    def _box(self, group: NodeGroup) -> Box:
         """Add the box of a group. A fold shows the numbers of its last operation."""
         node = group.nodes[-1]
         kind: BoxKind = "computed" if node.op else "leaf"
@@ -163,11 +163,11 @@ class OperationsView(GraphView):
             if flows and not self._is_plain(link):
                 self._label(arrow, link)
 
-    def _is_plain(self, link: Link) -> bool:
+    def _is_plain(self, link: StepEdge) -> bool:
         """Tell whether a link starts or ends inside a fold, so that its arrow has no rule."""
         return link.reader.is_fold or link.source not in self.steps.shown
 
-    def _label(self, arrow: Arrow, link: Link) -> None:
+    def _label(self, arrow: Arrow, link: StepEdge) -> None:
         if (slope := self.steps.slope(link)) is not None:
             text = self.label.number(slope)
             arrow.lines = [Row("gradient", "", f"× ({text})" if slope < 0 else f"× {text}")]
@@ -263,7 +263,7 @@ class OperationsView(GraphView):
         return Derivation(graph, (node, element.index), paths=SHOWN_PATHS, **options)
 
     def parts_on(self, paths: Sequence[Path]) -> list[Box | Arrow]:
-        edges: set[tuple[Tensor, Group]] = set()
+        edges: set[tuple[Tensor, NodeGroup]] = set()
         for path in filter(flows_along, paths):
             quantity = path.elements[0].quantity
             is_ours = self.graph.quantities.get(quantity.node) is quantity

@@ -10,8 +10,8 @@ from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.forward import values_of
 from tinygrad_rl.derivation.whole_tensors import call_formula
 from tinygrad_rl.drawing.picture import Box, Picture, Slide
-from tinygrad_rl.drawing.views.groups import Group
-from tinygrad_rl.drawing.views.steps import Link, StepGraph
+from tinygrad_rl.drawing.views.node_groups import NodeGroup
+from tinygrad_rl.drawing.views.tensor_steps import StepEdge, StepGraph
 from tinygrad_rl.typesetting.document import Equation
 from tinygrad_rl.typesetting.formula import Formula, Number, Partial, Sum, Words, chained
 from tinygrad_rl.typesetting.labels import summary, write
@@ -19,7 +19,9 @@ from tinygrad_rl.typesetting.labels import summary, write
 _MOST_NUMBERS = 16
 
 
-def step_slides(steps: StepGraph, picture: Picture, boxes: Mapping[Group, Box]) -> Iterator[Slide]:
+def step_slides(
+    steps: StepGraph, picture: Picture, boxes: Mapping[NodeGroup, Box]
+) -> Iterator[Slide]:
     """Yield the slides of both passes over the boxes of the operations or matrix view."""
     into, out_of = picture.arrows_by_box()
     for group, box in boxes.items():
@@ -53,14 +55,16 @@ def _partial(steps: StepGraph, node: Tensor) -> Partial:
     return Partial(steps.symbol(steps.graph.root), steps.symbol(node))
 
 
-def _forward(steps: StepGraph, group: Group, node: Tensor) -> Equation:
+def _forward(steps: StepGraph, group: NodeGroup, node: Tensor) -> Equation:
     sides = [steps.formula(node)]
     if not (group.reason or node.params) and all(np.size(x) == 1 for x in node.saved):
         sides.append(call_formula(node, list(map(_in_a_row, node.saved))))
     return Equation(steps.symbol(node), [*sides, _in_a_row(steps.value(node))])
 
 
-def backward_sides(steps: StepGraph, node: Tensor, links: Sequence[Link]) -> list[Formula | None]:
+def backward_sides(
+    steps: StepGraph, node: Tensor, links: Sequence[StepEdge]
+) -> list[Formula | None]:
     """Return a gradient as the sum of what its readers send back, and that sum in numbers."""
     gradients = steps.graph.gradients
     terms: list[Formula] = []

@@ -8,8 +8,8 @@ import numpy as np
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.drawing.grids import grid_of
 from tinygrad_rl.drawing.picture import Row
-from tinygrad_rl.drawing.views.groups import Group
-from tinygrad_rl.drawing.views.steps import StepGraph
+from tinygrad_rl.drawing.views.node_groups import NodeGroup
+from tinygrad_rl.drawing.views.tensor_steps import StepGraph
 from tinygrad_rl.nn import Conv1d, Conv2d
 from tinygrad_rl.typesetting.formula import Formula, Number, Sum, chained
 from tinygrad_rl.typesetting.labels import LabelStyle, counted
@@ -20,7 +20,7 @@ _WIDTH, _INDEXED_WIDTH, _LONGEST = 28, 48, 110
 
 
 def heading_of(
-    steps: StepGraph, group: Group, write: LabelStyle, view: str
+    steps: StepGraph, group: NodeGroup, write: LabelStyle, view: str
 ) -> tuple[list[Row], Formula | None]:
     """Return the first rows of a box, and the formula in them if there is one."""
     first, last = (group.nodes[k] for k in (0, -1))
@@ -46,7 +46,7 @@ def heading_of(
     return [Row("name", "", name)] * is_named + [row], formula
 
 
-def _fold_title(steps: StepGraph, group: Group) -> str:
+def _fold_title(steps: StepGraph, group: NodeGroup) -> str:
     if group.reason == "layer":
         last = steps.graph.quantities[group.nodes[-1]]
         assert last.scope is not None
@@ -59,7 +59,7 @@ def _fold_title(steps: StepGraph, group: Group) -> str:
     return counted(sum(node.op is not None for node in group.nodes), "operation")
 
 
-def workings_of(steps: StepGraph, group: Group, write: LabelStyle, answers: bool) -> list[Row]:
+def workings_of(steps: StepGraph, group: NodeGroup, write: LabelStyle, answers: bool) -> list[Row]:
     """Return the rows that stand between a step's formula and its result."""
     node = group.nodes[-1]
     if group.call and isinstance(group.call.function, (Conv1d, Conv2d)):
@@ -77,7 +77,7 @@ def workings_of(steps: StepGraph, group: Group, write: LabelStyle, answers: bool
     return [*_next_value(steps, group, write), *rows]
 
 
-def _next_value(steps: StepGraph, group: Group, write: LabelStyle) -> list[Row]:
+def _next_value(steps: StepGraph, group: NodeGroup, write: LabelStyle) -> list[Row]:
     """Say what the Q′ in a target's formula is, where that has no box of its own."""
     name = group.nodes[-1].backup.name
     for node in group.nodes:
@@ -94,7 +94,7 @@ def target_sum(node: Tensor, transition: int, write: LabelStyle) -> str:
     return "terminated, so r" if ended.value else write(Sum((reward, chained(discount, future))))
 
 
-def _kernel_on_image(steps: StepGraph, group: Group, write: LabelStyle) -> list[Row]:
+def _kernel_on_image(steps: StepGraph, group: NodeGroup, write: LabelStyle) -> list[Row]:
     """Lay the first kernel on the first image, where it gives its largest output."""
     assert group.call is not None
     layer, result = group.call.function, group.nodes[-1]

@@ -12,7 +12,7 @@ from tinygrad_rl.core import Tensor, no_grad
 from tinygrad_rl.errors import ArgumentError, UnsupportedError
 from tinygrad_rl.nn.module import Module
 from tinygrad_rl.nn.pytorch.members import Members, array_of
-from tinygrad_rl.nn.pytorch.program import Converted, Variable, replaced
+from tinygrad_rl.nn.pytorch.torch_program import Converted, TorchValue, replaced
 from tinygrad_rl.state.isolation import remember
 
 
@@ -89,8 +89,8 @@ def _record(net: Converted, model: Any, members: Members, args: Any, training: b
             f"from_torch cannot take {type(model).__name__}: two calls on the example took "
             "different steps. Pass any state that it keeps in as an input, and return the new one."
         )
-    example = replaced(program.inputs, Variable, recorder.values.__getitem__)
-    expected = replaced(program.output, Variable, recorder.values.__getitem__)
+    example = replaced(program.inputs, TorchValue, recorder.values.__getitem__)
+    expected = replaced(program.output, TorchValue, recorder.values.__getitem__)
     with no_grad(), np.errstate(all="ignore"):
         found = program.run(net, example, recorder.drawn)
     for ours, theirs in zip(trees.flatten(found), trees.flatten(expected), strict=True):

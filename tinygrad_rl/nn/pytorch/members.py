@@ -10,7 +10,7 @@ from tinygrad_rl.errors import ArgumentError, UnsupportedError
 from tinygrad_rl.nn import activations, attention, batch_norm, images, layers, linear, recurrent
 from tinygrad_rl.nn.containers import Sequential
 from tinygrad_rl.nn.module import Buffer, Module
-from tinygrad_rl.nn.pytorch.program import Part, member_at
+from tinygrad_rl.nn.pytorch.torch_program import Part, member_at
 
 #: Our layers take PyTorch's arguments, which its layers keep as attributes.
 _OURS = {

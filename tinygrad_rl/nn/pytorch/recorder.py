@@ -21,9 +21,9 @@ from tinygrad_rl import trees
 from tinygrad_rl.core import Tensor, no_grad
 from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.nn.module import Buffer
-from tinygrad_rl.nn.pytorch.functions import FUNCTIONS, PROMOTING, RANDOM, SHAPE_ONLY
+from tinygrad_rl.nn.pytorch.equivalents import FUNCTIONS, PROMOTING, RANDOM, SHAPE_ONLY
 from tinygrad_rl.nn.pytorch.members import Members, array_of
-from tinygrad_rl.nn.pytorch.program import Converted, Program, Step, Variable, replaced
+from tinygrad_rl.nn.pytorch.torch_program import Converted, Program, TorchCall, TorchValue, replaced
 
 #: What a model may ask of a tensor that does not depend on its values or its sizes.
 _FIXED = """device dtype layout is_cuda is_cpu is_meta is_nested is_sparse is_floating_point
@@ -72,7 +72,7 @@ class Size(torch.SymInt):  # type: ignore[misc]
     Its base class only gets it past PyTorch's checks of arguments.
     """
 
-    def __init__(self, recorder: "Recorder", variable: Variable, value: Any) -> None:
+    def __init__(self, recorder: "Recorder", variable: TorchValue, value: Any) -> None:
         self._recorder, self.variable, self.value = recorder, variable, value
 
     def __index__(self) -> int:
@@ -117,16 +117,16 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, members: Members, net: Converted) -> None:
         super().__init__()
         self._members, self._net, self._busy = members, net, False
-        self._steps: list[Step] = []
+        self._steps: list[TorchCall] = []
         #: The value of each variable in the example, and those that were drawn at random.
         self.values: list[Any] = []
-        self.drawn: dict[Variable, Any] = {}
+        self.drawn: dict[TorchValue, Any] = {}
         #: By a tensor's id: its variable, its count of edits then, and itself, to keep the id.
-        self._seen: dict[int, tuple[Variable, int, Any]] = {}
+        self._seen: dict[int, tuple[TorchValue, int, Any]] = {}
         #: The variables that depend on the values of inputs or weights, and not only on sizes.
-        self._varying: set[Variable] = set()
+        self._varying: set[TorchValue] = set()
         #: The sizes that were read as plain values since the last step, and where.
-        self._read: list[tuple[Any, Step]] = []
+        self._read: list[tuple[Any, TorchCall]] = []
 
     def record(self, model: Any, example: tuple[Any, ...]) -> Program:
         """Run a model on its example, and return what it did."""
@@ -185,7 +185,7 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         """Return a size as a plain value, and make later calls check that it is the same."""
         if not self._busy:
             frame = next(_callers())
-            step = Step((), "expect", (size.variable, size.value, _line()), {})
+            step = TorchCall((), "expect", (size.variable, size.value, _line()), {})
             self._read.append(((frame, frame.f_lasti), step))
         return size.value
 
@@ -207,7 +207,7 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         kept = {key: x for key, x in kwargs.items() if key not in _IGNORED_SETTINGS}
         given, settings = self._encode((args, kept), title)
         if name in ("__bool__", "item") and given[0] not in self._varying:
-            self._steps.append(Step((), "expect", (given[0], args[0].item(), _line()), {}))
+            self._steps.append(TorchCall((), "expect", (given[0], args[0].item(), _line()), {}))
             return function(*args)
         if name in ("__bool__", "item", "tolist", "numpy", "__int__", "__float__", "__index__"):
             raise _refusal(
@@ -233,7 +233,9 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         if name in _CASTS:
             name, given, settings = "to", (given[0], array_of(result).dtype.name), {}
         elif name in PROMOTING and isinstance(result, torch.Tensor) and result.is_floating_point():
-            given = replaced(given, Variable, lambda x: self._cast(x, array_of(result).dtype.name))
+            given = replaced(
+                given, TorchValue, lambda x: self._cast(x, array_of(result).dtype.name)
+            )
         outputs = list(result) if isinstance(result, torch.Size) else _leaves(result)
         step = self._add(name, given, settings, outputs)
         self._check(step, title)
@@ -246,16 +248,16 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         sizes = tuple(Size(self, *pair) for pair in zip(step.results, outputs, strict=True))
         return sizes if isinstance(result, tuple) else sizes[0]
 
-    def _add(self, name: str, args: Any, kwargs: Any, outputs: list[Any]) -> Step:
-        step = Step(tuple(map(self._define, outputs)), name, args, kwargs)
-        used: list[Variable] = []
-        replaced((args, kwargs), Variable, used.append)
+    def _add(self, name: str, args: Any, kwargs: Any, outputs: list[Any]) -> TorchCall:
+        step = TorchCall(tuple(map(self._define, outputs)), name, args, kwargs)
+        used: list[TorchValue] = []
+        replaced((args, kwargs), TorchValue, used.append)
         if name in RANDOM or (name not in SHAPE_ONLY and not self._varying.isdisjoint(used)):
             self._varying.update(step.results)
         self._steps.append(step)
         return step
 
-    def _check(self, step: Step, title: str) -> None:
+    def _check(self, step: TorchCall, title: str) -> None:
         try:
             with no_grad(), np.errstate(all="ignore"):
                 results = step.run(self._net, self.values.__getitem__)
@@ -267,15 +269,15 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
             elif differs(ours, self.values[variable]):
                 raise _refusal(title, "Ours gives another result on the example.")
 
-    def _cast(self, x: Variable, dtype: str) -> Variable:
+    def _cast(self, x: TorchValue, dtype: str) -> TorchValue:
         """NumPy would widen a float32 that meets an integer array, where PyTorch does not."""
         value = self.values[x]
         if not isinstance(value, np.ndarray) or value.dtype == dtype:
             return x
         return self._add("to", (x, dtype), {}, [value.astype(dtype)]).results[0]
 
-    def _define(self, value: Any) -> Variable:
-        variable = Variable(len(self.values))
+    def _define(self, value: Any) -> TorchValue:
+        variable = TorchValue(len(self.values))
         if isinstance(value, torch.Tensor):
             self._seen[id(value)] = variable, value._version, value
             value = array_of(value)
@@ -297,7 +299,7 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
                 raise _refusal(f"{title} with a {type(x).__name__}", "Use tensors and numbers.")
         return given
 
-    def _variable_of(self, x: Any) -> Variable:
+    def _variable_of(self, x: Any) -> TorchValue:
         if isinstance(x.grad_fn, torch.autograd.function.BackwardCFunction):
             raise _refusal(f"the result of {x.grad_fn.name()}", "Write its rule with tg.primitive.")
         if id(x) not in self._seen:

@@ -19,7 +19,7 @@ Reason: TypeAlias = Literal[
 
 
 @dataclass(eq=False, slots=True)
-class Group:
+class NodeGroup:
     """The nodes of one box, oldest first."""
 
     nodes: list[Tensor]
@@ -52,29 +52,29 @@ def is_part_of_target(leaf: Tensor) -> bool:
     return not (leaf.op or leaf.requires_grad) and (leaf.name in ("r", "γ") or leaf.dtype == bool)
 
 
-def nodes_in(groups: Iterable[Group]) -> list[Tensor]:
+def nodes_in(groups: Iterable[NodeGroup]) -> list[Tensor]:
     """Return the nodes of some groups, oldest first."""
     return sorted((node for group in groups for node in group.nodes), key=lambda x: x.order)
 
 
-def merged(groups: Sequence[Group], reason: Reason, repeats: int = 0) -> Group:
+def merged(groups: Sequence[NodeGroup], reason: Reason, repeats: int = 0) -> NodeGroup:
     """Return one group for several. It lies within what holds them all."""
     within = tuple(name for name in groups[0].within if name in groups[-1].within)
-    return Group(nodes_in(groups), reason, repeats, within=within)
+    return NodeGroup(nodes_in(groups), reason, repeats, within=within)
 
 
-def by_call(level: Level) -> list[Group]:
+def by_call(level: Level) -> list[NodeGroup]:
     """Return a group for each outermost call that is closed, and one for each other operation."""
-    groups: list[Group] = []
+    groups: list[NodeGroup] = []
     around: list[CallSpan] = []
     waiting, closed, k = list(reversed(level.spans)), set(level.closed_spans), 0
     while k < len(level.operations):
         around = [span for span in around if span.end > k]
-        group = Group([level.operations[k]])
+        group = NodeGroup([level.operations[k]])
         while waiting and waiting[-1].start <= k:
             span = waiting.pop()
             if span in closed:
-                group = Group(level.operations[k : span.end], "call", 0, span.call, span.name)
+                group = NodeGroup(level.operations[k : span.end], "call", 0, span.call, span.name)
             elif span.start == k and not group.call:  # or else it lies inside a closed call
                 around.append(span)
         group.within = tuple(span.name for span in around)
@@ -84,16 +84,16 @@ def by_call(level: Level) -> list[Group]:
 
 
 def gathered(
-    groups: Sequence[Group],
+    groups: Sequence[NodeGroup],
     reason: Reason,
     keep: Collection[Tensor],
-    joins: Callable[[Group, list[Group]], bool],
-) -> list[Group]:
+    joins: Callable[[NodeGroup, list[NodeGroup]], bool],
+) -> list[NodeGroup]:
     """Add each group to the only one that reads it, if it ``joins`` that one's parts so far.
 
     The parts come newest first. A result has one way out, so it makes no cycle.
     """
-    results: list[list[Group]] = []
+    results: list[list[NodeGroup]] = []
     read_by: dict[Tensor, int | None] = {}  # None where several results read a node
     for group in reversed(groups):
         readers = {read_by[node] for node in group.nodes if node in read_by}

@@ -61,7 +61,7 @@ _OWN = (
 _WIDTH, _LONGEST = 100, 76
 
 
-class Source:
+class NumPySource:
     """The code for a trace: ``text``, and the identifier of each of its ``inputs``."""
 
     def __init__(self, names: Names, keys: Mapping[Tensor, str]) -> None:

@@ -19,7 +19,7 @@ from tinygrad_rl.derivation.matrix import StepFormulas
 from tinygrad_rl.derivation.whole_tensors import call_formula
 from tinygrad_rl.drawing.picture import MOST_BOXES, refuse_past
 from tinygrad_rl.drawing.views.folding import fold
-from tinygrad_rl.drawing.views.groups import Group, by_call, gathered, nodes_of_all
+from tinygrad_rl.drawing.views.node_groups import NodeGroup, by_call, gathered, nodes_of_all
 from tinygrad_rl.drawing.views.view import Options
 from tinygrad_rl.nn import Conv1d, Conv2d, Module
 from tinygrad_rl.nn.layer import Layer
@@ -32,11 +32,11 @@ _LONGEST_FORMULA = 6
 _MOST_WRITTEN = 60
 
 
-class Link(NamedTuple):
+class StepEdge(NamedTuple):
     """A box reads a tensor. A single operation does so once at each position that it has it."""
 
     source: Tensor
-    reader: Group
+    reader: NodeGroup
     position: int | None = None
 
 
@@ -97,14 +97,14 @@ class StepGraph:
         weights = _weights_of(self._learning.intersection(inside))
         return has_layers and bool(module.children()) and weights == self._weights
 
-    def _links_into(self, group: Group) -> list[Link]:
+    def _links_into(self, group: NodeGroup) -> list[StepEdge]:
         if not group.reason:
             inputs = enumerate(group.nodes[0].inputs)
-            return [Link(x, group, k) for k, x in inputs if isinstance(x, Tensor)]
+            return [StepEdge(x, group, k) for k, x in inputs if isinstance(x, Tensor)]
         sources = [x for y in group.nodes for x in sources_of(y) if self.group_of[x] is not group]
-        return [Link(source, group) for source in dict.fromkeys(sources)]
+        return [StepEdge(source, group) for source in dict.fromkeys(sources)]
 
-    def results(self, group: Group) -> list[Tensor]:
+    def results(self, group: NodeGroup) -> list[Tensor]:
         """Return the tensors that a box shows. Only a call may have several."""
         return [node for node in group.nodes if node in self.shown]
 
@@ -139,7 +139,7 @@ class StepGraph:
             return None
         return self.formulas.value(node)
 
-    def rule(self, link: Link, g: Formula) -> Formula | None:
+    def rule(self, link: StepEdge, g: Formula) -> Formula | None:
         """Return what goes back along a link, where g is the gradient of its reader."""
         node, *others = self.results(link.reader)
         if others or link.reader.is_fold or len(link.reader.nodes) > _MOST_WRITTEN:
@@ -158,7 +158,7 @@ class StepGraph:
         return self.formulas.shares(twin, seed, {stand_in: self.symbol(link.source)})[stand_in]
 
     @np.errstate(all="ignore")
-    def slope(self, link: Link) -> float | None:
+    def slope(self, link: StepEdge) -> float | None:
         """Return the local derivative along a link between two single numbers, or else None."""
         node, *others = self.results(link.reader)
         if others or link.reader.is_fold or not link.source.size == node.size == 1:
@@ -177,7 +177,7 @@ def target_formula(backup: Backup) -> Formula:
     return Sum((Symbol("r"), chained(Symbol("γ"), Words(backup.name))))
 
 
-def _in_target(group: Group, parts: list[Group]) -> bool:
+def _in_target(group: NodeGroup, parts: list[NodeGroup]) -> bool:
     """A recorded TD target takes in its sum, back to the next state's values."""
     backup, node = getattr(parts[0].nodes[-1], "backup", None), group.nodes[-1]
     if backup is None:
@@ -189,7 +189,7 @@ def _in_target(group: Group, parts: list[Group]) -> bool:
     return names[-1] == backup.name and is_the_max and not node.name
 
 
-def _in_formula(group: Group, parts: list[Group]) -> bool:
+def _in_formula(group: NodeGroup, parts: list[NodeGroup]) -> bool:
     """What has no name is written into the formula of its reader, but a layer or loss is not."""
     node = group.nodes[-1]
     if len(parts) == 1 and parts[0].nodes[0].op is identity and isinstance(node.name, LayerName):

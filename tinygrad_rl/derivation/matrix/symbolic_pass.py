@@ -16,16 +16,16 @@ from tinygrad_rl.derivation.matrix.algebra import compact, scale, spread
 from tinygrad_rl.derivation.matrix.constants import Constants
 from tinygrad_rl.derivation.matrix.poles import masks_a_pole
 from tinygrad_rl.derivation.matrix.restated import restate, standardized
-from tinygrad_rl.derivation.matrix.rules import is_primed, on_terms
 from tinygrad_rl.derivation.matrix.simplify import ROWS, simplify
-from tinygrad_rl.derivation.matrix.terms import Table, Term, behind, is_number, values_of
+from tinygrad_rl.derivation.matrix.symbolic_rules import is_primed, on_terms
+from tinygrad_rl.derivation.matrix.terms import Term, TermTable, behind, is_number, values_of
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.elementwise import identity
 from tinygrad_rl.ops.indexing import gather
 from tinygrad_rl.state.greedy import at_argmax
 
 
-class Trace:
+class SymbolicPass:
     """The forward and the backward pass between a root and some variables, as terms.
 
     The ``named`` nodes get lines of their own, and so do those that a reader needs a name for. The
@@ -44,7 +44,7 @@ class Trace:
         transposed: Collection[Tensor] = (),
         negated: Collection[Tensor] = (),
     ) -> None:
-        self.root, self.variables, self.table = root, set(variables), Table(simplify)
+        self.root, self.variables, self.table = root, set(variables), TermTable(simplify)
         self.table.columns = bool(transposed)
         self._given, self._transposed, self._negated = given or (), transposed, negated
         #: A restated step's new result, and the tensor behind each stand-in of that statement.

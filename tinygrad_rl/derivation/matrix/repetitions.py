@@ -15,7 +15,7 @@ _LONGEST_PERIOD = 6
 _MOST_LISTED = 40
 
 
-class Run(NamedTuple):
+class Repetition(NamedTuple):
     """Formulas whose numbers go up or down in even steps."""
 
     #: Where they stand among all.
@@ -107,10 +107,10 @@ def _general(formula: Any, first: list[int], second: list[int], count: int, lett
 
 def runs_of(
     formulas: Sequence[Any], letter: str, least: int = 3, kinds: Sequence[Hashable] | None = None
-) -> list[Run]:
+) -> list[Repetition]:
     """Gather formulas into runs of at least so many. Only those of one kind go together."""
     if len(formulas) < least:
-        return [Run([k], formula) for k, formula in enumerate(formulas)]
+        return [Repetition([k], formula) for k, formula in enumerate(formulas)]
     patterns, numbers = zip(*map(_pattern, formulas), strict=True)
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for k, pattern in enumerate(patterns):
@@ -123,10 +123,10 @@ def runs_of(
         )
         for run in min(choices, key=len):
             if len(run) == 1:
-                runs.append(Run(run, formulas[run[0]]))
+                runs.append(Repetition(run, formulas[run[0]]))
             else:
                 ends = numbers[run[0]], numbers[run[1]]
-                runs.append(Run(run, *_general(formulas[run[0]], *ends, len(run), letter)))
+                runs.append(Repetition(run, *_general(formulas[run[0]], *ends, len(run), letter)))
     return sorted(runs, key=lambda run: run.places[0])
 
 
@@ -161,7 +161,7 @@ def _cut_short(parts: Sequence[Formula]) -> tuple[Formula, ...]:
     return (*parts[:3], Words(f"… {len(parts) - 4:,} more …"), parts[-1])
 
 
-def _sigma(run: Run, letter: str) -> Any:
+def _sigma(run: Repetition, letter: str) -> Any:
     if run.values is None:
         return run.formula
     return Over((f"{letter}={min(run.values)}..{max(run.values)}",), run.formula)

@@ -11,18 +11,18 @@ from tinygrad_rl.arguments import flag
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.levels import ToOpen, level_of
-from tinygrad_rl.derivation.matrix import checks
-from tinygrad_rl.derivation.matrix.folding import Run, listed, runs_of, with_sigmas
+from tinygrad_rl.derivation.matrix import verdicts
 from tinygrad_rl.derivation.matrix.index_form import subscripted
 from tinygrad_rl.derivation.matrix.legend import legend
 from tinygrad_rl.derivation.matrix.naming import Names, has_own_symbol
-from tinygrad_rl.derivation.matrix.source import DEPENDENT, Source
+from tinygrad_rl.derivation.matrix.numpy_source import DEPENDENT, NumPySource
+from tinygrad_rl.derivation.matrix.repetitions import Repetition, listed, runs_of, with_sigmas
 from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
+from tinygrad_rl.derivation.matrix.symbolic_pass import SymbolicPass
 from tinygrad_rl.derivation.matrix.terms import Term, behind
-from tinygrad_rl.derivation.matrix.trace import Trace
 from tinygrad_rl.derivation.questions import blank_if_number, in_full, target_question
 from tinygrad_rl.derivation.recursion import Deltas
-from tinygrad_rl.derivation.targets import held_fixed, stop_blocks
+from tinygrad_rl.derivation.td_targets import held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check
 from tinygrad_rl.errors import LimitError, NoGraphError
 from tinygrad_rl.state.isolation import Isolation
@@ -96,7 +96,7 @@ class MatrixDerivation(Worked):
         graph, deltas = self.graph, Deltas(self.graph)
         named = [x for x in graph.quantities.values() if has_own_symbol(x) or x.node.stopped]
         with Isolation({node.op for node in graph.nodes}):
-            trace = Trace(
+            trace = SymbolicPass(
                 graph.root,
                 self._variables,
                 level_of(graph.nodes, self._variables, self._opened),
@@ -116,7 +116,7 @@ class MatrixDerivation(Worked):
     @np.errstate(all="ignore")
     def backprop(self) -> Check:
         """Whether the formulas give what the engine's backward pass does."""
-        return checks.against_backprop(self.graph, self._gradients)
+        return verdicts.against_backprop(self.graph, self._gradients)
 
     @cached_property
     @np.errstate(all="ignore")
@@ -124,14 +124,14 @@ class MatrixDerivation(Worked):
         """Whether moving the variables a little, which uses no rule, gives the same gradients."""
         quantities = self.graph.quantities
         values = {x: quantities[x].value if x in quantities else x.data for x in self._variables}
-        check = checks.against_differences(self.graph, values)
+        check = verdicts.against_differences(self.graph, values)
         return Check(0, False) if check.agrees and self.backprop.agrees is False else check
 
     @cached_property
     @np.errstate(all="ignore")
-    def _source(self) -> Source:
+    def _source(self) -> NumPySource:
         with Isolation({node.op for node in self.graph.nodes}):
-            return Source(self._derived(as_written=False), self._keys)
+            return NumPySource(self._derived(as_written=False), self._keys)
 
     def code(self) -> str:
         """Return source that imports only NumPy and defines ``gradients(**inputs)``.
@@ -234,7 +234,7 @@ class MatrixDerivation(Worked):
             sides = [subscripted(side, letters) for side in sides]
         return (*sides, with_sigmas(right, self._letter) if self._fold else right)
 
-    def _runs(self, terms: Sequence[Term], sides: Sequence[Any], least: int) -> list[Run]:
+    def _runs(self, terms: Sequence[Term], sides: Sequence[Any], least: int) -> list[Repetition]:
         # A line with a Σ over the letter of the recursion stays apart.
         kinds = [
             k if f"{self._letter}=" in TEXT(line[-1]) else self._remark(term)
@@ -258,8 +258,8 @@ class MatrixDerivation(Worked):
     def _stops(self) -> set[Tensor]:
         return set(self.graph.stops)
 
-    def _equations(self, terms: Sequence[Term], runs: Sequence[Run]) -> list[Equation]:
-        def line(run: Run) -> list[Equation]:
+    def _equations(self, terms: Sequence[Term], runs: Sequence[Repetition]) -> list[Equation]:
+        def line(run: Repetition) -> list[Equation]:
             term, (left, *right) = terms[run.places[0]], run.formula
             is_result = self._names.gradient_of.get(term) in self._gradients
             few = is_result and not self._by_name and 0 < term.size <= _MOST_NUMBERS

@@ -10,10 +10,10 @@ from tinygrad_rl.arguments import require
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
 from tinygrad_rl.nn.module import Module
-from tinygrad_rl.nn.pytorch.functions import FUNCTIONS, RANDOM
+from tinygrad_rl.nn.pytorch.equivalents import FUNCTIONS, RANDOM
 
 
-class Variable(int):
+class TorchValue(int):
     """The number of an input, or of a step's result."""
 
     def __repr__(self) -> str:
@@ -44,17 +44,17 @@ def member_at(owner: Any, path: str) -> Any:
     return owner
 
 
-class Step(NamedTuple):
+class TorchCall(NamedTuple):
     """One call. Its name is a function's, or "layer", "member" or "expect"."""
 
-    results: tuple[Variable, ...]
+    results: tuple[TorchValue, ...]
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def run(self, owner: "Converted", read: Callable[[Variable], Any]) -> list[Any]:
+    def run(self, owner: "Converted", read: Callable[[TorchValue], Any]) -> list[Any]:
         """Return the results, given a way to read the variables."""
-        args, kwargs = replaced((self.args, self.kwargs), Variable, read)
+        args, kwargs = replaced((self.args, self.kwargs), TorchValue, read)
         if self.name == "member":
             return [member_at(owner, args[0])]
         if self.name == "expect":
@@ -95,7 +95,7 @@ class Program(NamedTuple):
 
     inputs: tuple[Any, ...]
     dtypes: tuple[str, ...]
-    steps: list[Step]
+    steps: list[TorchCall]
     output: Any
 
     def run(self, owner: "Converted", args: tuple[Any, ...], known: Any = None) -> Any:
@@ -111,7 +111,7 @@ class Program(NamedTuple):
         for step in self.steps:
             if not (known and step.results and step.results[0] in known):
                 values.update(zip(step.results, step.run(owner, values.__getitem__), strict=True))
-        return replaced(self.output, Variable, values.__getitem__)
+        return replaced(self.output, TorchValue, values.__getitem__)
 
     def __str__(self) -> str:
         steps = [

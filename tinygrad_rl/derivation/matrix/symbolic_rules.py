@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.derivation.matrix.algebra import compact, spread
-from tinygrad_rl.derivation.matrix.terms import ALIAS, Table, Term, is_number, operation, values_of
+from tinygrad_rl.derivation.matrix.terms import (
+    ALIAS,
+    Term,
+    TermTable,
+    is_number,
+    operation,
+    values_of,
+)
 from tinygrad_rl.operation import PRIMITIVES, Primitive, Rule, Value
 from tinygrad_rl.ops.indexing import SparseGradient, dense
 
@@ -45,7 +52,7 @@ def _with_prime(op: Primitive) -> Rule:
     return rule
 
 
-def on_terms(op: Primitive, table: Table) -> Primitive:
+def on_terms(op: Primitive, table: TermTable) -> Primitive:
     """Return a primitive whose rules give a term, whatever they do."""
 
     def guarded(rule: Rule, position: int | None) -> Callable[..., Any]:
