@@ -13,8 +13,16 @@ def _huber(error: Value, delta: float) -> Value:
 
 
 def _logistic_loss(x: Value, t: Value) -> Value:
-    wrong_side = np.where(x > 0, 1 - t, t)  # the share of the target that x points away from
-    return wrong_side * np.where(wrong_side == 0, 0, abs(x)) + np.log1p(np.exp(-abs(x)))
+    miss = np.greater(x, 0).astype(np.result_type(x, t, 1.0)) - t
+    is_sure_and_right = np.isinf(x) & (miss == 0)
+    return miss * np.where(is_sure_and_right, 0, x) + np.log1p(np.exp(-abs(x)))
+
+
+def _logistic_slope(g: Value, y: Value, x: Value, t: Value) -> Value:
+    """Return g · (σ(x) − t), from the smaller of σ(x) and 1 − σ(x), so that nothing cancels."""
+    above = np.greater(x, 0).astype(g.dtype)
+    sign = 1 - 2 * above
+    return g * (above - t + sign * sigmoid(sign * x))
 
 
 #: ½e² where |e| ≤ delta, and delta · (|e| − ½ delta) beyond.
@@ -36,11 +44,11 @@ huber_total = builtin(
         "−{scale}·clip({0}−{1}, −{delta}, {delta})",
     ),
 )
-#: −t · log σ(x) − (1 − t) · log(1 − σ(x)). Its slope σ(x) − t is written so that nothing cancels.
+#: −t · log σ(x) − (1 − t) · log(1 − σ(x)).
 logistic_loss = builtin(
     "logistic_loss",
     _logistic_loss,
-    lambda g, y, x, t: g * ((1 - t) * sigmoid(x) - t * sigmoid(-x)),
+    _logistic_slope,
     lambda g, y, x, t: -g * x,
     slopes=("σ({0})−{1}", "−{0}"),
 )
