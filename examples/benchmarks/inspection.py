@@ -48,6 +48,12 @@ def rows():
     with tempfile.TemporaryDirectory() as folder:
         yield from inspect("784-512-512-10, one example", one, f"w_1_400_{unit}", folder)
         yield from inspect("784-512-512-10, batch 256", loss, f"w_1_400_{unit}", folder)
+    yield timed("784-512-512-10, batch 256: matrix form, checked", lambda: str(tg.explain(loss)))
+    for activation in ("tanh", "relu"):
+        deep = nn.MLP([16] * 101, activation, rng=0)
+        total = nn.mse_loss(deep(images[:32, :16]), np.zeros((32, 16)))
+        work = f"100 {activation} layers of 16, batch 32: matrix form, checked"
+        yield timed(work, lambda total=total: str(tg.explain(total)))
     for length in (10_000, 100_000):
         y = chain(length)
         yield timed(f"Chain of {length:,}: explain, as text", lambda y=y: str(tg.explain(y, "x")))
