@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, TypeAlias
 
+import numpy as np
+
 #: An array, a NumPy or Python number, or an ``Operand``: whatever a rule can compute with.
 Value: TypeAlias = Any
 #: The settings of one call, such as ``axis``. No gradient flows to them.
@@ -117,6 +119,19 @@ def handler_of(operands: Sequence[Value]) -> Operand | None:
         if isinstance(operand, Operand) and (handler is None or operand._rank > handler._rank):
             handler = operand
     return handler
+
+
+def rarely(flag: Value) -> bool:
+    """Return a flag's truth. ``jit`` takes it for false, and checks that on each call."""
+    return flag._rarely() if isinstance(flag, Operand) else bool(flag)
+
+
+def raise_unless(flags: Value, error: Exception) -> None:
+    """Raise an error unless all flags are true. Under ``jit``, each call makes the check."""
+    if isinstance(flags, Operand):
+        flags._require(error)
+    elif not np.all(flags):
+        raise error
 
 
 #: Every built-in primitive, by name. The tests and the list in the docs are driven by it.

@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_rl.core.backward import Shares, as_nodes, pull_back, walk
 from tinygrad_rl.core.node import AnyNode, GraphNode
-from tinygrad_rl.operation import Operand, Value
+from tinygrad_rl.operation import Operand, Value, rarely
 from tinygrad_rl.ops.choices import select
 from tinygrad_rl.ops.indexing import SparseGradient, add_gradients, dense
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS
@@ -54,7 +54,7 @@ def _needs_care(grads: dict[AnyNode, Value], within: Container[Any] | None, mask
         total = total + (
             abs(g.item(g.argmax())) if type(g) is np.ndarray and g.size else (g * 0).sum()
         )
-    return _rarely(total != total)
+    return rarely(total != total)
 
 
 def _leaves_out(node: GraphNode) -> bool:
@@ -64,11 +64,6 @@ def _leaves_out(node: GraphNode) -> bool:
 
 def _goes_on(node: GraphNode, within: Container[Any]) -> bool:
     return any(x in within for x in node.inputs if isinstance(x, GraphNode))
-
-
-def _rarely(flag: Value) -> bool:
-    """Return a flag's truth. ``jit`` takes it for false, and checks that on each call."""
-    return flag._rarely() if isinstance(flag, Operand) else bool(flag)
 
 
 class Masks:
@@ -97,7 +92,7 @@ class Masks:
         mask = np.ones(node.shape, bool) if mask is None else mask
         # Most other kinds mix elements, so that 0 · inf from one would spoil its neighbours.
         mixes = node.op.kind not in ("elementwise", "move") and not node.op.selects
-        if mixes and _rarely(~np.isfinite(node._array).all()):
+        if mixes and rarely(~np.isfinite(node._array).all()):
             every_input = {x for x in node.inputs if isinstance(x, GraphNode)}
             reach = _reach_of_inputs(node, mask, every_input, _run_on_finite(node, None, None))
             values = _run_on_finite(node, values, reach)

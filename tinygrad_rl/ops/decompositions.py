@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.operation import Operand, Primitive, Rule, Value, builtin
+from tinygrad_rl.operation import Primitive, Rule, Value, builtin, raise_unless
 from tinygrad_rl.ops.linalg import square_matrix
 from tinygrad_rl.ops.operands import as_floats, value_of
 from tinygrad_rl.ops.registry import implements_for_reals
@@ -194,12 +194,7 @@ def cholesky(a: Any, *, upper: bool = False) -> Value:
     a = as_floats(square_matrix("cholesky", a))
     low = _cholesky(a.mT if upper else a)
     failed = np.isnan(low).any((-2, -1)) & np.isfinite(a).all((-2, -1))
-    error = np.linalg.LinAlgError("Matrix is not positive definite")
-    succeeded = ~failed
-    if isinstance(succeeded, Operand):
-        succeeded._require(error)
-    elif failed.any():
-        raise error
+    raise_unless(~failed, np.linalg.LinAlgError("Matrix is not positive definite"))
     return low.mT if upper else low
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.errors import ArgumentError, ShapeError
-from tinygrad_rl.operation import Operand, Value, builtin
+from tinygrad_rl.operation import Value, builtin, rarely
 from tinygrad_rl.ops.choices import where
 from tinygrad_rl.ops.operands import as_floats, as_operand, value_of
 from tinygrad_rl.ops.reductions import Axis, axes_of, max_, min_, sum_
@@ -43,8 +43,7 @@ def _cofactors(determinant: Value, a: Value) -> Value:
     plain = isinstance(a, np.ndarray)
     if not plain and a.shape[-1] <= _MINORS_LIMIT:
         return _cofactors_by_minors(a)
-    singular = np.any(determinant == 0)
-    if not (singular._rarely() if isinstance(singular, Operand) else singular):
+    if not rarely(np.any(determinant == 0)):
         return determinant[..., None, None] * _inv(a).mT
     return _cofactors_by_svd(a) if plain and np.isfinite(a).all() else _cofactors_by_minors(a)
 

@@ -22,7 +22,16 @@ from tinygrad_rl.core.node import next_order
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.core.unrecorded import note_constant
 from tinygrad_rl.errors import UnsupportedError
-from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value, handler_of
+from tinygrad_rl.operation import (
+    NO_PARAMS,
+    Operand,
+    Params,
+    Primitive,
+    Value,
+    handler_of,
+    raise_unless,
+    rarely,
+)
 from tinygrad_rl.ops.indexing import index_arrays
 from tinygrad_rl.ops.interface import ArrayInterface
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS, as_operand, as_weak_operand
@@ -154,14 +163,10 @@ class Batched(ArrayInterface):
         return Batched(self.value, self.level)
 
     def _require(self, error: Exception) -> None:
-        if isinstance(self.value, Operand):
-            self.value._require(error)
-        elif not self.value.all():
-            raise error
+        raise_unless(self.value, error)
 
     def _rarely(self) -> bool:
-        flag = self.value.any()
-        return flag._rarely() if isinstance(flag, Operand) else bool(flag)
+        return rarely(self.value.any())
 
     def _call_without_rule(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Params

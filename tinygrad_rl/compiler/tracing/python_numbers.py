@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.compiler.tracing import refusals
+from tinygrad_rl.operation import raise_unless
 
 _DIVISIONS = ("truediv", "floordiv", "mod", "divmod")
 #: What can leave the range of int64, as a function of floats.
@@ -28,7 +29,7 @@ def require_ordinary(name: str, operands: tuple[Any, ...], samples: tuple[Any, .
     """Record the checks for ``operator.<name>`` on Python numbers, of which some are tracers."""
     are_integers = float not in map(type, samples)
     if name in _DIVISIONS:
-        _require(
+        raise_unless(
             operands[1] != 0, ZeroDivisionError(f"Division by zero at {refusals.users_line()}.")
         )
     holds: Any = True
@@ -42,14 +43,7 @@ def require_ordinary(name: str, operands: tuple[Any, ...], samples: tuple[Any, .
         holds = abs(_GROWING[name](*[x * 1.0 for x in operands])) < _LARGEST
         holds = holds & (operands[1] >= 0) if name == "pow" else holds
     what = "computes with Python numbers whose result is not that of int64 or float64"
-    _require(holds, refusals.RunEagerly(f"At {refusals.users_line()}, the step {what}."))
-
-
-def _require(holds: Any, error: Exception) -> None:
-    if hasattr(holds, "_require"):
-        holds._require(error)
-    elif not holds:
-        raise error
+    raise_unless(holds, refusals.RunEagerly(f"At {refusals.users_line()}, the step {what}."))
 
 
 def with_bounds_in_range(operands: tuple[Any, ...], samples: tuple[Any, ...]) -> tuple[Any, ...]:
