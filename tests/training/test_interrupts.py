@@ -1,6 +1,6 @@
 """However fit ends, it leaves whole steps, the best weights and the history."""
 
-import signal
+import itertools
 import sys
 
 import numpy as np
@@ -64,49 +64,48 @@ def after_each_step(count):
     return states
 
 
+def fit_until(line, package, net, opt, **settings):
+    """Press Ctrl-C at one of the lines that a package runs. Return the history and their count."""
+    lines = itertools.count()
+
+    def press(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return press if frame.f_globals.get("__name__", "").startswith(package) else None
+
+    before = sys.gettrace()
+    sys.settrace(press)
+    try:
+        history = tg.fit(net, X, Y, opt, batch_size=3, shuffle=False, **settings)
+    except KeyboardInterrupt as error:
+        history = error.history
+    finally:
+        sys.settrace(before)
+    return history, next(lines)
+
+
 def test_ctrl_c_at_any_line_of_the_optimizer_leaves_whole_steps():
     states, reached = after_each_step(2), set()
-    for moment in range(0, 10_000, 3):
+    for line in itertools.count(0, 3):
         net, opt = fresh()
-        lines = iter(range(moment, -1, -1))
-
-        def press(frame, event, _, lines=lines):
-            if event == "line" and next(lines, None) == 0:
-                raise KeyboardInterrupt
-            return press if frame.f_globals["__name__"].startswith("tinygrad_rl.optim") else None
-
-        before = sys.gettrace()
-        sys.settrace(press)
-        try:
-            tg.fit(net, X, Y, opt, batch_size=3, epochs=1, shuffle=False, jit=False)
+        history, _ = fit_until(line, "tinygrad_rl.optim", net, opt, epochs=1, jit=False)
+        if history.stopped == "epochs":
             break
-        except KeyboardInterrupt:
-            (steps,) = [k for k, s in enumerate(states) if np.array_equal(s, state_of(net, opt))]
-            reached.add(steps)
-        finally:
-            sys.settrace(before)
+        (steps,) = [k for k, s in enumerate(states) if np.array_equal(s, state_of(net, opt))]
+        reached.add(steps)
     assert reached == {0, 1}
 
 
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends a signal")
-def test_ctrl_c_in_compiled_code_leaves_the_weights_of_the_history():
-    net, opt = fresh()
+def test_ctrl_c_at_any_line_of_a_compiled_chunk_leaves_the_weights_of_the_history():
+    def run(line):
+        net, opt = fresh()
+        trainer = "tinygrad_rl.training.trainer"
+        history, lines = fit_until(line, trainer, net, opt, epochs=4, jit=True)
+        (steps,) = {int(n) for key, n in opt.state_dict().items() if key.endswith(".steps")}
+        return history.epochs, steps, lines
 
-    def press_once_under_way(*_):
-        if net[1].bias.item():
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            raise KeyboardInterrupt
-
-    before = signal.signal(signal.SIGVTALRM, press_once_under_way)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0.05, 0.05)
-    try:
-        with pytest.raises(KeyboardInterrupt) as caught:
-            tg.fit(net, X, Y, opt, batch_size=3, epochs=10**9, shuffle=False, jit=True)
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, before)
-    steps = {int(n) for key, n in opt.state_dict().items() if key.endswith(".steps")}
-    assert steps == {2 * caught.value.history.epochs}
+    *_, lines = run(None)
+    assert {run(line)[:2] for line in range(lines - 45, lines)} == {(2, 4), (4, 8)}
 
 
 def test_the_best_epoch_comes_back_with_its_schedule_and_plain_arrays():

@@ -1,5 +1,6 @@
 """Taking the steps of an epoch, so that a failure or Ctrl-C always leaves whole steps."""
 
+import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -99,26 +100,31 @@ class Trainer:
         plan = self._dealer.deal(epochs)
         losses: list[float] = []
         predictions: list[Any] = []
-        for batches in [plan] if epochs > 1 else self._chunks(plan):
-            chunk = Chunk(self._state.snapshot(), self._steps, batches)
-            self._recent.append(chunk)
-            self._verified = self._verified if losses else chunk
-            try:
+        noted, chunk, symptom = len(self.losses), None, None
+        try:
+            for batches in [plan] if epochs > 1 else self._chunks(plan):
+                chunk = Chunk(self._state.snapshot(), self._steps, batches)
+                self._recent.append(chunk)
+                self._verified = self._verified if losses else chunk
                 latest = self._run(batches, predictions)
                 if epochs > 1 and target_loss is not None:
                     latest = self._cut_at(target_loss, chunk, latest)
-            except BaseException:  # it may have come in the middle of a step
+                good = list(itertools.takewhile(math.isfinite, latest))
+                losses += good
+                self._steps += len(good)
+                if len(good) < len(latest):
+                    symptom = f"the loss became {latest[len(good)]}"
+                    break
+            if symptom or self._state.is_finite():
+                self._note_epochs(losses, plan, predictions)
+            else:
+                symptom = "the weights were no longer finite"
+        except BaseException:  # at any line: the latest chunk is either noted or undone
+            if chunk and len(self.losses) == noted:
                 self._state.restore(chunk.start)
-                raise
-            if not all(map(math.isfinite, latest)):
-                good = int(np.isfinite(latest).argmin())
-                self._note_epochs(losses + latest[:good], plan, predictions)
-                self._diverged(self._steps + good, f"the loss became {latest[good]}")
-            losses += latest
-            self._steps += len(latest)
-        if not self._state.is_finite():
-            self._diverged(self._steps, "the weights were no longer finite")
-        self._note_epochs(losses, plan, predictions)
+            raise
+        if symptom:
+            self._diverged(self._steps, symptom)
 
     def _cut_at(self, target_loss: float, chunk: Chunk, losses: list[float]) -> list[float]:
         """Take a compiled chunk again if it ran past the target. Pausing each epoch costs more."""
