@@ -1,8 +1,6 @@
 """Compiled steps against JAX, and against our own eager steps on work that was not tuned to."""
 
 import copy
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -11,7 +9,7 @@ import numpy as np
 
 import tinygrad_rl as tg
 from examples.benchmarks import compiled_untuned
-from examples.benchmarks.harness import Row, assert_same, race
+from examples.benchmarks.harness import Row, assert_same, in_new_process, race
 from tinygrad_rl import nn, optim, rl
 
 RNG = np.random.default_rng(0)
@@ -196,18 +194,11 @@ def time_first_call(tool, name):
     return time.perf_counter() - start
 
 
-def in_new_process(cache, *arguments):
-    """Return the numbers that this module prints for some arguments."""
-    command = [sys.executable, "-m", __name__, *arguments]
-    output = subprocess.check_output(command, env=os.environ | {"TINYGRAD_RL_CACHE": cache})
-    return [float(word) for word in output.split()]
-
-
 def episodes_of_many_lengths():
-    runs = []
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as cache:
-            runs.append([in_new_process(cache, tool, "reinforce") for tool in ("ours", "eager")])
+    runs = [
+        [in_new_process(__name__, tool, "reinforce") for tool in ("ours", "eager")]
+        for _ in range(3)
+    ]
     (ours, our_loss), (eager, eager_loss) = np.median(runs, axis=0)
     assert_same(our_loss, eager_loss, 1e-3)
     work = "150 REINFORCE updates, each episode of another length, cold"
@@ -219,7 +210,7 @@ def first_calls(name):
     for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
             tools = ("ours", "ours", "jax")
-            times.append([in_new_process(cache, tool, name)[0] for tool in tools])
+            times.append([in_new_process(__name__, tool, name, cache=cache)[0] for tool in tools])
     cold, cached, theirs = np.median(times, axis=0)
     work = FIRST_CALLS[name]().name
     yield Row(f"First call: {work}", cold, "jax.jit, compiling", theirs, 0.33)

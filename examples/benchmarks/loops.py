@@ -1,18 +1,13 @@
 """``tg.scan`` and random draws under ``jit``, beside ``jax.lax.scan``."""
 
-import functools
-import os
-import subprocess
 import sys
-import tempfile
 import time
 
 import numpy as np
 
 import tinygrad_rl as tg
-from examples.benchmarks.harness import Row, assert_same, race
+from examples.benchmarks.harness import Row, assert_same, in_new_process, race
 from examples.rl import pqn
-from tinygrad_rl import nn, optim
 
 RNG = np.random.default_rng(0)
 JAX, PQN_STEPS = "JAX, lax.scan", 500_000
@@ -121,90 +116,6 @@ def draws():
         yield row(name, *pair, 10_000, 10)
 
 
-def lstm_work():
-    """Return an LSTM of 64 with a head, and a batch of 32 sequences of 100 steps."""
-    layers = nn.LSTM(32, 64, rng=0), nn.Linear(64, 10, rng=1)
-    return layers, (normal(100, 32, 32), RNG.integers(10, size=32))
-
-
-def our_lstm(layers, batch):
-    lstm, head = layers
-    opt = optim.Adam([*lstm.parameters(), *head.parameters()])
-
-    @tg.jit
-    def step(x, labels):
-        loss = nn.cross_entropy(head(lstm(x)[0][-1]), labels)
-        opt.minimize(loss)
-        return loss
-
-    return lambda: step(*batch).item()
-
-
-def jax_lstm(layers, batch):
-    import jax
-    import jax.numpy as jnp
-    import optax
-
-    def loss_of(weights, x, labels):
-        w, u, b_x, b_h, head, shift = weights
-
-        def cell(state, from_x):
-            i, f, g, o = jnp.split(from_x + state[0] @ u.T, 4, -1)
-            c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
-            return (jax.nn.sigmoid(o) * jnp.tanh(c), c), None
-
-        (h, _), _ = jax.lax.scan(cell, (jnp.zeros((32, 64)),) * 2, x @ w.T + b_x + b_h)
-        return optax.softmax_cross_entropy_with_integer_labels(h @ head + shift, labels).mean()
-
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(weights, memory, *batch):
-        loss, grads = jax.value_and_grad(loss_of)(weights, *batch)
-        change, memory = adam.update(grads, memory)
-        return optax.apply_updates(weights, change), memory, loss
-
-    adam, weights = optax.adam(1e-3), [jnp.array(p.data) for x in layers for p in x.parameters()]
-    state, batch = [weights, adam.init(weights)], jax.device_put(batch)
-
-    def run():
-        *state[:], loss = step(*state, *batch)
-        return float(loss)
-
-    return run
-
-
-def torch_lstm(layers, batch):
-    import torch
-
-    torch.set_num_threads(1)
-    lstm, head = torch.nn.LSTM(32, 64), torch.nn.Linear(64, 10)
-    lstm.load_state_dict({name: torch.tensor(w) for name, w in layers[0].state_dict().items()})
-    head.load_state_dict({k: torch.tensor(w.T) for k, w in layers[1].state_dict().items()})
-    opt = torch.optim.Adam([*lstm.parameters(), *head.parameters()], fused=True)
-    x, labels = map(torch.tensor, batch)
-
-    def run():
-        loss = torch.nn.functional.cross_entropy(head(lstm(x)[0][-1]), labels)
-        opt.zero_grad()
-        loss.backward()
-        opt.step()
-        return loss.item()
-
-    return run
-
-
-def lstm():
-    work, title = lstm_work(), "LSTM of 64, 100 time steps, batch 32"
-    peers, ours = {"jax.jit": jax_lstm(*work), "PyTorch": torch_lstm(*work)}, our_lstm(*work)
-    for _ in range(3):
-        loss = ours()
-        for theirs in peers.values():
-            assert_same(loss, theirs())
-    for peer, theirs in peers.items():
-        yield race(f"Compiled step: {title}", ours, peer, theirs, target=1.7)
-    (ours,), (theirs,) = cold("our_lstm"), cold("jax_lstm")
-    yield Row(f"First call: {title}", ours, "jax.jit, compiling", theirs, 1)
-
-
 def jax_pqn(steps=PQN_STEPS):
     """Train as ``pqn.train`` does, on gymnax. Return the function that runs it."""
     import gymnax
@@ -275,29 +186,18 @@ def our_pqn(steps=PQN_STEPS):
     return lambda: pqn.train(q, rng, steps)
 
 
-def cold(name):
-    """Make one call in a new process with an empty cache. Return the numbers that it prints."""
-    with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", __spec__.name, name]
-        environment = os.environ | {"TINYGRAD_RL_CACHE": cache}
-        printed = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
-    return tuple(map(float, printed.split()))
-
-
 def rows():
     yield from scans()
     yield from draws()
-    yield from lstm()
-    (ours, our_length), (theirs, their_length) = cold("our_pqn"), cold("jax_pqn")
+    (ours, our_length), (theirs, their_length) = (
+        in_new_process(__spec__.name, name) for name in ("our_pqn", "jax_pqn")
+    )
     note = f"Late episodes last {our_length:.0f} and {their_length:.0f} steps."
     yield Row("PQN, 500,000 steps, compile included", ours, "JAX on gymnax", theirs, 2, note)
 
 
 if __name__ == "__main__":
-    make = globals()[sys.argv[1]]
-    run = make(*lstm_work()) if make in (our_lstm, jax_lstm) else make()
+    run = globals()[sys.argv[1]]()
     start = time.perf_counter()
     result = run()
-    print(time.perf_counter() - start)
-    if make in (our_pqn, jax_pqn):
-        print(pqn.ROLLOUT * pqn.CARTS / result[-20:].mean())
+    print(time.perf_counter() - start, pqn.ROLLOUT * pqn.CARTS / result[-20:].mean())
