@@ -15,7 +15,7 @@ from tinygrad_rl.core.node import AnyNode, GraphNode
 from tinygrad_rl.errors import DTypeError
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.elementwise import identity
-from tinygrad_rl.ops.indexing import SparseGradient, add_gradients
+from tinygrad_rl.ops.indexing import SparseGradient
 from tinygrad_rl.ops.shapes import unbroadcast
 
 #: Pairs of an input's position and its share of a gradient.
@@ -66,7 +66,7 @@ def walk(
             if not type(share) is type(value) is _SCALAR:  # two plain numbers always fit
                 share = fitted(share, value, x)
             if x in grads:
-                grads[x] = add_gradients(grads[x], share)
+                grads[x] = grads[x] + share
             else:
                 grads[x] = share
                 heappush(waiting, (-x.order, x))

@@ -15,7 +15,7 @@ from tinygrad_rl.core.backward import Shares, as_nodes, pull_back, walk
 from tinygrad_rl.core.node import AnyNode, GraphNode
 from tinygrad_rl.operation import Operand, Value, rarely
 from tinygrad_rl.ops.choices import select
-from tinygrad_rl.ops.indexing import SparseGradient, add_gradients, dense
+from tinygrad_rl.ops.indexing import SparseGradient, dense
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS
 from tinygrad_rl.ops.shapes import broadcast_to, unbroadcast
 
@@ -44,11 +44,14 @@ def backpropagate(
 
 def _needs_care(grads: dict[AnyNode, Value], within: Container[Any] | None, masked: bool) -> bool:
     """Tell whether anything was left out, and a NaN has come down to where the walk ends."""
-    if not (masked or any(map(_leaves_out, [x for x in grads if x.op and x.op.selects]))):
+    ends = []
+    for x, g in grads.items():
+        if x.op is None or not (within is None or _goes_on(x, within)):
+            ends.append(g)
+        if not masked and x.op is not None and x.op.selects:
+            masked = _leaves_out(x)
+    if not masked:
         return False
-    ends = [
-        g for x, g in grads.items() if x.op is None or not (within is None or _goes_on(x, within))
-    ]
     total = 0.0
     for g in ends:  # NaN if g holds one. argmax points at it, and is the quickest way to look.
         total = total + (
@@ -124,7 +127,7 @@ class Masks:
         if reach is None or x not in self.reach:
             self.reach[x] = reach
         elif self.reach[x] is not None:
-            self.reach[x] = add_gradients(self.reach[x], reach)
+            self.reach[x] = self.reach[x] + reach
 
 
 def _reach_of_inputs(

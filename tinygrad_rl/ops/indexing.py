@@ -90,8 +90,8 @@ class SparseGradient:
         #: The sum of the dense gradients that have been added, or None.
         self.rest: Value = None
 
-    def absorb(self, other: Value) -> "SparseGradient":
-        """Add another gradient to this one."""
+    def __add__(self, other: Value) -> "SparseGradient":
+        """Return the sum, which uses this one up. Arrays may share memory, so none is edited."""
         if type(other) is SparseGradient:
             self.updates += other.updates
             self.indices += other.indices
@@ -100,17 +100,13 @@ class SparseGradient:
             self.rest = other if self.rest is None else self.rest + other
         return self
 
+    __radd__ = __add__
+    __array_ufunc__ = None  # so that an array leaves the sum to us
+
     def dense(self) -> Value:
         """Write it out."""
         total = scatter(*self.updates, indices=tuple(self.indices), shape=self.shape)
         return total if self.rest is None else self.rest + total
-
-
-def add_gradients(a: Value, b: Value) -> Value:
-    """Return a + b, which uses up a sparse one. Arrays may share memory, so none is edited."""
-    if type(a) is SparseGradient:
-        return a.absorb(b)
-    return b.absorb(a) if type(b) is SparseGradient else a + b
 
 
 def dense(gradient: Value) -> Value:

@@ -134,7 +134,7 @@ class ArrayInterface(Operand):
                     return result
         return self._call_without_rule(function, args, kwargs)
 
-    __add__, __radd__ = _operators(elementwise.add)
+    __radd__ = _operators(elementwise.add)[1]
     __sub__, __rsub__ = _operators(elementwise.subtract)
     __truediv__, __rtruediv__ = _operators(elementwise.divide)
     __floordiv__, __rfloordiv__ = _operators(elementwise.floor_divide)
@@ -155,6 +155,11 @@ class ArrayInterface(Operand):
     __divmod__ = _plain_operator(np.divmod)
     __rdivmod__ = _plain_operator(np.divmod, reflected=True)
     __hash__ = object.__hash__
+
+    def __add__(self, other: Any) -> Any:
+        if type(other) is indexing.SparseGradient:
+            return NotImplemented
+        return self._apply(elementwise.add, (self, other))
 
     def __mul__(self, other: Any) -> Any:
         if type(other) is _MATRIX:

@@ -17,7 +17,7 @@ from tinygrad_rl.core.backward import Shares, pull_back, walk
 from tinygrad_rl.core.masks import Masks
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.operation import Operand, Params, Primitive, Rule, Value
-from tinygrad_rl.ops.indexing import Index, SparseGradient, add_gradients, dense, scatter
+from tinygrad_rl.ops.indexing import Index, SparseGradient, dense, scatter
 
 #: A node, a gradient for it, and flags for the elements that reach the result, or None for all.
 Flow = tuple[Any, Value, Value]
@@ -168,7 +168,7 @@ class _Backward:
             shares = masks.pull_back(node, g) if self.careful else pull_back(node, g, self.within)
             for position, share in shares:  # the walk would write these out
                 if not forward.owns(x := node.inputs[position]) and type(share) is SparseGradient:
-                    sparse[x] = add_gradients(sparse[x], share) if x in sparse else share
+                    sparse[x] = sparse[x] + share if x in sparse else share
             return [
                 x
                 for x in shares
@@ -177,7 +177,7 @@ class _Backward:
 
         flows, grads = {}, walk(root, None, step_back)
         for x, share in sparse.items():
-            grads[x] = share.absorb(grads.get(x))
+            grads[x] = share + grads.get(x)
         for x, g in grads.items():
             if x is root or (x.op is not None and forward.owns(x)):
                 continue
