@@ -16,11 +16,13 @@ IsLeaf: TypeAlias = Callable[[Any], bool] | None
 #: The keys, positions and field names that lead from the root of a tree to one leaf.
 KeyPath: TypeAlias = tuple[Any, ...]
 
+_USUAL_LEAVES = frozenset({np.ndarray, int, float, str})
+
 
 def children(tree: Any, is_leaf: IsLeaf = None) -> Mapping[Any, Any] | None:
     """Return what a container holds, by key, or None for a leaf."""
     kind = type(tree)
-    if kind is np.ndarray or (is_leaf is not None and is_leaf(tree)):
+    if kind in _USUAL_LEAVES or (is_leaf is not None and is_leaf(tree)):
         return None
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
         return dict(enumerate(tree))

@@ -10,6 +10,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from tinygrad_rl.core.backward import Shares, as_nodes, pull_back, walk
 from tinygrad_rl.core.node import AnyNode, GraphNode
@@ -44,19 +45,17 @@ def backpropagate(
 
 def _needs_care(grads: dict[AnyNode, Value], within: Container[Any] | None, masked: bool) -> bool:
     """Tell whether anything was left out, and a NaN has come down to where the walk ends."""
-    ends = []
+    if not masked:
+        for x in grads:
+            if x.op and x.op.selects and _leaves_out(x):
+                break
+        else:
+            return False
+    total = 0.0  # NaN if an end holds one. argmax points at it, and is the quickest way to look.
     for x, g in grads.items():
         if x.op is None or not (within is None or _goes_on(x, within)):
-            ends.append(g)
-        if not masked and x.op is not None and x.op.selects:
-            masked = _leaves_out(x)
-    if not masked:
-        return False
-    total = 0.0
-    for g in ends:  # NaN if g holds one. argmax points at it, and is the quickest way to look.
-        total = total + (
-            abs(g.item(g.argmax())) if type(g) is np.ndarray and g.size else (g * 0).sum()
-        )
+            plain = type(g) is ndarray and g.size
+            total = total + (abs(g.item(g.argmax())) if plain else (g * 0).sum())
     return rarely(total != total)
 
 

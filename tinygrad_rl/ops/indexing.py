@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_rl.errors import ShapeError
@@ -29,7 +30,7 @@ def _can_repeat(index: Index) -> bool:
 
 
 def _is_positions(part: Any) -> bool:
-    return type(part) is np.ndarray and part.dtype.kind == "i"
+    return type(part) is ndarray and part.dtype.kind == "i"
 
 
 def _add_rows(total: Value, rows: Value, update: Value) -> None:
@@ -70,7 +71,8 @@ class _Indexing(Primitive):
     __slots__ = ()
 
     def __call__(self, *operands: Value, **params: Any) -> Value:
-        handler = handler_of([*operands, *[x for x in index_arrays(params) if x._rank]])
+        indices = index_arrays(params)
+        handler = handler_of([*operands, *[x for x in indices if x._rank]] if indices else operands)
         if handler is None:
             return self.forward(*operands, **params)
         return handler._apply(self, operands, params)
@@ -133,7 +135,7 @@ scatter: Primitive = builtin(
 
 
 def _snapshot(part: Any) -> Any:
-    if type(part) is np.ndarray:
+    if type(part) is ndarray:
         return with_origin(part.copy(), origin_of(part)) if ORIGINS else part.copy()
     if type(part) is slice:
         start, stop, step = part.start, part.stop, part.step

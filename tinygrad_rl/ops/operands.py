@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import DTypeLike
 
 from tinygrad_rl.errors import DTypeError, ShapeError
@@ -16,7 +17,7 @@ _READY = (Operand, np.floating, Followed)
 
 def real_array(data: Any, dtype: DTypeLike | None = None) -> Value:
     """Return a private copy of real numbers: an array, or a NumPy scalar for shape ()."""
-    if type(data) is np.ndarray:
+    if type(data) is ndarray:
         array = data
     elif _is_masked(data):
         raise DTypeError("A masked array would lose its mask. Use array.filled(value) or np.where.")
@@ -67,7 +68,7 @@ def is_tensor(value: Any) -> bool:
 
 def private_copy(data: Any, dtype: DTypeLike | None = None) -> Value:
     """Return real numbers that no later edit can reach. A Tensor has none, and is not copied."""
-    if type(data) is np.ndarray:
+    if type(data) is ndarray:
         return real_array(data, dtype)
     if holds(data, Operand):
         data = as_operand(data)
@@ -79,7 +80,7 @@ def private_copy(data: Any, dtype: DTypeLike | None = None) -> Value:
 
 def as_operand(data: Any) -> Value:
     """Return something with a shape and a dtype. A list of Tensors is stacked, not cut."""
-    if isinstance(data, _READY) or (type(data) is np.ndarray and data.dtype.kind in "fiub"):
+    if isinstance(data, _READY) or (type(data) is ndarray and data.dtype.kind in "fiub"):
         return data
     if holds(data, Operand):
         return np.stack([as_operand(row) for row in data])

@@ -8,6 +8,7 @@ the next value still counts. The formulas are those of Sutton and Barto, Reinfor
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.core import Tensor, apply, as_tensor
@@ -25,6 +26,8 @@ from tinygrad_rl.rl.qfunctions import select
 from tinygrad_rl.state.recording import RECORDS_ALL
 
 _FLAG = np.dtype(bool)
+#: The first six fields of a ``Backup``, not yet checked.
+_Parts = tuple[Any, Any, Value, Any, str, str]
 
 
 def td_target(
@@ -41,7 +44,7 @@ def td_target(
     [5.5, 1.0]
     """
     next_value = _floats(next_value, semi_gradient)
-    parts = Backup(reward, discount, next_value, terminated, "V′", "the value of the next state")
+    parts = reward, discount, next_value, terminated, "V′", "the value of the next state"
     return _target("td_target", parts, semi_gradient)
 
 
@@ -56,8 +59,8 @@ def q_target(
     values = _action_values("q_target", next_q, semi_gradient)
     best = extremes(np.maximum, values, (values.ndim - 1,), False)
     meaning = "the value of the best action in the next state"
-    parts = Backup(reward, discount, best, terminated, "max Q′", meaning, values)
-    return _target("q_target", parts, semi_gradient)
+    parts = reward, discount, best, terminated, "max Q′", meaning
+    return _target("q_target", parts, semi_gradient, values)
 
 
 def double_q_target(
@@ -79,7 +82,7 @@ def double_q_target(
     _same_shape("double_q_target", "next_q", next_q, "chooser_q", chooser_q)
     chosen = select(next_q, np.argmax(chooser_q, axis=-1))
     meaning = "the value of the next action that the other network rates best"
-    parts = Backup(reward, discount, chosen, terminated, "Q′", meaning)
+    parts = reward, discount, chosen, terminated, "Q′", meaning
     return _target("double_q_target", parts, semi_gradient)
 
 
@@ -98,7 +101,7 @@ def sarsa_target(
     2.0
     """
     taken = select(_action_values("sarsa_target", next_q, semi_gradient), next_action)
-    parts = Backup(reward, discount, taken, terminated, "Q′", "the value of the action taken next")
+    parts = reward, discount, taken, terminated, "Q′", "the value of the action taken next"
     return _target("sarsa_target", parts, semi_gradient)
 
 
@@ -124,7 +127,7 @@ def expected_sarsa_target(
     # An action that is masked with −inf has probability 0, and 0 · inf would be NaN.
     mean = (policy * np.where((policy == 0) & (next_q == -np.inf), 0, next_q)).sum(axis=-1)
     meaning = "the mean of the next action values under the policy"
-    return _target(caller, Backup(reward, discount, mean, terminated, "V′", meaning), semi_gradient)
+    return _target(caller, (reward, discount, mean, terminated, "V′", meaning), semi_gradient)
 
 
 def n_step_target(
@@ -153,7 +156,7 @@ def n_step_target(
         returns = _backup(caller, rewards, ahead, terminated, discount)
         ahead = np.where(cut, values, np.concatenate([returns[1:], values[-1:]]))
     meaning = "the return from the next state on, which is one step shorter"
-    parts = Backup(rewards, discount, ahead, terminated, "G′", meaning)
+    parts = rewards, discount, ahead, terminated, "G′", meaning
     return _target(caller, parts, semi_gradient)
 
 
@@ -180,7 +183,7 @@ def lambda_return(
         later = _backup(caller, rewards[t + 1], ahead[-1], terminated[t + 1], discount)
         ahead.append(np.where(cut[t], values[t], (1 - decay) * values[t] + decay * later))
     meaning = "the next state's value, mixed with the next step's target by the trace decay"
-    parts = Backup(rewards, discount, np.stack(ahead[::-1]), terminated, "G′", meaning)
+    parts = rewards, discount, np.stack(ahead[::-1]), terminated, "G′", meaning
     return _target(caller, parts, semi_gradient)
 
 
@@ -221,9 +224,9 @@ def _backup(caller: str, reward: Any, future: Value, terminated: Any, discount: 
     return _discounted(future, *_checked(caller, reward, future, terminated, discount))
 
 
-def _target(caller: str, parts: Backup, semi_gradient: bool) -> Tensor:
+def _target(caller: str, parts: _Parts, semi_gradient: bool, choices: Value = None) -> Tensor:
     """Return r + γ · future as a target, with a note of its parts for derivations to show."""
-    reward, discount, future, terminated, name, meaning, choices = parts
+    reward, discount, future, terminated, name, meaning = parts
     reward, terminated, discount = _checked(caller, reward, future, terminated, discount)
     kept = (_kept(reward), _kept(discount), _kept(future), _kept(terminated))
     if RECORDS_ALL.get():
@@ -232,7 +235,7 @@ def _target(caller: str, parts: Backup, semi_gradient: bool) -> Tensor:
         future = identity(as_tensor(future)).named(name)
     value = _discounted(future, reward, terminated, discount)
     if semi_gradient:
-        fresh = new_node(value) if type(value) is np.ndarray else as_tensor(value)
+        fresh = new_node(value) if type(value) is ndarray else as_tensor(value)
         target = apply(stop_gradient, (fresh,), {"reason": TD_TARGET})
     else:
         target = as_tensor(value).named(RESIDUAL_TARGET)
@@ -242,7 +245,7 @@ def _target(caller: str, parts: Backup, semi_gradient: bool) -> Tensor:
 
 def _kept(part: Any) -> Value:
     """Return a value that holds no graph, and that the caller cannot edit later."""
-    if type(part) is np.ndarray:
+    if type(part) is ndarray:
         return part.copy()
     return part.data if isinstance(part, Tensor) else part
 
@@ -256,7 +259,7 @@ def _floats(values: Any, semi_gradient: bool) -> Value:
     if not isinstance(values, Tensor):
         values = as_operand(values)
     if semi_gradient and isinstance(values, Tensor) and not RECORDS_ALL.get():
-        values = values.data
+        values = values._plain()
     return values if values.dtype.kind == "f" else _in_dtype(values, np.dtype(float))
 
 
