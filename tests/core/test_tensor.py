@@ -2,6 +2,8 @@ import contextvars
 import copy
 import math
 import pickle
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -150,6 +152,22 @@ def test_lists_of_tensors_stay_on_the_graph():
     y = tg.Tensor([[x, 1.0], [x * x, 3]]).sum() + (leaf([1.0, 1.0]) @ [x, x]) + tg.Tensor(x)
     y.backward()
     assert x.grad == 8
+
+
+def test_no_grad_stays_out_of_a_thread_that_inherits_its_context():
+    program = """
+import contextvars, sys, types
+from concurrent.futures import ThreadPoolExecutor
+flags = {name: getattr(sys.flags, name) for name in dir(sys.flags) if name[0] != "_"}
+sys.flags = types.SimpleNamespace(**flags | {"thread_inherit_context": 1})
+import tinygrad_rl as tg
+records = lambda: (tg.Parameter(1.0) * 2).requires_grad
+with tg.no_grad(), ThreadPoolExecutor() as pool:
+    print(pool.submit(contextvars.copy_context().run, records).result(), records(), end=" ")
+print(records())
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output.split() == ["True", "False", "True"]
 
 
 def test_no_grad_holds_for_its_own_thread_only_and_ends_on_an_error():

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_rl.core.node import next_order
+from tinygrad_rl.core.threads import mode_variable
 from tinygrad_rl.core.unrecorded import NotedNode
 from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value
 from tinygrad_rl.ops.provenance import ORIGINS, Origin, as_noted, followed, with_origin
@@ -28,7 +29,7 @@ COMPARISONS = frozenset(
     for name in names.split()
 )
 #: True while a function is recorded for a derivation.
-FOLLOWING: ContextVar[bool] = ContextVar("following", default=False)
+FOLLOWING: ContextVar[bool] = mode_variable("following", False)
 #: How many steps of a compared value are described.
 _DEPTH = 3
 _DISPATCH = ("tinygrad_rl.ops.interface", "tinygrad_rl.core.conversions")

@@ -8,20 +8,21 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
+from tinygrad_rl.core.threads import mode_variable
 from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.operation import Params, Primitive, Value
 
 Interceptor: TypeAlias = Callable[[Primitive, tuple[Value, ...], Params], Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-RECORDING: ContextVar[bool] = ContextVar("recording", default=True)
-INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+RECORDING: ContextVar[bool] = mode_variable("recording", True)
+INTERCEPTOR: ContextVar[Interceptor | None] = mode_variable("interceptor", None)
 #: While ``tg.grad`` runs a function: the values that it has copied into leaves.
-COPIES: ContextVar[list[Any] | None] = ContextVar("copies", default=None)
+COPIES: ContextVar[list[Any] | None] = mode_variable("copies", None)
 #: Inside ``tg.watch``: who is told of each backward pass, call of a module and compiled step.
-WATCH: ContextVar[Any] = ContextVar("watch", default=None)
+WATCH: ContextVar[Any] = mode_variable("watch", None)
 # The open blocks of this context, as (token, rest). A _Mode holds none, so threads can share one.
-_OPEN: ContextVar[Any] = ContextVar("open_modes", default=None)
+_OPEN: ContextVar[Any] = mode_variable("open_modes", None)
 
 
 class _Mode(contextlib.ContextDecorator):

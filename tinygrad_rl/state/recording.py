@@ -15,13 +15,14 @@ from tinygrad_rl.core import Tensor, apply, as_tensor, enable_grad, intercept
 from tinygrad_rl.core.comparisons import FOLLOWING
 from tinygrad_rl.core.modes import RECORDING
 from tinygrad_rl.core.tensor import new_node
+from tinygrad_rl.core.threads import mode_variable
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Params, Primitive, Value
 from tinygrad_rl.state.greedy import join_choosers
 from tinygrad_rl.state.isolation import Isolation
 
 #: True while a function is recorded. Code that takes a short cut on plain arrays should then not.
-RECORDS_ALL: ContextVar[bool] = ContextVar("records_all", default=False)
+RECORDS_ALL: ContextVar[bool] = mode_variable("records_all", False)
 
 
 @dataclass

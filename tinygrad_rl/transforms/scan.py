@@ -10,6 +10,7 @@ import numpy as np
 
 from tinygrad_rl import arguments, trees
 from tinygrad_rl.core.parameter import Parameter
+from tinygrad_rl.core.threads import mode_variable
 from tinygrad_rl.errors import ArgumentError, DTypeError, ShapeError
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS, as_operand
@@ -29,7 +30,7 @@ class LoopTracer(Protocol):
         """Record a loop, and return its results. None: the first step is not like the others."""
 
 
-_TRACER: ContextVar[LoopTracer | None] = ContextVar("loop_tracer", default=None)
+_TRACER: ContextVar[LoopTracer | None] = mode_variable("loop_tracer", None)
 #: Up to this many steps may stand before a compiled loop. After them, all are unrolled.
 _MOST_PEELED = 2
 

@@ -8,8 +8,10 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from tinygrad_rl.core.threads import mode_variable
+
 #: Whether the running trace takes every rare branch.
-CAREFUL: ContextVar[bool] = ContextVar("careful", default=False)
+CAREFUL: ContextVar[bool] = mode_variable("careful", False)
 
 
 class MispredictionError(Exception):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tinygrad_rl.compiler.tracing.program import Type
 from tinygrad_rl.core import Parameter, Setting
+from tinygrad_rl.core.threads import mode_variable
 from tinygrad_rl.operation import Value
 
 _NAMES = {Parameter: ("_array", "_grad", "requires_grad"), Setting: ("value",)}
@@ -84,7 +85,7 @@ class Observer(Protocol):
     def write(self, slot: Slot, value: Value) -> None: ...
 
 
-OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
+OBSERVER: ContextVar[Observer | None] = mode_variable("observer", None)
 
 
 def _property(name: str) -> property:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from tinygrad_rl.compiler.tracing import method_calls
 from tinygrad_rl.compiler.tracing.program import Node, Scan, Type
+from tinygrad_rl.core.threads import mode_variable
 from tinygrad_rl.errors import LimitError, TraceError
 from tinygrad_rl.operation import Primitive
 
@@ -118,4 +119,4 @@ class Tape:
         return None
 
 
-TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
+TAPE: ContextVar[Tape | None] = mode_variable("tape", None)
