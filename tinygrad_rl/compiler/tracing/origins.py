@@ -17,7 +17,10 @@ Origin: TypeAlias = Literal["ours", "numpy", "standard", "user"]
 #: These parts of SciPy compute from their arguments alone, and so count as NumPy.
 _NUMERICAL = (
     "numpy.",
-    *[f"scipy.{x}." for x in ("special", "linalg", "fft", "signal", "ndimage", "_lib")],
+    *[
+        f"scipy.{x}."
+        for x in ("special", "linalg", "fft", "signal", "ndimage", "_lib", "_external")
+    ],
 )
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _STANDARD = tuple(
