@@ -162,7 +162,8 @@ def test_digits_reach_the_steps_and_the_derivation(show, q):
 def test_practice_hides_each_number_until_it_is_typed(show, q):
     page = show(tg.draw(q, "neurons", "w_111"))
     press(page, "p")
-    for wrong, reply in [("0.7", "Not yet"), ("-0.65", "sign"), ("abc", "Type a number")]:
+    replies = {"0.7": "Not yet", "-0.65": "sign", "abc": "Type a number", "1,000": "1000 or 1.000"}
+    for wrong, reply in replies.items():
         page.fill("#answer", wrong)
         press(page, "Enter")
         assert reply in words(page, "#step .refusal")

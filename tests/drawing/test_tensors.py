@@ -299,3 +299,10 @@ def test_a_target_says_what_its_next_value_is_and_shared_weights_stand_left_of_b
 def test_the_page_of_neurons_offers_no_input_that_cannot_be_derived():
     x, w = tg.Tensor([1.0, 2.0], name="x"), tg.Parameter([0.5, -1.0], name="w")
     assert "<svg" in tg.draw(np.tanh(x @ w) + (x * x).sum(), "neurons").html()
+
+
+@pytest.mark.parametrize("view", ["ops", "matrix", "neurons"])
+def test_a_td_target_is_written_in_the_letters_of_the_notation(view):
+    target = rl.q_target(1.0, [0.8, 0.1], False, discount=0.9)
+    loss = rl.td_loss(nn.MLP([2, 1], rng=0)([1.0, 0.5])[0], target)
+    assert "R + γ · max Q′" in tg.draw(loss, view, notation="sutton-barto").source

@@ -170,3 +170,8 @@ def test_the_fixed_states_of_a_discrete_world_are_shown_by_their_numbers():
     rows = tg.lab(agent, show=False).session.state["lab"]["world"]["states"][2:]
     assert len(rows) > 1
     assert [x["label"] for x in rows] == [f"state {float(x['values'][0]['text']):g}" for x in rows]
+
+
+def test_the_cards_go_from_the_transition_to_the_new_weight():
+    cards = tg.lab(show=False).session.state["scene"]["cards"]
+    assert [card["title"] for card in cards] == ["Transition", "Target", "Error", "New weight"]

@@ -170,11 +170,14 @@ class Comparison(Generic[F]):
                 return Verdict("unknown", reason=UNDEFINED)
         return verdict
 
-    def judgements(self, *, one_by_one: bool = True) -> Iterator[Judgement]:
-        """Account for every element. With ``one_by_one``, small arrays skip the group probe."""
+    def judgements(self, *, one_by_one: bool = True, together: bool = False) -> Iterator[Judgement]:
+        """Account for every element. With ``one_by_one``, small arrays skip the group probe.
+
+        With ``together``, all variables share the first probe.
+        """
         groups: deque[Positions] = deque()
         has_results = self.live.any() or not self.live.size
-        for positions in self._first_groups():
+        for positions in self._first_groups(1 if together else _MOST_VARIABLES):
             finite = np.isfinite(self.function.point[positions]) & has_results
             if not finite.all():
                 yield Judgement(positions[~finite], UNDEFINED)
@@ -195,10 +198,10 @@ class Comparison(Generic[F]):
             if not tried.all():
                 yield Judgement(positions[~tried], _NOT_REACHED)
 
-    def _first_groups(self) -> list[Positions]:
+    def _first_groups(self, most: int) -> list[Positions]:
         """Return the positions of each variable; of several together, where they are many."""
         starts = self.function.starts
-        stride = -(-(len(starts) - 1) // _MOST_VARIABLES)
+        stride = -(-(len(starts) - 1) // most)
         bounds = [*starts[:-1:stride], starts[-1]]
         return [np.arange(*ends) for ends in itertools.pairwise(bounds)]
 
@@ -226,7 +229,7 @@ class Comparison(Generic[F]):
         for apart in (broken, sizes == 0):
             if apart.any() and not apart.all():
                 return [positions[~apart], positions[apart]]
-        return np.array_split(positions[np.argsort(sizes)], 2)
+        return np.array_split(positions[np.argsort(sizes, kind="stable")], 2)
 
     def _worst_element(self, probe: Probe, step: float) -> np.intp:
         """Halve a probe that mismatches, keeping the half with the larger share of the gap."""

@@ -20,7 +20,8 @@ from tinygrad_rl.derivation.paths import MOST_SLOPES, Path, path_sums
 from tinygrad_rl.derivation.quantities import Quantity
 from tinygrad_rl.derivation.questions import problem
 from tinygrad_rl.derivation.recursion import PICKED, Recursion
-from tinygrad_rl.derivation.td_targets import cause_of, held_fixed, stop_blocks
+from tinygrad_rl.derivation.stops import require_history
+from tinygrad_rl.derivation.td_targets import TRUE_GRADIENT, cause_of, held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check, agree, finite_differences
 from tinygrad_rl.derivation.zeros import why_zero
 from tinygrad_rl.errors import LimitError, NoGraphError
@@ -122,11 +123,7 @@ class Derivation(Worked):
     def true_gradient(self) -> Derivation:
         """The same derivative with no stop: for a TD loss, the true gradient of ½δ²."""
         graph, (quantity, index) = self.graph, (self.variable.quantity, self.variable.index)
-        if any(stop.op is None for stop in graph.stops):
-            raise NoGraphError(
-                "The graph has no record of what lies behind its stops. Give a function that "
-                "computes the target and the loss, as in tg.explain(lambda: loss(...), ...)."
-            )
+        require_history(graph.stops)
         twins = (x for x in graph.unstopped.quantities.values() if x.symbol == quantity.symbol)
         variable = next(twins, quantity)[index]
         return Derivation(graph.unstopped, variable, paths=self._listed, check=self._check)
@@ -182,7 +179,7 @@ class Derivation(Worked):
         return [
             Prose([f"The semi-gradient, with {held or 'nothing held fixed'}:"], heading=True),
             *blocks,
-            Prose(["The true gradient, which flows through every stop:"], heading=True),
+            TRUE_GRADIENT,
             *(true._chain_rule() if true.count != self.count else [true._result([])]),
             Prose(["Side by side:"], heading=True),
             Table(
@@ -256,9 +253,11 @@ class Derivation(Worked):
 
     def _result(self, steps: Sequence[Formula | None]) -> Equations:
         stopped = self.variable.quantity.node.stopped
-        checks = ["backprop stops here"] if stopped else _verdict("backprop", self.backprop)
+        checks: Phrase = ["backprop ", Number(self.backprop.value), self.backprop.mark]
+        checks = ["backprop stops here"] if stopped else checks
         if self._check:
-            checks = [*checks, "   ", *_verdict("finite differences", self.finite_differences)]
+            second = self.finite_differences
+            checks = [*checks, "   ", "finite differences ", Number(second.value), second.mark]
         distinct = {TEXT(step): step for step in steps if step}
         for same in (self.partial, Number(self.value)):
             distinct.pop(TEXT(same), None)
@@ -354,9 +353,3 @@ def _counted(count: float) -> str:
     if math.isinf(count):
         return "more than 1e308"
     return f"{count:,.0f}" if count < 1e15 else f"about {count:.2g}"
-
-
-def _verdict(source: str, check: Check) -> Phrase:
-    mark = {True: " ✓", False: " ✗", None: ""}[check.agrees]
-    remark = f" ({check.remark})" if check.remark else ""
-    return [f"{source} ", Number(check.value), mark + remark]

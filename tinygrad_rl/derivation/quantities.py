@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -123,29 +123,30 @@ def quantities_of(
     level: Level | None = None,
 ) -> dict[Tensor, Quantity]:
     """Return the quantities among a graph's nodes, oldest first."""
-    seen: dict[Tensor, Any] = {}
-    for node in reversed(nodes):  # a Parameter may have changed since the forward pass
-        if any(isinstance(source, Parameter) for source in node.inputs):
-            pairs = zip(node.inputs, node.saved, strict=True)
-            seen |= {source: saved for source, saved in pairs if isinstance(source, Parameter)}
+    seen = values_seen(nodes)
+
     every = not only_kept and not isinstance(root.name, LayerName)
     every = every and not any(x.op and x.name and x.requires_grad for x in nodes if x is not root)
     taken = {symbol_of(name).base for name in {node.name for node in nodes} if name}
     targets = _targets(nodes, behind)
     closed, hidden, opened = (level.closed, level.hidden, level.opened) if level else ((), (), ())
     letters = {"r": notation.reward, "γ": notation.discount}  # as the targets of rl name them
-    step_letter, leaf_letter = _free("vst", taken), _free("upq", taken)
+
+    def free(*choices: str) -> str:
+        return next(free_letters(choices, taken))
+
+    step_letter, leaf_letter = free("v", "s", "t"), free("u", "p", "q")
     steps, leaves = itertools.count(1), itertools.count(1)
 
     quantities = {}
     for node in nodes:
         if node in targets:
-            symbol = symbol_of(_free([notation.target, "target", "U"], taken))
+            symbol = symbol_of(free(notation.target, "target", "U"))
         elif node.name:
             name = letters.get(node.name, node.name) if node in behind else node.name
             symbol = symbol_of(notation.names.get(name, name))
         elif node is root:
-            symbol = Symbol(_free([root_name, "f", "out"], taken))
+            symbol = Symbol(free(root_name, "f", "out"))
         elif (
             node in keep
             or (node.requires_grad and node.op is None)
@@ -161,7 +162,7 @@ def quantities_of(
             letter, count = (step_letter, steps) if node.op else (leaf_letter, leaves)
             symbol = Symbol(letter, (next(count),))
             if node in keep and node.op is None and len(keep) == 1:
-                symbol = Symbol(_free("wθ" if isinstance(node, Parameter) else "xθ", taken))
+                symbol = Symbol(free("w" if isinstance(node, Parameter) else "x", "θ"))
         else:
             continue
         quantities[node] = _quantity(node, seen.get(node, node.data), symbol)
@@ -188,9 +189,21 @@ def _targets(nodes: Sequence[Tensor], behind: Collection[Tensor]) -> set[Tensor]
     return found | {node for node in stops if node.stopped == TD_TARGET}
 
 
-def _free(choices: Sequence[str], taken: Collection[str]) -> str:
-    more = (choices[0] + "′" * count for count in itertools.count(1))
-    return next(name for name in itertools.chain(choices, more) if name not in taken)
+def free_letters(choices: Sequence[str], taken: Container[str]) -> Iterator[str]:
+    """Yield those of some letters that are not taken, and then the first with primes."""
+    primed = (choices[0] + "′" * count for count in itertools.count(1))
+    return (x for x in itertools.chain(choices, primed) if x not in taken)
+
+
+def values_seen(nodes: Sequence[Tensor]) -> dict[Tensor, Any]:
+    """Return the value that each Parameter had at its first use. It may have changed since."""
+    return {
+        x: saved
+        for node in reversed(nodes)
+        if any(isinstance(x, Parameter) for x in node.inputs)
+        for x, saved in zip(node.inputs, node.saved, strict=True)
+        if isinstance(x, Parameter)
+    }
 
 
 def _quantity(node: Tensor, value: Any, symbol: Symbol) -> Quantity:

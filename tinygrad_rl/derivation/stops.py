@@ -1,9 +1,21 @@
 """The graph of a recorded function with its stops taken out."""
 
+from collections.abc import Iterable
+
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.core.tensor import new_node
+from tinygrad_rl.errors import NoGraphError
 from tinygrad_rl.ops.elementwise import identity, stop_gradient
+
+
+def require_history(stops: Iterable[Tensor]) -> None:
+    """Refuse the true gradient of a graph that ends at its stops."""
+    if any(stop.op is None for stop in stops):
+        raise NoGraphError(
+            "The true gradient needs what lies behind the stops, and a Tensor's graph ends there. "
+            "Give a function that computes both the target and the loss, as in lambda: loss(...)."
+        )
 
 
 def without_stops(root: Tensor) -> dict[Tensor, Tensor]:

@@ -8,8 +8,10 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.names import TD_TARGET
+from tinygrad_rl.core.unrecorded import Backup
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.forward import forward_equation, forward_pass, values_of
+from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose
 from tinygrad_rl.typesetting.formula import (
@@ -19,6 +21,8 @@ from tinygrad_rl.typesetting.formula import (
     Product,
     Sum,
     Symbol,
+    Words,
+    chained,
     with_numbers,
 )
 from tinygrad_rl.typesetting.symbols import symbol_of
@@ -26,6 +30,7 @@ from tinygrad_rl.typesetting.symbols import symbol_of
 #: The most stops that are named, transitions of a batch worked out, and lines behind a stop.
 _MOST_NAMED, _MOST_TRANSITIONS, _MOST_BEHIND = 3, 3, 12
 _MOST_CHOICES = 6
+TRUE_GRADIENT = Prose(["The true gradient, which flows through every stop:"], heading=True)
 
 
 def cause_of(stop: Tensor) -> str:
@@ -48,6 +53,12 @@ def held_fixed(graph: ElementGraph, variable: Tensor | None = None) -> str:
     if len(names) > _MOST_NAMED:
         return f"{len(graph.stops):,} stopped values held fixed"
     return f"{' and '.join(names)} held fixed" if names else ""
+
+
+def target_formula(backup: Backup, notation: Notation) -> Formula:
+    """Return r + γ · max Q′ in a notation's letters."""
+    future = chained(symbol_of(notation.discount), Words(backup.name))
+    return Sum((symbol_of(notation.reward), future))
 
 
 def stop_blocks(graph: ElementGraph, *, behind: bool = True) -> list[Block]:

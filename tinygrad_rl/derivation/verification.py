@@ -1,7 +1,9 @@
 """Asks the judge of ``check_grad`` about one derivative, on the recorded graph and in float64."""
 
+import contextlib
 import itertools
 import math
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,7 @@ from tinygrad_rl.state.isolation import Isolation
 
 #: What may be left of paths that cancel, as a share of their size.
 _CANCELLATION = 1e-9
+WRONG_RULE = "a rule is wrong: tg.diagnose finds which"
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,19 @@ class Check:
     agrees: bool | None
     remark: str = ""
 
+    @property
+    def mark(self) -> str:
+        """What follows its name or its value: the tick, and the remark."""
+        tick = {True: " ✓", False: " ✗", None: ""}[self.agrees]
+        return tick + f" ({self.remark})" * bool(self.remark)
 
-def moving(graph: ElementGraph, variable: Tensor | None = None) -> list[Tensor]:
-    """Return the nodes to run again when a variable moves. What is stopped is held fixed."""
-    if graph.root.stopped and graph.root is not variable:
+
+def moving(graph: ElementGraph, variables: Container[Tensor] = ()) -> list[Tensor]:
+    """Return the nodes to run again when some variables move. What is stopped is held fixed."""
+    if graph.root.stopped and graph.root not in variables:
         return [Tensor(graph.root.data)]
     nodes = [x for x in graph.nodes if x.order <= graph.root.order]
-    return [x for x in nodes if not (x.stopped and x.op) or x is variable]
+    return [x for x in nodes if not (x.stopped and x.op) or x in variables]
 
 
 @np.errstate(all="ignore")
@@ -48,8 +57,21 @@ def rerun(graph: ElementGraph, variable: Element, step: float) -> dict[Tensor, A
     moved[variable.index] += step
     with Isolation({node.op for node in graph.nodes}):
         return replay(
-            moving(graph, node), {node: moved[()]}, recorded={node: value}, in_float64=True
+            moving(graph, {node}), {node: moved[()]}, recorded={node: value}, in_float64=True
         )
+
+
+@contextlib.contextmanager
+def compared(
+    graph: ElementGraph, values: Mapping[Tensor, Any]
+) -> Iterator[Comparison[GraphFunction]]:
+    """Put the output before the judge, as a function of some nodes at these values."""
+    variables = {node: Variable("", value) for node, value in values.items()}
+    with Isolation({node.op for node in graph.nodes}) as isolation:
+        function = ReplayedFunction(
+            moving(graph, values), variables, isolation, recorded=values, in_float64=True
+        )
+        yield Comparison(function, np.random.default_rng(0), seed=np.ones(graph.root.shape))
 
 
 def agree(a: float, b: float, tolerance: float) -> bool:
@@ -62,16 +84,8 @@ def agree(a: float, b: float, tolerance: float) -> bool:
 @np.errstate(all="ignore")
 def finite_differences(graph: ElementGraph, variable: Element, value: float, size: float) -> Check:
     """Compare a derivative with finite differences. ``size`` is the sum of |path|."""
-    node, start = variable.quantity.node, variable.quantity.value
-    position = int(np.ravel_multi_index(variable.index, start.shape)) if start.shape else 0
-    with Isolation({node.op for node in graph.nodes}) as isolation:
-        variables = {node: Variable(variable.name, start)}
-        function = ReplayedFunction(
-            moving(graph, node), variables, isolation, recorded={node: start}, in_float64=True
-        )
-        comparison = Comparison[GraphFunction](
-            function, np.random.default_rng(0), seed=np.ones(graph.root.shape)
-        )
+    position = variable.flat
+    with compared(graph, {variable.quantity.node: variable.quantity.value}) as comparison:
         probe = comparison.probe(np.array([position]))
         outcome, estimate, reason, guess = comparison.judge(probe, comparison.claim)
         if not math.isfinite(value):
@@ -85,7 +99,7 @@ def finite_differences(graph: ElementGraph, variable: Element, value: float, siz
             cause = blame(comparison, mismatch, rule_tests(comparison))
             if isinstance(cause, Cause) and cause.kind is None:
                 return _undecided(estimate.rounded, cause)
-            return Check(estimate.rounded, False, "a rule is wrong: tg.diagnose finds which")
+            return Check(estimate.rounded, False, WRONG_RULE)
         # The judge may accept a tiny slope as level. To print it, look for a step that shows it.
         exact = float(comparison.claim.gradient[position])
         for shown in itertools.chain([estimate], comparison.estimates(probe, comparison.claim)):

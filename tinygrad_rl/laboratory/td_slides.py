@@ -67,7 +67,7 @@ def td_slides(
     delta = _valued(letters.td_error or "δ", target_value - q.value)
     ending = "No Q′ follows the end." if now.terminated else ""
     slides = [
-        Slide(True, "WalkStep", [], [], note=story),
+        Slide(True, "Transition", [], [], note=story),
         Slide(True, "Target", [backup], [], note=ending),
         Slide(True, "Error", [_worked(delta, _minus(target, q.symbol))], []),
     ]

@@ -40,7 +40,7 @@ class Recording:
         """
         for node, twin in self.histories.items():
             if not node.requires_grad:  # or else the function made it a leaf of its own
-                node.op, node.inputs, node._saved = twin.op, twin.inputs, twin._saved
+                node.op, node.inputs, node._saved = twin.op, twin.inputs, twin.saved
                 node.params = twin.params
                 node.stopped = node.stopped or twin.stopped
                 for x in twin.inputs:  # this use of a constant is on record after all

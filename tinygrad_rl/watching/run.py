@@ -154,9 +154,10 @@ def _paths(net: Any, optimizer: Optimizer | None) -> dict[Parameter, str]:
             f"got {net!r:.60}."
         )
     paths: dict[Parameter, str] = {}
+    taken: set[str] = set()
     for name, p in [*named, *((p.name, p) for p in (optimizer.params if optimizer else ()))]:
-        is_free = name is not None and str(name) not in paths.values()
-        paths.setdefault(p, str(name) if is_free else f"parameter {len(paths)}")
+        is_free = name is not None and str(name) not in taken
+        taken.add(paths.setdefault(p, str(name) if is_free else f"parameter {len(paths)}"))
     if not paths:
         raise ArgumentError(f"watch needs Parameters to look at, and {net!r:.60} has none.")
     return paths

@@ -61,14 +61,14 @@ class StepCounter:
         weights = self.settle()
         self._before = weights
         self.passes += 1
-        loss = root._array
+        loss = root.data
         if self._was_finite and not loss.ndim and not math.isfinite(loss):
             self._was_finite, self.due = False, 0
         if self.steps + 1 >= self.due:
             uncleared = {p for p in self.params if adds and p._grad is not None and p._grad.any()}
             uncleared &= self.open.uncleared if self.open else uncleared
             if not adds:  # those gradients may have graphs of their own
-                grads = {x: g._array if isinstance(g, Tensor) else g for x, g in grads.items()}
+                grads = {x: g.data if isinstance(g, Tensor) else g for x, g in grads.items()}
             self.open = SampledStep(
                 self.steps + 1, root, grads, list(calls or ()), uncleared, weights
             )

@@ -10,6 +10,7 @@ import scipy.special
 import tinygrad_rl as tg
 from tests.derivation.matrix.reader import assert_true_as_written, close, run_code
 from tinygrad_rl import nn, rl
+from tinygrad_rl.checking.graph_function import ReplayedFunction
 from tinygrad_rl.derivation.matrix import presentation
 
 
@@ -284,3 +285,12 @@ def test_the_latex_compiles(tmp_path):
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "d.tex"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout[-800:]
+
+
+def test_a_deep_network_full_of_kinks_is_judged_with_few_replays(monkeypatch):
+    calls, forward = [], ReplayedFunction.forward
+    monkeypatch.setattr(ReplayedFunction, "forward", lambda *a: calls.append(0) or forward(*a))
+    output = nn.MLP([5, *[12] * 100, 1], "relu", rng=0)(np.ones(5))[0]  # its last sums are 1e-20
+    check = tg.explain(output).finite_differences
+    assert check.agrees and check.value >= 5 * 12 + 99 * 144 + 12  # every weight, at least
+    assert len(calls) < 500

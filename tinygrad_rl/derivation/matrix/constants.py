@@ -43,8 +43,10 @@ class Constants:
         #: The inputs that may have been computed from the others, outside the graph.
         self.dependent: set[Term] = set()
         self._found: dict[int, Any] = {}
-        values = {id(x) for node in nodes for x in (node._array, *node._saved)}
-        notes = [x._read for x in nodes if hasattr(x, "_read") and x._read[1] in values]
+        values = {id(x) for node in nodes for x in (node.data, *node.saved)}
+        # A Parameter may have been read while it had another value.
+        read = [x for x in nodes if hasattr(x, "_read") and (x.op or x._read[1] in values)]
+        notes = [x._read for x in read]
         #: When a value first left the graph, and when one did with nothing following it.
         self._first_read = min((k for k, _, _ in notes), default=np.inf)
         self._first_lost = min((k for k, _, followed in notes if not followed), default=np.inf)
@@ -128,7 +130,7 @@ class Constants:
         if not isinstance(node, Tensor):
             return node
         if node in self._nodes:
-            term = (self._copies or {})[node]._array
+            term = (self._copies or {})[node].data
         elif (term := self._found.get(id(node))) is None:
             term = self._found[id(node)] = self._beside_the_graph(node)
         if isinstance(node, Parameter) and not np.array_equal(term.value, then, equal_nan=True):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import heapq
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from tinygrad_rl.derivation.matrix.index_form import adds_elements, is_contracti
 from tinygrad_rl.derivation.matrix.spelling import shown_parts
 from tinygrad_rl.derivation.matrix.symbolic_pass import SymbolicPass, is_activation
 from tinygrad_rl.derivation.matrix.terms import Term, behind
-from tinygrad_rl.derivation.quantities import Quantity
+from tinygrad_rl.derivation.quantities import Quantity, free_letters
 from tinygrad_rl.derivation.recursion import Deltas
 from tinygrad_rl.typesetting.formula import Formula, Partial, Symbol
 from tinygrad_rl.typesetting.symbols import symbol_of
@@ -68,8 +67,7 @@ class Names:
 
     def free(self, letters: Sequence[str]) -> Iterator[str]:
         """Yield those of some letters that no symbol has, and then the first with primes."""
-        primed = (letters[0] + "′" * count for count in itertools.count(1))
-        return (x for x in itertools.chain(letters, primed) if x not in self._taken)
+        return free_letters(letters, self._taken)
 
     def _name_values(self, terms: list[Term], forward: set[Term]) -> None:
         nameless: dict[tuple[str, Any], list[Term]] = defaultdict(list)

@@ -1,6 +1,7 @@
 """Writes a backward pass as a function in plain NumPy."""
 
 import inspect
+import itertools
 import keyword
 import re
 import textwrap
@@ -67,6 +68,7 @@ class NumPySource:
     def __init__(self, names: Names, keys: Mapping[Tensor, str]) -> None:
         self._names, trace = names, names.trace
         self._used, self._helpers = set(_RESERVED), set[str]()
+        self._temporaries = itertools.count(1)
         self._lowered: dict[Term, Term] = {}
         self._written: dict[Term, tuple[str, int]] = {}
         self._identifiers: dict[Term, str] = {}
@@ -120,7 +122,7 @@ class NumPySource:
             if term in names.gradient_of:
                 text = f"d{self._identifier(names.trace.terms[names.gradient_of[term]])}"
             elif term not in names.symbols:
-                text = f"tmp_{1 + sum(x.startswith('tmp_') for x in self._used)}"
+                text = f"tmp_{next(self._temporaries)}"
             else:
                 symbol = names.symbols[term]
                 set_apart = symbol.scope or symbol.call or symbol.base.endswith("′")  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,9 +23,10 @@ from tinygrad_rl.derivation.matrix.symbolic_pass import SymbolicPass
 from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.questions import blank_if_number, in_full, target_question
 from tinygrad_rl.derivation.recursion import Deltas
-from tinygrad_rl.derivation.td_targets import held_fixed, stop_blocks
+from tinygrad_rl.derivation.stops import require_history
+from tinygrad_rl.derivation.td_targets import TRUE_GRADIENT, held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check
-from tinygrad_rl.errors import LimitError, NoGraphError
+from tinygrad_rl.errors import LimitError
 from tinygrad_rl.state.isolation import Isolation
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose, abridged
 from tinygrad_rl.typesetting.formula import BLANK, Formula, Number, Symbol, Values, negated
@@ -77,11 +79,7 @@ class MatrixDerivation(Worked):
     @cached_property
     def true_gradient(self) -> "MatrixDerivation":
         """The same derivation with no stop: for a TD loss, the true gradient of ½δ²."""
-        if any(stop.op is None for stop in self.graph.stops):
-            raise NoGraphError(
-                "The true gradient needs what lies behind the stops. Give explain a function that "
-                "computes both the target and the loss."
-            )
+        require_history(self.graph.stops)
         graph = self.graph.unstopped
         twins = {node.order: node for node in graph.nodes}
         variables = [twins.get(node.order, node) for node in self._variables]
@@ -148,11 +146,10 @@ class MatrixDerivation(Worked):
     def blocks(self) -> Sequence[Block]:
         if self._beside is None:
             return self._blocks
-        heading = Prose(["The true gradient, which flows through every stop:"], heading=True)
         blocks = self._beside.blocks()[1:]
         if _sides_of(self._blocks[2]) == _sides_of(blocks[1]):
             blocks = blocks[3:]  # the forward pass is the same
-        return [*self._blocks, heading, *blocks]
+        return [*self._blocks, TRUE_GRADIENT, *blocks]
 
     def questions(self) -> Sequence[Block]:
         names, stated = self._names, []
@@ -171,8 +168,7 @@ class MatrixDerivation(Worked):
         asked = [line for x in backward for line in _asked(x)]
         blocks += [Prose(["Backward pass:"], heading=True), Equations(asked)]
         if self._beside is not None:
-            heading = Prose(["The true gradient, which flows through every stop:"], heading=True)
-            blocks += [heading, self._beside.questions()[-1]]
+            blocks += [TRUE_GRADIENT, self._beside.questions()[-1]]
         return blocks
 
     @cached_property
@@ -228,7 +224,7 @@ class MatrixDerivation(Worked):
         sides = [names.symbols[term]]
         if term in names.gradient_of and isinstance(sides[0], Symbol):  # a δ says what it is
             node = names.gradient_of[term]
-            negative = Deltas(self.graph).sign < 0 if self.graph.notation.negative_delta else False
+            negative = self.graph.notation.negative_delta
             sides.append(negated(names.partial(node)) if negative else names.partial(node))
         if letters:
             sides = [subscripted(side, letters) for side in sides]
@@ -268,7 +264,7 @@ class MatrixDerivation(Worked):
                 and (few or not term.ndim)
                 and np.isscalar(np.ravel(term.value)[0])
             ):
-                right.append(_numbers(np.asarray(term.value)))
+                right.append(in_full(np.asarray(term.value)))
             return [Equation(left, right, self._note([terms[k] for k in run.places], run.values))]
 
         return abridged(runs, _MOST_LINES if self._fold else len(runs), line)
@@ -296,7 +292,7 @@ class MatrixDerivation(Worked):
             note = self._note(members, run.values)
             written = members[0].form == "literal" and members[0].size <= _MOST_NUMBERS
             if run.values is None and (written or not members[0].ndim):
-                parts += [run.formula, " = ", _numbers(np.asarray(members[0].value))]
+                parts += [run.formula, " = ", in_full(np.asarray(members[0].value))]
             else:
                 parts.append(run.formula)
             parts += [*[" "] * bool(note), *note, "; " if run.values else ", "]
@@ -304,12 +300,10 @@ class MatrixDerivation(Worked):
         return [*parts[:-1], f" and {more:,} more." if more > 0 else "."]
 
     def _verdicts(self) -> Phrase:
-        fixed = held_fixed(self.graph) if self.finite_differences.agrees else ""
-        return [
-            _verdict("backprop", self.backprop),
-            "   ",
-            _verdict("finite differences", self.finite_differences, fixed),
-        ]
+        second = self.finite_differences
+        remarks = filter(None, [second.agrees and held_fixed(self.graph), second.remark])
+        second = replace(second, remark="; ".join(remarks))
+        return [f"backprop{self.backprop.mark}   finite differences{second.mark}"]
 
 
 def require_writable(nodes: Sequence[Tensor]) -> None:
@@ -335,15 +329,5 @@ def _asked(line: Equation) -> list[Equation]:
     return [line._replace(right=[*line.right[:is_delta], *[BLANK] * (len(line.right) - is_delta)])]
 
 
-def _verdict(source: str, check: Check, fixed: str = "") -> str:
-    mark = {True: " ✓", False: " ✗", None: ""}[check.agrees]
-    remark = "; ".join(filter(None, [fixed, check.remark]))
-    return f"{source}{mark}" + f" ({remark})" * bool(remark)
-
-
 def _shape(term: Term) -> str:
     return f"length {term.size}" if term.ndim == 1 else "×".join(map(str, term.shape))
-
-
-def _numbers(value: Any) -> Formula:
-    return Values(tuple(map(_numbers, value))) if value.ndim else Number(float(value))

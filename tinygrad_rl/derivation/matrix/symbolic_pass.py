@@ -1,7 +1,7 @@
 """Runs backprop on a copy of a graph whose values are terms, which leaves its formulas."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from tinygrad_rl.derivation.matrix.restated import restate, standardized
 from tinygrad_rl.derivation.matrix.simplify import ROWS, simplify
 from tinygrad_rl.derivation.matrix.symbolic_rules import is_primed, on_terms
 from tinygrad_rl.derivation.matrix.terms import Term, TermTable, behind, is_number, values_of
+from tinygrad_rl.derivation.quantities import values_seen
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.elementwise import identity
 from tinygrad_rl.ops.indexing import gather
@@ -70,7 +71,7 @@ class SymbolicPass:
         #: Whether the backward pass clears what does not reach the result.
         self.is_careful = False
         self._primitives: dict[Primitive, Primitive] = {}
-        self._values |= _values_seen(self.nodes)
+        self._values |= values_seen(self.nodes)
         for node in self.nodes:
             self._copies[node] = self._copy(node)
 
@@ -96,7 +97,7 @@ class SymbolicPass:
             if any(x.op and (x in self._named or x in self._given) for x in made[:-1]):
                 continue
             start = new_node(0.0).order
-            result = restate(call, node, partial(self._stand_in, node, _values_seen(made), start))
+            result = restate(call, node, partial(self._stand_in, node, values_seen(made), start))
             if result is not None:
                 self._order |= {x: (node.order, x.order) for x in nodes_of(result, since=start)}
                 self._same_as[node] = result
@@ -142,16 +143,16 @@ class SymbolicPass:
             copy = self._leaf(node)
         else:
             copy = self._computed(node, node.op)
-        term, flows = copy._array, copy.requires_grad and not node.stopped
+        term, flows = copy.data, copy.requires_grad and not node.stopped
         if node in self.lined and node.op:
             term = self.table.line(term, node.order, stands_in=not node.stopped)
-        if node in self.variables or term is not copy._array or flows != copy.requires_grad:
+        if node in self.variables or term is not copy.data or flows != copy.requires_grad:
             if node not in self._same_as and node.op:
                 copy._array = term  # so that its rule reads its output by that name
             mark = Primitive(
                 "line", identity.forward, (partial(self._mark, node),), "elementwise", ""
             )
-            copy = new_node(term, mark if flows else None, (copy,) * flows, (copy._array,) * flows)
+            copy = new_node(term, mark if flows else None, (copy,) * flows, (copy.data,) * flows)
             copy.requires_grad = flows or node in self.variables
         self.terms.setdefault(node, term)
         return copy
@@ -169,7 +170,7 @@ class SymbolicPass:
 
     def _computed(self, node: Tensor, op: Primitive) -> Tensor:
         inputs = tuple(map(self._input, node.inputs, node.saved))
-        saved = [x._array if isinstance(x, Tensor) else x for x in inputs]
+        saved = [x.data if isinstance(x, Tensor) else x for x in inputs]
         params = self.constants.settings_of(node)
         if op is at_argmax:  # it is written as the index that it was
             index = _greedy_index(saved[1], **params)
@@ -197,7 +198,7 @@ class SymbolicPass:
         if usual is saved or np.array_equal(usual, saved, equal_nan=True):
             return copy
         earlier = self.constants.leaf(saved, "w")  # a weight that was assigned between two uses
-        copy = new_node(earlier, identity, (copy,), (copy._array,))
+        copy = new_node(earlier, identity, (copy,), (copy.data,))
         copy.requires_grad = self._copies[x].requires_grad
         return copy
 
@@ -251,13 +252,3 @@ def is_activation(node: Tensor) -> bool:
     if node.op and node.op.name == "maximum":
         return any(np.ndim(x) == 0 and x == 0 for x in node.saved) and node.ndim > 0
     return is_primed(node.op)
-
-
-def _values_seen(nodes: Sequence[Tensor]) -> dict[Tensor, Value]:
-    """Return the value that each Parameter had at its first use. It may have changed since."""
-    return {
-        x: saved
-        for node in reversed(nodes)
-        for x, saved in zip(node.inputs, node._saved, strict=True)
-        if isinstance(x, Parameter)
-    }

@@ -6,18 +6,16 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.checking.causes import Cause
-from tinygrad_rl.checking.comparison import Comparison
-from tinygrad_rl.checking.flat_function import Variable
-from tinygrad_rl.checking.graph_function import GraphFunction, ReplayedFunction
 from tinygrad_rl.checking.rule_checks import blame, rule_tests
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.verification import Check, moving
+from tinygrad_rl.derivation.verification import WRONG_RULE, Check, compared
 from tinygrad_rl.operation import Value
-from tinygrad_rl.state.isolation import Isolation
 
 #: Past this many elements in one pass, one probe moves all variables at once.
-_COSTLY = 5e5
+_COSTLY = 2e5
+#: How many elements the probes that go round kinks may compute.
+_EFFORT = 3e6
 
 
 def against_backprop(graph: ElementGraph, gradients: Mapping[Tensor, Value]) -> Check:
@@ -46,31 +44,19 @@ def _largest(x: Value) -> float:
 
 def against_differences(graph: ElementGraph, values: Mapping[Tensor, Value]) -> Check:
     """Ask the judge of ``check_grad`` about the rules. The check's value counts the elements."""
-    variables = {node: Variable("", value) for node, value in values.items()}
-    nodes = sorted(
-        {x for node in values for x in moving(graph, node)}
-        if any(x.stopped for x in values)
-        else moving(graph),
-        key=lambda x: x.order,
-    )
-    with Isolation({node.op for node in graph.nodes}) as isolation:
-        function = ReplayedFunction(nodes, variables, isolation, recorded=values, in_float64=True)
-        comparison = Comparison[GraphFunction](
-            function, np.random.default_rng(0), seed=np.ones(graph.root.shape)
-        )
-        total = function.point.size
+    with compared(graph, values) as comparison:
+        total, cost = comparison.function.point.size, comparison.function.cost
         if not np.isfinite(comparison.claim.gradient).all() or not comparison.live.all():
             return Check(0, None, "cannot judge what is not finite")
-        if function.cost > _COSTLY:
-            verdict = comparison.judge(comparison.probe(np.arange(total)), comparison.claim)
-            if verdict.outcome == "right":
-                return Check(total, True)
+        # At a kink a probe tries every step size, which takes eight times the usual calls.
+        comparison.budget = min(comparison.budget, max(int(_EFFORT / cost), 4))
         checked, skipped = 0, ""
-        for positions, reason, mismatch in comparison.judgements(one_by_one=False):
+        judgements = comparison.judgements(one_by_one=False, together=cost > _COSTLY)
+        for positions, reason, mismatch in judgements:
             if mismatch is not None:
                 cause = blame(comparison, mismatch, rule_tests(comparison))
                 if not isinstance(cause, Cause) or cause.kind is not None:
-                    return Check(checked, False, "a rule is wrong: tg.diagnose finds which")
+                    return Check(checked, False, WRONG_RULE)
                 reason = cause.text
             checked, skipped = checked + len(positions) * (not reason), skipped or reason
     if total and not checked:

@@ -15,6 +15,7 @@ from tinygrad_rl.derivation.forward import whole_formula
 from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.derivation.questions import is_given
+from tinygrad_rl.derivation.td_targets import target_formula
 from tinygrad_rl.diagnosis import Finding
 from tinygrad_rl.drawing.picture import (
     MOST_ARROWS,
@@ -30,7 +31,6 @@ from tinygrad_rl.drawing.picture import (
 from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
 from tinygrad_rl.drawing.views.neuron_slides import neuron_slides
 from tinygrad_rl.drawing.views.salience import Bank, Selector
-from tinygrad_rl.drawing.views.tensor_steps import target_formula
 from tinygrad_rl.drawing.views.view import CLICKABLE, GraphView, Options, flows_along
 from tinygrad_rl.drawing.views.wiring import Connection, Wiring
 from tinygrad_rl.drawing.views.workings import target_sum
@@ -185,7 +185,10 @@ class NeuronView(GraphView):
                     Row("gradient", self.partial(total.symbol), self.label.number(box.gradient))
                 )
         if (backup := getattr(node, "backup", None)) is not None:
-            sums = self.label(target_formula(backup)), target_sum(node, total.flat, self.label)
+            sums = (
+                self.label(target_formula(backup, self.graph.notation)),
+                target_sum(node, total.flat, self.label, self.graph.notation),
+            )
             lines[:0] = [Row("value", "", text, given=node.op is None) for text in sums]
         if node.stopped and node not in self.graph.behind:
             lines.append(Row("note", "", f"gradient stopped: {node.stopped}", bold=True))

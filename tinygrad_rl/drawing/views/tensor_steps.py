@@ -12,10 +12,10 @@ from tinygrad_rl.core.calls import NamedCall
 from tinygrad_rl.core.graph import behind_stops, share_of, sources_of
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.core.tensor import new_node
-from tinygrad_rl.core.unrecorded import Backup
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.levels import Level, Opened, package_of
 from tinygrad_rl.derivation.matrix import StepFormulas
+from tinygrad_rl.derivation.td_targets import target_formula
 from tinygrad_rl.derivation.whole_tensors import call_formula
 from tinygrad_rl.drawing.picture import MOST_BOXES, refuse_past
 from tinygrad_rl.drawing.views.folding import fold
@@ -24,7 +24,7 @@ from tinygrad_rl.drawing.views.view import Options
 from tinygrad_rl.nn import Conv1d, Conv2d, Module
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.ops.elementwise import identity
-from tinygrad_rl.typesetting.formula import Formula, Number, Sum, Symbol, Words, chained
+from tinygrad_rl.typesetting.formula import Formula, Number, Symbol
 
 #: The most operations in one formula of the matrix view.
 _LONGEST_FORMULA = 6
@@ -130,7 +130,7 @@ class StepGraph:
     def formula(self, node: Tensor) -> Formula | None:
         """Return how a step computes one of its results from the boxes that it reads."""
         if backup := getattr(node, "backup", None):
-            return target_formula(backup)
+            return target_formula(backup, self.graph.notation)
         group = self.group_of[node]
         if not (group.reason or node.params) and all(np.ndim(x) == 0 for x in node.saved):
             operands = (self.symbol(x) if isinstance(x, Tensor) else Number(x) for x in node.inputs)
@@ -170,11 +170,6 @@ class StepGraph:
             shares = walk(node, one, lambda y, g: pull_back(y, g) if y in inside else [])
             share = shares.get(link.source)
         return 0.0 if share is None else float(np.sum(share))
-
-
-def target_formula(backup: Backup) -> Formula:
-    """Return r + γ · max Q′."""
-    return Sum((Symbol("r"), chained(Symbol("γ"), Words(backup.name))))
 
 
 def _in_target(group: NodeGroup, parts: list[NodeGroup]) -> bool:

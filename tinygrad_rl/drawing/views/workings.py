@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.drawing.grids import grid_of
 from tinygrad_rl.drawing.picture import Row
 from tinygrad_rl.drawing.views.node_groups import NodeGroup
@@ -13,6 +14,7 @@ from tinygrad_rl.drawing.views.tensor_steps import StepGraph
 from tinygrad_rl.nn import Conv1d, Conv2d
 from tinygrad_rl.typesetting.formula import Formula, Number, Sum, chained
 from tinygrad_rl.typesetting.labels import LabelStyle, counted
+from tinygrad_rl.typesetting.symbols import symbol_of
 
 _MOST_TERMS = 4
 #: In characters: a row of a formula, a row of one with indices, and the most that is shown.
@@ -69,7 +71,7 @@ def workings_of(steps: StepGraph, group: NodeGroup, write: LabelStyle, answers: 
     rows = []
     for k in range(min(node.size, _MOST_TERMS)):
         result = f" = {write.number(node.data.flat[k])}" * answers
-        text = target_sum(node, k, write) + result
+        text = target_sum(node, k, write, steps.graph.notation) + result
         rows.append(Row("value", "", text, given=node.op is None and not answers))
     if node.size > len(rows):
         ended = np.count_nonzero(np.broadcast_to(node.backup.terminated, node.shape))
@@ -87,11 +89,13 @@ def _next_value(steps: StepGraph, group: NodeGroup, write: LabelStyle) -> list[R
     return []
 
 
-def target_sum(node: Tensor, transition: int, write: LabelStyle) -> str:
+def target_sum(node: Tensor, transition: int, write: LabelStyle, notation: Notation) -> str:
     """Return r + γ · max Q′ in numbers, for one element of a TD target."""
     parts = (np.broadcast_to(x, node.shape).flat[transition] for x in node.backup[:4])
     reward, discount, future, ended = (Number(float(part)) for part in parts)
-    return "terminated, so r" if ended.value else write(Sum((reward, chained(discount, future))))
+    if ended.value:
+        return f"terminated, so {write(symbol_of(notation.reward))}"
+    return write(Sum((reward, chained(discount, future))))
 
 
 def _kernel_on_image(steps: StepGraph, group: NodeGroup, write: LabelStyle) -> list[Row]:

@@ -1,6 +1,9 @@
 // Stepping through the passes, and practice mode, in which the reader supplies each result.
 import { clamp, complain, element } from "./dom.js";
 
+/** With a comma for its point, this could be a thousand or one. The lab's fields refuse it too. */
+const AMBIGUOUS = /^[-+]?[1-9]\d{0,2}\.\d{3}$/;
+
 /** Return the two cells of a line, `symbol = side = side`. A side may be an element. */
 export function cellsOf({ symbol, relation }, sides) {
   const signed = (side, k) => [element("span", {}, `${k ? "=" : relation} `, side), " "];
@@ -113,7 +116,9 @@ export class Steps {
       const text = input.value.trim().replace("−", "-").replace(",", ".");
       const value = text ? Number(text) : NaN;
       const fits = (x) => least <= x && x <= most;
-      if (fits(value)) settle(true);
+      if (AMBIGUOUS.test(text) && input.value.includes(",")) {
+        complain(input, `That comma can be read in two ways. Type ${text.replace(".", "")} or ${text}.`);
+      } else if (fits(value)) settle(true);
       else if (Number.isNaN(value)) complain(input, "Type a number, such as -0.25.");
       else complain(input, fits(-value) ? "Check the sign." : "Not yet. Give three digits or more.");
     };
