@@ -1,5 +1,6 @@
 """Writing the few lines of Python that run on each call, where a loop over checks is too slow."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -47,12 +48,18 @@ class Script:
         """Add a check."""
         self.add(f"if not ({condition}): return MISS")
 
-    def function(self, body: list[str]) -> Callable[..., Any]:
-        """Return ``run(args, kwargs)``, which makes the checks and then runs a body."""
-        source = _TEMPLATE.format(
-            objects=", ".join(f"{name}={name}" for name in self._objects),  # locals are quickest
-            checks="\n        ".join(self._checks),
-            body="\n    ".join(body),
-        )
+    @property
+    def check_count(self) -> int:
+        """How many lines the checks have so far."""
+        return len(self._checks)
+
+    def function(self, body: list[str], count: int | None = None) -> Callable[..., Any]:
+        """Return ``run(args, kwargs)``, which makes the first or all checks, and runs a body."""
+        checks, rest = "\n        ".join(self._checks[:count]), "\n    ".join(body)
+        used = set(re.findall(r"\w+", f"{checks} {rest}"))
+        objects = [
+            f"{name}={name}" for name in self._objects if name in used
+        ]  # locals are quickest
+        source = _TEMPLATE.format(objects=", ".join(objects), checks=checks, body=rest)
         exec(compile(source, "<jit call>", "exec"), self._objects)
         return self._objects.pop("run")  # type: ignore[no-any-return]

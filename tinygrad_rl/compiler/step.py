@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tinygrad_rl import trees
@@ -42,6 +43,7 @@ class Step:
         self._policy, self._is_method = CompilePolicy(jit), False
         self._variants: list[Variant] = []
         self._latest: Callable[..., Any] = _miss
+        self._is_undisturbed = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         latest = self._latest  # not called as a method: that lookup would be slower
@@ -92,7 +94,7 @@ class Step:
     def _put_first(self, variant: Variant) -> None:
         others = [other for other in self._variants if other is not variant]
         self._variants = [variant, *others[: KEPT_VARIANTS - 1]]
-        self._latest = variant.call
+        self._latest = variant.call_again if self._is_undisturbed else variant.call
 
     def _variant_for(self, usage: Usage, call: Call, coming: int) -> Variant | None:
         """Return a program that fits a call, unless there is none and making one would not pay."""
@@ -138,6 +140,19 @@ class Step:
         ``expect(math.inf)``, with no arguments, has every new shape compiled at once.
         """
         self._policy.expect(calls, inputs.shapes_of((args, kwargs)) if args or kwargs else None)
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Check what the step reads once, and after that only its arguments and its Parameters.
+
+        It is for a loop of the library's, in which no code of the user's runs. With ``jit=True``
+        the step itself may have some, which may read what the loop changes, so all checks stay.
+        """
+        self._is_undisturbed, self._latest = self._policy.jit is None, _miss
+        try:
+            yield
+        finally:
+            self._is_undisturbed, self._latest = False, _miss
 
     def has_compiled(self, /, *args: Any, **kwargs: Any) -> bool:
         """Tell whether a program has been made for arguments shaped like these."""

@@ -1,5 +1,6 @@
 """Training data: checked once, and dealt into batches."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -66,8 +67,10 @@ def _checked(name: str, data: Any, dtype: np.dtype[Any] | None) -> Any:
 
 def all_finite(array: Any) -> bool:
     """Tell whether there is no inf or NaN."""
-    # A finite sum of squares proves it, and BLAS finds that sum sooner than a mask can be made.
-    return bool(np.vdot(array, array) < np.inf or np.isfinite(array).all())
+    # A finite sum proves it, sooner than a mask can be made: Python's for a few, or else BLAS's.
+    is_short = array.ndim == 1 and len(array) <= 16 and array.dtype.kind == "f"
+    proof = math.isfinite(sum(array.tolist())) if is_short else np.vdot(array, array) < np.inf
+    return bool(proof or np.isfinite(array).all())
 
 
 class Dealer:

@@ -97,6 +97,7 @@ class Variant:
         )
         _check_argument(script, "args", call[0], inputs, known=True)
         _check_argument(script, "kwargs", call[1], inputs, known=True)
+        self._argument_checks = script.check_count
         write_guards(script, reads)
         self._script = script
         lines, results = self.runner.write_call(script, inputs)
@@ -112,7 +113,13 @@ class Variant:
             *lines,
             "if watch is not None: meter.runs += 1",
         ]
-        self.call = script.function([*lines, f"return {self._returned(script, results)}"])
+        self._body = [*lines, f"return {self._returned(script, results)}"]
+        self.call = script.function(self._body)
+
+    @functools.cached_property
+    def call_again(self) -> Callable[..., Any]:
+        """``call``, for a caller who knows that only arguments and slots have changed since one."""
+        return self._script.function(self._body, self._argument_checks)
 
     @functools.cached_property
     def _checks(self) -> Callable[..., Any]:
