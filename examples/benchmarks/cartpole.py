@@ -1,8 +1,8 @@
 """DQN on CartPole-v1 for 50,000 steps, against Stable-Baselines3 and SBX.
 
 Each run has a fresh process. The clock runs from making the agent to the end of training, so it
-counts compiling and our evaluations. A cold run has an empty cache of compiled code. A warm one has
-the cache that the cold run left, and JAX gets its disk cache too.
+counts compiling and our evaluations, and each row counts their steps too. A cold run has an empty
+cache of compiled code. A warm one has the cache that the cold run left, as does JAX.
 """
 
 import json
@@ -53,12 +53,16 @@ OUR_ZOO = {
 
 
 def trainer(tool: str):
-    """Import a tool, and return the function that trains with it and gives a policy."""
+    """Import a tool. Return a function that trains, and gives a policy and all the steps taken."""
     from tinygrad_rl import rl
 
     if tool.startswith("ours"):
-        settings = OUR_ZOO if tool == "ours, Zoo" else {}
-        return lambda: rl.DQN(ENV, SEED, **settings).learn(STEPS).act
+
+        def train_ours():
+            agent = rl.DQN(ENV, SEED, **(OUR_ZOO if tool == "ours, Zoo" else {})).learn(STEPS)
+            return agent.act, agent.total_steps
+
+        return train_ours
     if tool == "SBX":
         from sbx import DQN
 
@@ -73,7 +77,7 @@ def trainer(tool: str):
     def train():
         model = DQN("MlpPolicy", ENV, seed=SEED, device="cpu", **settings).learn(STEPS)
         model.predict([0.0] * 4)  # JAX returns before its work is done
-        return lambda observation: int(model.predict(observation, deterministic=True)[0])
+        return lambda seen: int(model.predict(seen, deterministic=True)[0]), model.num_timesteps
 
     return train
 
@@ -85,13 +89,13 @@ def time_here(tool: str) -> None:
 
     train = trainer(tool)
     start = time.perf_counter()
-    policy = train()
+    policy, steps = train()
     seconds = time.perf_counter() - start
-    print(json.dumps([seconds, rl.evaluate(policy, ENV, episodes=20).mean]))
+    print(json.dumps([seconds, steps, rl.evaluate(policy, ENV, episodes=20).mean]))
 
 
 def time_runs(tool: str, count: int) -> list[list[float]]:
-    """Return the seconds and the score of some runs that share a new cache."""
+    """Return the seconds, the steps and the score of some runs that share a new cache."""
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {
             "TINYGRAD_RL_CACHE": os.path.join(cache, "ours"),
@@ -114,13 +118,15 @@ def rows():
         runs = time_runs(tool, 2)
         for position, cache in ((1, "warm"), (0, "cold")):
             for (peer, peer_runs), target in zip(peers.items(), targets, strict=True):
-                (ours, score), (theirs, their_score) = runs[position], peer_runs[position]
+                ours, steps, score = runs[position]
+                theirs, their_steps, their_score = peer_runs[position]
                 yield Row(
-                    f"CartPole, 50,000 steps, {recipe}, {cache}",
+                    f"CartPole, learning from {STEPS:,} steps, {recipe}, {cache}",
                     ours,
                     peer,
                     theirs,
                     target if cache == "warm" else None,
+                    f"{steps:,} steps in all, with evaluations, against {their_steps:,}; "
                     f"mean return {score:.0f} against {their_score:.0f}, on one seed",
                 )
 

@@ -7,11 +7,13 @@ import time
 import numpy as np
 
 from examples.benchmarks.harness import Row
-from tinygrad_rl import rl
+from tinygrad_rl import nn, rl
 
 ENV, SEED, STEPS = "CartPole-v1", 1000, 500_000
-#: PureJaxRL's recipe.
+#: PureJaxRL's recipe, on one environment. It needs its squared error: with Huber's, the rare large
+#: errors of a fall count for too little, and neither side learns.
 RECIPE = {
+    "loss": nn.mse_loss,
     "hidden": (120, 84),
     "lr": 2.5e-4,
     "final_lr_fraction": 1.0,
@@ -32,9 +34,9 @@ RECIPE = {
 
 
 def ours(steps: int, **settings) -> float:
-    """Train, and return the mean return of the last 20 episodes."""
+    """Train, and return the mean return of the last 100 episodes."""
     agent = rl.DQN(ENV, SEED, **settings).learn(steps)
-    return float(np.mean([episode.reward for episode in agent.episodes[-20:]]))
+    return float(np.mean([episode.reward for episode in agent.episodes[-100:]]))
 
 
 def in_jax(steps: int) -> float:
@@ -56,7 +58,7 @@ def in_jax(steps: int) -> float:
         s, a, r, terminated, s_next = rows[:, :4], *rows[:, 4:7].T, rows[:, 7:]
         wanted = r + 0.99 * (1 - terminated) * q(target, s_next).max(1)
         taken = jnp.take_along_axis(q(weights, s), a.astype(int)[:, None], 1)[:, 0]
-        return optax.huber_loss(taken, wanted).mean()
+        return ((taken - wanted) ** 2).mean()
 
     def one_round(carry, given):
         (weights, target, memory, replay, world), (t, key) = carry, given
@@ -91,7 +93,7 @@ def in_jax(steps: int) -> float:
 
     layers = rl.DQN(ENV, SEED, **RECIPE).q.net.layers
     ended = train([(layer.weight.data, layer.bias.data) for layer in layers], jax.random.key(SEED))
-    return float(np.diff(np.flatnonzero(ended))[-20:].mean())
+    return float(np.diff(np.flatnonzero(ended))[-100:].mean())
 
 
 def timed(function, *args, **kwargs) -> tuple[float, float]:
@@ -102,13 +104,14 @@ def timed(function, *args, **kwargs) -> tuple[float, float]:
 
 def rows():
     import gymnax  # noqa: F401  (neither side is timed on its imports)
+    import llvmlite.binding  # noqa: F401
     import optax  # noqa: F401
 
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TINYGRAD_RL_CACHE"] = cache
         (seconds, score), (theirs, their_score) = timed(ours, STEPS, **RECIPE), timed(in_jax, STEPS)
         work = f"DQN on CartPole, {STEPS:,} steps, an update every 10, compiling included"
-        note = f"last returns {score:.0f} against {their_score:.0f}, on one seed"
+        note = f"the last 100 episodes average {score:.0f} against {their_score:.0f}, on one seed"
         yield Row(work, seconds, "lax.scan on gymnax", theirs, 1, note)
 
         agents = [rl.DQN(ENV, SEED, train_every=n, updates=n, evaluations=0) for n in (1, 64)]

@@ -93,7 +93,7 @@ def step_time(agent, steps):
 
 def rows():
     check_same_updates()
-    agent = rl.StreamQ(ENV, exploration_steps=0)
+    agent = rl.StreamQ(ENV, exploration_steps=0, evaluation_episodes=0)  # as the peer
     peer = InPyTorch(agent)
     times = [(step_time(agent, 20_000), step_time(peer, 1000)) for _ in range(6)]
     ours, theirs = np.median(times[1:], axis=0)
