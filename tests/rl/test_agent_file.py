@@ -35,6 +35,13 @@ def test_a_resumed_run_with_dropout_and_plain_arrays_equals_an_unbroken_one(path
     np.testing.assert_equal(everything(resumed), everything(whole))
 
 
+def test_a_resumed_run_on_a_vector_environment_equals_one_that_paused_there(path):
+    paused = quick(gymnasium.make_vec("CartPole-v1", 3)).learn(150)
+    paused.save(path)
+    resumed = rl.DQN.load(path, gymnasium.make_vec("CartPole-v1", 3), jit=False)
+    np.testing.assert_equal(everything(resumed.learn(150)), everything(paused.learn(150)))
+
+
 def test_another_network_is_refused_and_left_as_it_was(path):
     quick(Corridor(), q=Noisy(0)).save(path)
     net = Noisy(1, nn.Tanh)

@@ -360,3 +360,20 @@ def test_an_update_that_diverges_changes_nothing(jit, trace_decay, bad_state):
     for each in (disturbed, undisturbed):
         each.update(2.0, 1.0, 1.0, False)
     assert w.item() == expected.item() != 4.0
+
+
+@pytest.mark.parametrize("by", ["callback", "wrapper", "caller"])
+def test_a_dqn_follows_a_change_to_its_network_whoever_makes_it(by):
+    def freeze(*_):
+        if agent.steps >= 64:
+            agent.learner.optimizer.eps = 1e30  # a plain attribute, which only a guard can notice
+
+    env = gymnasium.make("CartPole-v1")
+    if by == "wrapper":
+        env = gymnasium.wrappers.TransformReward(env, lambda reward: freeze() or reward)
+    agent = rl.DQN(env, hidden=4, warmup=16, train_every=16, updates=1, evaluations=0)
+    twin = rl.DQN("CartPole-v1", **vars(agent.settings)).learn(64)
+    if by == "caller":
+        freeze(agent.learn(64))
+    agent.learn(128, freeze if by == "callback" else None)
+    np.testing.assert_allclose(agent.q.net.layers[1].bias.data, twin.q.net.layers[1].bias.data)

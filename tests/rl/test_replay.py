@@ -125,7 +125,7 @@ def test_bad_use_is_refused():
 
 def test_a_replay_that_cannot_fit_is_refused_at_its_first_transition():
     replay, image = rl.ReplayBuffer(10**6), np.zeros(10**7, np.uint8)
-    with pytest.raises(tg.LimitError, match=r"1,000,000 transitions.* 10,000\.1 GB"):
+    with pytest.raises(tg.LimitError, match=r"1,000,000 transitions.* 10,000\.2 GB"):
         replay.add(image, 0, 0.0, image, False)
     assert len(replay) == 0
 
@@ -139,6 +139,6 @@ def test_a_sample_that_cannot_fit_is_refused():
 
 def test_an_agent_counts_its_replay_at_the_length_that_learning_will_give_it():
     agent = rl.DQN("CartPole-v1", replay_size=10**13, jit=False).learn(10)
-    with pytest.raises(tg.LimitError, match="1,000,000,000,010 transitions, at 154 bytes each"):
+    with pytest.raises(tg.LimitError, match="1,000,000,000,010 transitions, at 184 bytes each"):
         agent.learn(10**12)
     assert agent.learn(10).steps == 20

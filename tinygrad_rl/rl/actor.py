@@ -1,20 +1,17 @@
 """DQN's side in the environment: exploring, in one or in many at once, and filling the replay."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
-from numpy.typing import NDArray
-
-from tinygrad_rl.rl import action_masks
-from tinygrad_rl.rl.agent import Agent, OpenEpisode
+from tinygrad_rl.rl.agent import OpenEpisode
 from tinygrad_rl.rl.evaluation import new_seed
 from tinygrad_rl.rl.exploration import Exploration
 from tinygrad_rl.rl.replay import ReplayBuffer
+from tinygrad_rl.rl.trials import ScoredAgent
 from tinygrad_rl.rl.vector import Streams, is_vector
 
 
-class Actor(Agent):
+class Actor(ScoredAgent):
     """An agent that acts εz-greedily, and remembers each step."""
 
     replay: ReplayBuffer
@@ -23,7 +20,6 @@ class Actor(Agent):
 
     def _rejoin(self) -> None:
         """Get back to the open episode. Those of a vector environment cannot be played again."""
-        self._values.expect(math.inf)
         self._streams = Streams(self.env, new_seed(self.rng)) if is_vector(self.env) else None
         if self._streams:
             self._episode = None
@@ -40,7 +36,7 @@ class Actor(Agent):
                 continue
             episode = self._episode or self._open_episode()
             action, exploring = self._choose(episode, self.exploration, epsilon)
-            outcome = self.env.step(self.actions[action])
+            outcome = self.env.step(self._moves[action])
             if self._remember(episode, action, exploring, outcome, 0):
                 self.exploration.steps_left = 0
 
@@ -64,18 +60,10 @@ class Actor(Agent):
         state, mask = episode.state, episode.mask
         action = exploration.choose(epsilon, self.rng, mask)
         if action is None:
-            return action_masks.greedy(self._values(state), mask), False
+            return self._greedy(state, mask), False
         if (options := self._options(state, mask)) is not None and not options[action]:
             action = exploration.choose(1.0, self.rng, options)
         return action, True  # type: ignore[return-value]
-
-    def _options(self, state: NDArray[Any], mask: action_masks.Mask) -> action_masks.Mask:
-        """Return which actions both the environment and the network allow."""
-        if not self.q.has_users_code:
-            return mask
-        options: NDArray[Any] = self._values(state) > action_masks.RULED_OUT
-        options = options if mask is None else options & mask
-        return options if options.any() else mask
 
     def _remember(
         self, episode: OpenEpisode, action: int, exploring: bool, outcome: Any, stream: int

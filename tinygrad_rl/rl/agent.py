@@ -1,20 +1,24 @@
 """What every agent does: act on observations, and gather experience episode by episode."""
 
+import contextlib
+import math
+import threading
 import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_rl.arguments import whole
-from tinygrad_rl.compiler import auto_jit
+from tinygrad_rl.compiler import Step, auto_jit
 from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.operation import Value
 from tinygrad_rl.rl import action_masks, checks, spaces
 from tinygrad_rl.rl.action_masks import Mask
 from tinygrad_rl.rl.encoded_q import EncodedQ, Policy
 from tinygrad_rl.rl.encoder import Encoder
-from tinygrad_rl.rl.environments import actions_of, observations_of
+from tinygrad_rl.rl.environments import Origin, actions_of, is_stock, make_again, observations_of
 from tinygrad_rl.rl.evaluation import new_seed
 from tinygrad_rl.rl.qfunctions import QFunction
 
@@ -52,15 +56,9 @@ class Agent:
     action_masks, has_met_masks = True, False
 
     def __init__(
-        self,
-        form: QFunction,
-        layout: spaces.Layout,
-        actions: range,
-        seed: int,
-        jit: bool | None,
-        *,
-        batched: bool = False,
+        self, form: QFunction, origin: Origin, jit: bool | None, *, batched: bool = False
     ) -> None:
+        layout, actions, self.env_recipe, self.seed = origin
         dtypes = [p.dtype for p in form.parameters() if p.requires_grad]
         if not dtypes:
             raise ArgumentError("The Q-function has no Parameters to learn.")
@@ -70,7 +68,7 @@ class Agent:
         #: One Module from raw observations to greedy actions. It shares the weights of ``q``.
         self.policy = Policy(self.q, actions)
         self.actions = actions
-        self.seed = whole("seed", seed, 0)
+        self._moves: Sequence[Any] = actions
         self.rng = np.random.default_rng([self.seed, 2])
         self.steps = 0
         #: The steps that ``learn`` has taken besides, to evaluate and to get back to an episode.
@@ -78,7 +76,13 @@ class Agent:
         self.episodes: list[Episode] = []
         self._episode: OpenEpisode | None = None
         self._values = auto_jit(self.policy.outputs, jit)
+        self._best = auto_jit(self._best_output, jit)
         self._check_outputs()
+
+    @property
+    def env_id(self) -> str | None:
+        """The id of the environment, unless it has none or has been wrapped."""
+        return self.env_recipe and self.env_recipe["id"]  # type: ignore[return-value]
 
     @property
     def total_steps(self) -> int:
@@ -101,11 +105,28 @@ class Agent:
                 "Call act(observation, info).",
                 stacklevel=2,
             )
-        return self.actions[action_masks.greedy(self._values(state), mask)]
+        return self.actions[self._greedy(state, mask)]
+
+    def _greedy(self, state: NDArray[Any], mask: Mask) -> int:
+        """Return the index of the best action that is allowed."""
+        if mask is None:
+            return int(self._best(state))
+        return action_masks.greedy(self._values(state), mask)
+
+    def _best_output(self, state: Value) -> Value:
+        return np.argmax(self.policy.outputs(state))
 
     def environment(self) -> Any:
-        """Return the environment that the agent learns in."""
+        """Return the environment. A loaded agent that was given none makes its own."""
+        if self.env is None:
+            made = self.make_environment()
+            self.check_fits(made)
+            self.env = made
         return self.env
+
+    def make_environment(self, name: str | None = None, /, **options: Any) -> Any:
+        """Make the training environment anew, with ``options`` over its own, or the one named."""
+        return make_again(self.env_recipe, name, options)
 
     def check_fits(self, env: Any) -> None:
         """Refuse an environment whose observations or actions are not this agent's."""
@@ -134,6 +155,24 @@ class Agent:
         if values.shape != (len(self.actions),):
             raise ShapeError(f"The Q-function gives values of shape {values.shape}. {needs}")
 
+    @contextlib.contextmanager
+    def _long_loop(self, update: Step, *parts: Any) -> Iterator[None]:
+        """Compile acting and an update at once, for a loop that will call them many times.
+
+        They are spared most of their guards if no code of the user's can run in between: in the
+        environment, in the given parts, or in another thread.
+        """
+        homes = [getattr(part, "__module__", "") for part in (self, *parts) if part is not None]
+        is_ours, stock = all(str(x).startswith("tinygrad_rl.") for x in homes), is_stock(self.env)
+        # Gymnasium checks an action sooner in its space's own type. Others may count on an int.
+        self._moves = list(np.array(self.actions)) if stock else self.actions
+        with contextlib.ExitStack() as stack:
+            for step in (update, self._values, self._best):
+                step.expect(math.inf)
+                if is_ours and stock and threading.active_count() == 1:
+                    stack.enter_context(step._undisturbed())
+            yield
+
     def _open_episode(self) -> OpenEpisode:
         """Return the episode in which to act, beginning one if none is open."""
         if self._episode is None:
@@ -158,7 +197,7 @@ class Agent:
         observation, reward, terminated, truncated, info = outcome
         try:
             reward, state = checks.finite_reward(reward), self.encoder.pack(observation)
-            episode.state, episode.mask = state, self._mask(state, info)
+            episode.state, episode.mask = state, self._mask(state, info) if info else None
         except ArgumentError as error:
             raise type(error)(f"At step {self.steps + 1:,} of the environment: {error}") from None
         self.steps += 1

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -12,35 +11,25 @@ import numpy as np
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import DivergenceError
 from tinygrad_rl.nn import Module
-from tinygrad_rl.rl import agent_file, memory, parts, spaces
+from tinygrad_rl.rl import dqn_file, memory, parts
 from tinygrad_rl.rl.actor import Actor
 from tinygrad_rl.rl.encoder import Encoder
-from tinygrad_rl.rl.environments import (
-    Recipe,
-    actions_of,
-    make_again,
-    make_env,
-    observations_of,
-    recipe_of,
-)
-from tinygrad_rl.rl.evaluation import Evaluation, Rollout, play
-from tinygrad_rl.rl.exploration import Exploration, falling, random_action
+from tinygrad_rl.rl.environments import Origin, make_env
+from tinygrad_rl.rl.evaluation import Evaluation
+from tinygrad_rl.rl.exploration import Exploration, falling
 from tinygrad_rl.rl.interrupts import deferred_interrupt
-from tinygrad_rl.rl.model_selection import Score, Selection, doubt_about, measure
+from tinygrad_rl.rl.model_selection import Score, Selection
 from tinygrad_rl.rl.networks import default_network
 from tinygrad_rl.rl.qfunctions import as_q_function
 from tinygrad_rl.rl.replay import ReplayBuffer
 from tinygrad_rl.rl.replay_learner import ReplayLearner
+from tinygrad_rl.rl.trials import STEP_BUDGET
 from tinygrad_rl.training.checkpoint_file import FilePath
 
 #: Schedules span at least this, so that many short calls of ``learn`` act like one long one.
 SHORTEST_SCHEDULE = 50_000
 #: Schedules move at most once in this many steps, since that takes as long as an update.
 _TICK = 64
-#: The most steps of one evaluation.
-_STEP_BUDGET = 15_000
-#: A shorter run is a trial, and gets no warning for having learned nothing.
-_SERIOUS_RUN = 5000
 
 
 class DQN(Actor):
@@ -68,26 +57,18 @@ class DQN(Actor):
         **settings: Any,
     ) -> None:
         self.env, given = make_env(env), parts.Parts(q, loss, optimizer, replay)
-        actions, layout = actions_of(self.env), observations_of(self.env)
-        self._build(layout, actions, recipe_of(self.env), seed, given, jit, settings)
+        self._build(Origin.of(self.env, seed), given, jit, settings)
 
     def _build(
-        self,
-        layout: spaces.Layout,
-        actions: range,
-        recipe: Recipe | None,
-        seed: int,
-        given: parts.Parts,
-        jit: bool | None,
-        chosen: dict[str, Any],
+        self, origin: Origin, given: parts.Parts, jit: bool | None, chosen: dict[str, Any]
     ) -> None:
         """Set up all but the environment, which a loaded agent can do without."""
-        settings = given.settings(layout, chosen)
-        self.env_recipe, self._given = recipe, given.names()
-        q = given.q
+        layout, actions, _, seed = origin
+        q, settings = given.q, given.settings(layout, chosen)
+        self._given, self._given_loss = given.names(), given.loss
         if q is None:
-            q = default_network(Encoder(layout), len(actions), settings, whole("seed", seed, 0))
-        super().__init__(as_q_function(q), layout, actions, seed, jit, batched=True)
+            q = default_network(Encoder(layout), len(actions), settings, seed)
+        super().__init__(as_q_function(q), origin, jit, batched=True)
         optimizer, settings = given.make_optimizer(self.q, settings, "lr" in chosen)
         self.settings, self.action_masks = settings, settings.action_masks
         self.learner = ReplayLearner(self.q, settings, optimizer, given.loss, jit)
@@ -99,14 +80,7 @@ class DQN(Actor):
         #: The step up to which the latest call of ``learn`` was asked to go.
         self.planned_steps = 0
         self.updates = 0
-        #: Why the weights of the last ``learn`` seem to have learned nothing, if they do.
-        self.doubt: str | None = None
         self._kept: Evaluation | None = None
-
-    @property
-    def env_id(self) -> str | None:
-        """The id of the environment, unless it has none or has been wrapped."""
-        return self.env_recipe and self.env_recipe["id"]  # type: ignore[return-value]
 
     @property
     def scores(self) -> list[Score]:
@@ -119,15 +93,8 @@ class DQN(Actor):
         return self.selection.best if self.selection.is_clear else None
 
     def __repr__(self) -> str:
-        text = f"DQN after {self.steps:,} steps ({self.total_steps:,} with its evaluations)"
-        if best := self.best:
-            error = "" if math.isnan(self.selection.error) else f" ± {self.selection.error:.2g}"
-            text += (
-                f": the weights of step {best.step:,} score {best.mean:.4g}{error} over "
-                f"{best.episodes:,} episode{'s' * (best.episodes != 1)}"
-            )
-            text += "" if self._kept else ", which also chose them"  # as in version 0.1.0
-        return text + (f". It has learned nothing so far: {self.doubt}" if self.doubt else "")
+        remark = "" if self._kept else ", which also chose them"  # as in version 0.1.0
+        return self._summary(self.best, self.selection.error, remark)
 
     def learn(self, steps: int, callback: Callable[[Self], object] | None = None) -> Self:
         """Take more steps. ``q`` then holds the last weights, unless earlier ones proved better.
@@ -142,9 +109,10 @@ class DQN(Actor):
         self.selection.show_latest(self.q)
         self._span = self.settings.schedule_steps or max(self.planned_steps, SHORTEST_SCHEDULE)
         self._interval = max(self._span // max(self.settings.evaluations, 1), 1)
-        self._next_tick, had_doubt = 0, self.doubt and self.steps >= _SERIOUS_RUN
+        self._next_tick, had_doubt = 0, self._is_doubted()
+        code = callback, self._given_loss, self.learner.optimizer, self.replay
         try:
-            with deferred_interrupt() as interrupted:
+            with deferred_interrupt() as interrupted, self._long_loop(self.learner._step, *code):
                 self._rejoin()
                 while self.steps < self.planned_steps and not interrupted.is_set():
                     self._one_round()
@@ -158,12 +126,7 @@ class DQN(Actor):
                 self.selection.show_best(self.q)
         if not self.updates and steps:
             self.doubt = f"updates begin after a warm-up of {self.settings.warmup:,} steps"
-        if self.doubt and self.steps >= _SERIOUS_RUN and not had_doubt:
-            warnings.warn(
-                f"DQN has learned nothing in {self.steps:,} steps: {self.doubt}. Train for longer, "
-                "or check that the observations tell what earns a reward.",
-                stacklevel=2,
-            )
+        self._warn_of_doubt(had_doubt)
         return self
 
     def _call_back(self, callback: Callable[[Self], object]) -> bool:
@@ -211,7 +174,9 @@ class DQN(Actor):
         elif (every := settings.target_every) and began // every < self.steps // every:
             self.learner.copy_to_target()
         if settings.scale_rewards and (not self.updates or began // _TICK < self.steps // _TICK):
-            self.q.scale.assign(self.replay.rewards.scale(self.q.scale.item()))
+            was = self.q.scale.item()
+            if (scale := self.replay.rewards.scale(was)) != was:
+                self.q.scale.assign(scale)
         self.loss = self.learner.learn_from(self.replay, updates, self.rng, self._progress)
         self.updates += updates
         if not self.loss < 1000:
@@ -238,7 +203,7 @@ class DQN(Actor):
 
     def _evaluate(self, is_last: bool) -> None:
         episodes = self.settings.evaluation_episodes
-        budget = min(self._interval if is_last else self._interval // 2, _STEP_BUDGET)
+        budget = min(self._interval if is_last else self._interval // 2, STEP_BUDGET)
         fresh = self.selection.consider(
             self.q, self.steps, self._games, episodes, budget, is_last=is_last
         )
@@ -247,38 +212,16 @@ class DQN(Actor):
         if not is_last:
             self._rejoin()
         elif self._kept is not None:
-            chance = measure(self._games(0, at_random=True), episodes, budget // 2, least=2)
-            self.doubt = doubt_about(self._kept, chance)
-
-    def _games(self, number: int, *, at_random: bool = False) -> Iterator[Rollout]:
-        seeds, rng = (np.random.default_rng([self.seed, k, self.steps, number]) for k in (3, 4))
-
-        def act(observation: Any, info: Any) -> int:
-            self.extra_steps += 1
-            if not at_random:
-                return self.act(observation, info or {})
-            state = self.encoder.pack(observation)
-            mask = self._options(state, self._mask(state, info))
-            return self.actions[random_action(len(self.actions), mask, rng)]
-
-        return play(act, self.env, seeds, None)
+            self._compare_with_chance(self._kept, episodes, budget)
 
     def environment(self) -> Any:
         """Return the environment. A loaded agent that was given none makes its own."""
-        if self.env is None:
-            made = self.make_environment()
-            self.check_fits(made)
-            self.env = made
         self._is_lent = True
-        return self.env
-
-    def make_environment(self, name: str | None = None, /, **options: Any) -> Any:
-        """Make the training environment anew, with ``options`` over its own, or the one named."""
-        return make_again(self.env_recipe, name, options)
+        return super().environment()
 
     def save(self, path: FilePath) -> None:
         """Write all that is needed to act, and to go on learning as if nothing had happened."""
-        agent_file.save(self, path)
+        dqn_file.save(self, path)
 
     @classmethod
     def load(
@@ -297,5 +240,5 @@ class DQN(Actor):
         So an agent that was given code of your own needs the like again here.
         """
         agent = cls.__new__(cls)
-        agent_file.restore(agent, path, env, parts.Parts(q, loss, optimizer, replay), jit)
+        dqn_file.restore(agent, path, env, parts.Parts(q, loss, optimizer, replay), jit)
         return agent

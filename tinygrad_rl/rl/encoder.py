@@ -65,6 +65,7 @@ class Encoder(Module):
             self._packed_dtype = np.result_type(np.float32, *amounts)
         is_box = self.layout["kind"] == "Box"
         self._quick_dtype = amounts[0] if is_box and amounts[0].kind in "fub" else None
+        self._quick_shape = leaves[0]["low"].shape
         parts = self.layout["parts"] if self.layout["kind"] == "Tuple" else ()
         is_simple = all(part["kind"] == "Discrete" for part in parts)
         self._ranges = [range(part["low"], part["high"] + 1) for part in parts if is_simple]
@@ -98,8 +99,10 @@ class Encoder(Module):
         """Return a checked, private and compact copy of one observation."""
         layout = self.layout
         if self._quick_dtype is not None and type(observation) is np.ndarray:  # the common cases
-            if observation.dtype == self._quick_dtype and observation.shape == layout["low"].shape:
-                packed = observation.astype(self._packed_dtype, order="C").ravel()
+            if observation.dtype == self._quick_dtype and observation.shape == self._quick_shape:
+                packed = observation.flatten()
+                if self._quick_dtype is not self._packed_dtype:
+                    packed = packed.astype(self._packed_dtype, copy=False)
                 if packed.itemsize == 1 or all_finite(packed):
                     return packed
         elif layout["kind"] == "Discrete" and isinstance(observation, (int, np.integer)):

@@ -6,8 +6,9 @@ import importlib
 import json
 import re
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
+from tinygrad_rl.arguments import whole
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.rl.spaces import Layout, layout_of
 from tinygrad_rl.rl.vector import is_vector
@@ -16,6 +17,21 @@ from tinygrad_rl.training.plain_data import is_plain
 #: ``id`` and ``options`` for ``gymnasium.make``, the ``module`` that registers the id, if known,
 #: and the names of the options that are ``missing``, since they are not plain data.
 Recipe = dict[str, Any]
+
+
+class Origin(NamedTuple):
+    """What an agent is built from. A checkpoint has it too, so loading needs no environment."""
+
+    layout: Layout
+    actions: range
+    recipe: Recipe | None
+    seed: int
+
+    @classmethod
+    def of(cls, env: Any, seed: int) -> "Origin":
+        """Describe an environment."""
+        actions = actions_of(env)
+        return cls(observations_of(env), actions, recipe_of(env), whole("seed", seed, 0))
 
 
 def make_env(env: Any, **options: Any) -> Any:
@@ -55,6 +71,21 @@ def actions_of(env: Any) -> range:
         f"{'continuous ones, ' if isinstance(space, spaces.Box) else ''}{space!r:.80}. "
         "gymnasium.wrappers.DiscretizeAction and TransformAction can make them Discrete."
     )
+
+
+def make_single_env(env: Any) -> Any:
+    """Do as ``make_env``, for an agent that learns online."""
+    if is_vector(made := make_env(env)):
+        raise ArgumentError("Traces follow one episode, so give one environment, not a vector.")
+    return made
+
+
+def is_stock(env: Any) -> bool:
+    """Tell whether a step runs Gymnasium's code alone. Its other wrappers take functions."""
+    home = type(env).__module__
+    if home == "gymnasium.wrappers.common":
+        return is_stock(env.env)
+    return home.startswith("gymnasium.envs.")
 
 
 def _registered_options(name: str) -> dict[str, Any]:

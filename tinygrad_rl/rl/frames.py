@@ -54,9 +54,11 @@ class FramePool:
         shared = slots[1:] if np.array_equal(self._split(state)[1:], frames[:-1]) else []
         return slots, shared + [self._put(frame, number, oldest) for frame in frames[len(shared) :]]
 
-    def read(self, slots: NDArray[np.int64]) -> NDArray[Any]:
-        """Return the states whose slots are along the last axis."""
-        return self._frames.take(slots, 0).reshape(slots.shape[:-1] + self.shape)
+    def read(self, slots: NDArray[Any]) -> NDArray[Any]:
+        """Return the pairs of states whose slots, one after the other, are along the last axis."""
+        frames = self._frames.take(slots.astype(np.int64), 0)
+        is_shaped = self.stack == len(self.shape) == 1
+        return frames if is_shaped else frames.reshape(*slots.shape[:-1], 2, *self.shape)
 
     def _split(self, state: NDArray[Any]) -> NDArray[Any]:
         return state.reshape(self.stack, -1)

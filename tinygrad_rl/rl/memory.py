@@ -11,7 +11,7 @@ from typing import Any
 from tinygrad_rl.errors import LimitError
 
 #: Bytes of a transition besides its states: action, rewards, discount, flags and a row number.
-_SMALL_COLUMNS = 42
+_SMALL_COLUMNS = 64
 #: Bytes that keep track of a stored frame: two Python integers in lists.
 _PER_FRAME = 80
 #: The numbers that an update keeps for each unit and example. It is 5 for relu and 14 for gelu.
@@ -27,7 +27,7 @@ def transition_bytes(state: Any) -> int:
 
 def stored_bytes(state: Any, stack: int) -> int:
     """Return the size of a transition in replay, which adds one frame of a state like this."""
-    return int(state.nbytes) // stack + _PER_FRAME + 16 * stack + _SMALL_COLUMNS
+    return int(state.nbytes) // stack + _PER_FRAME + 24 * stack + _SMALL_COLUMNS
 
 
 def require(size: int, what: str, advice: str) -> None:

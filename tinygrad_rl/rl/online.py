@@ -10,11 +10,10 @@ from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.rl import action_masks
 from tinygrad_rl.rl.agent import Agent
-from tinygrad_rl.rl.environments import actions_of, make_env, observations_of
+from tinygrad_rl.rl.environments import Origin, make_single_env
 from tinygrad_rl.rl.exploration import random_action
 from tinygrad_rl.rl.interrupts import deferred_interrupt
 from tinygrad_rl.rl.learners import QLearner, SarsaLearner
-from tinygrad_rl.rl.vector import is_vector
 
 
 class OnlineAgent(Agent):
@@ -35,12 +34,9 @@ class OnlineAgent(Agent):
     ) -> None:
         if not isinstance(learner, (QLearner, SarsaLearner)):
             raise ArgumentError(f"Expected a QLearner or a SarsaLearner, and got {learner!r:.60}.")
-        self.env, self.learner = make_env(env), learner
-        if is_vector(self.env):
-            raise ArgumentError("Traces follow one episode, so give one environment, not a vector.")
+        self.env, self.learner = make_single_env(env), learner
         self.epsilon = fraction("epsilon", epsilon)
-        layout = observations_of(self.env)
-        super().__init__(learner.q, layout, actions_of(self.env), seed, learner.jit)
+        super().__init__(learner.q, Origin.of(self.env, seed), learner.jit)
         self._next_action: int | None = None  # SARSA has learned from it, so it must be taken
 
     def learn(self, steps: int) -> Self:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.errors import ArgumentError, ShapeError
+from tinygrad_rl.operation import Value
 from tinygrad_rl.rl import checks, memory
 from tinygrad_rl.rl.frames import FramePool, grown
 from tinygrad_rl.rl.reward_scale import RewardSizes
@@ -39,28 +40,27 @@ class Batch(NamedTuple):
     discounts: NDArray[np.float64]
 
 
-class _Tail(NamedTuple):
-    """How an unfinished episode ends so far."""
-
-    #: The numbers of its latest transitions, whose runs may still grow. The newest is first.
-    numbers: list[int]
-    #: Its last state, as slots and as bytes.
-    slots: list[int]
-    state: bytes
-
-
-#: The last three describe the run that begins with the transition.
-_COLUMNS = {
-    "action": np.int64,
-    "reward": np.float64,
-    "terminated": np.bool_,
-    "truncated": np.bool_,
-    "last_row": np.int64,
-    "run_reward": np.float64,
-    "run_discount": np.float64,
-}
+#: A transition is one record of floats, so that one call writes it and one gathers a batch. It has
+#: these fields; the slots of its next state, of its state and of the state in which its run ends;
+_ACTION, _REWARD, _TERMINATED, _TRUNCATED, _SLOTS = range(5)
+#: and the rest of that run. A later step of the run rewrites the record from those last slots on.
+_RUN_REWARD, _RUN_DISCOUNT, _RUN_TERMINATED, _LAST_ROW = range(-4, 0)
 #: How many transitions a buffer must have room for, if ``expect`` has not said.
 _USUAL_COUNT = 1_000_000
+_NO_TAIL: tuple[list[int], None, bytes] = [], None, b""
+
+
+def as_batch(ends: Value, records: Value) -> Batch:
+    """Name the parts of what ``ReplayBuffer.gather`` returns. A compiled step does so for free."""
+    each = (slice(None),) * (records.ndim - 1)
+    return Batch(
+        ends[(*each, 0)],
+        records[..., _ACTION].astype(np.int64),
+        records[..., _RUN_REWARD],
+        ends[(*each, 1)],
+        records[..., _RUN_TERMINATED] != 0,
+        records[..., _RUN_DISCOUNT],
+    )
 
 
 class ReplayBuffer:
@@ -90,12 +90,15 @@ class ReplayBuffer:
         self._clear()
 
     def _clear(self) -> None:
-        #: How many transitions have been added. Number k is row k % capacity of each column.
+        #: How many transitions have been added. Number k is row k % capacity of the records.
         self.added = 0
         self.rewards = RewardSizes()
-        self._columns: dict[str, NDArray[Any]] = {}
+        self._records = np.zeros((0, 0))
+        self._masks: NDArray[np.bool_] | None = None
         self._pool: FramePool | None = None
-        self._tails: dict[int, _Tail] = {}
+        #: For each unfinished episode: the numbers of the transitions whose runs may still grow,
+        #: the newest first, and its last state as slots and as bytes.
+        self._tails: dict[int, tuple[list[int], list[int], bytes]] = {}
         self._room = 0  # how many transitions are known to fit in memory
 
     def fixed_settings(self) -> dict[str, Any]:
@@ -108,10 +111,11 @@ class ReplayBuffer:
 
     def __getitem__(self, position: int) -> Transition:
         """Return a copy of one transition. The oldest is 0."""
-        row = self._rows(range(len(self))[position])
-        state, next_state = (self._states(name, row) for name in ("state", "next_state"))
-        action, reward, *ends = (self._columns[name].item(row) for name in list(_COLUMNS)[:4])
-        return Transition(state[()], action, reward, next_state[()], *ends)
+        record, stack = self._records[self._rows(range(len(self))[position])], self.stack
+        assert self._pool is not None
+        next_state, state = self._pool.read(record[_SLOTS : _SLOTS + 2 * stack])
+        action, reward, terminated, truncated = record[:_SLOTS].tolist()
+        return Transition(state, int(action), reward, next_state, bool(terminated), bool(truncated))
 
     def add(
         self,
@@ -131,61 +135,52 @@ class ReplayBuffer:
         next state allows.
         """
         state, next_state = np.asarray(state), np.asarray(next_state)
-        pool, columns = self._pool or FramePool(state, self.stack), self._columns
+        pool, capacity = self._pool or FramePool(state, self.stack), self.capacity
         if not state.shape == next_state.shape == pool.shape:
             raise ShapeError(
                 f"Replay holds states of shape {pool.shape}, and got a step from shape "
                 f"{state.shape} to shape {next_state.shape}."
             )
         reward, number = checks.finite_reward(reward), self.added
-        row, oldest = number % self.capacity, number + 1 - self.capacity
-        if oldest <= 0 or not columns:
+        row, oldest, action = number % capacity, number + 1 - capacity, int(action)
+        if row >= len(self._records) or self._room <= number < capacity:
             self._make_room(row, state)
-        if next_mask is not None and "next_mask" not in columns:
-            columns["next_mask"] = np.ones((len(columns["action"]), len(next_mask)), bool)
-        if "next_mask" in columns:
-            columns["next_mask"][row] = True if next_mask is None else next_mask
-        columns["action"][row], columns["reward"][row] = action, reward
-        columns["terminated"][row], columns["truncated"][row] = terminated, truncated
+        if self._masks is not None:
+            self._masks[row] = True if next_mask is None else next_mask
+        elif next_mask is not None:
+            self._masks = np.ones((len(self._records), len(next_mask)), bool)
+            self._masks[row] = next_mask
 
-        tail, known, numbers = self._tails.pop(stream, None), None, [number]
-        if tail and tail.numbers[0] >= oldest:
-            known = tail.slots if tail.state == state.tobytes() else None
-            if not exploring:
-                numbers += [k for k in tail.numbers[: self.n_step - 1] if k >= oldest]
-        slots, next_slots = pool.store(state, next_state, known, number, oldest)
-        columns["state"][row], columns["next_state"][row] = slots, next_slots
-        self._lengthen_runs(numbers, row, reward)
+        numbers, known, last = self._tails.pop(stream, _NO_TAIL)
+        if known and (numbers[0] < oldest or last != state.tobytes()):
+            known = None
+        slots, end = pool.store(state, next_state, known, number, oldest)
+        records, weight, growing = self._records, self.discount, [number]
+        run = *end, reward, weight, terminated, row
+        records[row] = action, reward, terminated, truncated, *end, *slots, *run
+        if self.n_step > 1 and not exploring:
+            for earlier in numbers[: self.n_step - 1]:
+                if earlier >= oldest:
+                    growing.append(earlier)
+                    total = records.item(earlier % capacity, _RUN_REWARD) + weight * reward
+                    weight *= self.discount
+                    run = *end, total, weight, terminated, row
+                    records[earlier % capacity, -len(run) :] = run
         if not (terminated or truncated):
-            self._tails[stream] = _Tail(numbers, next_slots, next_state.tobytes())
+            self._tails[stream] = growing, end, next_state.tobytes()
         self._pool, self.added = pool, number + 1
         self.rewards.note(reward)
 
-    def _lengthen_runs(self, numbers: list[int], last: int, reward: float) -> None:
-        columns, weight = self._columns, 1.0
-        lasts, totals, discounts = (
-            columns["last_row"],
-            columns["run_reward"],
-            columns["run_discount"],
-        )
-        totals[last] = 0
-        for number in numbers:
-            row = number % self.capacity
-            totals[row] += weight * reward
-            weight *= self.discount
-            lasts[row], discounts[row] = last, weight
-
     def _make_room(self, row: int, state: NDArray[Any]) -> None:
-        """Let the columns grow with use, so that a large capacity costs nothing yet."""
+        """Let the records grow with use, so that a large capacity costs nothing yet."""
         if self._room <= len(self) < self.capacity:
             self.expect(_USUAL_COUNT, state)
-        columns = self._columns
-        if not columns:
-            columns |= {name: np.zeros(0, dtype) for name, dtype in _COLUMNS.items()}
-            columns |= {name: np.zeros((0, self.stack), int) for name in ("state", "next_state")}
-        if row >= len(columns["action"]):
+        if not len(self._records):
+            self._records = np.zeros((0, _SLOTS + 3 * self.stack - _RUN_REWARD))
+        if row >= len(self._records):
             length = min(2 * self.added + 16, self.capacity)
-            columns |= {name: grown(column, length) for name, column in columns.items()}
+            self._records = grown(self._records, length)
+            self._masks = None if self._masks is None else grown(self._masks, length)
 
     def expect(self, count: int, state: NDArray[Any]) -> int:
         """Refuse now if more transitions, of states like this, cannot fit. Return the bytes."""
@@ -198,9 +193,9 @@ class ReplayBuffer:
 
     def end_episode(self) -> None:
         """Mark the last transition of each unfinished episode as truncated, as it is given up."""
-        for tail in self._tails.values():
-            if tail.numbers[0] >= self.added - self.capacity:
-                self._columns["truncated"][tail.numbers[0] % self.capacity] = True
+        for numbers, *_ in self._tails.values():
+            if numbers[0] >= self.added - self.capacity:
+                self._records[numbers[0] % self.capacity, _TRUNCATED] = True
         self._tails = {}
 
     def sample(self, size: Shape, rng: np.random.Generator | int) -> Batch:
@@ -211,12 +206,12 @@ class ReplayBuffer:
         total = count * memory.transition_bytes(self[0].state)
         if total > 10**8:  # asking the system takes as long as a small sample
             memory.require(total, f"A sample of {count:,} transitions", "Draw a smaller batch.")
-        return self.runs(self.draw(size, np.random.default_rng(rng))[0])
+        return as_batch(*self.gather(self.draw(size, np.random.default_rng(rng))[0])[:2])
 
     def batch(self, positions: Rows) -> Batch:
         """Return the runs that begin at given positions. The oldest is 0."""
         checks.positions("Positions", np.asarray(positions), len(self))
-        return self.runs(self._rows(np.asarray(positions)))
+        return as_batch(*self.gather(self._rows(np.asarray(positions)))[:2])
 
     def draw(
         self, size: Shape, rng: np.random.Generator, progress: float = 1.0
@@ -225,46 +220,35 @@ class ReplayBuffer:
 
         ``progress`` is the share of the agent's schedule that is done.
         """
-        return (rng.random(size) * len(self)).astype(np.int64), None  # quicker than rng.integers
+        rows = rng.random(size) * float(len(self))  # quicker than rng.integers
+        return rows.astype(np.int64), None
 
     def report(self, rows: Rows, errors: NDArray[Any]) -> None:
         """Take note of how wrong Q was on rows that ``draw`` gave with weights."""
 
-    def runs(self, rows: Rows) -> Batch:
-        """Return the runs that begin in some rows."""
-        columns = self._columns
-        last = columns["last_row"].take(rows)
-        return Batch(
-            self._states("state", rows),
-            columns["action"].take(rows),
-            columns["run_reward"].take(rows),
-            self._states("next_state", last),
-            columns["terminated"].take(last),
-            columns["run_discount"].take(rows),
-        )
-
-    def next_masks(self, rows: Rows) -> NDArray[np.bool_] | None:
-        """Return which actions are allowed after those runs, or None if no step had a mask."""
-        masks = self._columns.get("next_mask")
-        return None if masks is None else masks.take(self._columns["last_row"].take(rows), 0)
+    def gather(self, rows: Rows) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.bool_] | None]:
+        """Return the first and last state of the runs that begin in some rows, their records, and
+        which actions are allowed after them, or None if no step had a mask."""
+        assert self._pool is not None
+        records, masks = self._records.take(rows, 0), self._masks
+        if masks is not None:
+            masks = masks.take(records[..., _LAST_ROW].astype(np.int64), 0)
+        return self._pool.read(records[..., _SLOTS + self.stack : _RUN_REWARD]), records, masks
 
     def _rows(self, positions: Any) -> Any:
         return (self.added - len(self) + positions) % self.capacity
-
-    def _states(self, name: str, rows: Any) -> NDArray[Any]:
-        assert self._pool is not None
-        return self._pool.read(self._columns[name].take(rows, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the contents."""
         return {
             "added": self.added,
             "rewards": dict(vars(self.rewards)),
-            "rows": {name: column[: len(self)].copy() for name, column in self._columns.items()},
+            "records": self._records[: len(self)].copy(),
+            "masks": None if self._masks is None else self._masks[: len(self)].copy(),
             "pool": self._pool and self._pool.state_dict(),
             "tails": [
-                [stream, tail.numbers, tail.slots, np.frombuffer(tail.state, np.uint8)]
-                for stream, tail in self._tails.items()
+                [stream, numbers, slots, np.frombuffer(last, np.uint8)]
+                for stream, (numbers, slots, last) in self._tails.items()
             ],
         }
 
@@ -281,7 +265,8 @@ class ReplayBuffer:
             self.rewards.largest = state["largest_reward"]
             return
         self.added, self.rewards = state["added"], RewardSizes(**state["rewards"])
-        self._columns = {name: np.array(column) for name, column in state["rows"].items()}
         self._pool = state["pool"] and FramePool.from_state_dict(state["pool"])
         self.stack = self._pool.stack if self._pool else self.stack
-        self._tails = {k: _Tail(ns, slots, last.tobytes()) for k, ns, slots, last in state["tails"]}
+        self._records = np.array(state["records"])
+        self._masks = None if state["masks"] is None else np.array(state["masks"])
+        self._tails = {k: (ns, slots, last.tobytes()) for k, ns, slots, last in state["tails"]}

@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from tinygrad_rl.rl.action_masks import RULED_OUT, masked
 from tinygrad_rl.rl.encoded_q import EncodedQ
 from tinygrad_rl.rl.network_state import NetworkState
 from tinygrad_rl.rl.qfunctions import Inference
-from tinygrad_rl.rl.replay import ReplayBuffer
+from tinygrad_rl.rl.replay import ReplayBuffer, as_batch
 from tinygrad_rl.rl.settings import DQNSettings
 from tinygrad_rl.rl.targets import double_q_target, q_target
 
@@ -68,8 +67,7 @@ class ReplayLearner:
             zip(self.target._stored().values(), q.form._stored().values(), strict=True)
         )
         self._at_once = max(_NUMBERS_AT_ONCE // (settings.batch_size * q.encoder.blank().size), 1)
-        self._step = auto_jit(self.update, jit)
-        self._step.expect(math.inf)
+        self._step = auto_jit(self._update_on, jit)
         self._owes_advice = jit is None  # auto_jit is quiet where native code is not to be had
 
     def loss(self, *batch: Value) -> Tensor:
@@ -118,6 +116,9 @@ class ReplayLearner:
                 slow.assign(_towards(slow.data, fast, self.settings.target_rate))
         return loss.data if weights is None else (loss.data, errors)
 
+    def _update_on(self, ends: Value, records: Value, masks: Value, weights: Value) -> Value:
+        return self.update(*as_batch(ends, records), masks, weights)
+
     def learn_from(
         self, replay: ReplayBuffer, updates: int, rng: np.random.Generator, progress: float
     ) -> float:
@@ -132,7 +133,7 @@ class ReplayLearner:
             count = min(left, self._at_once) if left >= _WORTH_A_SCAN else 1
             rows, weights = replay.draw(size if count == 1 else (count, size), rng, progress)
             step: Callable[..., Any] = self._step if count == 1 else self._step.scan
-            losses = step(*replay.runs(rows), replay.next_masks(rows), weights)
+            losses = step(*replay.gather(rows), weights)
             if weights is not None:
                 losses, errors = losses
                 if np.isfinite(errors).all():  # else the agent reports the divergence
@@ -143,8 +144,9 @@ class ReplayLearner:
 
     def set_lr(self, lr: float) -> None:
         """Set the step size of the optimizer's first group. Others keep their ratio to it."""
-        for group, ratio in zip(self.optimizer.param_groups, self._ratios, strict=False):
-            group["lr"] = lr * ratio
+        for group, ratio in zip(self.optimizer._groups, self._ratios, strict=False):
+            if group.lr.value != lr * ratio:  # a compiled step would have to fetch it again
+                group.lr.value = lr * ratio
 
     def copy_to_target(self) -> None:
         """Make the target network equal to Q."""

@@ -4,10 +4,11 @@ It learns from each step once, with no replay and no target network. What keeps 
 size that cannot overshoot, and inputs, hidden sums and rewards that all stay near 1 in size.
 """
 
+import contextlib
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,14 +19,21 @@ from tinygrad_rl.core import Parameter
 from tinygrad_rl.nn.module import Buffer
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import ObGD
-from tinygrad_rl.rl import action_masks, memory
+from tinygrad_rl.rl import action_masks, agent_file, memory
 from tinygrad_rl.rl.encoder import Encoder
-from tinygrad_rl.rl.environments import actions_of, make_env, observations_of
+from tinygrad_rl.rl.environments import Origin, make_single_env
 from tinygrad_rl.rl.exploration import falling, random_action
+from tinygrad_rl.rl.interrupts import deferred_interrupt
 from tinygrad_rl.rl.learners import QLearner
-from tinygrad_rl.rl.online import OnlineAgent
+from tinygrad_rl.rl.model_selection import Score, measure
 from tinygrad_rl.rl.settings import layer_sizes
+from tinygrad_rl.rl.trials import SERIOUS_RUN, STEP_BUDGET, ScoredAgent
+from tinygrad_rl.training.checkpoint_file import FilePath
 
+KIND, VERSION = "stream", 1
+_PROGRESS = ("final_epsilon", "exploration_steps", "evaluation_episodes", "_error")
+#: Fewer steps than this do not repay compiling.
+_WORTH_COMPILING = 1000
 #: The share of the weights that start at 0.
 _SPARSITY = 0.9
 
@@ -61,7 +69,7 @@ class RunningMoments(nn.Module):
         return mean, np.where(squares > 0, np.sqrt(squares / np.maximum(count - 1, 1)), 1.0)
 
 
-class StreamQ(OnlineAgent):
+class StreamQ(ScoredAgent):
     """A ``QLearner`` with ``ObGD``, on observations and rewards that are scaled as they come.
 
     ε falls from 1 to ``final_epsilon`` over ``exploration_steps``.
@@ -70,8 +78,6 @@ class StreamQ(OnlineAgent):
     >>> agent.steps, agent.q([0.0, 0.1, 0.0, -0.1]).shape
     (100, (2,))
     """
-
-    learner: QLearner
 
     def __init__(
         self,
@@ -85,23 +91,66 @@ class StreamQ(OnlineAgent):
         kappa: float = 2.0,
         final_epsilon: float = 0.01,
         exploration_steps: int = 15_000,
+        evaluation_episodes: int = 500,
         jit: bool | None = None,
     ) -> None:
-        env, rng = make_env(env), np.random.default_rng(whole("seed", seed, 0))
-        inputs, outputs = Encoder(observations_of(env)).size, len(actions_of(env))
-        sizes = [inputs, *layer_sizes("hidden", hidden), outputs]
-        memory.check_network(sizes)
-        net = nn.MLP(sizes, normalised_leaky_relu, init=sparse, rng=rng)
-        learner = QLearner(net, ObGD(net.parameters(), lr, kappa), discount, trace_decay, jit=jit)
-        super().__init__(env, learner, epsilon=1.0, seed=seed)
+        self.env, hidden = make_single_env(env), layer_sizes("hidden", hidden)
+        self._build(Origin.of(self.env, seed), jit, hidden, discount, trace_decay, lr, kappa)
         self.final_epsilon = fraction("final_epsilon", final_epsilon)
         self.exploration_steps = whole("exploration_steps", exploration_steps, 0)
+        self.evaluation_episodes = whole("evaluation_episodes", evaluation_episodes, 0)
+
+    def _build(
+        self,
+        origin: Origin,
+        jit: bool | None,
+        hidden: Sequence[int],
+        discount: float,
+        trace_decay: float,
+        *step_size: float,
+    ) -> None:
+        """Set up all but the environment, which a loaded agent can do without."""
+        inputs, rng = Encoder(origin.layout).size, np.random.default_rng(origin.seed)
+        memory.check_network(sizes := [inputs, *hidden, len(origin.actions)])
+        net = nn.MLP(sizes, normalised_leaky_relu, init=sparse, rng=rng)
+        optimizer = ObGD(net.parameters(), *step_size)
+        self.learner = QLearner(net, optimizer, discount, trace_decay, jit=jit)
+        super().__init__(self.learner.q, origin, jit)
+        self.epsilon, self._hidden = 1.0, hidden
+        #: The evaluations so far. The standard error is that of the latest.
+        self.scores: list[Score] = []
+        self._error = math.nan
         self._observations, self._returns = RunningMoments(inputs), RunningMoments()
         self._return = Buffer(np.float64(0), requires_grad=False)
         self._step = auto_jit(self._update, jit)
 
+    def __repr__(self) -> str:
+        return self._summary(self.scores[-1] if self.scores else None, self._error)
+
+    def learn(self, steps: int) -> Self:
+        """Take more steps, going on with the open episode. Ctrl-C waits for the step's update.
+
+        It ends with an evaluation, if the last was at least 5,000 steps ago.
+        """
+        end, had_doubt = self.steps + whole("steps", steps, 0), self._is_doubted()
+        make_single_env(self.environment())
+        if not self._return_to_episode():
+            self.learner.reset_traces()
+        is_long = end >= _WORTH_COMPILING
+        loop = self._long_loop(self._step) if is_long else contextlib.nullcontext()
+        with deferred_interrupt() as interrupted, loop:
+            self._learn_until(end, interrupted)
+        since = self.steps - (self.scores[-1].step if self.scores else 0)
+        if since >= SERIOUS_RUN and (episodes := self.evaluation_episodes):
+            budget = min(max(since // 10, SERIOUS_RUN // 2), STEP_BUDGET)
+            result = measure(self._games(0), episodes, budget, least=2)
+            self.scores.append(Score(self.steps, result.mean, len(result.returns)))
+            self._error = result.error
+            self._compare_with_chance(result, episodes, budget)
+        self._warn_of_doubt(had_doubt)
+        return self
+
     def _learn_until(self, end: int, interrupted: threading.Event) -> None:
-        self._step.expect(math.inf if end >= 1000 else 0)
         best = None  # the greedy action, where the last update has found it
         while self.steps < end and not interrupted.is_set():
             if self.steps <= self.exploration_steps or best is None:
@@ -111,13 +160,17 @@ class StreamQ(OnlineAgent):
             if self.rng.random() < self.epsilon:
                 best = np.int64(random_action(len(self.actions), mask, self.rng))
             elif best is None or not episode.actions:
-                best = np.int64(action_masks.greedy(self._values(state), mask))
+                best = np.int64(self._greedy(state, mask))
             action = int(best)
-            outcome = self.env.step(self.actions[action])
-            reward, terminated, truncated = self._take(episode, action, outcome)
-            transition = state, reward, episode.state, terminated, terminated or truncated
-            delta, best = self.learner._take(self._step, best, *transition, mask, episode.mask)
-            self.loss = 0.5 * float(delta) ** 2
+            reward, terminated, truncated = self._take(
+                episode, action, self.env.step(self._moves[action])
+            )
+            ended, after, next_mask = terminated or truncated, episode.state, episode.mask
+            delta, best = self.learner._take(
+                self._step, best, state, reward, after, terminated, ended, mask, next_mask
+            )
+            error = float(delta)
+            self.loss = 0.5 * error * error
 
     def _update(self, action: Value, *transition: Value) -> tuple[Value, Value]:
         """Learn from a step. Return δ, and the greedy action of the next state.
@@ -138,3 +191,31 @@ class StreamQ(OnlineAgent):
         encoder.center.assign(mean)
         encoder.scale.assign(1 / deviation)
         return delta, np.argmax(action_masks.masked(self.policy.outputs(next_state), allowed[1]))
+
+    def _objects(self) -> dict[str, Any]:
+        moments = {"observed": self._observations, "returns": self._returns}
+        return {"q": self.q, "optimizer": self.learner.optimizer, **moments}
+
+    def _running(self) -> list[Parameter]:
+        return [self._return, *self.learner.traces.values()]
+
+    def save(self, path: FilePath) -> None:
+        """Write all that is needed to act, and to go on learning as if nothing had happened."""
+        state = agent_file.state_of(self, self._objects(), *_PROGRESS) | {
+            "settings": [list(self._hidden), self.learner.discount, self.learner.trace_decay],
+            "updates": self.learner.updates,
+            "running": [buffer.data for buffer in self._running()],
+        }
+        agent_file.write(path, state, KIND, VERSION)
+
+    @classmethod
+    def load(cls, path: FilePath, env: Any = None, *, jit: bool | None = None) -> Self:
+        """Read a checkpoint. It needs ``env`` where an id cannot make the environment again."""
+        agent = cls.__new__(cls)
+        with agent_file.reading(path, KIND, VERSION) as (state, _):
+            agent._build(agent_file.origin(state), jit, *state["settings"])
+            agent_file.restore(agent, path, state, env, agent._objects(), *_PROGRESS)
+            agent.learner.updates = state["updates"]
+            for buffer, value in zip(agent._running(), state["running"], strict=True):
+                buffer.assign(value)
+        return agent
