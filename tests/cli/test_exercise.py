@@ -41,6 +41,13 @@ def test_a_seed_gives_the_same_variants_however_many_are_asked_for(tmp_path):
     assert givens(other["exercise-01.tex"]) != givens(two["exercise-01.tex"])
 
 
+def test_no_step_raises_the_loss(tmp_path):
+    pages = write(tmp_path, "--variants 10 --activation relu --sheet")
+    losses = re.findall(r"^L &= ([\d.]+) .*it was \$([\d.]+)\$", "".join(pages.values()), re.M)
+    assert len(losses) == 10
+    assert all(float(after) < float(before) for after, before in losses)
+
+
 def test_numbers_that_are_typed_stay(tmp_path):
     x = givens(write(tmp_path, "--input 3,4 w_211")["exercise-01.tex"])
     assert (x["y01"], x["y02"]) == (3, 4)

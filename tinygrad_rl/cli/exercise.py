@@ -88,22 +88,24 @@ def _lessons(arguments: argparse.Namespace) -> Iterator[Lesson | MatrixLesson]:
             if lesson.sheet is None:  # formulas alone would be the same in every variant
                 options.sheet = True
                 lesson = explain.lesson_of(options, scenario, MOST_ROWS)
-            if str(drawn) not in seen and _is_sound(lesson):
+            if str(drawn) not in seen and _is_sound(lesson, arguments.lr is not None):
                 seen.add(str(drawn))
                 yield lesson
                 break
         else:
             raise ArgumentError(
-                f"Variant {number} came out as a repeat, or with an answer of about 0, in "
-                f"{_TRIES} draws. Fix fewer numbers, use fewer layers or another activation, or "
-                "ask for a weight that Q depends on."
+                f"Variant {number} came out as a repeat, with an answer of about 0, or with a "
+                f"step that raises the loss, in {_TRIES} draws. Fix fewer numbers, use fewer "
+                "layers or another activation, set --lr, or ask for a weight that Q depends on."
             )
 
 
-def _is_sound(lesson: Lesson | MatrixLesson) -> bool:
+def _is_sound(lesson: Lesson | MatrixLesson, may_overshoot: bool) -> bool:
     """Tell whether a gradient reaches each layer and the weight, and no sum is on a kink."""
     assert lesson.sheet is not None
     graph, derivation = lesson.sheet.graph, lesson.derivation
+    if lesson.sheet.new_loss >= graph.root.item() and not may_overshoot:
+        return False
     sums = [x for x in graph.quantities.values() if x.role == "z"]
     sizes = [*(np.abs(x.value).min() for x in sums), *(abs(graph.gradient(x)).max() for x in sums)]
     sizes += [abs(derivation.value)] if isinstance(derivation, Derivation) else []

@@ -124,6 +124,7 @@ __all__ = [
 
 _INSTEAD = {
     "utils": "optim.clip_grad_norm_, optim.clip_grad_value_ and nn.parameters_to_vector",
+    "softmax": "tg.softmax or nn.Softmax",
     "BCELoss": "BCEWithLogitsLoss, with no sigmoid before it",
     "NLLLoss": "CrossEntropyLoss, which gives the same on log probabilities",
 }
