@@ -217,6 +217,34 @@ def test_every_kind_of_layer_and_loss_draws_and_steps(seen, number, view):
     assert all(sides[0].startswith("∂L/∂") for sides in later)
 
 
+def beside_a_target_network():
+    x, net, frozen = np.ones((3, 2)), nn.MLP([2, 3, 2], rng=0), nn.MLP([2, 3, 2], rng=1)
+    target = rl.q_target(np.ones(3), frozen(x), False)
+    return rl.td_loss(net(x)[np.arange(3), [0, 1, 1]], target)
+
+
+def random_wiring(seed):
+    rng, layer = np.random.default_rng(seed), nn.Linear(2, 2, rng=0)
+    values = [layer(tg.Tensor(np.ones((2, 2)), name="x"))]
+    for k in range(8):
+        a, b = (values[i] for i in rng.integers(len(values), size=2))
+        values.append(layer(a) if rng.random() < 0.5 else a * b + tg.Parameter(1.0, f"p{k}"))
+    return sum(values[-4:]).sum()
+
+
+@pytest.mark.parametrize("seed", [None, *range(8)])
+def test_no_box_stands_between_a_weight_and_its_step(seen, seed):
+    subject = beside_a_target_network if seed is None else random_wiring(seed)
+    picture = seen(tg.draw(subject, "matrix"))
+    arrows = [
+        picture.points(n) for n, part in picture.groups.items() if part.get("class") == "edge"
+    ]
+    upright = [points for points in arrows if np.ptp(points[:, 0]) == 0]
+    assert len(upright) == 8 if seed is None else upright
+    for points, (low, high) in itertools.product(upright, picture.boxes().values()):
+        assert not ((low + 1 < points.max(0)) & (points.min(0) < high - 1)).all()
+
+
 @pytest.mark.parametrize("make", gallery.PICTURES, ids=lambda make: make.__name__)
 def test_gallery_pictures_are_tidy_and_fit_a_slide(seen, make):
     picture = seen(make())

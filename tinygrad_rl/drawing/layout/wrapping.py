@@ -79,6 +79,12 @@ class _Strip:
             self.splines[k] = np.column_stack([np.full(5, x), heights])
             self.labels[k] = np.array([x + wide / 2, (start + end) / 2]) if wide else None
 
+    def is_hidden(self, arrow: int) -> bool:
+        """Tell whether an upright arrow runs behind a box."""
+        low, high = self.splines[arrow].min(0), self.splines[arrow].max(0)
+        inner = self.halves - 1
+        return bool(((self.centres - inner < high) & (low < self.centres + inner)).all(1).any())
+
     def crossing(self, x: float) -> list[int]:
         """Return the arrows that a cut at x would meet."""
         return [k for k, spline in enumerate(self.splines) if spline[0, 0] < x < spline[-1, 0]]
@@ -133,6 +139,11 @@ def wrap(picture: Picture) -> None:
     refuse_past(MOST_ARROWS, passes, "arrows, counted once for each column", "max_nodes")
     picture.tangled = passes - len(picture.arrows) > _MOST_BENDS
     strip = _Strip.of(picture)
+    # Graphviz may put both weights of a step on one side. The outer one goes back to the left.
+    while hidden := [x for k, x in enumerate(picture.arrows) if x.side and strip.is_hidden(k)]:
+        for arrow in hidden:
+            arrow.side = 0
+        strip = _Strip.of(picture)
     height = measure(sizing_graph(Picture(title=picture.title), []).source)["title"][1]
     cuts = strip.cuts(height)
     if len(cuts) == 2 and not any(arrow.side for arrow in picture.arrows):
