@@ -8,6 +8,8 @@ from hypothesis.extra import numpy as hnp
 
 from tinygrad_rl.core.names import TD_TARGET
 from tinygrad_rl.operation import PRIMITIVES
+from tinygrad_rl.ops.recurrence import CELLS
+from tinygrad_rl.ops.sliding import Window
 from tinygrad_rl.testing import arrays, broadcastable_shapes, shapes
 
 
@@ -193,6 +195,57 @@ def separated(draw, *, square=False, **params):
     return [a + np.eye(m, n) * np.array([8.0, 5.0, 2.0])[:n]], params
 
 
+@st.composite
+def window_and_lengths(draw, *, padded):
+    def each_axis(strategy):
+        return tuple(draw(strategy) for _ in range(rank))
+
+    rank, margin = draw(st.integers(1, 2)), st.integers(0, 2 * padded)
+    measures = [each_axis(st.integers(1, 2)) for _ in ("size", "stride", "dilation")]
+    window = Window(*measures, each_axis(st.tuples(margin, margin)))
+    return window, tuple(span + draw(st.integers(0, 2)) for span in window.span)
+
+
+@st.composite
+def pooling(draw):
+    window, lengths = draw(window_and_lengths(padded=False))
+    return [draw(values((draw(st.integers(1, 2)), *lengths)))], {"window": window}
+
+
+@st.composite
+def convolution(draw):
+    window, lengths = draw(window_and_lengths(padded=True))
+    batch, groups, inputs, outputs = (draw(st.integers(1, 2)) for _ in range(4))
+    x, w = (batch, groups * inputs, *lengths), (groups * outputs, inputs, *window.size)
+    given = [x, w] if draw(st.booleans()) else [x, w, w[:1]]
+    return [draw(values(shape)) for shape in given], {"window": window}
+
+
+@st.composite
+def normalize(draw):
+    axes, affine = draw(st.sampled_from([((1,), (3,)), ((0,), (3,)), ((1,), (2, 1)), ((0, 1), ())]))
+    given = [(2, 3), affine, affine][: 3 - draw(st.integers(0, 2))]
+    return [draw(values(shape)) for shape in given], {"axes": axes, "eps": 0.5}
+
+
+@st.composite
+def log_likelihood(draw):
+    rows = draw(shapes(max_dims=2))
+    labels = draw(hnp.arrays(np.intp, rows, elements=st.integers(0, 2)))
+    return [draw(values((*rows, 3)))], {"labels": labels, "scale": -0.5}
+
+
+@st.composite
+def recurrence(draw):
+    cell = draw(st.sampled_from(sorted(CELLS)))
+    batch, size = draw(st.integers(1, 2)), draw(st.integers(1, 2))
+    steps = draw(st.sampled_from([1, 1, 1, 2]))  # jit unrolls them, which takes time
+    rows, start = CELLS[cell].gates * size, (len(CELLS[cell].state_names), batch, size)
+    given = [(steps, batch, 1), start, (rows, 1), (rows, size)]
+    given += [] if draw(st.booleans()) else [(rows,)] * 2
+    return [draw(values(shape, UNIT)) for shape in given], {"cell": cell}
+
+
 def each(names, strategy):
     return dict.fromkeys(names.split(), strategy)
 
@@ -228,7 +281,17 @@ _ARGUMENTS = {
     **each("softmax log_softmax center", over_axes(keepdims=False)),
     **each("cumsum cumprod", along_axis()),
     "roll": along_axis(shift=lambda n: st.integers(-4, 4)),
-    "windows": along_axis(size=lambda n: st.integers(min(n, 1), n)),
+    "windows": along_axis(size=lambda n: st.integers(min(n, 1), n))
+    | along_axis(
+        size=lambda n: st.integers(min(n, 1), (n + 1) // 2),
+        step=lambda n: st.integers(1, 3),
+        gap=lambda n: st.integers(1, 2),
+    ),
+    **each("max_pool mean_pool", pooling()),
+    "convolution": convolution(),
+    "normalize": normalize(),
+    "log_likelihood": log_likelihood(),
+    "recurrence": recurrence(),
     "reshape": reshape(),
     "transpose": transpose(),
     "broadcast_to": broadcast_to(),

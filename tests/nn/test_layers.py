@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn, optim
-from tinygrad_rl.nn import images
+from tinygrad_rl.ops.sliding import LOOKED_UP
 from tinygrad_rl.testing import arrays, check_example
 
 IMAGE = (2, 4, 5)
@@ -397,6 +397,6 @@ def test_a_function_that_only_pytorch_has_says_what_to_write():
 def test_a_large_batch_is_sliced_as_single_images_are_looked_up(case):
     layer = CASES[case][0](dtype=np.float64, rng=0)
     x = np.random.default_rng(0).normal(size=(250, *IMAGE))
-    assert x.size > images._LOOKED_UP
+    assert x.size > LOOKED_UP
     np.testing.assert_allclose(layer(x).data, [layer(image).data for image in x], atol=1e-12)
     tg.check_grad(layer, x, wrt=layer.parameters() or None)

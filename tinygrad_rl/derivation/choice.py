@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tinygrad_rl.core import Tensor, as_tensor
-from tinygrad_rl.core.graph import nodes_of
+from tinygrad_rl.core.expansion import expanded_nodes
 from tinygrad_rl.derivation import lookup
 from tinygrad_rl.derivation.derivation import Derivation, is_recorded, require_graph
 from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
@@ -58,7 +58,7 @@ def explain(
             return Derivation(graph, variable, paths=paths, true_gradient=true_gradient)
 
     require_graph(root)
-    require_writable(nodes_of(root))
+    require_writable(expanded_nodes(root))
     graph = ElementGraph(root, notation=notation, name=notation_of(notation).loss, only_kept=True)
     variables = _variables(graph, variable if several else [variable])
     return MatrixDerivation(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor, backpropagate, seed_for
+from tinygrad_rl.core.expansion import expanded_nodes
 from tinygrad_rl.core.graph import behind_stops, nodes_of, sources_of
 from tinygrad_rl.derivation import lookup
 from tinygrad_rl.derivation.jacobians import (
@@ -55,9 +56,9 @@ class ElementGraph:
         opened: bool | str | Collection[str] = (),
     ) -> None:
         self.root, self.notation = as_tensor(root), notation_of(notation)
-        self.nodes = nodes_of(self.root)
+        self.nodes = expanded_nodes(self.root)
         if others:
-            found = {*self.nodes, *(node for other in others for node in nodes_of(other))}
+            found = {*self.nodes, *(node for other in others for node in expanded_nodes(other))}
             self.nodes = sorted(found, key=lambda node: node.order)
         #: Of a recorded function, the nodes that reach an output only by way of a stop.
         self.behind = behind_stops(self.nodes, [self.root, *others])

@@ -9,6 +9,7 @@ import numpy as np
 from tinygrad_rl.checking import wrong_rules
 from tinygrad_rl.checking.graph_function import CallSite, call_site
 from tinygrad_rl.core import Tensor, as_tensor, backpropagate
+from tinygrad_rl.core.expansion import expanded_nodes
 from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.diagnosis.broadcasts import accidental_broadcasts
 from tinygrad_rl.diagnosis.findings import Finding, Findings, Kind
@@ -29,7 +30,7 @@ MOST_OF_A_KIND = 10
 
 
 def _examine(root: Tensor, recorded: Recording) -> Iterator[Finding]:
-    graph = Layout(nodes := nodes_of(root))
+    graph = Layout(nodes := expanded_nodes(root))
     grads = backpropagate(root, np.ones(root.shape, root.dtype)[()]) if root.requires_grad else {}
     non_finite = list(first_non_finite(root, nodes, grads, recorded.histories))
     targets = [*gradients_through_targets(nodes), *cut_off(root)]

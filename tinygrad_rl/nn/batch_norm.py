@@ -10,7 +10,10 @@ from tinygrad_rl.arguments import flag, fraction, positive, weight_dtype, whole
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.layer import Layer
-from tinygrad_rl.ops.spread import center, sum_of_squares
+from tinygrad_rl.nn.layers import normalized
+from tinygrad_rl.ops.operands import value_of
+from tinygrad_rl.ops.shapes import reshape
+from tinygrad_rl.ops.shortcuts import total
 
 
 class _BatchNorm(Layer):
@@ -55,22 +58,23 @@ class _BatchNorm(Layer):
                 f"and got shape {x.shape}."
             )
 
+        shape = (-1, *[1] * (x.ndim - 1 - axis))
+
         def per_channel(values: Any) -> Any:
-            return values if axis == x.ndim - 1 else values.reshape(-1, *[1] * (x.ndim - 1 - axis))
+            return values if values is None or len(shape) == 1 else reshape(values, shape)
 
         if self.training or self.running_mean is None:
-            deviations, variance = self._of_batch(x, axis)
+            z = self._by_batch(x, axis, per_channel(self.weight), per_channel(self.bias))
         else:
-            deviations, variance = x - per_channel(self.running_mean), self.running_var
-        scale = (variance + self.eps) ** -0.5
-        z: Tensor = deviations * per_channel(scale if self.weight is None else scale * self.weight)
-        if self.bias is not None:
-            z = z + per_channel(self.bias)
+            scale = (self.running_var + self.eps) ** -0.5
+            scale = scale if self.weight is None else scale * self.weight
+            z = (x - per_channel(self.running_mean)) * per_channel(scale)
+            z = z if self.bias is None else z + per_channel(self.bias)
         z.name = self._sum_name
         return z
 
-    def _of_batch(self, x: Tensor, axis: int) -> tuple[Any, Any]:
-        """Return x − mean and the variance, and move the running statistics towards them."""
+    def _by_batch(self, x: Tensor, axis: int, w: Any, b: Any) -> Tensor:
+        """Normalise by the batch's own statistics, and move the running ones towards them."""
         others, count = tuple(k for k in range(x.ndim) if k != axis), x.size // self.num_features
         if count < 2:
             raise ShapeError(
@@ -78,16 +82,18 @@ class _BatchNorm(Layer):
                 f"and got shape {x.shape}. Pass a larger batch, or call eval() on the network to "
                 "use its running statistics."
             )
-        deviations = center(x, axis=others)
-        variance = sum_of_squares(deviations, axis=others, keepdims=False, divisor=count)
+        z, variance = normalized(x, w, b, others, self.eps)
         if self.running_mean is not None and self.track_running_stats:
             seen = self.num_batches_tracked.data + 1
             share = 1 / seen if self.momentum is None else self.momentum
-            mean, unbiased = x.data.mean(others), variance.data * (count / (count - 1))
+            values = value_of(x)
+            is_half = x.dtype.itemsize == 2  # then the sum alone would overflow
+            mean = values.mean(others) if is_half else total(values, others, False) / count
+            unbiased = value_of(variance).reshape(-1) * (count / (count - 1))
             for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
                 running.assign((1 - share) * running.data + share * new)
             self.num_batches_tracked.assign(seen)
-        return deviations, variance
+        return z
 
     def _shown(self) -> Iterator[tuple[str, Any]]:
         return iter(())

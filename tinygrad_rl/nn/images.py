@@ -1,8 +1,5 @@
 """Layers for images, of shape (channels, height, width), and signals, of (channels, length)."""
 
-import functools
-import itertools
-import math
 from typing import Any
 
 import numpy as np
@@ -10,32 +7,16 @@ from numpy.typing import DTypeLike
 
 from tinygrad_rl.arguments import Pair, Rng, flag, pair, weight_dtype, whole
 from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.expansion import run_compound
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.init import Init, initialise
 from tinygrad_rl.nn.layer import Layer, floats
 from tinygrad_rl.nn.module import Module
-from tinygrad_rl.ops.indexing import gather
-
-#: Up to this many elements, looking each up is quicker than a slice for each place in the window.
-_LOOKED_UP = 8192
+from tinygrad_rl.ops.compound import Compound
+from tinygrad_rl.ops.convolution import convolution
+from tinygrad_rl.ops.sliding import Window, max_pool, mean_pool
 
 _Each = tuple[int, ...]
-
-
-def _stacked_taps(x: Any, kernel_size: _Each, stride: _Each, dilation: _Each, axis: int) -> Any:
-    """Stack, for each place in the window, the image that it sees as the window moves."""
-    lengths = x.shape[-len(kernel_size) :]
-    cuts = [
-        [slice(place * gap, n - (size - 1 - place) * gap, step) for place in range(size)]
-        for n, size, step, gap in zip(lengths, kernel_size, stride, dilation, strict=True)
-    ]
-    return np.stack([x[..., *cut] for cut in itertools.product(*cuts)], axis)
-
-
-@functools.lru_cache(maxsize=64)
-def _tap_positions(shape: tuple[int, ...], *window: Any) -> Any:
-    """Return where in the flattened images each element of their stacked taps comes from."""
-    return _stacked_taps(np.arange(math.prod(shape)).reshape(shape), *window)
 
 
 class _Sliding(Module):
@@ -76,27 +57,21 @@ class _Sliding(Module):
     def _title(self) -> str:
         return repr(self)
 
-    def _taps(self, x: Any, axis: int, fill: float = 0.0) -> Any:
-        """Pad the images, and return their taps, stacked on a new axis."""
-        rank = len(self._axes)
-        if x.ndim - rank not in (1, 2):
+    def _window_for(self, x: Tensor) -> Window:
+        """Return the window, unless the images have the wrong axes or are too small for it."""
+        shape, rank = x.shape, len(self._axes)
+        if len(shape) - rank not in (1, 2):
             raise ShapeError(
                 f"{self._title()} takes shape {self._layout}, or a batch of those, and "
-                f"got shape {x.shape}. For one channel, use x[..., None{', :' * rank}]."
+                f"got shape {shape}. For one channel, use x[..., None{', :' * rank}]."
             )
-        given = x.shape
-        if any(map(any, self._margins)):
-            x = np.pad(x, [(0, 0)] * (x.ndim - rank) + self._margins, constant_values=fill)
-        if any(n < span for n, span in zip(x.shape[-rank:], self._span, strict=True)):
-            raise ShapeError(
-                f"{self._title()} needs {'an image' if rank == 2 else 'a length'} of at least "
-                f"{'×'.join(map(str, self._span))} with its padding, and got shape {given}."
-            )
-        window = (self.kernel_size, self.stride, self.dilation, axis)
-        taps = math.prod(self.kernel_size) / math.prod(self.stride)
-        if type(x.data) is np.ndarray and x.size * max(taps, 1) <= _LOOKED_UP:
-            return gather(x.reshape((x.size,)), index=(_tap_positions(x.shape, *window),))
-        return _stacked_taps(x, *window)
+        for k, (before, after) in enumerate(self._margins):
+            if before + shape[k - rank] + after < self._span[k]:
+                raise ShapeError(
+                    f"{self._title()} needs {'an image' if rank == 2 else 'a length'} of at least "
+                    f"{'×'.join(map(str, self._span))} with its padding, and got shape {shape}."
+                )
+        return Window(self.kernel_size, self.stride, self.dilation, tuple(self._margins))
 
     def extra_repr(self) -> str:
         shown = f"kernel_size={self.kernel_size}, stride={self.stride}"
@@ -144,15 +119,11 @@ class _Conv(Layer, _Sliding):
                 f"{self._title()} takes {self.in_channels} channels, and got {channels}, in "
                 f"shape {x.shape}. The last axes must be {self._layout}."
             )
-        patches = self._taps(x, axis=-rank - 1)
-        batch, places = patches.shape[: -rank - 2], patches.shape[-rank:]
-        groups = (self.groups,) if self.groups > 1 else ()
-        depth = self.weight.size // self.out_channels
-        columns = patches.reshape((*batch, *groups, depth, math.prod(places)))
-        products = self.weight.reshape((*groups, -1, depth)) @ columns
-        z: Tensor = products.reshape((*batch, self.out_channels, *places))
-        if self.bias is not None:
-            z = z + self.bias.reshape((-1, *(1,) * rank))
+        window, is_batch = self._window_for(x), x.ndim > rank + 1
+        weights = (self.weight,) if self.bias is None else (self.weight, self.bias)
+        batch = x if is_batch else x.reshape((1, *x.shape))
+        z = run_compound(convolution, (batch, *weights), window=window)[0]
+        z = z if is_batch else z.reshape(z.shape[1:])
         z.name = self._sum_name
         return z
 
@@ -184,13 +155,20 @@ class _Pool(_Sliding):
                 f"padding must be at most half of kernel_size={kernel_size}, and got {padding}."
             )
 
+    def _pooled(self, op: Compound, x: Tensor, fill: float) -> Tensor:
+        window = self._window_for(x)
+        if any(map(any, window.margins)):
+            widths = [(0, 0)] * (x.ndim - len(self._axes)) + self._margins
+            x = np.pad(x, widths, constant_values=fill)  # type: ignore[assignment]
+        return run_compound(op, (x,), window=window)[0]
+
 
 class MaxPool2d(_Pool):
     """The largest value in each window. Ties share the gradient."""
 
     def forward(self, x: Any) -> Any:
         """Take one image or a batch."""
-        return self._taps(floats(x), axis=0, fill=-np.inf).max(0)
+        return self._pooled(max_pool, floats(x), -np.inf)
 
 
 class AvgPool2d(_Pool):
@@ -198,7 +176,7 @@ class AvgPool2d(_Pool):
 
     def forward(self, x: Any) -> Any:
         """Take one image or a batch."""
-        return self._taps(floats(x), axis=0).mean(0)
+        return self._pooled(mean_pool, floats(x), 0.0)
 
 
 class MaxPool1d(MaxPool2d):

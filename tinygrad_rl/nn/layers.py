@@ -19,12 +19,13 @@ from tinygrad_rl.arguments import (
     whole,
 )
 from tinygrad_rl.core import Parameter, Tensor, as_tensor
+from tinygrad_rl.core.expansion import run_compound
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.init import Init, initialise
 from tinygrad_rl.nn.layer import Layer, floats
 from tinygrad_rl.nn.module import Module
+from tinygrad_rl.ops.normalization import normalize
 from tinygrad_rl.ops.sampling import uniform_like
-from tinygrad_rl.ops.spread import center, sum_of_squares
 
 #: The most differences between inputs and centres that RBF holds for a batch.
 _DIFFERENCES = 16384
@@ -105,6 +106,13 @@ class RBF(Layer):
         return f"{self.in_features}, {self.out_features}"
 
 
+def normalized(x: Tensor, w: Any, b: Any, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Any]:
+    """Return w · (x − mean) / √(variance + eps) + b, and the variance. w and b may be None."""
+    affine = () if w is None else (w,) if b is None else (w, b)
+    z, (variance, *_) = run_compound(normalize, (x, *affine), axes=axes, eps=eps)
+    return z + b if w is None and b is not None else z, variance
+
+
 class LayerNorm(Layer):
     """z = w · (x − mean) / √(variance + eps) + b, over the last axes of each example."""
 
@@ -134,13 +142,7 @@ class LayerNorm(Layer):
                 f"{self._title()} takes a shape that ends in {shape}, and got shape {x.shape}."
             )
         axes = tuple(range(x.ndim - len(shape), x.ndim))
-        deviations = center(x, axis=axes)
-        variance = sum_of_squares(deviations, axis=axes, keepdims=True, divisor=math.prod(shape))
-        z: Tensor = deviations * (variance + self.eps) ** -0.5
-        if self.weight is not None:
-            z = z * self.weight
-        if self.bias is not None:
-            z = z + self.bias
+        z = normalized(x, self.weight, self.bias, axes, self.eps)[0]
         z.name = self._sum_name
         return z
 

@@ -7,11 +7,12 @@ import numpy as np
 from tinygrad_rl.arguments import fraction, positions, positive, require
 from tinygrad_rl.core import Tensor, apply, as_tensor
 from tinygrad_rl.core.calls import named_step
+from tinygrad_rl.core.expansion import run_compound
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.layer import floats
 from tinygrad_rl.ops.activations import log_softmax
 from tinygrad_rl.ops.elementwise import square, subtract
-from tinygrad_rl.ops.losses import huber, huber_total, logistic_loss
+from tinygrad_rl.ops.losses import at_labels, huber, huber_total, log_likelihood, logistic_loss
 from tinygrad_rl.ops.reductions import sum_
 from tinygrad_rl.ops.shapes import reshape
 
@@ -179,6 +180,11 @@ def cross_entropy(
     logits, target = floats(logits), as_tensor(target)
     smoothing = fraction("label_smoothing", label_smoothing)
     _check_classes(logits.shape, target.shape)
+    is_usual = weight is None and ignore_index is None and not smoothing and reduction != "none"
+    if is_usual and target.shape != logits.shape:
+        labels, scale = _classes(target.data, logits), -_share(target.size, reduction)
+        return run_compound(log_likelihood, (logits,), labels=labels, scale=scale)[0]
+
     log_p = log_softmax(logits)
     if weight is not None:
         weight = np.broadcast_to(_weights("weight", weight, logits), logits.shape[-1:])
@@ -198,13 +204,8 @@ def cross_entropy(
 
     labels = target.data
     kept = None if ignore_index is None else labels != ignore_index
-    labels = positions(
-        labels if kept is None else np.where(kept, labels, 0),
-        logits.shape[-1],
-        "The classes given to cross_entropy",
-    )
-    rows = [np.arange(len(labels))] if labels.ndim == 1 else np.indices(labels.shape, sparse=True)
-    scores = smoothed(weighted(log_p[(*rows, labels)], labels))
+    labels = _classes(labels if kept is None else np.where(kept, labels, 0), logits)
+    scores = smoothed(weighted(log_p[at_labels(labels)], labels))
     if kept is not None:
         scores = np.where(kept, scores, 0)
     if reduction != "mean" or (kept is None and weight is None):
@@ -212,6 +213,10 @@ def cross_entropy(
     counts = np.ones(labels.shape, logits.dtype) if kept is None else kept.astype(logits.dtype)
     total = weighted(counts, labels).sum()
     return _reduce(scores, "sum", -1.0) / (total + (total == 0))  # type: ignore[no-any-return]
+
+
+def _classes(labels: Any, logits: Tensor) -> Any:
+    return positions(labels, logits.shape[-1], "The classes given to cross_entropy")
 
 
 def _check_classes(logits: tuple[int, ...], target: tuple[int, ...]) -> None:

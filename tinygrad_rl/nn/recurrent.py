@@ -1,5 +1,7 @@
-"""Recurrent layers. Each is one step, which ``tg.scan`` carries along the sequence."""
+"""Recurrent layers. Their cells are in ``ops/recurrence.py``."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -8,11 +10,12 @@ from numpy.typing import DTypeLike
 
 from tinygrad_rl.arguments import Rng, flag, fraction, generator, weight_dtype, whole
 from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.expansion import is_plain, run_compound
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.init import uniform_
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.layers import dropped
-from tinygrad_rl.ops.activations import sigmoid
+from tinygrad_rl.ops.recurrence import CELLS, recurrence, stepper
 from tinygrad_rl.transforms.scan import scan
 
 _State = tuple[Any, ...]
@@ -22,9 +25,7 @@ class _Recurrent(Layer):
     """The Parameters have PyTorch's names and shapes: each gate's rows in turn."""
 
     _letters = ()
-    _gates: ClassVar[int]
-    _biases_add_up: ClassVar[bool]
-    _state_names: ClassVar[tuple[str, ...]]
+    _cell: ClassVar[str]
 
     def __init__(
         self,
@@ -52,17 +53,13 @@ class _Recurrent(Layer):
             columns |= {"bias_ih": [], "bias_hh": []} if bias else {}
             for suffix in self._suffixes(layer):
                 for name, rest in columns.items():
-                    p = Parameter(np.zeros((self._gates * size, *rest), dtype))
+                    p = Parameter(np.zeros((CELLS[self._cell].gates * size, *rest), dtype))
                     setattr(
                         self, name + suffix, uniform_(p, -(size**-0.5), size**-0.5, rng=self.rng)
                     )
 
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
-
-    def _step(self, state: _State, from_x: Any, from_h: Any) -> _State:
-        """Return the next state, given W x + b and U h + b, with the gates on the first axis."""
-        raise NotImplementedError
 
     def forward(self, x: Any, hx: Any = None) -> tuple[Tensor, Any]:
         """Return the last layer's h at every step, and the final state of every layer.
@@ -92,15 +89,15 @@ class _Recurrent(Layer):
         y = y.swapaxes(0, 1) if swapped else y if batched else y[:, 0]
         return y.named(self._output_name), state if len(state) > 1 else state[0]
 
-    def _starts(self, hx: Any, x: Tensor) -> Iterator[_State]:
-        """Return the first state of each layer and direction, with a batch axis."""
-        count, names = self.num_layers * (1 + self.bidirectional), self._state_names
+    def _starts(self, hx: Any, x: Tensor) -> Iterator[Any]:
+        """Return the first state of each layer and direction, stacked and with a batch axis."""
+        count, names = self.num_layers * (1 + self.bidirectional), CELLS[self._cell].state_names
         shape = (count, *x.shape[1:-1], self.hidden_size)
         dtype = np.result_type(x.dtype, self.weight_hh_l0.dtype)  # type: ignore[attr-defined]
+        each = (len(names), math.prod(shape[1:-1]), self.hidden_size)
         if hx is None:
-            given: Any = [np.zeros(shape, dtype)] * len(names)
-        else:
-            given = hx if len(names) > 1 else [hx]
+            return itertools.repeat(Tensor(np.zeros(each, dtype)))
+        given = hx if len(names) > 1 else [hx]
         if not isinstance(given, (tuple, list)) or len(given) != len(names):
             raise ArgumentError(
                 f"{self._title()} takes its state as a pair (h, c), and got a {type(hx).__name__}."
@@ -112,34 +109,25 @@ class _Recurrent(Layer):
                     f"{self._title()} needs {name} of shape {shape}, with the layers and "
                     f"directions on the first axis, and got shape {part.shape}."
                 )
-        return (
-            tuple(part[k] if x.ndim == 3 else part[k : k + 1] for part in parts)
-            for k in range(count)
-        )
+        return iter(np.stack(parts, 1).reshape((count, *each)))
 
-    def _run(self, x: Any, start: _State, suffix: str) -> tuple[_State, Any]:
-        """Run one layer in one direction. Each gate is kept whole in memory, which is quicker."""
-        gates, size = self._gates, self.hidden_size
-        w, u = (
-            getattr(self, name + suffix).reshape(gates, size, -1).mT
-            for name in ("weight_ih", "weight_hh")
-        )
-        from_x, b_h = x[:, None] @ w, None
-        if self.bias:
-            b_x, b_h = (
-                getattr(self, name + suffix).reshape(gates, 1, size)
-                for name in ("bias_ih", "bias_hh")
-            )
-            if self._biases_add_up:  # then once for all steps will do
-                b_x, b_h = b_x + b_h, None
-            from_x = from_x + b_x
+    def _run(self, x: Any, start: Any, suffix: str) -> tuple[_State, Any]:
+        """Run one layer in one direction. Return its last state, and h at every step."""
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]
+        weights, reverse = [getattr(self, n + suffix) for n in names], suffix.endswith("reverse")
+        # A gate can hide an inf. Only the single operations then tell what reaches the result.
+        if is_plain((x, start, *weights)) and np.isfinite(x.data).all():
+            inputs, steps = (x[::-1] if reverse else x, start, *weights), len(x)
+            y = run_compound(recurrence, inputs, cell=self._cell)[0]
+            final = tuple([y[k] for k in range(steps - 1, len(y))])
+            return final, y[steps - 1 :: -1] if reverse else y[:steps]
+        advance, from_x = stepper(CELLS[self._cell], x, *weights)
 
         def step(state: _State, from_x: Any) -> tuple[_State, Any]:
-            from_h = state[0] @ u
-            state = self._step(state, from_x, from_h if b_h is None else from_h + b_h)
+            state = advance(state, from_x)[0]
             return state, state[0]
 
-        return scan(step, start, from_x, reverse=suffix.endswith("reverse"))
+        return scan(step, tuple(start), from_x, reverse=reverse)
 
     def _shown(self) -> Iterator[tuple[str, Any]]:
         return iter(())
@@ -158,20 +146,10 @@ class LSTM(_Recurrent):
     ((20, 5, 8), (1, 5, 8))
     """
 
-    _gates, _state_names, _biases_add_up = 4, ("h", "c"), True
-
-    def _step(self, state: _State, from_x: Any, from_h: Any) -> _State:
-        i, f, g, o = from_x + from_h
-        c = sigmoid(f) * state[1] + sigmoid(i) * np.tanh(g)
-        return sigmoid(o) * np.tanh(c), c
+    _cell = "lstm"
 
 
 class GRU(_Recurrent):
     """h ← (1 − z) · n + z · h, where r, z = σ(W x + U h + b) and n = tanh(W x + r · U h)."""
 
-    _gates, _state_names, _biases_add_up = 3, ("h",), False
-
-    def _step(self, state: _State, from_x: Any, from_h: Any) -> _State:
-        r, z = sigmoid(from_x[:2] + from_h[:2])
-        n = np.tanh(from_x[2] + r * from_h[2])
-        return (n + z * (state[0] - n),)
+    _cell = "gru"

@@ -15,7 +15,7 @@ from tinygrad_rl.ops.operands import as_operand, holds
 from tinygrad_rl.ops.provenance import ORIGINS, origin_of, with_origin
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import Shape, broadcast_to, ravel
-from tinygrad_rl.ops.shortcuts import SMALL
+from tinygrad_rl.ops.shortcuts import SMALL, made_in_order, memory_order
 
 Index = tuple[Any, ...]
 
@@ -40,8 +40,21 @@ def _add_rows(total: Value, rows: Value, update: Value) -> None:
     np.add.at(total.reshape(-1), (starts + np.arange(width)).ravel(), update.ravel())
 
 
+def _set_rows(total: Value, rows: Value, update: Value) -> tuple[Value, Value]:
+    """Set rows, which is far quicker than to add them. Return those that a repeat overwrote."""
+    rows, turns = rows.ravel(), np.arange(rows.size)
+    update, last = update.reshape((rows.size, *total.shape[1:])), np.empty(len(total), np.intp)
+    total[rows], last[rows] = update, turns
+    lost = last[rows] != turns
+    return rows[lost], update[lost]
+
+
 def _scatter(*updates: Value, indices: Sequence[Index], shape: Shape) -> Value:
-    total = np.zeros(shape, updates[0].dtype)
+    first = updates[0]
+    if first.size > SMALL and first.ndim == len(shape) and not any(map(_can_repeat, indices)):
+        total = made_in_order(np.zeros, shape, first.dtype, memory_order(first))
+    else:
+        total = np.zeros(shape, first.dtype)
     for k, index in enumerate(indices):
         if not _can_repeat(index):
             if k:
@@ -49,7 +62,10 @@ def _scatter(*updates: Value, indices: Sequence[Index], shape: Shape) -> Value:
             else:
                 total[index] = updates[k]
         elif len(index) == 1 and total.ndim > 1:
-            _add_rows(total, index[0], updates[k])
+            rows, update = index[0], updates[k]
+            if not k and update.size > max(SMALL, 16 * rows.size):
+                rows, update = _set_rows(total, rows, update)
+            _add_rows(total, rows, update)
         elif (
             updates[k].size > SMALL and len(index) == total.ndim and all(map(_is_positions, index))
         ):

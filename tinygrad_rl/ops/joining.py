@@ -13,6 +13,7 @@ from tinygrad_rl.ops.indexing import along, gather
 from tinygrad_rl.ops.operands import as_operand, with_dtype
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import ravel, reshape, with_rank
+from tinygrad_rl.ops.shortcuts import SMALL, made_in_order, memory_order
 
 
 def _cut(a: Value, bounds: Iterable[int | None], axis: int) -> list[Value]:
@@ -23,12 +24,21 @@ def _separate(g: Value, y: Value, *parts: Value, axis: int) -> list[Value]:
     return _cut(g, itertools.accumulate((part.shape[axis] for part in parts), initial=0), axis)
 
 
+def _stacked(*parts: Value, axis: int) -> Value:
+    first = parts[0]
+    if axis or type(first) is not np.ndarray or first.size <= SMALL or first.flags.c_contiguous:
+        return np.stack(parts, axis) if axis else np.array(parts)
+    order = [0, *[k + 1 for k in memory_order(first)]]  # the parts keep their layout
+    result = made_in_order(np.empty, (len(parts), *first.shape), np.result_type(*parts), order)
+    return np.stack(parts, out=result)
+
+
 _concatenate = builtin(
     "concatenate", lambda *parts, axis: np.concatenate(parts, axis), joint=_separate, kind="move"
 )
-_stack = builtin(
+stacked = builtin(
     "stack",
-    lambda *parts, axis: np.stack(parts, axis) if axis else np.array(parts),
+    _stacked,
     joint=lambda g, y, *parts, axis: [g[along(axis, k)] for k in range(len(parts))],
     kind="move",
 )
@@ -49,7 +59,7 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = Non
 def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> Value:
     """Join arrays of one shape along a new axis."""
     parts = [with_dtype(as_operand(a), dtype) for a in arrays]
-    return _stack(*parts, axis=normalize_axis_index(axis, parts[0].ndim + 1))
+    return stacked(*parts, axis=normalize_axis_index(axis, parts[0].ndim + 1))
 
 
 @implements(np.hstack)

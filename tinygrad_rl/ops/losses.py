@@ -1,10 +1,16 @@
 """The losses that have rules of their own, to be quick or to stay finite."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from tinygrad_rl.operation import Value, builtin
-from tinygrad_rl.ops.activations import sigmoid
+from tinygrad_rl.ops.activations import log_softmax, sigmoid
 from tinygrad_rl.ops.choices import clamp
+from tinygrad_rl.ops.compound import compound
+from tinygrad_rl.ops.indexing import Index, scatter
+from tinygrad_rl.ops.shapes import broadcast_to
 
 
 def _huber(error: Value, delta: float) -> Value:
@@ -25,6 +31,37 @@ def _logistic_slope(g: Value, y: Value, x: Value, t: Value) -> Value:
     return g * (above - t + sign * sigmoid(sign * x))
 
 
+def at_labels(labels: Value) -> Index:
+    """Return the index that picks each row's label from the last axis."""
+    rows = [np.arange(len(labels))] if labels.ndim == 1 else np.indices(labels.shape, sparse=True)
+    return (*rows, labels)
+
+
+def _log_likelihood(logits: Value, labels: Value, scale: float) -> tuple[Value, Any]:
+    log_p, index = log_softmax(logits), at_labels(labels)
+    scores = log_p[index]
+    return (np.add.reduce(scores, None) if scores.ndim else scores) * scale, (log_p, index)
+
+
+def _log_likelihood_shares(
+    g: Value, by_products: Callable[[], Any], logits: Value, labels: Value, scale: float
+) -> Any:
+    """The gradient is g · scale · (onehot − p)."""
+    (log_p, index), step = by_products(), g * scale
+    share = np.exp(log_p) * -step
+    if type(share) is np.ndarray:
+        share[index] += step
+    else:
+        share = share + scatter(
+            broadcast_to(step, labels.shape), indices=(index,), shape=share.shape
+        )
+    return [lambda: share]
+
+
+#: scale · Σ log softmax(logits)[label], over the rows.
+log_likelihood = compound(
+    "log_likelihood", _log_likelihood, _log_likelihood_shares, kind="reduction"
+)
 #: ½e² where |e| ≤ delta, and delta · (|e| − ½ delta) beyond.
 huber = builtin(
     "huber",

@@ -19,14 +19,22 @@ from tinygrad_rl.ops.shapes import as_shape, broadcast_to, moveaxis, ravel, resh
 from tinygrad_rl.ops.shortcuts import SMALL
 
 
-def _overlap_windows(g: Value, y: Value, x: Value, size: int, axis: int) -> Value:
+def _window_view(x: Value, size: int, axis: int, step: int = 1, gap: int = 1) -> Value:
+    view = sliding_window_view(x, size and gap * (size - 1) + 1, axis)
+    return view[along(axis, slice(None, None, step))][..., ::gap]
+
+
+def _overlap_windows(
+    g: Value, y: Value, x: Value, size: int, axis: int, step: int = 1, gap: int = 1
+) -> Value:
     """Add the windows back, in as few slices as possible: by offset, or by window."""
     count = y.shape[axis]
     if count < size:
-        g, count, size = g.swapaxes(axis, -1), size, count
+        g, count, size, step, gap = g.swapaxes(axis, -1), size, count, gap, step
     if not size:
         return np.zeros(x.shape, g.dtype)
-    indices = tuple(along(axis, slice(k, k + count)) for k in range(size))
+    reach = (count - 1) * step + 1
+    indices = tuple(along(axis, slice(k * gap, k * gap + reach, step)) for k in range(size))
     return scatter(*[g[..., k] for k in range(size)], indices=indices, shape=x.shape)
 
 
@@ -35,12 +43,8 @@ def _rolled(x: Value, shift: int, axis: int) -> Value:
     return np.concatenate([x[along(axis, slice(cut, None))], x[along(axis, slice(cut))]], axis)
 
 
-_windows = builtin(
-    "windows",
-    lambda x, size, axis: sliding_window_view(x, size, axis),
-    _overlap_windows,
-    kind="move",
-)
+#: A window begins at every ``step``-th element, and its own elements are ``gap`` apart.
+windows_along = builtin("windows", _window_view, _overlap_windows, kind="move")
 _roll = builtin("roll", _rolled, lambda g, y, x, shift, axis: _rolled(g, -shift, axis), kind="move")
 
 
@@ -55,7 +59,7 @@ def windows(x: Value, window_shape: Any, axis: Any = None) -> Value:
             f"of shape {x.shape}. Give one length for each axis, or say which axis."
         )
     for size, k in zip(sizes, axes, strict=True):
-        x = _windows(x, size=size, axis=k)
+        x = windows_along(x, size=size, axis=k)
     return x
 
 

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_rl.operation import Value, builtin
@@ -12,7 +13,7 @@ from tinygrad_rl.ops.choices import where
 from tinygrad_rl.ops.operands import as_operand, with_dtype
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import broadcast_to
-from tinygrad_rl.ops.shortcuts import extremes
+from tinygrad_rl.ops.shortcuts import SMALL, extremes, laid_out_like, total
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 Axes: TypeAlias = tuple[int, ...]
@@ -55,29 +56,38 @@ def keep_dims(reduced: Value, x: Value, axis: Axes) -> Value:
     return reduced.reshape(layout_of(x.shape, axis).kept)
 
 
-def _share_among_ties(g: Value, y: Value, x: Value, axis: Axes, keepdims: bool) -> Value:
-    winners = ((x == keep_dims(y, x, axis)) | (x != x)).astype(g.dtype)  # a NaN always wins
-    return winners * (keep_dims(g, x, axis) / winners.sum(axis, keepdims=True))
+def share_among_ties(g: Value, y: Value, x: Value, axis: Axes, keepdims: bool) -> Value:
+    winners = x == keep_dims(y, x, axis)
+    if type(y) is not ndarray or np.isnan(y).any():
+        winners = winners | (x != x)  # a NaN always wins
+    winners = winners.astype(g.dtype)
+    return winners * (keep_dims(laid_out_like(g, y), x, axis) / total(winners, axis))
+
+
+def _total(x: Value, axis: Axes, keepdims: bool) -> Value:
+    if type(x) is ndarray and x.size > SMALL:
+        return total(x, axis, keepdims)
+    return np.add.reduce(x, axis, keepdims=keepdims)  # type: ignore[call-overload]
 
 
 _sum = builtin(
     "sum",
-    lambda x, axis, keepdims: np.add.reduce(x, axis, keepdims=keepdims),
+    _total,
     lambda g, y, x, axis, keepdims: broadcast_to(keep_dims(g, x, axis), x.shape),
     kind="move",
     symbol="Σ",
 )
-_max = builtin(
+largest = builtin(
     "max",
     functools.partial(extremes, np.maximum),
-    _share_among_ties,
+    share_among_ties,
     kind="reduction",
     selects=True,
 )
 _min = builtin(
     "min",
     functools.partial(extremes, np.minimum),
-    _share_among_ties,
+    share_among_ties,
     kind="reduction",
     selects=True,
 )
@@ -105,7 +115,7 @@ def sum_(a: Value, axis: Axis = None, dtype: Any = None, *, keepdims: bool = Fal
 @implements(np.max, np.amax)
 def max_(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """Return the largest element over axes. Ties share the gradient equally."""
-    return _max(a, axis=axes_of(a, axis), keepdims=keepdims)
+    return largest(a, axis=axes_of(a, axis), keepdims=keepdims)
 
 
 @implements(np.min, np.amin)
@@ -142,8 +152,8 @@ def average(a: Any, axis: Axis = None, weights: Any = None, *, keepdims: bool = 
         if type(axis) is not int or weights.shape != (a.shape[axis],):
             return NotImplemented
         weights = weights.reshape((-1, *(1,) * (a.ndim - 1 - axis % a.ndim)))
-    total = sum_(broadcast_to(weights, a.shape), axis, keepdims=keepdims)
-    return sum_(a * weights, axis, keepdims=keepdims) / total
+    weight = sum_(broadcast_to(weights, a.shape), axis, keepdims=keepdims)
+    return sum_(a * weights, axis, keepdims=keepdims) / weight
 
 
 @implements(np.nansum)
@@ -155,5 +165,5 @@ def nansum(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
 @implements(np.nanmean)
 def nanmean(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """Average all but the NaNs."""
-    total = nansum(a, axis, keepdims=keepdims)
-    return total / sum_((~np.isnan(a)).astype(total.dtype), axis, keepdims=keepdims)
+    sums = nansum(a, axis, keepdims=keepdims)
+    return sums / sum_((~np.isnan(a)).astype(sums.dtype), axis, keepdims=keepdims)

@@ -4,7 +4,10 @@ Each takes the general route for anything else, so Tensors and traced values can
 """
 
 import functools
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -15,12 +18,20 @@ from tinygrad_rl.operation import Value
 SMALL = 4096
 _ONES = {char: np.ones(SMALL, char) for char in "fd"}
 
+# glibc gives large blocks back to the system when they are freed, so that each step of training
+# would pay for page faults, which can take longer than its arithmetic. It keeps blocks up to the
+# largest size that it has seen freed, which may be 32 MB. No page of this one is ever touched.
+np.empty(31 * 2**20, np.uint8)
+
 
 def product(a: Value, b: Value) -> Value:
     """Return a @ b. For small matrices, dot takes half the time."""
     # dot treats a single element as a scale factor, and skips the product if it is 0.
     if type(a) is type(b) is ndarray and 1 < a.size <= SMALL and 1 < b.size <= SMALL:
         return a.dot(b) if a.ndim <= 2 and b.ndim <= 2 else np.matmul(a, b)
+    if type(a) is type(b) is ndarray and a.ndim > b.ndim == 2 and a.size and a.flags.c_contiguous:
+        rows = np.matmul(a.reshape((-1, a.shape[-1])), b) if a.shape[-1] == len(b) else a @ b
+        return rows.reshape((*a.shape[:-1], b.shape[1]))  # one product, not one for each member
     return np.matmul(a, b)
 
 
@@ -42,8 +53,7 @@ def bounded(extreme: np.ufunc, x: Value, bound: float) -> Value:
         return extreme(x, bound)
     if x.size <= SMALL:
         return extreme(x, _filled(x.shape, bound, x.dtype))
-    result = np.full_like(x, bound)
-    return extreme(x, result, out=result)
+    return x.clip(bound, np.inf) if extreme is np.maximum else x.clip(-np.inf, bound)
 
 
 def kept_where(flags: Value, g: Value, wanted: bool) -> Value:
@@ -53,29 +63,113 @@ def kept_where(flags: Value, g: Value, wanted: bool) -> Value:
     return np.where(flags, g, 0) if wanted else np.where(flags, 0, g)
 
 
+def contiguous(x: Value) -> Value:
+    """Return x, stored by rows. That pays where BLAS is to read a small matrix many times."""
+    return np.ascontiguousarray(x) if type(x) is ndarray else x
+
+
+def memory_order(x: Value) -> list[int]:
+    """Return the axes of a plain array, from the longest step through memory to the shortest."""
+    return sorted(range(x.ndim), key=lambda k: -abs(x.strides[k] or math.inf))
+
+
+def made_in_order(make: Callable[..., Any], shape: Any, dtype: Any, order: list[int]) -> Value:
+    """Return ``make(shape, dtype)``, with its axes laid out in memory in an order."""
+    return make([shape[k] for k in order], dtype).transpose([*map(order.index, range(len(order)))])
+
+
+def laid_out_like(g: Value, y: Value) -> Value:
+    """Return g in the layout of y. Arithmetic on arrays of two layouts is several times slower."""
+    is_plain = type(g) is type(y) is ndarray and g.size > SMALL and g.shape == y.shape
+    if not is_plain or memory_order(g) == memory_order(y):
+        return g
+    copy = np.empty_like(y, g.dtype)
+    copy[...] = g
+    return copy
+
+
+class _Runs(NamedTuple):
+    """An array in the order of its memory, as (reduced, kept, reduced)."""
+
+    order: list[int]
+    lengths: tuple[int, int, int]
+    axis: tuple[int, ...]
+
+    def of(self, x: Value) -> Value:
+        return x.transpose(self.order).reshape(self.lengths)
+
+    def result(self, values: Value, x: Value, keepdims: bool) -> Value:
+        """Return one value for each kept element, in the shape of the reduction."""
+        shape = [1 if k in self.axis else n for k, n in enumerate(x.shape)]
+        result = made_in_order(lambda own, _: values.reshape(own), shape, None, self.order)
+        return result if keepdims else result.squeeze(self.axis)[()]
+
+
+def _runs(x: Value, axis: tuple[int, ...]) -> _Runs | None:
+    """Return the runs of a large plain array of floats, if it has no gaps and no more runs."""
+    if type(x) is not ndarray or x.size <= SMALL or x.dtype.char not in "fd":
+        return None
+    order = memory_order(x)
+    long = [k for k in order if x.shape[k] > 1]
+    groups = [(key, [*ks]) for key, ks in itertools.groupby(long, axis.__contains__)]
+    lengths = [math.prod([x.shape[k] for k in ks]) for _, ks in groups]
+    lengths = lengths if groups[-1][0] else [*lengths, 1]
+    if len(lengths) > 3 or not x.transpose(order).flags.c_contiguous:
+        return None
+    before, kept, after = [1, 1, *lengths][-3:]
+    return _Runs(order, (before, kept, after), axis) if before * after > 1 else None
+
+
+def _pieces(length: int) -> int:
+    """Return a length that divides another and is short enough to add up with little rounding."""
+    return length if length <= SMALL else math.gcd(length, 1024)
+
+
 def total(x: Value, axis: tuple[int, ...], keepdims: bool = True) -> Value:
-    """Add up over axes. The rows or columns of a matrix go quickest as a product with ones."""
+    """Add up over axes. Rows and columns go quickest as a product with ones."""
     if type(x) is ndarray and x.ndim == 2 and len(axis) == 1 and x.dtype.char in "fd":
         length = x.shape[axis[0]]
         if 1 < length <= SMALL:  # longer sums need NumPy's pairwise accuracy
             ones = _ONES[x.dtype.char][:length]
             sums = x.dot(ones) if axis[0] else ones.dot(x)
             return (sums[:, None] if axis[0] else sums[None]) if keepdims else sums
+    if x.size > SMALL and (runs := _runs(x, axis)):
+        before, kept, after = runs.lengths
+        if after == 1:
+            sums = np.ones(before, x.dtype).dot(runs.of(x)[..., 0])
+            return runs.result(sums, x, keepdims)
+        if (piece := _pieces(after)) >= min(after, 16):
+            sums = runs.of(x).reshape((-1, piece)).dot(_ONES[x.dtype.char][:piece])
+            return runs.result(_of_pieces(sums, before, kept), x, keepdims)
     return np.add.reduce(x, axis, keepdims=keepdims)  # type: ignore[call-overload]
 
 
-def total_of_squares(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
-    """Add up x² over axes; along the last, with no array of squares in between."""
-    if type(x) is ndarray and axis == (x.ndim - 1,) and x.shape[-1] <= SMALL:
-        return np.vecdot(x, x, keepdims=keepdims)  # type: ignore[call-overload]
-    return total(x * x, axis, keepdims)
+def _of_pieces(sums: Value, before: int, kept: int) -> Value:
+    return sums if sums.size == kept else sums.reshape((before, kept, -1)).sum((0, 2))
+
+
+def total_of_products(a: Value, b: Value, axis: tuple[int, ...], keepdims: bool = True) -> Value:
+    """Add up a · b over axes; along rows, with no array of products in between."""
+    if type(a) is type(b) is ndarray and a.shape == b.shape:
+        if axis == (a.ndim - 1,) and a.shape[-1] <= SMALL:
+            return np.vecdot(a, b, keepdims=keepdims)  # type: ignore[call-overload]
+        runs = _runs(a, axis) if a.strides == b.strides else None
+        if runs and (piece := _pieces(runs.lengths[2])) >= 16:
+            sums = np.vecdot(*[runs.of(x).reshape((-1, piece)) for x in (a, b)])
+            return runs.result(_of_pieces(sums, *runs.lengths[:2]), a, keepdims)
+    return total(a * b, axis, keepdims)
 
 
 def extremes(
     extreme: np.ufunc, x: Value, axis: tuple[int, ...], keepdims: bool, **start: Any
 ) -> Value:
-    """Reduce by np.maximum or np.minimum. NumPy is slow on short rows, so make them columns."""
+    """Reduce by np.maximum or np.minimum. NumPy is slow on rows, unless they are very long."""
     if type(x) is ndarray and x.ndim == 2 and axis == (1,) and 0 < x.shape[1] <= 16 < len(x):
         result = extreme.reduce(x.T.copy(), **start)
         return result[:, None] if keepdims else result
+    if x.size > SMALL and (runs := _runs(x, axis)) and runs.lengths[0] == 1 and x.flags.writeable:
+        rows = runs.of(x)[0]  # argmax takes a NaN for the largest too
+        best = rows.argmax(1) if extreme is np.maximum else rows.argmin(1)
+        values = rows.take(best + np.arange(0, x.size, rows.shape[1]))
+        return runs.result(extreme(values, start["initial"]) if start else values, x, keepdims)
     return extreme.reduce(x, axis, keepdims=keepdims, **start)

@@ -8,7 +8,7 @@ from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.operands import as_floats, with_dtype
 from tinygrad_rl.ops.reductions import Axes, Axis, axes_of, count_of, keep_dims, layout_of
 from tinygrad_rl.ops.registry import implements
-from tinygrad_rl.ops.shortcuts import total, total_of_squares
+from tinygrad_rl.ops.shortcuts import total, total_of_products
 
 
 def _minus_mean(x: Value, axis: Axes) -> Value:
@@ -21,7 +21,7 @@ def _deviations(x: Value, axis: Axes) -> Value:
 
 
 def _sum_of_squares(x: Value, axis: Axes, keepdims: bool, divisor: float = 1) -> Value:
-    squares = total_of_squares(x, axis, keepdims)
+    squares = total_of_products(x, x, axis, keepdims)
     return squares if divisor == 1 else squares / divisor
 
 
@@ -34,12 +34,13 @@ def largest_size(x: Value, axis: Axes) -> Value:
 def _length(x: Value, axis: Axes, keepdims: bool) -> Value:
     if type(x) is np.ndarray and x.size:
         with np.errstate(over="ignore"):
-            squares = total_of_squares(x, axis, keepdims)
+            squares = total_of_products(x, x, axis, keepdims)
         low, high = (squares.min(), squares.max()) if squares.ndim else (squares, squares)
         if np.finfo(x.dtype).tiny ** 0.5 < low and high < np.inf:
             return np.sqrt(squares)
     scale = largest_size(x, axis)
-    result = scale * np.sqrt(total_of_squares(x / scale, axis, True))
+    scaled = x / scale
+    result = scale * np.sqrt(total_of_products(scaled, scaled, axis))
     return result if keepdims else result.squeeze(axis)[()]
 
 

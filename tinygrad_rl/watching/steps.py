@@ -8,6 +8,7 @@ from operator import attrgetter, is_
 from typing import Any, TypeAlias
 
 from tinygrad_rl.core import Parameter, Tensor
+from tinygrad_rl.core.expansion import expanded_nodes
 from tinygrad_rl.operation import Value
 
 #: A call of a module or a named function: that function, its arguments, keywords and result.
@@ -67,8 +68,9 @@ class StepCounter:
         if self.steps + 1 >= self.due:
             uncleared = {p for p in self.params if adds and p._grad is not None and p._grad.any()}
             uncleared &= self.open.uncleared if self.open else uncleared
-            if not adds:  # those gradients may have graphs of their own
-                grads = {x: g.data if isinstance(g, Tensor) else g for x, g in grads.items()}
+            # Those of tg.grad may have graphs of their own.
+            grads = {x: g.data if isinstance(g, Tensor) else g for x, g in grads.items()}
+            expanded_nodes(root, grads)
             self.open = SampledStep(
                 self.steps + 1, root, grads, list(calls or ()), uncleared, weights
             )

@@ -9,7 +9,8 @@ from typing import Literal, TypeAlias
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.calls import NamedCall
-from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.core.expansion import expanded_nodes
+from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation.levels import CallSpan, Level
 
 #: A call, a formula and a TD target are steps, which say what they compute. The others are folds.
@@ -44,7 +45,9 @@ class NodeGroup:
 
 def nodes_of_all(outputs: Iterable[Tensor]) -> list[Tensor]:
     """Return some outputs and all that they were computed from, oldest first."""
-    return sorted({node for output in outputs for node in nodes_of(output)}, key=lambda x: x.order)
+    return sorted(
+        {node for output in outputs for node in expanded_nodes(output)}, key=lambda x: x.order
+    )
 
 
 def is_part_of_target(leaf: Tensor) -> bool:

@@ -1,0 +1,125 @@
+"""Convolution, as a product of the kernel and a matrix that has a patch for each place.
+
+x has shape (batch, channels, *lengths), and w (outputs, channels in a group, *size). With P for the
+patches, z = P w, so that ∂L/∂w = Pᵀ g, and ∂L/∂x is g wᵀ with the patches added back into place.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from tinygrad_rl.operation import Value
+from tinygrad_rl.ops.compound import compound
+from tinygrad_rl.ops.indexing import scatter
+from tinygrad_rl.ops.patch_blocks import blocks_for
+from tinygrad_rl.ops.patterns import pad, windows_along
+from tinygrad_rl.ops.shapes import Shape
+from tinygrad_rl.ops.sliding import Window
+
+
+def _channels_last(x: Value) -> Value:
+    return x.transpose((0, *range(2, x.ndim), 1))
+
+
+def _channels_second(x: Value) -> Value:
+    return x.transpose((0, x.ndim - 1, *range(1, x.ndim - 1)))
+
+
+def _rows(x: Value, places: int, groups: int) -> Value:
+    """Return a matrix for each group, with a row for each place. The channels are x's last axis."""
+    count, channels = math.prod(x.shape[:places]), x.shape[-1] // groups
+    taps = math.prod(x.shape[places:-1])
+    if groups == 1:
+        return x.reshape((count, taps * channels))
+    split = x.reshape((count, taps, groups, channels)).transpose((2, 0, 1, 3))
+    return split.reshape((groups, count, taps * channels))
+
+
+def _from_rows(rows: Value, shape: Shape, taps: int = 1) -> Value:
+    """Undo ``_rows``."""
+    if rows.ndim == 3:
+        rows = rows.reshape((*rows.shape[:2], taps, rows.shape[2] // taps)).transpose((1, 2, 0, 3))
+    return rows.reshape(shape)
+
+
+def _kernel_rows(w: Value, groups: int) -> Value:
+    """Return a matrix for each group, with a row for each output."""
+    return _channels_last(w).reshape((*[groups] * (groups > 1), len(w) // groups, w.size // len(w)))
+
+
+def _patches(x: Value, window: Window) -> Value:
+    """Return a view of shape (batch, *places, *size, channels)."""
+    x, rank = _channels_last(x), x.ndim - 2
+    if any(map(any, window.margins)):
+        x = pad(x, [(0, 0), *window.margins, (0, 0)])
+    for axis, (size, step, gap) in enumerate(zip(*window[:3], strict=True), 1):
+        spacing = {"step": step, "gap": gap} if max(step, gap) > 1 else {}
+        x = windows_along(x, size=size, axis=axis, **spacing)
+    return x.transpose((*range(rank + 1), *range(rank + 2, x.ndim), rank + 1))
+
+
+def _correlated(x: Value, w: Value, window: Window) -> Value:
+    patches, places, groups = _patches(x, window), x.ndim - 1, x.shape[1] // w.shape[1]
+    rows = _rows(patches, places, groups) @ _kernel_rows(w, groups).mT
+    return _channels_second(_from_rows(rows, (*patches.shape[:places], len(w))))
+
+
+def _by_kernel(g: Value, x: Value, w: Value, window: Window) -> Value:
+    places, groups = x.ndim - 1, x.shape[1] // w.shape[1]
+    sums = _rows(_patches(x, window), places, groups).mT @ _rows(_channels_last(g), places, groups)
+    return _channels_second(sums.mT.reshape((len(w), *window.size, w.shape[1])))
+
+
+def _by_input(g: Value, x: Value, w: Value, window: Window) -> Value:
+    rank, groups = x.ndim - 2, x.shape[1] // w.shape[1]
+    sides = zip(window.span, window.margins, strict=True)
+    rest = tuple([(span - 1 - before, span - 1 - after) for span, (before, after) in sides])
+    if max(window.stride) == groups == 1 and min(map(min, rest)) >= 0:
+        # Then it is a convolution too, by the flipped kernel.
+        flipped = w.swapaxes(0, 1)[..., *[slice(None, None, -1)] * rank]
+        return _correlated(g, flipped, window._replace(margins=rest))
+    taps, padded = math.prod(window.size), window.padded(x.shape[2:])
+    rows = _rows(_channels_last(g), rank + 1, groups) @ _kernel_rows(w, groups)
+    patches = _from_rows(rows, (len(x), *g.shape[2:], taps, x.shape[1]), taps)
+    total = scatter(
+        *[patches[..., k, :] for k in range(taps)],
+        indices=tuple([(slice(None), *cut) for cut in window.cuts(padded)]),
+        shape=(len(x), *padded, x.shape[1]),
+    )
+    inside = [slice(m[0], m[0] + n) for m, n in zip(window.margins, x.shape[2:], strict=True)]
+    return _channels_second(total[:, *inside])
+
+
+def _convolve(x: Value, w: Value, *bias: Value, window: Window) -> tuple[Value, Any]:
+    if type(x) is type(w) is ndarray and x.size and all(type(b) is ndarray for b in bias):
+        blocks = blocks_for(x.shape, w.shape, window)
+        patches = blocks.patches(x)
+        return blocks.product(patches, w, *bias), (blocks, patches)
+    z = _correlated(x, w, window)
+    return z + bias[0].reshape((-1, *[1] * (x.ndim - 2))) if bias else z, None
+
+
+def _shares(
+    g: Value, by_products: Callable[[], Any], x: Value, w: Value, *bias: Value, window: Window
+) -> Any:
+    if type(g) is type(x) is type(w) is ndarray and (kept := by_products()):
+        blocks, patches = kept
+        columns = blocks.columns(g)
+        shares = [
+            lambda: blocks.by_input(columns, w),
+            lambda: blocks.by_kernel(columns, patches),
+            lambda: blocks.by_bias(columns),
+        ]
+    else:
+        shares = [
+            lambda: _by_input(g, x, w, window),
+            lambda: _by_kernel(g, x, w, window),
+            lambda: np.sum(g, (0, *range(2, g.ndim))),
+        ]
+    return shares[: 2 + len(bias)]
+
+
+convolution = compound("convolution", _convolve, _shares, kind="linalg", is_compiled_whole=True)
