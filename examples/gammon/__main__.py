@@ -18,19 +18,20 @@ from examples.gammon import learning, opponents, rules, terminal
 def train(options: argparse.Namespace) -> None:
     if Path(options.weights).exists():
         raise FileExistsError(f"{options.weights} exists. Delete it, or give other --weights.")
+    if min(options.minutes) < 0 or min(options.games) < 1:
+        raise SystemExit("--minutes must be 0 or more, and --games 1 or more.")
     rng = np.random.default_rng(options.seed)
     yardsticks = {"a random player": opponents.at_random(np.random.default_rng(0))}
     if options.pubeval:
         yardsticks["pubeval"] = opponents.pubeval(options.pubeval)
-    net = learning.new_network(rng)
-    games = learning.train(net, rng)
-    for earlier, minutes in itertools.pairwise([0, *sorted(options.minutes)]):
-        print(f"After {minutes:g} min, {learning.train_for(games, minutes - earlier):,} games:")
+    net, stops = learning.new_network(rng), sorted(options.minutes)
+    for minutes, played in zip(stops, learning.train(net, rng, stops), strict=True):
+        print(f"After {minutes:g} min, {played:,} games:")
         tg.save(net, options.weights)
-        for name, opponent in yardsticks.items():
-            dice = np.random.default_rng([options.seed, round(60 * minutes)])
-            share = rules.share_won(learning.greedy(net), opponent, 2000, dice)
-            print(f"  it wins {share:.1%} of 2,000 against {name}", flush=True)
+        for (name, opponent), games in itertools.product(yardsticks.items(), options.games):
+            dice = np.random.default_rng([options.seed, round(60 * minutes), games])
+            share = rules.share_won(learning.greedy(net), opponent, games, dice)
+            print(f"  it wins {share:.1%} of {games:,} against {name}", flush=True)
 
 
 def trained(options: argparse.Namespace) -> tg.nn.MLP:
@@ -55,7 +56,10 @@ def main(arguments: list[str] | None = None) -> None:
         one.add_argument("--weights", default="td_gammon.safetensors", help="the network's file")
         one.set_defaults(command=command)
     parsers[train].add_argument(
-        "--minutes", type=float, nargs="+", default=[1.0], help="when to score"
+        "--minutes", type=float, nargs="+", default=[1.0], help="when to save and score"
+    )
+    parsers[train].add_argument(
+        "--games", type=int, nargs="+", default=[2000], help="the lengths of the scoring matches"
     )
     parsers[train].add_argument("--pubeval", help="a JSON file with Tesauro's weights")
     parsers[train].add_argument("--seed", type=int, default=0)

@@ -1,24 +1,28 @@
 """TD-Gammon (Tesauro, 1995): a network learns backgammon by playing itself, with TD(λ).
 
 V(s) is the chance that the player who has just moved goes on to win. A player makes the move with
-the highest V, and the dice do all the exploring. The next position is the opponent's, so
+the highest V, and the dice do all the exploring. The next position s′ is the opponent's, so the
+target for V(s), its λ-return, is
 
-    δ = (1 − V(s′)) − V(s)        e ← −λ e + ∇V(s)        w ← w + lr · δ · e
+    G(s) = 1 − ((1 − λ) V(s′) + λ G(s′))
 
-with the target 1 after the winning move. The trace changes sign with the player.
+and 1 after the winning move. This is the forward view of TD(λ): over a game, with the
+weights held still, the steps (G − V) ∇V add up to the same as the steps δ · e of an eligibility
+trace. It lets the network learn from many positions at once.
 """
 
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 import tinygrad_rl as tg
 from examples.gammon import rules
-from tinygrad_rl import nn
+from tinygrad_rl import nn, optim
 
-HIDDEN, TRACE_DECAY = 128, 0.7
-GAMES_AT_ONCE = 128
+HIDDEN, LAMBDA, LR = (256, 128), 0.6, 1e-3
+GAMES_AT_ONCE, GAMES_PER_ROUND, BATCH = 256, 64, 256
 #: Tesauro's four inputs for n checkers on a point: n ≥ 1, n ≥ 2, n ≥ 3, and half of the rest.
 UNITS = np.array([[n >= 1, n >= 2, n >= 3, max(n - 3, 0) / 2] for n in range(16)], np.float32)
 
@@ -31,11 +35,12 @@ def features(boards: np.ndarray) -> np.ndarray:
 
 
 def new_network(rng: np.random.Generator | None = None) -> nn.MLP:
-    return nn.MLP([196, HIDDEN, 1], "sigmoid", "sigmoid", rng=rng)
+    """Return a network whose output is the log-odds of a win: V is its sigmoid."""
+    return nn.MLP([196, *HIDDEN, 1], "relu", rng=rng)
 
 
 def greedy(net: nn.Module) -> rules.Player:
-    """Return the player who scores a move by V. Its moves go through one compiled shape."""
+    """Return the player who scores a move by its log-odds. Moves go through one compiled shape."""
     value = tg.jit(tg.no_grad()(net))
 
     def player(before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -59,32 +64,43 @@ def self_play(net: nn.Module, rng: np.random.Generator) -> Iterator[np.ndarray]:
             histories[game], boards[game] = [], rules.START
 
 
-def step_size(games: int) -> float:
-    return 0.1 / (1 + games / 100_000)
+def lambda_returns(values: np.ndarray, is_last: np.ndarray) -> np.ndarray:
+    """Return G for each position of some games, laid end to end."""
+    returns = np.ones_like(values)
+    for t in np.flatnonzero(~is_last)[::-1]:
+        returns[t] = 1 - ((1 - LAMBDA) * values[t + 1] + LAMBDA * returns[t + 1])
+    return returns
 
 
-def train(net: nn.Module, rng: np.random.Generator) -> Iterator[int]:
-    """Learn without end. Yield the number of games after each."""
-    weights = dict(net.named_parameters())
-    traces = {name: tg.Parameter(0 * w.data, requires_grad=False) for name, w in weights.items()}
+def learner(net: nn.Module, rng: np.random.Generator) -> Callable[[float], None]:
+    """Return a function that plays a round of games, and learns from it at a given step size."""
+    opt, log_odds, games = optim.Adam(net.parameters(), LR), greedy(net), self_play(net, rng)
 
     @tg.jit
-    @tg.no_grad()
-    def update(position, next_position, is_last, lr):
-        value, gradient = tg.value_and_grad(lambda net: net(position)[0])(net)
-        delta = np.where(is_last, 1, 1 - net(next_position)[0]) - value
-        for name, w in weights.items():
-            e = gradient[name] - TRACE_DECAY * traces[name]
-            w.assign(w + lr * delta * e)
-            traces[name].assign(np.where(is_last, 0, e))
+    def update(positions, returns):
+        # The slope of this loss in the log-odds is V − G.
+        opt.minimize(nn.binary_cross_entropy_with_logits(net(positions)[:, 0], returns))
 
-    for games, boards in enumerate(self_play(net, rng), 1):
-        positions = features(boards)
-        update.scan(positions, np.roll(positions, -1, 0), rules.has_won(boards), step_size(games))
+    def learn(lr: float) -> None:
+        boards = np.concatenate(list(itertools.islice(games, GAMES_PER_ROUND)))
+        returns = lambda_returns(tg.sigmoid(log_odds(boards, boards)), rules.has_won(boards))
+        batches = rng.choice(len(boards), (len(boards) // BATCH, BATCH), replace=False)
+        opt.lr = lr
+        update.scan(features(boards)[batches], returns[batches])
+
+    return learn
+
+
+def train(net: nn.Module, rng: np.random.Generator, stops: list[float]) -> Iterator[int]:
+    """Yield the games played so far at each stop, given in rising minutes of processor time.
+
+    The step size falls to 0 at the last stop: only small steps average out the luck of the dice.
+    """
+    learn, minutes, games = learner(net, rng), 0.0, 0
+    for stop in stops:
+        while minutes < stop:
+            start = time.process_time()
+            learn(LR * (1 - minutes / stops[-1]))
+            minutes += (time.process_time() - start) / 60
+            games += GAMES_PER_ROUND
         yield games
-
-
-def train_for(learning: Iterator[int], minutes: float) -> int:
-    """Go on learning for some minutes of processor time, and return the games played in all."""
-    end = time.process_time() + 60 * minutes
-    return next(games for games in learning if time.process_time() >= end)

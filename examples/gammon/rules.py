@@ -94,16 +94,22 @@ def move(player: Player, boards: np.ndarray, dice: np.ndarray) -> np.ndarray:
     return results[choice]
 
 
+def _wins(opener: Player, other: Player, games: int, rng: np.random.Generator) -> int:
+    """Return how many games the player who opens them wins."""
+    boards, is_openers_turn, wins = np.tile(START, (games, 1, 1)), True, 0
+    while len(boards):
+        boards = move(opener if is_openers_turn else other, boards, roll(rng, boards))
+        wins += int(has_won(boards).sum()) * is_openers_turn
+        boards, is_openers_turn = boards[~has_won(boards), ::-1], not is_openers_turn
+    return wins
+
+
 def share_won(player: Player, opponent: Player, games: int, rng: np.random.Generator) -> float:
     """Play a match, in which each side opens half of the games."""
     wins = 0
-    for sides, count in (
-        ((player, opponent), games // 2),
-        ((opponent, player), games - games // 2),
-    ):
-        boards, turn = np.tile(START, (count, 1, 1)), 0
-        while len(boards):
-            boards = move(sides[turn], boards, roll(rng, boards))
-            wins += has_won(boards).sum() * (sides[turn] is player)
-            boards, turn = boards[~has_won(boards), ::-1], 1 - turn
-    return float(wins / games)
+    for start in range(0, games, 500):  # a part at a time, which bounds the memory
+        part = min(500, games - start)
+        opened, answered = part // 2, part - part // 2
+        wins += _wins(player, opponent, opened, rng)
+        wins += answered - _wins(opponent, player, answered, rng)
+    return wins / games

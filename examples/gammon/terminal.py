@@ -52,13 +52,13 @@ def explanation(net: nn.Module, board: np.ndarray, dice: np.ndarray) -> str:
     """List the best moves, say what sets the first above the second, and derive the main slope."""
     moves = choices(board, dice)
     inputs = features(moves)
-    values = net(inputs).data[:, 0]
+    values = tg.sigmoid(net(inputs)).data[:, 0]
     ranking = np.argsort(-values)
     lines = [f"V = {values[k]:.3f}   {notation(board, moves[k])}" for k in ranking[:5]]
     if len(moves) > 1:
         best, second = inputs[ranking[:2]]
         x = tg.Tensor(best, requires_grad=True)
-        value = net(x)[0].named("V")
+        value = tg.sigmoid(net(x)[0]).named("V")
         value.backward()
         effects = x.grad * (best - second)
         main = [k for k in np.argsort(-abs(effects))[:4] if effects[k]]

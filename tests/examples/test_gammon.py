@@ -60,11 +60,45 @@ def test_pubeval_reads_a_point_as_tesauro_does_and_tells_a_race(tmp_path):
     assert player(passed, passed) == -2
 
 
+def test_lambda_returns_give_the_step_of_an_eligibility_trace_that_changes_sign():
+    rng, is_last = np.random.default_rng(0), np.isin(np.arange(12), [4, 11])
+    values, gradients = rng.random(12), rng.normal(size=(12, 3))
+    step = trace = np.zeros(3)
+    for t in range(12):
+        trace = gradients[t] - learning.LAMBDA * trace
+        step = step + ((1 if is_last[t] else 1 - values[t + 1]) - values[t]) * trace
+        trace = trace * ~is_last[t]
+    assert (learning.lambda_returns(values, is_last) - values) @ gradients == pytest.approx(step)
+
+
+def test_the_step_size_falls_to_zero_over_the_training_time_without_the_stops(monkeypatch):
+    seconds, steps = [0], []
+
+    def half_a_minute(lr):
+        steps.append(lr / learning.LR)
+        seconds.append(30)
+
+    monkeypatch.setattr(learning, "learner", lambda net, rng: half_a_minute)
+    monkeypatch.setattr(learning.time, "process_time", lambda: sum(seconds))
+    for stop, games in enumerate(learning.train(None, None, [1, 2]), 1):
+        assert games == 2 * stop * learning.GAMES_PER_ROUND
+        seconds.append(1000)
+    assert steps == pytest.approx([1, 0.75, 0.5, 0.25])
+
+
+def test_a_player_wins_half_of_a_match_against_itself():
+    rng = np.random.default_rng(0)
+    player = opponents.at_random(rng)
+    assert rules.share_won(player, player, 601, rng) == pytest.approx(0.5, abs=0.07)
+
+
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
     rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("gammon") / "net.safetensors"
     net = learning.new_network(rng)
-    assert next(games for games in learning.train(net, rng) if games == 1500)
+    learn = learning.learner(net, rng)
+    for _ in range(24):
+        learn(learning.LR)
     tg.save(net, path)
     return str(path)
 
