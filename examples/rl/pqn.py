@@ -75,18 +75,15 @@ def train(q, rng, steps):
         opt.minimize(0.5 * (error**2).mean(), max_norm=10)
         return None, None
 
-    def epoch(data, _):
-        order = rng.permutation(ROLLOUT * CARTS).reshape(MINIBATCHES, -1)
-        tg.scan(learn, None, [x.reshape(-1, *x.shape[2:])[order] for x in data])
-        return data, None
-
     def update(carts, progress):
         opt.lr = LR * (1 - progress)
         epsilon = np.maximum(0.2, 1 - 0.8 * progress / 0.2)
         carts, (state, action, done, best) = tg.scan(act, carts, np.repeat(epsilon, ROLLOUT))
         last = q(carts[0]).data.max(1)
         _, targets = tg.scan(look_back, (last, last), (done, best), reverse=True)
-        tg.scan(epoch, (state, action, targets), length=EPOCHS)
+        orders = np.stack([rng.permutation(ROLLOUT * CARTS) for _ in range(EPOCHS)])
+        rows = orders.reshape(EPOCHS * MINIBATCHES, -1)
+        tg.scan(learn, None, [x.reshape(-1, *x.shape[2:])[rows] for x in (state, action, targets)])
         return carts, done.sum()
 
     progress = np.linspace(0, 1, steps // (ROLLOUT * CARTS), endpoint=False)

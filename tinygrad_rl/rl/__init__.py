@@ -1,8 +1,8 @@
 """Reinforcement learning: targets, Q-function forms, online learners and DQN.
 
-Read ``targets``, ``qfunctions`` and ``learners`` for the lecture's methods, and ``stream`` for
-their stable form. For DQN read ``dqn``, then ``actor``, ``replay``, ``replay_learner`` and
-``model_selection``.
+Read ``targets``, ``qfunctions``, ``traces`` and ``learners`` for the lecture's methods, and
+``stream`` for their stable form. For DQN read ``dqn``, then ``actor``, ``replay``,
+``replay_learner`` and ``model_selection``.
 """
 
 from tinygrad_rl.rl.dqn import DQN

@@ -37,8 +37,8 @@ def masked(values: Value, mask: Value | None) -> Value:
     return np.where(mask | ~mask.any(-1, keepdims=True), values, -np.inf)
 
 
-def greedy(values: NDArray[Any], mask: Mask) -> int:
+def greedy(values: NDArray[Any], mask: NDArray[np.bool_]) -> int:
     """Return the index of the best action that is allowed. It is ``masked`` for one state."""
-    if mask is None or not len(allowed := mask.nonzero()[0]):
+    if not len(allowed := mask.nonzero()[0]):
         return int(values.argmax())
     return int(allowed[values[allowed].argmax()])

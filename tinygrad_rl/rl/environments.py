@@ -124,13 +124,13 @@ def make_again(recipe: Recipe | None, name: str | None, options: dict[str, Any])
     if recipe is None:
         raise ArgumentError(
             "This agent learned in an environment that its id alone cannot make again. "
-            "Give one: DQN.load(path, env), or --env on the command line."
+            "Give one: load(path, env), or --env on the command line."
         )
     if name is None and recipe["id"] not in gymnasium.registry:
         full = f"{recipe['module'] or 'MODULE'}:{recipe['id']}"
         raise ArgumentError(
             f"This agent learned in {recipe['id']}, which is not registered. Name the module that "
-            f"registers it: --env {full}, or DQN.load(path, {full!r})."
+            f"registers it: --env {full}, or load(path, {full!r})."
         )
     name = name or recipe["id"]
     if ":" in name:
@@ -140,7 +140,7 @@ def make_again(recipe: Recipe | None, name: str | None, options: dict[str, Any])
     if lacking := [option for option in missing if option not in options]:
         raise ArgumentError(
             f"The checkpoint cannot say what {', '.join(lacking)} was in {recipe['id']}. Pass "
-            f"--env-option {lacking[0]}=VALUE, or DQN.load(path, gymnasium.make({name!r}, "
+            f"--env-option {lacking[0]}=VALUE, or load(path, gymnasium.make({name!r}, "
             f"{lacking[0]}=...))."
         )
     return make_env(name, **copy.deepcopy(saved) | options)
