@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import random
 import subprocess
 import sys
 
@@ -115,6 +116,8 @@ EXPRESSIONS = [
     lambda x: (x.topk(2).values, x.topk(1, 1, largest=False).indices, *x.sort(1)),
     lambda x: x.relu().sort(dim=-1, descending=True, stable=True).indices * x,
     lambda x: F.cosine_similarity(x, x[:1] + 1)[:, None] * torch.lerp(x, x * x, 0.3),
+    lambda x: x / np.sqrt(x.size(-1)) + x / x.shape.numel() + x.shape[1:].numel(),
+    lambda x: F.softplus(x * 3, threshold=1),
     lambda x: F.glu(torch.cat([x, x * x], 1), 1),
     lambda x: F.adaptive_avg_pool2d(x, 1) + F.pad(x, (1, 0), value=2.0).cumsum(-1).tril(),
     lambda x: {
@@ -226,6 +229,29 @@ def test_dropout_follows_the_mode_and_leaves_its_input(layer):
 def test_noise_is_drawn_afresh(noisy):
     net = nn.from_torch(around_linear(noisy), torch.ones(1, 6), rng=0)
     assert (net(np.ones((500, 6))) - net(np.ones((500, 6)))).var().item() == pytest.approx(2, 0.1)
+    assert tg.vmap(net)(np.ones((500, 1, 6))).var(0).mean().item() == pytest.approx(1, 0.1)
+    step = tg.jit(net)
+    assert (step(np.ones((500, 6))) - step(np.ones((500, 6)))).var().item() == pytest.approx(2, 0.1)
+
+
+def test_other_norms_and_prelu_agree():
+    model = T.Sequential(T.GroupNorm(2, 4), T.PReLU(4), T.RMSNorm(6), T.PReLU())
+    for p in model.parameters():
+        T.init.normal_(p)
+    assert_agrees(nn.from_torch(model, torch.randn(1, 4, 6)), model, normal(3, 4, 6))
+
+
+def test_an_encoder_takes_a_padding_mask():
+    encoder = T.TransformerEncoder(T.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), 1)
+    model = custom(lambda self, x, pad: self.e(x, src_key_padding_mask=pad), e=encoder)
+    x, pad = normal(2, 3, 8), np.array([[False, False, True], [False, True, True]])
+    assert_agrees(nn.from_torch(model, (x[:1], pad[:1])), model, x, pad)
+
+
+def test_an_attribute_that_the_steps_have_fixed_cannot_be_set():
+    net = nn.from_torch(custom(lambda self, x: x / self.heat, heat=2.0), torch.ones(1))
+    with pytest.raises(UnsupportedError, match="heat was fixed"):
+        net.heat = 10.0
 
 
 def test_the_copy_is_explained_drawn_diagnosed_compiled_and_saved(tmp_path):
@@ -299,6 +325,12 @@ def reversed_gradient(x):
     return Reverse.apply(x) + 1
 
 
+def with_a_masked_gradient():
+    model = T.Linear(6, 1)
+    model.weight.register_hook(lambda g: g * 0)
+    return model
+
+
 def remembering(self, x):
     self.last = x.detach() + self.last
     return self.last
@@ -315,7 +347,10 @@ def remembering(self, x):
         (lambda: around_linear(reversed_gradient), "Reverse"),
         (lambda: around_linear(lambda x: torch.distributions.Normal(x, 1, False)), "a Normal"),
         (lambda: custom(remembering, last=0), "state"),
-        (lambda: T.Sequential(T.GroupNorm(2, 6)), "group_norm"),
+        (lambda: T.Sequential(T.GRUCell(6, 6)), "gru_cell"),
+        (lambda: around_linear(lambda x: x if random.random() < 1e-9 else -x), "Python's or"),
+        (lambda: custom(lambda s, x: x * (s.g.random() < 2), g=np.random.default_rng()), "NumPy"),
+        (with_a_masked_gradient, "hook on the gradient of weight"),
         (lambda: T.Sequential(T.Conv1d(2, 2, 3, 1, 1, padding_mode="reflect")), "padding_mode"),
         (lambda: T.MaxPool1d(2, dilation=2), "dilation"),
     ],

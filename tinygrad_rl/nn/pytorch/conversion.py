@@ -1,6 +1,8 @@
 """``from_torch``: copy the members, record the forward pass, and check the result."""
 
 import copy
+import pickle
+import random
 import sys
 from typing import Any
 
@@ -13,6 +15,7 @@ from tinygrad_rl.errors import ArgumentError, UnsupportedError
 from tinygrad_rl.nn.module import Module
 from tinygrad_rl.nn.pytorch.members import Members, array_of
 from tinygrad_rl.nn.pytorch.torch_program import Converted, TorchValue, replaced
+from tinygrad_rl.state.contents import GENERATORS, random_state, reachable
 from tinygrad_rl.state.isolation import remember
 
 
@@ -29,6 +32,12 @@ def from_torch(module: Any, example: Any, *, rng: Rng = None) -> Module:
         )
     if any(isinstance(m, torch.jit.ScriptModule) for m in module.modules()):
         raise UnsupportedError("from_torch cannot follow TorchScript. Pass the Python model.")
+    for name, p in module.named_parameters():
+        if p._backward_hooks or p._post_accumulate_grad_hooks:
+            raise UnsupportedError(
+                f"from_torch cannot take the hook on the gradient of {name}. Remove it, and edit "
+                ".grad before the optimizer's step."
+            )
     # The results that a module keeps, such as its last activations, cannot be copied as they are.
     held = [x for m in module.modules() for x in vars(m).values() if torch.is_tensor(x)]
     model = copy.deepcopy(module, {id(x): x.detach().clone() for x in held if not x.is_leaf}).cpu()
@@ -38,7 +47,7 @@ def from_torch(module: Any, example: Any, *, rng: Rng = None) -> Module:
     whole = members.is_layer(model)
     # A chain of layers is checked as a program too, which is then thrown away.
     parts = {"chain": members.twin(model, "chain")} if whole else members.members(model, "")
-    net = Converted(type(module).__name__, parts, rng)
+    net = Converted(module, parts, rng)
     net.training = model.training
     modes = [(part, part.training) for part in net.modules()]
     with torch.random.fork_rng([]), torch.enable_grad():
@@ -74,6 +83,12 @@ def _as_tensors(torch: Any, args: tuple[Any, ...], model: Any) -> Any:
     return converted(args)
 
 
+def _random_states(model: Any) -> bytes:
+    held = reachable([[vars(m), type(m).forward] for m in model.modules()]).values()
+    own = [random_state(x) for x in held if isinstance(x, GENERATORS)]
+    return pickle.dumps([random.getstate(), np.random.get_state(), own])  # noqa: NPY002
+
+
 def _record(net: Converted, model: Any, members: Members, args: Any, training: bool) -> None:
     """Give the copy its program for one mode, and compare the two on the example."""
     from tinygrad_rl.nn.pytorch.recorder import Recorder, differs
@@ -81,7 +96,13 @@ def _record(net: Converted, model: Any, members: Members, args: Any, training: b
     model.train(training)
     for layer in members.layers:  # ours have their own modes, and these must be comparable
         layer.eval()
+    states = _random_states(model)
     first = Recorder(members, net).record(model, args)
+    if _random_states(model) != states:
+        raise UnsupportedError(
+            f"from_torch cannot take {type(model).__name__}: it draws from Python's or NumPy's "
+            "generator, and the copy would repeat that one draw. Use torch.rand and torch.where."
+        )
     recorder = Recorder(members, net)
     program = net._programs[training] = recorder.record(model, args)
     if str(first) != str(program):

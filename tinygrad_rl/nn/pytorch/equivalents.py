@@ -10,9 +10,11 @@ import numpy as np
 from tinygrad_rl.core import as_tensor
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn import functional
+from tinygrad_rl.nn.distributions import Normal
 from tinygrad_rl.nn.images import AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
 from tinygrad_rl.nn.layers import Flatten, dropped
 from tinygrad_rl.ops import activations, special
+from tinygrad_rl.ops.sampling import uniform_like
 
 #: These take an ``rng``.
 RANDOM = {"dropout", "scaled_dot_product_attention", "rand", "randn", "rand_like", "randn_like"}
@@ -141,6 +143,23 @@ def _layer_norm(
     return z if bias is None else z + bias
 
 
+def _group_norm(x: Any, num_groups: int, weight: Any, bias: Any, eps: float) -> Any:
+    groups = x.reshape((len(x), num_groups, -1))
+    z = _layer_norm(groups, groups.shape[-1:], eps=eps).reshape(x.shape)
+    z = z if weight is None else z * _by_channel(weight, x)
+    return z if bias is None else z + _by_channel(bias, x)
+
+
+def _rms_norm(x: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    mean_square = (x * x).mean(tuple(range(-len(normalized_shape), 0)), keepdims=True)
+    z = x * (mean_square + (float(np.finfo(x.dtype).eps) if eps is None else eps)) ** -0.5
+    return z if weight is None else z * weight
+
+
+def _by_channel(values: Any, x: Any) -> Any:
+    return values.reshape((-1, *[1] * (x.ndim - 2)))
+
+
 def _embedding(
     x: Any, weight: Any, padding_idx: Any = None, norm_type: Any = 2, **unset: Any
 ) -> Any:
@@ -187,6 +206,11 @@ def _made(make: Callable[..., Any]) -> Callable[..., Any]:
         return make(_lengths(sizes) if size is None else size, **rng).astype(dtype or "float32")
 
     return made
+
+
+def _noise(shape: Any, rng: Any) -> Any:
+    """Draw as a distribution does, so that under ``vmap`` each example gets its own."""
+    return Normal(0.0, 1.0).sample(tuple(shape), rng=rng)
 
 
 def _like(name: str) -> Callable[..., Any]:
@@ -250,7 +274,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: x**-0.5,
     "erf": special.erf,
     "gelu": lambda x, approximate="none": functional.gelu(x, approximate),
-    "softplus": lambda x, beta=1, threshold=20: activations.softplus(x * beta) / beta,
+    "softplus": lambda x, beta=1, threshold=20: np.where(
+        x * beta > threshold, x, activations.softplus(x * beta) / beta
+    ),
     "log_sigmoid": lambda x: -activations.softplus(-x),
     "mish": _pointwise(lambda x: x * np.tanh(activations.softplus(x))),
     "hardtanh": _pointwise(lambda x, min_val=-1.0, max_val=1.0: np.clip(x, min_val, max_val)),
@@ -325,6 +351,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     # Layers as functions
     "linear": lambda x, weight, bias=None: x @ weight.T if bias is None else x @ weight.T + bias,
     "layer_norm": _layer_norm,
+    "group_norm": _group_norm,
+    "rms_norm": _rms_norm,
+    "prelu": lambda x, weight: np.where(x > 0, x, x * _by_channel(weight, x)),
     "embedding": _embedding,
     "one_hot": lambda x, num_classes: functional.one_hot(x, num_classes).astype(np.int64),
     "max_pool1d": _pool(MaxPool1d),
@@ -338,10 +367,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     # New tensors
     "zeros": _made(np.zeros),
     "ones": _made(np.ones),
-    "rand": _made(lambda shape, rng: rng.random(shape)),
-    "randn": _made(lambda shape, rng: rng.normal(size=shape)),
+    "rand": _made(lambda shape, rng: uniform_like(as_tensor(np.zeros(shape)), rng=rng)),
+    "randn": _made(_noise),
     "empty": _made(lambda shape, rng: np.zeros(shape)),  # random only in that it is not compared
-    "normal": lambda x, *, rng: rng.normal(size=x.shape).astype(x.dtype),  # x.normal_()
+    "normal": lambda x, *, rng: _noise(x.shape, rng).astype(x.dtype),  # x.normal_()
     "full": lambda size, fill_value, dtype=None: _typed(np.full(size, fill_value), dtype),
     "arange": lambda *bounds, dtype=None: _typed(np.arange(*bounds), dtype),
     "linspace": lambda start, end, steps, dtype=None: _typed(np.linspace(start, end, steps), dtype),

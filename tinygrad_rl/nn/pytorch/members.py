@@ -90,7 +90,7 @@ class Members:
             elif type(module) in (self._nn.ModuleDict, self._nn.ParameterDict):
                 twin = self.members(module, path)
             else:
-                twin = Part(type(module).__name__, self.members(module, path))
+                twin = Part(module, self.members(module, path))
             if isinstance(twin, Module):
                 twin.training = module.training
             self._twins[id(module)] = twin

@@ -6,6 +6,7 @@ it is recorded, so that one which differs is named.
 """
 
 import contextlib
+import functools
 import linecache
 import operator
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.backends import mha
 from torch.overrides import TorchFunctionMode
 
 from tinygrad_rl import trees
@@ -90,11 +92,25 @@ class Size(torch.SymInt):  # type: ignore[misc]
     def __hash__(self) -> int:
         return hash(self._recorder.expect(self))
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self._recorder.expect(self), dtype)
+
     def __neg__(self) -> Any:
         return 0 - self
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+
+class Sizes(tuple[Size, ...]):
+    """A shape, with the one method that ``torch.Size`` adds to a tuple's."""
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return Sizes(part) if isinstance(index, slice) else part
+
+    def numel(self) -> Any:
+        return functools.reduce(operator.mul, self, 1)
 
 
 def _arithmetic(name: str, direction: int) -> Callable[[Size, Any], Any]:
@@ -161,6 +177,8 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
             checks = torch.distributions.Distribution
             undo.callback(checks.set_default_validate_args, checks._validate_args)
             checks.set_default_validate_args(False)
+            undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)  # it would pack a padded batch into a nested tensor
             for module in model.modules():
                 names = getattr(type(module).forward, "__globals__", {})
                 if module in self._members.layers:
@@ -245,7 +263,7 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
                     self._add("detach", (variable,), {}, [x])
         if any(isinstance(x, torch.Tensor) for x in outputs):
             return result
-        sizes = tuple(Size(self, *pair) for pair in zip(step.results, outputs, strict=True))
+        sizes = Sizes(Size(self, *pair) for pair in zip(step.results, outputs, strict=True))
         return sizes if isinstance(result, tuple) else sizes[0]
 
     def _add(self, name: str, args: Any, kwargs: Any, outputs: list[Any]) -> TorchCall:

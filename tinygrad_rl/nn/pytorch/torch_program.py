@@ -124,12 +124,24 @@ class Program(NamedTuple):
 class Part(Module):
     """Holds the members of a PyTorch module whose steps are in the whole model's program."""
 
-    def __init__(self, kind: str, members: dict[str, Any]) -> None:
-        self._scope.kind = kind
+    #: The plain attributes of the original, whose values are written into the steps.
+    _fixed: frozenset[str] = frozenset()
+
+    def __init__(self, original: Any, members: dict[str, Any]) -> None:
+        self._scope.kind = kind = type(original).__name__
+        self._fixed = frozenset(x for x in vars(original) if x[0] != "_" and not hasattr(self, x))
         for name, member in members.items():
             if hasattr(type(self), name):
                 raise UnsupportedError(f"Rename {kind}.{name}: our Module uses that name itself.")
             setattr(self, name, member)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed:
+            raise UnsupportedError(
+                f"The value of {name} was fixed when this {self._scope.kind} was converted. Set it "
+                "in PyTorch and convert again, or make it a buffer there."
+            )
+        super().__setattr__(name, value)
 
     def forward(self, *args: Any) -> Any:
         raise UnsupportedError(
@@ -144,8 +156,8 @@ class Part(Module):
 class Converted(Part):
     """What ``from_torch`` returns for a model with a forward method of its own."""
 
-    def __init__(self, kind: str, members: dict[str, Any], rng: np.random.Generator) -> None:
-        super().__init__(kind, members)
+    def __init__(self, original: Any, members: dict[str, Any], rng: np.random.Generator) -> None:
+        super().__init__(original, members)
         self.torch_rng = rng
         #: The tensors that the forward pass uses, and that are no member of the model.
         self.torch_constants: list[Any] = []
