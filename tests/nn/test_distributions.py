@@ -83,3 +83,9 @@ def test_a_compiled_step_draws_what_the_eager_one_does():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ArgumentError, match=message):
         call()
+
+
+def test_under_vmap_each_example_draws_from_a_distribution_that_all_share():
+    rng = np.random.default_rng(0)
+    draws = tg.vmap(lambda x: x + Normal(0.0, 1.0).sample(rng=rng))(np.zeros(999))
+    assert draws.std() == pytest.approx(1, 0.1)

@@ -97,6 +97,24 @@ def test_stacked_networks_each_give_their_own_output():
     assert_allclose(outputs.data, [net(X).data for net in nets], rtol=1e-5)
 
 
+def test_each_member_of_an_ensemble_keeps_its_own_running_statistics():
+    nets = [nn.BatchNorm1d(1, eps=1e-12).eval() for _ in range(3)]
+    assert list(nn.stack_parameters(nets)) == ["weight", "bias"]
+    for k, net in enumerate(nets):
+        net.running_mean.assign([k])
+    ensemble = tg.vmap(lambda w: nn.functional_call(nets[0], w, [[5.0]]))
+    assert_allclose(ensemble(nn.stack_parameters(nets)).data.ravel(), [5, 4, 3])
+
+
+def test_networks_that_differ_in_a_plain_array_are_not_stacked():
+    class Features(nn.Module):
+        def __init__(self, k):
+            self.mix = np.full(2, k)
+
+    with pytest.raises(tg.ArgumentError, match="differ in the plain array mix"):
+        nn.stack_parameters([Features(0), Features(1)])
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [

@@ -266,3 +266,13 @@ def test_the_gradient_of_a_large_determinant_is_batched_too():
     matrices = np.stack([np.eye(40), np.diag([0.0] + [1.0] * 39)])
     expected = np.stack([np.eye(40), np.diag([1.0] + [0.0] * 39)])
     assert_same(tg.vmap(tg.grad(np.linalg.det))(matrices), expected)
+
+
+def test_a_primitive_that_objects_to_batches_in_its_own_way_is_called_for_each_example():
+    def forward(x):
+        if not isinstance(x, (np.ndarray, np.generic)):
+            raise RuntimeError("Not a proper array of floats.")
+        return x * 2
+
+    double = tg.primitive("double", forward, lambda g, y, x: g * 2)
+    assert tg.vmap(double)(np.arange(3.0)).tolist() == [0, 2, 4]

@@ -30,7 +30,8 @@ def _uniform(sample_shape: Sequence[int], like: Any, rng: Rng) -> Any:
             f"sample_shape must be a tuple, such as (10,), and got {sample_shape!r:.60}. A seed or "
             "a generator goes by keyword: rng=rng."
         )
-    return uniform_like(np.broadcast_to(like, (*sample_shape, *like.shape)), rng=generator(rng))
+    like = Tensor(np.broadcast_to(like, (*sample_shape, *like.shape)))  # which vmap always sees
+    return uniform_like(like, rng=generator(rng)).data
 
 
 def _joint_shape(given: tuple[int, ...], batch: tuple[int, ...]) -> tuple[int, ...]:

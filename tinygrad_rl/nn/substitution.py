@@ -126,16 +126,33 @@ def vector_to_parameters(vector: Any, parameters: Iterable[Parameter]) -> None:
 
 
 def stack_parameters(modules: Iterable[Any]) -> dict[str, Parameter]:
-    """Return new Parameters that hold those of like networks along a first axis, for vmap."""
-    each = [dict(module.named_parameters()) for module in modules]
+    """Return new Parameters that hold those of like networks along a first axis, for vmap.
+
+    A buffer in which the networks differ, such as BatchNorm's running mean, is stacked too.
+    """
+    modules = list(modules)
+    each = [module._stored() for module in modules]
     layouts = [{name: p.shape for name, p in one.items()} for one in each]
     if not each or any(layout != layouts[0] for layout in layouts):
         raise ShapeError(
             "stack_parameters needs networks with the same Parameters, and one or more."
         )
+    for parts in zip(*[module.modules() for module in modules], strict=False):
+        for name in parts[0]._declared:
+            values = [getattr(part, name, None) for part in parts]
+            if type(values[0]) in (np.ndarray, Tensor) and _differ(values):
+                raise ArgumentError(
+                    f"These networks differ in the plain array {name}, so all would get the "
+                    f"first one's. Hold it with self.register_buffer({name!r}, value)."
+                )
+    learned = dict(modules[0].named_parameters())
+    columns = {name: [one[name].data for one in each] for name in each[0]}
     return {
-        name: Parameter(
-            np.stack([one[name].data for one in each]), name, requires_grad=first.requires_grad
-        )
-        for name, first in each[0].items()
+        name: Parameter(np.stack(values), name, requires_grad=each[0][name].requires_grad)
+        for name, values in columns.items()
+        if name in learned or _differ(values)
     }
+
+
+def _differ(values: list[Any]) -> bool:
+    return not all(np.array_equal(x, values[0], equal_nan=True) for x in values)

@@ -252,7 +252,7 @@ def _at_once_if_possible(function: Callable[..., Any], size: int, xs: list[Maybe
             return trees.map_leaves(
                 lambda y: level.examples(as_operand(y)).each(size), result, trees.is_one_result
             )
-    except (TypeError, ValueError, AttributeError):  # it needs real arrays, or fails on them too
+    except Exception:  # it needs real arrays, or fails on them too
         return _one_by_one(function, size, xs)
 
 
