@@ -102,6 +102,13 @@ def test_only_true_from_a_callback_stops():
     assert tg.fit(net, X, Y, opt, epochs=3, callback=lambda h: "a path").stopped == "epochs"
 
 
+def test_a_frozen_part_in_evaluation_mode_keeps_its_statistics():
+    frozen, learning = nn.BatchNorm1d(3).requires_grad_(False), nn.BatchNorm1d(3)
+    net = nn.Sequential(frozen, learning, nn.Linear(3, 1)).eval()
+    tg.fit(net, X, Y, optim.SGD(net.parameters()), epochs=2)
+    assert (frozen.num_batches_tracked.item(), learning.num_batches_tracked.item()) == (0, 2)
+
+
 def test_dropout_is_on_for_training_and_off_for_validation_and_modes_come_back():
     linear, _ = line()
     linear.weight.assign([[1.0], [-2.0], [0.5]])

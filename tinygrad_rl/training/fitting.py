@@ -97,9 +97,8 @@ def fit(
     trainer.expect(0 if may_stop else epochs)
     restore_best = None
 
-    own_modules = model.modules() if isinstance(model, Module) else []
     bar = progress_bar(progress, epochs, "epoch")
-    with closing(bar), in_mode(own_modules, training=True), enable_grad():
+    with closing(bar), in_mode(_learning_modules(model), training=True), enable_grad():
         try:
             while history.stopped is None:
                 done = history.epochs
@@ -149,6 +148,18 @@ def _hand_over(history: History, error: BaseException, *, keeps_best: bool) -> N
             error.args = (f"{cause} The weights are {best}.",)
     else:
         history.stopped = "interrupt" if isinstance(error, KeyboardInterrupt) else "error"
+
+
+def _learning_modules(model: Model) -> list[Module]:
+    """Return a Module's modules, but for a part that is frozen and in evaluation mode."""
+    modules = model.modules() if isinstance(model, Module) else []
+    resting = {
+        part
+        for module in modules
+        if not module.training and {p.requires_grad for p in module.parameters()} == {False}
+        for part in map(id, module.modules())
+    }
+    return [module for module in modules if id(module) not in resting]
 
 
 def _dtype_of(model: Model, optimizer: Optimizer) -> np.dtype[Any] | None:
