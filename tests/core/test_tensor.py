@@ -239,3 +239,19 @@ def test_an_integer_parameter_never_rounds_an_update_away():
 def test_a_masked_array_on_the_left_cannot_cut_the_graph():
     with pytest.raises(tg.UnsupportedError, match="drop the gradient"):
         np.ma.ones(2) * leaf([1.0, 2.0])
+
+
+@pytest.mark.parametrize(
+    ("habit", "advice"),
+    [
+        (lambda t: t.relu(), r"tg\.relu\(t\)"),
+        (lambda t: t.detach().numpy(), r"t\.data"),
+        (lambda t: t.max(dim=0), "axis and keepdims"),
+        (lambda t: t * (np.ones(2), {}), r"env\.reset"),
+    ],
+)
+def test_a_habit_from_another_library_is_told_our_spelling(habit, advice):
+    t = leaf([1.0, 2.0])
+    with pytest.raises((AttributeError, tg.TinygradError), match=advice):
+        habit(t)
+    assert not hasattr(t, "relu") and "relu" not in dir(t)

@@ -17,7 +17,7 @@ from tinygrad_rl.core.unrecorded import NotedNode
 from tinygrad_rl.errors import ShapeError, UnsupportedError
 from tinygrad_rl.operation import Operand, Params, Value
 from tinygrad_rl.ops.detours import detour
-from tinygrad_rl.ops.failures import no_derivative, would_drop_gradient
+from tinygrad_rl.ops.failures import INSTEAD, Missing, no_derivative, would_drop_gradient
 from tinygrad_rl.ops.interface import ArrayInterface
 from tinygrad_rl.ops.registry import VALUE_ONLY
 
@@ -134,6 +134,9 @@ class ConvertibleNode(NotedNode):
             return format(self.item(), spec)
         return np.array2string(self._array, formatter={"all": lambda x: format(x, spec)})
 
+    def __dir__(self) -> set[str]:
+        return set(super().__dir__()) - INSTEAD.keys()
+
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
         details = {
@@ -145,3 +148,7 @@ class ConvertibleNode(NotedNode):
         if not isinstance(shown, Operand):
             shown = np.array2string(np.asarray(shown), separator=", ", prefix=prefix)
         return f"{prefix}{shown}{''.join(text for text, holds in details.items() if holds)})"
+
+
+for _name in INSTEAD:
+    setattr(ConvertibleNode, _name, Missing(_name))

@@ -1,7 +1,7 @@
 """Wording for operations that cannot be done."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -15,6 +15,16 @@ _ADVICE = {
     "stack": "They must all be the same.",
 }
 _BROADCAST_ADVICE = "Counted from the last axis, lengths must be equal or 1 to broadcast."
+#: For the methods that users bring from PyTorch and micrograd.
+INSTEAD = {
+    **{name: f"np.{name}(t)" for name in ("abs", "exp", "log", "sqrt", "tanh")},
+    **{name: f"tg.{name}(t)" for name in ("relu", "sigmoid", "softmax")},
+    "float": "t.astype(np.float32)",
+    "gather": "np.take_along_axis(t, index, axis)",
+    "numpy": "t.data",
+    "unsqueeze": "np.expand_dims(t, axis)",
+    "values": "t.max(axis) alone, which gives no indices",
+}
 
 
 def shape_error(op: Primitive, values: Sequence[Value], params: Params, error: Exception) -> Any:
@@ -60,12 +70,23 @@ def no_derivative(function: Callable[..., Any], kwargs: Params) -> UnsupportedEr
         return would_drop_gradient(
             f"{call}(..., out=array), as in array += t,", "Write array = array + t."
         )
+    if kwargs.keys() & {"dim", "keepdim"}:
+        return UnsupportedError(f"{call} takes NumPy's axis and keepdims, not dim and keepdim.")
     settings = "".join(
         f", {key}={value!r}" if isinstance(value, (str, int, float)) else f", {key}=..."
         for key, value in kwargs.items()
     )
     scope = " for these arguments" if function in DIFFERENTIABLE else ""
     return would_drop_gradient(f"{call}(...{settings}) has no derivative rule{scope}, so it")
+
+
+class Missing(NamedTuple):
+    """An attribute that a Tensor lacks. A ``__getattr__`` would slow down those that it has."""
+
+    name: str
+
+    def __get__(self, *_: object) -> NoReturn:
+        raise AttributeError(f"A Tensor has no {self.name}. Write {INSTEAD[self.name]}.")
 
 
 def refuse_batched(purpose: str, *values: Value) -> None:

@@ -25,7 +25,9 @@ def real_array(data: Any, dtype: DTypeLike | None = None) -> Value:
         try:
             array = np.asarray(data)
         except ValueError as error:
-            raise ShapeError(f"Expected rows of equal length. NumPy says: {error}") from None
+            is_reset = type(data) is tuple and type(data[-1]) is dict
+            cause = "env.reset() gives (observation, info)." if is_reset else f"NumPy says: {error}"
+            raise ShapeError(f"Expected rows of equal length. {cause}") from None
     if array.dtype.kind not in "fiub":
         given = "complex numbers" if array.dtype.kind == "c" else f"{data!r:.60}"
         raise DTypeError(f"Expected real numbers (float, integer or bool), and got {given}.")

@@ -304,6 +304,8 @@ def _same_shape(caller: str, name: str, a: Value, other: str, b: Value) -> None:
     if a.shape == b.shape:
         return
     advice = "They must be the same."
+    if caller == "q_target" and a.ndim > b.ndim:
+        advice += " q_target takes the max itself, so give it the values of all actions."
     for label, longer, shorter in ((name, a, b), (other, b, a)):
         if longer.shape == (*shorter.shape, 1):
             both = np.broadcast_shapes(a.shape, b.shape)
