@@ -137,3 +137,9 @@ def test_steps_are_saved_as_numbered_pngs_of_one_size(tmp_path):
         drawing.save_steps(tmp_path / "step.svg")
     with pytest.raises(tg.ArgumentError, match="show the answers"):
         drawing.without_answers().save_steps(tmp_path / "step.pdf")
+
+
+def test_an_exercise_gives_the_numbers_of_data_that_has_no_name():
+    w, x = tg.Parameter(np.ones((2, 3)), name="W"), np.arange(8.0).reshape(4, 2)
+    text = tg.explain(np.sum((x @ w).named("z") ** 2), "W_11").without_answers().text()
+    assert "c_1 = ((0, 1), (2, 3), (4, 5), (6, 7))" in text and "z = c_1 W = _" in text

@@ -14,6 +14,7 @@ from tinygrad_rl import nn, rl
 from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.drawing.grids import grid_of
 from tinygrad_rl.state.recording import recorded
+from tinygrad_rl.typesetting.style import TEXT
 
 all_views = pytest.mark.parametrize("view", ["ops", "matrix", "neurons"])
 
@@ -306,3 +307,13 @@ def test_a_td_target_is_written_in_the_letters_of_the_notation(view):
     target = rl.q_target(1.0, [0.8, 0.1], False, discount=0.9)
     loss = rl.td_loss(nn.MLP([2, 1], rng=0)([1.0, 0.5])[0], target)
     assert "R + γ · max Q′" in tg.draw(loss, view, notation="sutton-barto").source
+
+
+def test_the_matrix_view_letters_unnamed_tensors_as_the_matrix_form_does():
+    rng = np.random.default_rng(0)
+    first, second = (tg.Parameter(rng.normal(size=(2, 2))) for _ in range(2))
+    loss = np.mean((np.tanh(rng.normal(size=(2, 2)) @ first) @ second - np.eye(2)) ** 2)
+    steps, symbols = tg.draw(loss, "matrix").view.steps, tg.explain(loss).symbols
+    shown = {TEXT(steps.symbol(node)): node.data for node in steps.shown}
+    assert shown.keys() == {"x", "w_1", "z", "h", "w_2", "t", "L"}
+    assert all(np.allclose(value, symbols[name]) for name, value in shown.items())

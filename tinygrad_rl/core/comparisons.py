@@ -75,6 +75,14 @@ def note_reading(x: NotedNode, order: int, is_followed: bool = False) -> None:
         x._read = order, id(x._array), is_followed
 
 
+def note_exit(x: Any, depth: int = _DEPTH) -> None:
+    """Note a Python number that is taken of a result. The h of h.sum().item() may be in a graph."""
+    if depth and isinstance(x, NotedNode) and x.op:
+        note_reading(x, next_order())
+        for source in x.inputs:
+            note_exit(source, depth - 1)
+
+
 def _described(x: Any, depth: int, order: int, keep: bool) -> Any:
     """Describe an operand. Unless it is to ``keep`` them, a note holds no graph or older note."""
     if not isinstance(x, NotedNode):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core.calls import note_call
-from tinygrad_rl.core.comparisons import COMPARISONS, note_comparison, note_reading
+from tinygrad_rl.core.comparisons import COMPARISONS, note_comparison, note_exit, note_reading
 from tinygrad_rl.core.modes import RECORDING
 from tinygrad_rl.core.node import GraphNode, next_order, read_only
 from tinygrad_rl.core.unrecorded import NotedNode
@@ -63,11 +63,17 @@ class ConvertibleNode(NotedNode):
                 f"item() needs one element, and got shape {self.shape}. Pick one, as in t[0], "
                 "or use t.data for all."
             )
+        self._note_exit()
         return self._array.item()
 
     def tolist(self) -> Any:
         """Return the value as nested Python lists, through which no gradient flows."""
+        self._note_exit()
         return self._array.tolist()
+
+    def _note_exit(self) -> None:
+        if getattr(self, "_grad", None) is None:  # after backward(), the forward pass is over
+            note_exit(self)
 
     def __array_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: Params
@@ -125,6 +131,7 @@ class ConvertibleNode(NotedNode):
         return operator.index(self._array)
 
     def __bool__(self) -> bool:
+        self._note_exit()
         return bool(self._array)
 
     def __format__(self, spec: str) -> str:

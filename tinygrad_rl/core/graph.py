@@ -14,13 +14,13 @@ def sources_of(node: Tensor) -> list[Tensor]:
     return [source for source in node.inputs if isinstance(source, Tensor)]
 
 
-def nodes_of(root: Tensor, *, since: int = 0) -> list[Tensor]:
-    """Return the root and all that it was computed from, oldest first.
+def nodes_of(*roots: Tensor, since: int = 0) -> list[Tensor]:
+    """Return some roots and all that they were computed from, oldest first.
 
     Nodes whose ``order`` is below ``since`` are left out, with all behind them.
     """
-    found = {root}
-    unvisited = [root]
+    found = set(roots)
+    unvisited = list(found)
     while unvisited:
         for source in unvisited.pop().inputs:
             if isinstance(source, Tensor) and source not in found and source.order >= since:

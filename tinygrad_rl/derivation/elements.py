@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from heapq import heappop, heappush
 from typing import Any
@@ -34,6 +34,7 @@ from tinygrad_rl.derivation.stops import without_stops
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.ops.elementwise import cast, identity
 from tinygrad_rl.state.recording import refuse_torch
+from tinygrad_rl.typesetting.formula import Symbol
 
 
 class ElementGraph:
@@ -41,7 +42,8 @@ class ElementGraph:
 
     ``keep`` adds tensors that have no name, and ``name`` is for a root that has none. With
     ``only_kept`` no other step gets one. ``others`` are more outputs, which are not differentiated.
-    ``opened`` names the calls whose steps are shown, or is True for all.
+    ``opened`` names the calls whose steps are shown, or is True for all. ``letters`` has
+    symbols for tensors with no name, in place of v_1 and u_1.
     """
 
     def __init__(
@@ -54,17 +56,15 @@ class ElementGraph:
         others: Sequence[Tensor] = (),
         only_kept: bool = False,
         opened: bool | str | Collection[str] = (),
+        letters: Mapping[Tensor, Symbol] | None = None,
     ) -> None:
         self.root, self.notation = as_tensor(root), notation_of(notation)
-        self.nodes = expanded_nodes(self.root)
-        if others:
-            found = {*self.nodes, *(node for other in others for node in expanded_nodes(other))}
-            self.nodes = sorted(found, key=lambda node: node.order)
+        self.nodes = nodes_of_all([self.root, *others])
         #: Of a recorded function, the nodes that reach an output only by way of a stop.
         self.behind = behind_stops(self.nodes, [self.root, *others])
-        level = level_of(self.nodes, set(keep), opened)
+        self.level = level_of(self.nodes, set(keep), opened)
         #: The results of the calls that are written as one step.
-        self.calls = level.closed
+        self.calls = self.level.closed
         self._named_in = partial(
             quantities_of,
             self.nodes,
@@ -73,7 +73,8 @@ class ElementGraph:
             root=self.root,
             behind=self.behind,
             only_kept=only_kept,
-            level=level,
+            level=self.level,
+            letters=letters,
         )
         #: The quantity of each tensor that is one, oldest first.
         self.quantities = self._named_in(self.notation)
@@ -97,6 +98,11 @@ class ElementGraph:
         """The gradient of the output at every node that it reaches, from one backward sweep."""
         within = {node for node in self.nodes if not (node.stopped or self.root.stopped)}
         return backpropagate(self.root, seed_for(self.root), within=within)
+
+    @cached_property
+    def transposed(self) -> set[Tensor]:
+        """The weights that the notation writes the other way round."""
+        return {x.node for x in self.quantities.values() if x.transposed and not x.node.op}
 
     @cached_property
     def stops(self) -> list[Tensor]:
@@ -253,6 +259,12 @@ class ElementGraph:
                     parts.setdefault(source, []).append(part)
         parts.pop(quantity.node, None)
         return {self.quantities[x]: summed(stacked(found)) for x, found in parts.items()}, work
+
+
+def nodes_of_all(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return some outputs and every step that they were computed by, oldest first."""
+    found = [expanded_nodes(output) for output in outputs]
+    return nodes_of(*outputs) if len(found) > 1 else found[0]
 
 
 def tensor_and_index(what: Any) -> tuple[Tensor, tuple[int, ...]]:

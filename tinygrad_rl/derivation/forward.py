@@ -2,39 +2,32 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.jacobians import Array
 from tinygrad_rl.derivation.quantities import Element, Quantity
-from tinygrad_rl.derivation.templates import setting_formula, settings_of
-from tinygrad_rl.derivation.whole_tensors import call_formula
-from tinygrad_rl.ops.elementwise import add, multiply, square, stop_gradient, subtract
-from tinygrad_rl.ops.matmul import matmul
+from tinygrad_rl.derivation.symbolic.step_formulas import StepFormulas
+from tinygrad_rl.derivation.symbolic.terms import behind
+from tinygrad_rl.derivation.templates import setting_formula
+from tinygrad_rl.ops.elementwise import stop_gradient
 from tinygrad_rl.trees import flatten
 from tinygrad_rl.typesetting.document import Equation, Equations, abridged
 from tinygrad_rl.typesetting.formula import (
     Call,
     Formula,
-    Infix,
     Joined,
     Number,
-    Power,
-    Product,
-    Sum,
     Symbol,
     Values,
     Words,
-    plus,
-    times,
     with_numbers,
 )
-from tinygrad_rl.typesetting.style import TEXT
 
 #: A tensor of more elements than this gets one line, and so does each of a graph of many.
 _MOST_ELEMENTS, _MOST_LINES = 4, 30
@@ -42,13 +35,7 @@ _MOST_ELEMENTS, _MOST_LINES = 4, 30
 _MOST_NUMBERS = 16
 #: The most operations in the formula of a whole tensor.
 _MOST_OPERATIONS = 8
-#: Two tensors that are cut short may look alike, so their terms must not be gathered.
-_UNTIDIED: dict[Any, Callable[..., Formula]] = {
-    add: lambda a, b: Sum((a, b)),
-    subtract: lambda a, b: Sum((a, Product(-1.0, (b,)))),
-    multiply: lambda a, b: Product(1.0, (b, a) if isinstance(b, Number) else (a, b)),
-    square: lambda x: Power(x, Number(2)),
-}
+_OMITTED = Symbol("…")
 
 
 def is_small(quantities: Sequence[Quantity], most: int = _MOST_LINES) -> bool:
@@ -70,53 +57,56 @@ def values_of(array: Array) -> Formula:
     return Values((*map(values_of, shown), *rest))
 
 
-def _enclosed(formula: Formula, loose: type | tuple[type, ...]) -> Formula:
-    return Call("", (formula,)) if isinstance(formula, loose) else formula
+def _if_short(array: Array) -> Formula:
+    return values_of(array) if np.size(array) <= _MOST_ELEMENTS else Symbol("const")
 
 
-def whole_formula(graph: ElementGraph, quantity: Quantity) -> Formula:
-    """Return how a whole tensor came from the quantities before it: σ(z_1), or var(x, axis=0)."""
+def whole_formula(
+    graph: ElementGraph, quantity: Quantity, constant: Callable[[Array], Formula] = _if_short
+) -> Formula:
+    """Return how a whole tensor came from the quantities before it: σ(z_1), or var(x, axis=0).
+
+    ``constant`` writes an array that has no name.
+    """
     budget = itertools.count()
 
     def operand(x: Any) -> Formula:
         if isinstance(x, (list, tuple)) and any(isinstance(part, Tensor) for part in x):
-            return Values((*map(operand, x[:3]), *[Words("…")] * (len(x) > 3)))
-        if not isinstance(x, Tensor):
-            return setting_formula(x)
-        if x in graph.quantities:
+            return Values((*map(operand, x[:3]), *[_OMITTED] * (len(x) > 3)))
+        if isinstance(x, Tensor) and x in graph.quantities:
             return graph.quantities[x].symbol
-        if x.op is None:
-            return setting_formula(np.asarray(x.data))
-        return written(x) if next(budget) < _MOST_OPERATIONS else Words("…")
+        if isinstance(x, Tensor):
+            return written(x) if x.op else constant(x.data)
+        return constant(x) if isinstance(x, np.ndarray) else setting_formula(x)
 
     def written(node: Tensor) -> Formula:
         if call := graph.calls.get(node):
+            if next(budget) > _MOST_OPERATIONS:
+                return _OMITTED
             settings = [Joined((Words(f"{key}="), operand(x))) for key, x in call.kwargs.items()]
             given = [operand(x) for x in call.args]
             if node is quantity.node and not any(isinstance(x, Tensor) for x in flatten(call.args)):
                 # A layer was given plain data, and made a named Tensor of it.
-                given = [x.symbol for x in graph.sources(quantity) if x.is_computed] or [Words("…")]
+                given = [x.symbol for x in graph.sources(quantity) if x.is_computed] or given
             return Call(call.name, (*given, *settings))
-        operands = [operand(x) for x in node.inputs]
-        if node.op is stop_gradient:
-            return Call("detach", (operands[0],)) if node.stopped == "detach" else operands[0]
-        if node.op in _UNTIDIED:
-            return _UNTIDIED[node.op](*(_enclosed(x, Infix) for x in operands))
-        formula = call_formula(node, operands)
-        if not isinstance(formula, Call):
-            return call_formula(
-                node, [_enclosed(x, (Infix, Sum, Product, Power)) for x in operands]
-            )
-        written_out = "".join(map(TEXT, formula.arguments[len(operands) :]))
-        more = [x for x in settings_of(node) if TEXT(x).partition("=")[0] not in written_out]
-        return replace(formula, arguments=(*formula.arguments, *more))
+        if node.op is stop_gradient and node.stopped == "detach":
+            return Call("detach", (operand(node.inputs[0]),))
+        boxes: dict[Tensor, Formula] = {}
 
-    sources, steps = graph.sources(quantity), [step.op for step in graph.region(quantity)]
-    if steps in ([matmul], [matmul, add]) and len(sources) == len(steps) + 1 and quantity.role:
-        x, w, *bias = (source.symbol for source in sources)
-        if sources[1].transposed:  # examples are columns, and a batch is listed one by one
-            x, w = w, x
-        return plus(times(x, w), *bias)
+        def inside(x: Tensor) -> list[Tensor]:
+            if x is node:
+                return sources_of(x)
+            is_apart = x in graph.calls or (x.op is stop_gradient and x.stopped == "detach")
+            if x in graph.quantities or is_apart or not x.op:
+                boxes[x] = operand(x)
+            elif next(budget) >= _MOST_OPERATIONS:
+                boxes[x] = _OMITTED
+            return [] if x in boxes else sources_of(x)
+
+        behind([node], inside)
+        boxes = {x: formula for x, formula in boxes.items() if not isinstance(formula, Number)}
+        return StepFormulas(boxes, graph.level, graph.transposed, constant).value(node) or _OMITTED
+
     return written(quantity.node)
 
 
@@ -127,12 +117,17 @@ def forward_equation(graph: ElementGraph, element: Element) -> Equation:
     return Equation(element.symbol, [formula, numbers, Number(element.value)])
 
 
-def call_of(graph: ElementGraph, element: Element, formula: Formula | None) -> Formula | None:
+def call_of(
+    graph: ElementGraph,
+    element: Element,
+    formula: Formula | None,
+    constant: Callable[[Array], Formula] = _if_short,
+) -> Formula | None:
     """Return an element as part of the call that made it, unless its formula says it all."""
     quantity = element.quantity
     if quantity.node.op is None or (formula and quantity.node not in graph.calls):
         return None
-    call = whole_formula(graph, quantity)
+    call = whole_formula(graph, quantity, constant)
     if quantity.value.size == 1:
         return call
     call = call if isinstance(call, Call) else Call("", (call,))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -121,6 +121,7 @@ def quantities_of(
     behind: Collection[Tensor] = (),
     only_kept: bool = False,
     level: Level | None = None,
+    letters: Mapping[Tensor, Symbol] | None = None,
 ) -> dict[Tensor, Quantity]:
     """Return the quantities among a graph's nodes, oldest first."""
     seen = values_seen(nodes)
@@ -128,9 +129,10 @@ def quantities_of(
     every = not only_kept and not isinstance(root.name, LayerName)
     every = every and not any(x.op and x.name and x.requires_grad for x in nodes if x is not root)
     taken = {symbol_of(name).base for name in {node.name for node in nodes} if name}
-    targets = _targets(nodes, behind)
+    targets, letters = _targets(nodes, behind), letters or {}
+    taken |= {symbol.base for node, symbol in letters.items() if node not in targets}
     closed, hidden, opened = (level.closed, level.hidden, level.opened) if level else ((), (), ())
-    letters = {"r": notation.reward, "γ": notation.discount}  # as the targets of rl name them
+    renamed = {"r": notation.reward, "γ": notation.discount}  # as the targets of rl name them
 
     def free(*choices: str) -> str:
         return next(free_letters(choices, taken))
@@ -143,8 +145,10 @@ def quantities_of(
         if node in targets:
             symbol = symbol_of(free(notation.target, "target", "U"))
         elif node.name:
-            name = letters.get(node.name, node.name) if node in behind else node.name
+            name = renamed.get(node.name, node.name) if node in behind else node.name
             symbol = symbol_of(notation.names.get(name, name))
+        elif node in letters:
+            symbol = letters[node]
         elif node is root:
             symbol = Symbol(free(root_name, "f", "out"))
         elif (

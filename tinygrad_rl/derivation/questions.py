@@ -12,7 +12,7 @@ from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.forward import call_of, is_small, values_of, whole_formula
 from tinygrad_rl.derivation.jacobians import Array
-from tinygrad_rl.derivation.quantities import Quantity
+from tinygrad_rl.derivation.quantities import Quantity, free_letters
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Prose, abridged
 from tinygrad_rl.typesetting.formula import (
     BLANK,
@@ -71,22 +71,34 @@ def forward_questions(graph: ElementGraph, only: Iterable[Quantity] = ()) -> lis
     """Return the formula of each computed quantity, or only of some, with a blank for its value."""
     quantities = [x for x in only or graph.quantities.values() if not is_given(x.node)]
     small = is_small(quantities)
+    letter = next(free_letters("cC", {x.symbol.base for x in graph.quantities.values()}))
+    arrays: dict[Symbol, Array] = {}
+
+    def constant(array: Array) -> Formula:
+        """Data with no name gets a letter, as the reader needs all its numbers."""
+        if np.size(array) == 1:
+            return values_of(array)
+        known = (symbol for symbol, x in arrays.items() if np.array_equal(x, array))
+        arrays[symbol := next(known, Symbol(letter, (len(arrays) + 1,)))] = array
+        return symbol
 
     def lines_of(x: Quantity) -> list[Equation]:
         if x.node.op is None:
             return target_question(graph, x)
         if x.value.size != 1 and not small:
-            return [Equation(x.symbol, [whole_formula(graph, x), BLANK])]
+            return [Equation(x.symbol, [whole_formula(graph, x, constant), BLANK])]
         # The formula of one element of np.where names just the branch that was taken.
         chooses = any(node.op and node.op.name == "where" for node in graph.region(x))
         lines = []
         for element in map(x.at, range(x.value.size)):
             formula = None if chooses else definition(graph, element)
-            sides = [call_of(graph, element, formula), formula, BLANK]
+            sides = [call_of(graph, element, formula, constant), formula, BLANK]
             lines.append(Equation(element.symbol, sides))
         return lines
 
-    return [Equations(abridged(quantities, _MOST_LINES, lines_of))] if quantities else []
+    lines = abridged(quantities, _MOST_LINES, lines_of)
+    data = [Equation(symbol, [in_full(array)]) for symbol, array in arrays.items()]
+    return [Equations([*data, *lines])] if lines else []
 
 
 def problem(graph: ElementGraph) -> list[Block]:

@@ -11,10 +11,10 @@ from tinygrad_rl.checking.graph_function import CallSite, call_site
 from tinygrad_rl.core import Tensor, as_tensor, backpropagate
 from tinygrad_rl.core.expansion import expanded_nodes
 from tinygrad_rl.core.graph import nodes_of
+from tinygrad_rl.diagnosis.anatomy import Anatomy
 from tinygrad_rl.diagnosis.broadcasts import accidental_broadcasts
 from tinygrad_rl.diagnosis.findings import Finding, Findings, Kind
 from tinygrad_rl.diagnosis.flow import uneven_flow
-from tinygrad_rl.diagnosis.layout import Layout
 from tinygrad_rl.diagnosis.logits import squashed_twice
 from tinygrad_rl.diagnosis.mixing import mixed_examples, mixed_outside_the_graph, one_target_for_all
 from tinygrad_rl.diagnosis.non_finite import first_non_finite
@@ -30,7 +30,7 @@ MOST_OF_A_KIND = 10
 
 
 def _examine(root: Tensor, recorded: Recording) -> Iterator[Finding]:
-    graph = Layout(nodes := expanded_nodes(root))
+    graph = Anatomy(nodes := expanded_nodes(root))
     grads = backpropagate(root, np.ones(root.shape, root.dtype)[()]) if root.requires_grad else {}
     non_finite = list(first_non_finite(root, nodes, grads, recorded.histories))
     targets = [*gradients_through_targets(nodes), *cut_off(root)]
@@ -45,7 +45,7 @@ def _examine(root: Tensor, recorded: Recording) -> Iterator[Finding]:
         for fault in wrong_rules(root)
     ]
     recorded.join()  # the rest also follow the steps that no gradient flows through
-    whole = Layout(nodes_of(root)) if recorded.histories else graph
+    whole = Anatomy(nodes_of(root)) if recorded.histories else graph
     mixed = [*mixed_examples(whole)] or [*one_target_for_all(whole)]
     yield from (*non_finite, *accidental_broadcasts(whole), *mixed)
     yield from (*squashed_twice(whole), *targets, *sizes, *rules)

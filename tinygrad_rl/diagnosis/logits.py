@@ -6,8 +6,8 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.diagnosis.anatomy import Anatomy, op_name
 from tinygrad_rl.diagnosis.findings import Finding
-from tinygrad_rl.diagnosis.layout import Layout, op_name
 
 _TAKE_LOGITS = ("softmax", "log_softmax", "logsumexp", "exp", "logistic_loss")
 _KEEP_VALUES = ("identity", "cast", "reshape", "transpose", "index", "clip")
@@ -33,16 +33,16 @@ def _is_shifted(node: Tensor) -> bool:
     return bool(np.size(node.saved[1]) < node.inputs[0].size)
 
 
-def squashed_twice(layout: Layout) -> Iterator[Finding]:
+def squashed_twice(anatomy: Anatomy) -> Iterator[Finding]:
     """Report the first such function in the loss. Gates inside a network may do as they like."""
-    for node in layout.nodes:
+    for node in anatomy.nodes:
         if op_name(node) not in _TAKE_LOGITS or not node.requires_grad or not node.size:
             continue
         first = _made_by(node.inputs[0]) if isinstance(node.inputs[0], Tensor) else None
         is_chain = (
             first == "sigmoid" and op_name(node) == "exp"
         )  # a bounded scale, as of a variance
-        if first and not is_chain and node not in layout.hidden:
+        if first and not is_chain and node not in anatomy.hidden:
             yield Finding(
                 "double_softmax",
                 f"{op_name(node)} expects logits, and gets probabilities from a {first}, so the "

@@ -7,8 +7,8 @@ import numpy as np
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.diagnosis.anatomy import Anatomy, op_name
 from tinygrad_rl.diagnosis.findings import Finding
-from tinygrad_rl.diagnosis.layout import Layout, op_name
 from tinygrad_rl.operation import Value
 
 _LINEAR = ("add", "subtract", "negative", "cast", "identity", "stop_gradient", "where")
@@ -24,21 +24,21 @@ def _reduced_axes(node: Tensor) -> set[int]:
     return {0, 1} if axis is None else {int(k) % 2 for k in np.atleast_1d(axis)}
 
 
-def _reductions_of(table: Tensor, layout: Layout) -> Iterator[tuple[Tensor, set[int]]]:
+def _reductions_of(table: Tensor, anatomy: Anatomy) -> Iterator[tuple[Tensor, set[int]]]:
     """Yield each user of a table with the axes that it reduces, and any max of all in two steps."""
-    for node in layout.users[table]:
+    for node in anatomy.users[table]:
         yield node, _reduced_axes(node)
-        for user in layout.users[node] if op_name(node) in ("max", "reshape", "transpose") else ():
+        for user in anatomy.users[node] if op_name(node) in ("max", "reshape", "transpose") else ():
             if op_name(user) == "max" and user.size == 1:
                 yield user, {0, 1}
 
 
-def _returns_to_examples(node: Tensor, count: int, layout: Layout) -> bool:
+def _returns_to_examples(node: Tensor, count: int, anatomy: Anatomy) -> bool:
     """Tell whether a value enters each example's term, other than by being added to the loss."""
     waiting, seen = [node], {node}
     while waiting:
         source = waiting.pop()
-        for user in layout.users[source]:
+        for user in anatomy.users[source]:
             assert user.op is not None
             others = [x for x in user.inputs if x is not source]
             scales = user.op.name in ("multiply", "divide") and [*map(np.size, others)] == [1]
@@ -51,28 +51,28 @@ def _returns_to_examples(node: Tensor, count: int, layout: Layout) -> bool:
     return False
 
 
-def _matters(node: Tensor, layout: Layout) -> bool:
+def _matters(node: Tensor, anatomy: Anatomy) -> bool:
     """Tell whether the loss changes with a value. The shift in softmax(z − z.max()) cancels."""
-    root = layout.nodes[-1]
-    same = [x for x in layout.users[node.inputs[0]] if (x.op, x.shape) == (node.op, node.shape)]
-    moved = replay(layout.nodes, {x: x.data * 1.25 + 0.25 for x in same}).get(root, root.data)
+    root = anatomy.nodes[-1]
+    same = [x for x in anatomy.users[node.inputs[0]] if (x.op, x.shape) == (node.op, node.shape)]
+    moved = replay(anatomy.nodes, {x: x.data * 1.25 + 0.25 for x in same}).get(root, root.data)
     return not np.allclose(moved, root.data, 1e-4, 1e-6)
 
 
-def mixed_examples(layout: Layout) -> Iterator[Finding]:
+def mixed_examples(anatomy: Anatomy) -> Iterator[Finding]:
     """Report the first reduction of a table of outputs that runs across its examples.
 
     A mean of each column, or of one number an example, is a statistic of the batch, and meant.
     """
-    for table, axis in layout.example_axes.items():
-        for node, axes in _reductions_of(table, layout):
+    for table, axis in anatomy.example_axes.items():
+        for node, axes in _reductions_of(table, anatomy):
             name = op_name(node)
             is_statistic = name in ("sum", "center", "sum_of_squares", "norm")
             if axis not in axes or (is_statistic and len(axes) == 1 and op_name(table) != "exp"):
                 continue
             count = table.shape[axis]
             if "softmax" in name or (
-                _returns_to_examples(node, count, layout) and _matters(node, layout)
+                _returns_to_examples(node, count, anatomy) and _matters(node, anatomy)
             ):
                 over = "all axes" if len(axes) == 2 else f"axis {axis}"
                 name = "A sum or mean" if name in ("sum", "center") else name
@@ -85,12 +85,12 @@ def mixed_examples(layout: Layout) -> Iterator[Finding]:
                 return
 
 
-def one_target_for_all(layout: Layout) -> Iterator[Finding]:
+def one_target_for_all(anatomy: Anatomy) -> Iterator[Finding]:
     """Where a target's steps were not recorded, look for a number that most examples share.
 
     A reward is a short decimal, and a network gives different states different values.
     """
-    for node in layout.nodes:
+    for node in anatomy.nodes:
         if op_name(node) not in ("subtract", "huber_loss") or len(sources_of(node)) != 2:
             continue
         target, prediction = sorted(sources_of(node), key=lambda x: x.requires_grad)
@@ -126,9 +126,9 @@ def mixed_outside_the_graph(
     """
     nodes = nodes_of(root)
     reached, everything = set(nodes), {*steps, *(x for s in steps for x in sources_of(s))}
-    layout = Layout(sorted(everything, key=lambda node: node.order))
-    for table, axis in layout.example_axes.items():
-        if table in reached or layout.weight_position(table) is None:
+    anatomy = Anatomy(sorted(everything, key=lambda node: node.order))
+    for table, axis in anatomy.example_axes.items():
+        if table in reached or anatomy.weight_position(table) is None:
             continue
         count = table.shape[axis]
         row = int(table.data.max(1 - axis).argmin())

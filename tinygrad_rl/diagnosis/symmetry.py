@@ -7,8 +7,8 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import nodes_of
+from tinygrad_rl.diagnosis.anatomy import Anatomy, is_weight
 from tinygrad_rl.diagnosis.findings import Finding, layer_label
-from tinygrad_rl.diagnosis.layout import Layout, is_weight
 from tinygrad_rl.operation import Value
 
 
@@ -18,12 +18,12 @@ def _by_unit(values: Value, position: int) -> Value:
     return values.reshape(len(values), -1)
 
 
-def symmetric_units(layout: Layout, grads: Mapping[Tensor, Value]) -> Iterator[Finding]:
+def symmetric_units(anatomy: Anatomy, grads: Mapping[Tensor, Value]) -> Iterator[Finding]:
     """Report the first hidden layer in which most units have a twin."""
-    layers = [(x, layout.weight_position(x)) for x in layout.nodes if x in grads and x.size]
+    layers = [(x, anatomy.weight_position(x)) for x in anatomy.nodes if x in grads and x.size]
     is_first = True
     for node, position in layers:
-        if position is None or node not in layout.hidden or np.ndim(node.saved[position]) != 2:
+        if position is None or node not in anatomy.hidden or np.ndim(node.saved[position]) != 2:
             continue
         weights, slopes = _by_unit(node.saved[position], position), _by_unit(grads[node], position)
         first_with: dict[bytes, int] = {}

@@ -14,8 +14,8 @@ from tinygrad_rl.checking.graph_function import tracked_inputs
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.core.names import RESIDUAL_TARGET, LayerName
+from tinygrad_rl.diagnosis.anatomy import op_name
 from tinygrad_rl.diagnosis.findings import Finding
-from tinygrad_rl.diagnosis.layout import op_name
 from tinygrad_rl.operation import Value
 
 #: A TD error has a handful of terms. A sum is taken apart no further than this.

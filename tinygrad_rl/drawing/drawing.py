@@ -11,6 +11,7 @@ import graphviz
 
 from tinygrad_rl.arguments import flag, whole
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.elements import nodes_of_all
 from tinygrad_rl.derivation.levels import Opened
 from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.diagnosis import Finding
@@ -23,7 +24,6 @@ from tinygrad_rl.drawing.output.render import fitted_to_cell, render, svg_of
 from tinygrad_rl.drawing.stepper.page import page_of
 from tinygrad_rl.drawing.views.network import graph_of_neurons
 from tinygrad_rl.drawing.views.neurons import NeuronView
-from tinygrad_rl.drawing.views.node_groups import nodes_of_all
 from tinygrad_rl.drawing.views.operations import OperationsView
 from tinygrad_rl.drawing.views.view import GraphView, Options
 from tinygrad_rl.errors import ArgumentError

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
 import numpy as np
@@ -152,8 +151,5 @@ class LiveScene:
                     root, notation = self._graph.root, self._graph.notation
                     whole = explain(root, chosen.quantity.node, notation=notation)
                     html = f"{whole.html()}<hr>{html}"
-                    if chosen.quantity.invented:
-                        name = escape(view.write(view.derivation.variable.quantity.symbol))
-                        html = f"<p>For all of {name}, in the letters usual for matrices:</p>{html}"
             weights[scene["chosen"]] = weights[scene["chosen"]] | {"html": html}
         return {"steps": steps_of(view) + self._cards, "weights": weights}

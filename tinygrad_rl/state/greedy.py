@@ -31,7 +31,7 @@ at_argmax = Primitive("at_argmax", _at_argmax, (_rule, None), "custom", "at_argm
 
 def join_choosers(outputs: Sequence[Tensor]) -> None:
     """Join each index that no gradient reaches to the tensor whose ``argmax`` it is."""
-    nodes = sorted({x for y in outputs for x in nodes_of(y)}, key=lambda x: x.order)
+    nodes = nodes_of(*outputs)
     behind = behind_stops(nodes, outputs)
     for node in nodes:
         if (

@@ -11,7 +11,7 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.core.graph import sources_of
-from tinygrad_rl.diagnosis.layout import op_name
+from tinygrad_rl.diagnosis.anatomy import op_name
 from tinygrad_rl.diagnosis.mixing import commonest
 from tinygrad_rl.operation import Value
 from tinygrad_rl.watching.steps import SampledStep

@@ -8,7 +8,7 @@ import re
 
 import numpy as np
 
-from tinygrad_rl.derivation.matrix import numpy_helpers
+from tinygrad_rl.derivation.symbolic import numpy_helpers
 from tinygrad_rl.operation import PRIMITIVES
 
 COMPARISONS = {">": ">", "<": "<", "≥": ">=", "≤": "<=", "=": "==", "≠": "!="}

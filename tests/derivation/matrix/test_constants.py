@@ -177,3 +177,34 @@ def test_the_code_keeps_exact_zeros_that_matter_only_at_other_inputs(f):
 
 def test_a_root_that_cannot_be_zero_needs_no_care():
     assert "errstate" not in explained(lambda x: np.sqrt(tg.relu(x) ** 2 + 1e-5), False).code()
+
+
+BRANCHES = {
+    "item": lambda h: h * 2 if h.sum().item() > 0 else h * 3,
+    "comparison": lambda h: h * 2 if h.sum() > 0 else h * 3,
+    "any": lambda h: h * 2 if (h > 0).any() else h * 3,
+    "truth": lambda h: h * 2 if h[0] else h * 3,
+    "list": lambda h: h / max(h.tolist()),
+    "data": lambda h: h / float(h.data.max()),
+}
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+@pytest.mark.parametrize("way", BRANCHES)
+def test_the_code_says_that_it_keeps_a_branch_or_a_number_that_python_chose(way, as_function):
+    x = tg.Parameter([1.0, -0.5], name="x")
+
+    def loss():
+        return np.sum(BRANCHES[way](np.tanh(x)))
+
+    assert "the code keeps it" in " ".join(
+        tg.explain(loss if as_function else loss()).code().split()
+    )
+
+
+def test_a_computed_mask_and_a_look_at_the_finished_loss_need_no_caution():
+    x = tg.Parameter([1.0, -0.5], name="x")
+    h = np.tanh(x)
+    loss = np.sum(np.where(abs(h) > 0.5, h, 0.1 * h))
+    loss.item()
+    assert "outside the graph" not in tg.explain(loss).code()

@@ -6,19 +6,25 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from tinygrad_rl.core import Parameter, Tensor
-from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.matrix.index_form import adds_elements, is_contraction
-from tinygrad_rl.derivation.matrix.spelling import shown_parts
-from tinygrad_rl.derivation.matrix.symbolic_pass import SymbolicPass, is_activation
-from tinygrad_rl.derivation.matrix.terms import Term, behind
+from tinygrad_rl.derivation.levels import ToOpen, level_of
+from tinygrad_rl.derivation.notation import Notation, notation_of
 from tinygrad_rl.derivation.quantities import Quantity, free_letters
 from tinygrad_rl.derivation.recursion import Deltas
+from tinygrad_rl.derivation.symbolic.index_form import adds_elements, is_contraction
+from tinygrad_rl.derivation.symbolic.spelling import shown_parts
+from tinygrad_rl.derivation.symbolic.symbolic_pass import SymbolicPass, is_activation
+from tinygrad_rl.derivation.symbolic.terms import Term, behind
+from tinygrad_rl.state.isolation import Isolation
 from tinygrad_rl.typesetting.formula import Formula, Partial, Symbol
 from tinygrad_rl.typesetting.symbols import symbol_of
 
+MOST_NODES = 20_000
 #: In symbols and signs: what is used twice gets a name from this size, and anything past that one.
 _REPEATED, _LONGEST = 5, 24
 #: What to fall back on where a letter is taken.
@@ -26,6 +32,34 @@ _LETTERS = {"z": "zas", "h": "hya", "w": "wθ", "x": "xc", "t": "tdy", "a": "aik
 _LETTERS |= {"v": "vur", "g": "gd", "s": "sd", "m": "mM", "c": "cC"}
 _EXACT = ("number", "reshape", "broadcast_to", "transpose", "index", "patches")
 _BY_FORM = {"softmax": "p", "sqrt": "s", "literal": "c"}
+
+
+def forward_trace(
+    graph: ElementGraph, variables: Sequence[Tensor], opened: ToOpen, as_written: bool
+) -> SymbolicPass:
+    """Trace a forward pass: as the notation writes it, or as the arrays are stored."""
+    deltas = Deltas(graph)
+    named = [x for x in graph.quantities.values() if has_own_symbol(x) or x.node.stopped]
+    return SymbolicPass(
+        graph.root,
+        variables,
+        level_of(graph.nodes, variables, opened),
+        named=[x.node for x in named],
+        transposed=graph.transposed if as_written else (),
+        negated={x.node for x in named if as_written and deltas.sign_of(x) < 0},
+    )
+
+
+@np.errstate(all="ignore")
+def matrix_letters(root: Tensor, notation: str | Notation) -> dict[Tensor, Symbol]:
+    """Return what the matrix form calls the tensors that have no name, if it takes this graph."""
+    if root.size != 1 or len(nodes_of(root)) > MOST_NODES:
+        return {}
+    graph = ElementGraph(root, notation=notation, name=notation_of(notation).loss, only_kept=True)
+    with Isolation({node.op for node in graph.nodes}):
+        names = Names(graph, forward_trace(graph, [], (), as_written=True))
+    lettered = (names.node_of.get(term) for term in names.symbols if term.form in ("line", "given"))
+    return {x: names.symbol(x) for x in lettered if x is not None and not x.name}
 
 
 class Names:
@@ -70,7 +104,7 @@ class Names:
         return free_letters(letters, self._taken)
 
     def _name_values(self, terms: list[Term], forward: set[Term]) -> None:
-        nameless: dict[tuple[str, Any], list[Term]] = defaultdict(list)
+        nameless: dict[tuple[bool, str, Any], list[Term]] = defaultdict(list)
         shapes = Counter(term.shape for term in terms if term.form == "given")
         for term in terms:
             node = self.node_of.get(term) if term.form in ("line", "given") else None
@@ -79,10 +113,13 @@ class Names:
                 self.symbols[term] = _with_block_above(quantity.symbol)
             else:  # the inputs of many time steps are one family, apart from any other data
                 family = term.form == "given" and shapes[term.shape] > 2 and term.shape
-                nameless[self._letter(term, node, term in forward), family].append(term)
+                nameless[node is None, self._letter(term, node, term in forward), family].append(
+                    term
+                )
         self._taken = {x.base for x in self.symbols.values() if isinstance(x, Symbol)}
-        for (letter, _), group in sorted(
-            nameless.items(), key=lambda item: (item[0][0] in _LETTERS, not item[0][1])
+        # Nodes choose first, so that a picture can letter them alike without the backward pass.
+        for (_, letter, _), group in sorted(
+            nameless.items(), key=lambda item: (item[0][0], item[0][1] in _LETTERS, not item[0][2])
         ):
             symbol = symbol_of(letter)
             symbol = dataclasses.replace(

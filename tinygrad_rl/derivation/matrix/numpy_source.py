@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.derivation.matrix import numpy_helpers
-from tinygrad_rl.derivation.matrix.algebra import as_ratio
 from tinygrad_rl.derivation.matrix.naming import Names
-from tinygrad_rl.derivation.matrix.simplify import is_transposed
-from tinygrad_rl.derivation.matrix.spelling import new_axes
-from tinygrad_rl.derivation.matrix.terms import Term, behind
+from tinygrad_rl.derivation.symbolic import numpy_helpers
+from tinygrad_rl.derivation.symbolic.algebra import as_ratio
+from tinygrad_rl.derivation.symbolic.simplify import is_transposed
+from tinygrad_rl.derivation.symbolic.spelling import new_axes
+from tinygrad_rl.derivation.symbolic.terms import Term, behind
 from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.operation import Primitive
 from tinygrad_rl.ops.registry import DIFFERENTIABLE
@@ -36,6 +36,10 @@ import numpy as np
 #: What follows the names of the inputs that may depend on the others.
 DEPENDENT = (
     " may have been computed outside the graph from the other inputs, and will not follow them."
+)
+_BRANCHED = (
+    "The forward pass compared or read a value outside the graph. If that chose a branch or gave a "
+    "number, the code keeps it, and is right only where it stays the same."
 )
 _HELPERS = {k: x for k, x in vars(numpy_helpers).items() if inspect.isfunction(x)}
 _RESERVED = {*keyword.kwlist, *_HELPERS, "np", "gradients", "float", "slice", "list", "len"}
@@ -97,13 +101,15 @@ class NumPySource:
                 self._written[term] = name, _ATOM
         pairs = [f"{key!r}: {self._text(term)}" for key, term in results.items()]
         dependent = trace.dependent_inputs()
+        unsure = ", ".join(x for term, x in self.inputs.items() if term in dependent)
+        cautions = [unsure + DEPENDENT] * bool(unsure) + [_BRANCHED] * bool(trace.constants.escaped)
         self.text = _TEMPLATE.format(
             helpers="".join(f"\n{_source_of(x)}\n" for x in _HELPERS if x in self._helpers),
             decorator='@np.errstate(all="ignore")  # np.where discards what is not finite\n'
             * trace.is_careful,
             parameters=_wrapped(list(self.inputs.values()), 4),
             output=_safe(TEXT(names.output)),
-            caution=_caution([x for term, x in self.inputs.items() if term in dependent]),
+            caution=_paragraph(" ".join(cautions)),
             body="\n".join(body),
             results=f"{{{_wrapped(pairs, 8)}}}",
         )
@@ -268,9 +274,10 @@ class NumPySource:
         return text, _POWER if len(above) == 1 and not below and coefficient > 0 else _PRODUCT
 
 
-def _caution(names: list[str]) -> str:
-    text = textwrap.fill(", ".join(names) + DEPENDENT, _WIDTH - 4)
-    return f"\n\n{textwrap.indent(text, '    ')}\n    " if names else ""
+def _paragraph(text: str) -> str:
+    """Return a text as the second paragraph of a docstring."""
+    rows = textwrap.fill(text, _WIDTH - 4)
+    return f"\n\n{textwrap.indent(rows, '    ')}\n    " if text else ""
 
 
 def _is_written(term: Term) -> bool:

@@ -11,19 +11,17 @@ import numpy as np
 from tinygrad_rl.arguments import flag
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.levels import ToOpen, level_of
+from tinygrad_rl.derivation.levels import ToOpen
 from tinygrad_rl.derivation.matrix import verdicts
-from tinygrad_rl.derivation.matrix.index_form import subscripted
-from tinygrad_rl.derivation.matrix.legend import legend
-from tinygrad_rl.derivation.matrix.naming import Names, has_own_symbol
+from tinygrad_rl.derivation.matrix.naming import MOST_NODES, Names, forward_trace, has_own_symbol
 from tinygrad_rl.derivation.matrix.numpy_source import DEPENDENT, NumPySource
 from tinygrad_rl.derivation.matrix.repetitions import Repetition, listed, runs_of, with_sigmas
-from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
-from tinygrad_rl.derivation.matrix.symbolic_pass import SymbolicPass
-from tinygrad_rl.derivation.matrix.terms import Term, behind
 from tinygrad_rl.derivation.questions import blank_if_number, in_full, target_question
-from tinygrad_rl.derivation.recursion import Deltas
 from tinygrad_rl.derivation.stops import require_history
+from tinygrad_rl.derivation.symbolic.index_form import subscripted
+from tinygrad_rl.derivation.symbolic.legend import legend
+from tinygrad_rl.derivation.symbolic.spelling import Speller, shown_parts
+from tinygrad_rl.derivation.symbolic.terms import Term, behind
 from tinygrad_rl.derivation.td_targets import TRUE_GRADIENT, held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check
 from tinygrad_rl.errors import LimitError
@@ -33,7 +31,6 @@ from tinygrad_rl.typesetting.formula import BLANK, Formula, Number, Symbol, Valu
 from tinygrad_rl.typesetting.style import TEXT
 from tinygrad_rl.typesetting.worked import Worked
 
-MOST_NODES = 20_000
 #: Past this many lines in one pass, only the first and the last are written.
 _MOST_LINES = 80
 #: From this many lines on, two that are alike are folded, and not only three.
@@ -64,7 +61,7 @@ class MatrixDerivation(Worked):
         self._gradients = {}
         for node in variables:
             value = np.asarray(names.trace.gradients[node].value)
-            value = value.T if node in self._transposed else value
+            value = value.T if node in graph.transposed else value
             self._gradients[node] = np.array(value, np.result_type(node.dtype, np.float16))
         #: What ``value`` and the code call each variable.
         self._keys = {x: str(x.name) for x in variables if x.name}
@@ -85,25 +82,12 @@ class MatrixDerivation(Worked):
         variables = [twins.get(node.order, node) for node in self._variables]
         return MatrixDerivation(graph, variables, by_name=self._by_name, fold=self._fold)
 
-    @cached_property
-    def _transposed(self) -> set[Tensor]:
-        return {x.node for x in self.graph.quantities.values() if x.transposed and not x.node.op}
-
     def _derived(self, as_written: bool) -> Names:
         """Trace the graph: as the notation writes it, or as the arrays are stored."""
-        graph, deltas = self.graph, Deltas(self.graph)
-        named = [x for x in graph.quantities.values() if has_own_symbol(x) or x.node.stopped]
-        with Isolation({node.op for node in graph.nodes}):
-            trace = SymbolicPass(
-                graph.root,
-                self._variables,
-                level_of(graph.nodes, self._variables, self._opened),
-                named=[x.node for x in named],
-                transposed=self._transposed if as_written else (),
-                negated={x.node for x in named if as_written and deltas.sign_of(x) < 0},
-            )
+        with Isolation({node.op for node in self.graph.nodes}):
+            trace = forward_trace(self.graph, self._variables, self._opened, as_written)
             trace.backward(at_any_point=not as_written)
-        return Names(graph, trace)
+        return Names(self.graph, trace)
 
     @property
     def symbols(self) -> dict[str, Any]:

@@ -12,12 +12,13 @@ import numpy as np
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation import ElementGraph
+from tinygrad_rl.derivation.elements import nodes_of_all
 from tinygrad_rl.derivation.lookup import element_of
 from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.derivation.paths import Path
 from tinygrad_rl.derivation.quantities import Element, Quantity
 from tinygrad_rl.drawing.picture import column_numbers
-from tinygrad_rl.drawing.views.node_groups import is_part_of_target, nodes_of_all
+from tinygrad_rl.drawing.views.node_groups import is_part_of_target
 from tinygrad_rl.ops.elementwise import (
     absolute,
     cast,

@@ -9,7 +9,6 @@ from typing import Literal, TypeAlias
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.calls import NamedCall
-from tinygrad_rl.core.expansion import expanded_nodes
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation.levels import CallSpan, Level
 
@@ -41,13 +40,6 @@ class NodeGroup:
         counts = Counter(node.op.name for node in self.nodes if node.op)
         parts = [name if n == 1 else f"{n:,} {name}" for name, n in counts.items()]
         return ", ".join(parts if len(parts) <= 4 else [*parts[:3], "…"])
-
-
-def nodes_of_all(outputs: Iterable[Tensor]) -> list[Tensor]:
-    """Return some outputs and all that they were computed from, oldest first."""
-    return sorted(
-        {node for output in outputs for node in expanded_nodes(output)}, key=lambda x: x.order
-    )
 
 
 def is_part_of_target(leaf: Tensor) -> bool:

@@ -8,10 +8,9 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation.forward import values_of
-from tinygrad_rl.derivation.whole_tensors import call_formula
 from tinygrad_rl.drawing.picture import Box, Picture, Slide
 from tinygrad_rl.drawing.views.node_groups import NodeGroup
-from tinygrad_rl.drawing.views.tensor_steps import StepEdge, StepGraph
+from tinygrad_rl.drawing.views.tensor_steps import StepEdge, StepGraph, as_typed
 from tinygrad_rl.typesetting.document import Equation
 from tinygrad_rl.typesetting.formula import Formula, Number, Partial, Sum, Words, chained
 from tinygrad_rl.typesetting.labels import summary, write
@@ -58,7 +57,7 @@ def _partial(steps: StepGraph, node: Tensor) -> Partial:
 def _forward(steps: StepGraph, group: NodeGroup, node: Tensor) -> Equation:
     sides = [steps.formula(node)]
     if not (group.reason or node.params) and all(np.size(x) == 1 for x in node.saved):
-        sides.append(call_formula(node, list(map(_in_a_row, node.saved))))
+        sides.append(as_typed(node, list(map(_in_a_row, node.saved))))
     return Equation(steps.symbol(node), [*sides, _in_a_row(steps.value(node))])
 
 

@@ -1,7 +1,8 @@
 """A graph at the user's level: its boxes, what each computes, and what each sends back."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,23 +14,25 @@ from tinygrad_rl.core.graph import behind_stops, share_of, sources_of
 from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.derivation import ElementGraph
+from tinygrad_rl.derivation.elements import nodes_of_all
 from tinygrad_rl.derivation.levels import Level, Opened, package_of
-from tinygrad_rl.derivation.matrix import StepFormulas
+from tinygrad_rl.derivation.matrix.naming import matrix_letters
+from tinygrad_rl.derivation.symbolic.step_formulas import StepFormulas
 from tinygrad_rl.derivation.td_targets import target_formula
-from tinygrad_rl.derivation.whole_tensors import call_formula
 from tinygrad_rl.drawing.picture import MOST_BOXES, refuse_past
 from tinygrad_rl.drawing.views.folding import fold
-from tinygrad_rl.drawing.views.node_groups import NodeGroup, by_call, gathered, nodes_of_all
+from tinygrad_rl.drawing.views.node_groups import NodeGroup, by_call, gathered
 from tinygrad_rl.drawing.views.view import Options
 from tinygrad_rl.nn import Conv1d, Conv2d, Module
 from tinygrad_rl.nn.layer import Layer
-from tinygrad_rl.ops.elementwise import identity
-from tinygrad_rl.typesetting.formula import Formula, Number, Symbol
+from tinygrad_rl.ops.elementwise import identity, negative
+from tinygrad_rl.typesetting.formula import Call, Formula, Infix, Number, Product, Symbol
 
 #: The most operations in one formula of the matrix view.
 _LONGEST_FORMULA = 6
 #: A call of more nodes than this is known by its name alone.
 _MOST_WRITTEN = 60
+_INFIX = ("+", "−", "×", "÷", "^", "@", "//", "%")
 
 
 class StepEdge(NamedTuple):
@@ -55,8 +58,11 @@ class StepGraph:
         steps = by_call(level)
         if any(hasattr(node, "backup") for node in level.operations):
             steps = gathered(steps, "target", keep, _in_target)
+        letters = matrix_letters(outputs[0], options.notation) if options.view == "matrix" else {}
         if options.view == "matrix":
-            steps = gathered(steps, "formula", keep, _in_formula)
+            has_names = any(x.op and x.name and x is not outputs[0] for x in nodes)
+            lines = () if has_names else letters  # or else the user has chosen the boxes
+            steps = gathered(steps, "formula", keep, partial(_in_formula, lines))
         refuse_past(MOST_BOXES, min(options.max_nodes, len(nodes)), "nodes", "max_nodes")
         leaves = [node for node in nodes if not node.op]
         self.groups = fold(leaves, steps, level.spans, keep, options.max_nodes, opened)
@@ -76,13 +82,13 @@ class StepGraph:
             keep=[node for node in named if node.op or node.requires_grad],
             others=outputs[1:],
             only_kept=True,
+            letters=letters,
         )
         ends = [(link.source, link.reader.nodes[-1]) for link in self.links]
         futures = [x for x, y in ends if hasattr(y, "backup") and x.name == y.backup.name]
         self._futures = set(futures if len(futures) == 1 else ())
         self._constants: dict[Tensor, Symbol] = {}
-        quantities = self.graph.quantities.values()
-        self._transposed = {x.node for x in quantities if x.transposed and not x.node.op}
+        self._transposed = self.graph.transposed
         boxes = [*(link.source for link in self.links), *self.shown]
         self.formulas = StepFormulas({x: self.symbol(x) for x in boxes}, level, self._transposed)
         self._shares: dict[tuple[Tensor, Formula | None], dict[Tensor, Formula | None]] = {}
@@ -134,7 +140,7 @@ class StepGraph:
         group = self.group_of[node]
         if not (group.reason or node.params) and all(np.ndim(x) == 0 for x in node.saved):
             operands = (self.symbol(x) if isinstance(x, Tensor) else Number(x) for x in node.inputs)
-            return call_formula(node, list(operands))  # as it was typed: x × x has two arrows
+            return as_typed(node, list(operands))
         if group.is_fold or len(group.nodes) > _MOST_WRITTEN:
             return None
         return self.formulas.value(node)
@@ -172,6 +178,18 @@ class StepGraph:
         return 0.0 if share is None else float(np.sum(share))
 
 
+def as_typed(node: Tensor, operands: Sequence[Formula]) -> Formula:
+    """Return an operation on single numbers with nothing tidied, as x × x has two arrows."""
+    assert node.op is not None
+    if node.op is negative:
+        return Product(-1.0, (operands[0],))
+    if node.op is identity:
+        return operands[0]
+    if node.op.symbol in _INFIX and len(operands) == 2:
+        return Infix(tuple(operands), node.op.symbol)
+    return Call(node.op.symbol, tuple(operands))
+
+
 def _in_target(group: NodeGroup, parts: list[NodeGroup]) -> bool:
     """A recorded TD target takes in its sum, back to the next state's values."""
     backup, node = getattr(parts[0].nodes[-1], "backup", None), group.nodes[-1]
@@ -184,13 +202,14 @@ def _in_target(group: NodeGroup, parts: list[NodeGroup]) -> bool:
     return names[-1] == backup.name and is_the_max and not node.name
 
 
-def _in_formula(group: NodeGroup, parts: list[NodeGroup]) -> bool:
+def _in_formula(lines: Container[Tensor], group: NodeGroup, parts: list[NodeGroup]) -> bool:
     """What has no name is written into the formula of its reader, but a layer or loss is not."""
     node = group.nodes[-1]
     if len(parts) == 1 and parts[0].nodes[0].op is identity and isinstance(node.name, LayerName):
         return not (group.call and isinstance(group.call.function, (Conv1d, Conv2d)))  # renamed
     is_stop = bool(node.stopped) != bool(parts[0].nodes[-1].stopped)
-    if node.name or is_stop or parts[0].reason == "target" or len(parts) >= _LONGEST_FORMULA:
+    is_line = node.name or node in lines
+    if is_line or is_stop or parts[0].reason == "target" or len(parts) >= _LONGEST_FORMULA:
         return False
     return not any(part.call and package_of(part.call) != "numpy" for part in (group, parts[0]))
 

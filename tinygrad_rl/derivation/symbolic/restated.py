@@ -15,7 +15,7 @@ from tinygrad_rl import nn, trees
 from tinygrad_rl.core import Tensor, enable_grad
 from tinygrad_rl.core.calls import NamedCall
 from tinygrad_rl.derivation.levels import is_ours
-from tinygrad_rl.derivation.matrix import numpy_helpers
+from tinygrad_rl.derivation.symbolic import numpy_helpers
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops import activations

@@ -12,14 +12,14 @@ from tinygrad_rl.core.calls import calls_of
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.derivation.levels import Level
-from tinygrad_rl.derivation.matrix.algebra import compact, scale, spread
-from tinygrad_rl.derivation.matrix.constants import Constants
-from tinygrad_rl.derivation.matrix.poles import masks_a_pole
-from tinygrad_rl.derivation.matrix.restated import restate, standardized
-from tinygrad_rl.derivation.matrix.simplify import ROWS, simplify
-from tinygrad_rl.derivation.matrix.symbolic_rules import is_primed, on_terms
-from tinygrad_rl.derivation.matrix.terms import Term, TermTable, behind, is_number, values_of
 from tinygrad_rl.derivation.quantities import values_seen
+from tinygrad_rl.derivation.symbolic.algebra import compact, scale, spread
+from tinygrad_rl.derivation.symbolic.constants import Constants
+from tinygrad_rl.derivation.symbolic.poles import masks_a_pole
+from tinygrad_rl.derivation.symbolic.restated import restate, standardized
+from tinygrad_rl.derivation.symbolic.simplify import ROWS, simplify
+from tinygrad_rl.derivation.symbolic.symbolic_rules import is_primed, on_terms
+from tinygrad_rl.derivation.symbolic.terms import Term, TermTable, behind, is_number, values_of
 from tinygrad_rl.operation import Primitive, Value
 from tinygrad_rl.ops.elementwise import identity
 from tinygrad_rl.ops.indexing import gather

@@ -20,7 +20,7 @@ def is_weight(node: Tensor) -> bool:
     return node.op is None and (node.requires_grad or isinstance(node, Parameter))
 
 
-class Layout:
+class Anatomy:
     """Facts about nodes, oldest first, each worked out when it is first needed."""
 
     def __init__(self, nodes: Sequence[Tensor]) -> None:

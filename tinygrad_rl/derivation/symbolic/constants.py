@@ -10,12 +10,13 @@ from tinygrad_rl import trees
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.calls import calls_of
 from tinygrad_rl.core.comparisons import COMPARISONS, Compared, may_be_edited
-from tinygrad_rl.core.graph import sources_of
-from tinygrad_rl.derivation.matrix.simplify import ROWS
-from tinygrad_rl.derivation.matrix.terms import Term, TermTable
+from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.derivation.symbolic.simplify import ROWS
+from tinygrad_rl.derivation.symbolic.terms import Term, TermTable
 from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.operation import Params, Value
 from tinygrad_rl.ops.provenance import CASTS, Origin, origin_of
+from tinygrad_rl.state.greedy import at_argmax
 
 #: Data is called x, unless it is a target or a factor.
 _BY_READER = {"subtract": "t", "huber_loss": "t", "logistic_loss": "t", "multiply": "c"}
@@ -47,6 +48,9 @@ class Constants:
         # A Parameter may have been read while it had another value.
         read = [x for x in nodes if hasattr(x, "_read") and (x.op or x._read[1] in values)]
         notes = [x._read for x in read]
+        #: The nodes that were read during the forward pass, and not for a mask that is computed.
+        self.escaped = {x for x in read if x._read[0] < nodes[-1].order}
+        self.escaped -= {*nodes_of(*(x.inputs[1] for x in nodes if x.op is at_argmax))}
         #: When a value first left the graph, and when one did with nothing following it.
         self._first_read = min((k for k, _, _ in notes), default=np.inf)
         self._first_lost = min((k for k, _, followed in notes if not followed), default=np.inf)
@@ -89,6 +93,7 @@ class Constants:
             with contextlib.suppress(LookupError, RecursionError, UnsupportedError):
                 term: Term = self._operand(origin)
                 if np.array_equal(term.value, value):
+                    self.escaped.difference_update(_compared_in(origin))
                     return term
         return None
 
@@ -180,6 +185,17 @@ class Constants:
                 given = trees.flatten((call.args[1:], call.kwargs.get("target")))
                 return next((x.name for x in given if isinstance(x, Tensor) and x.name), "t")
         return "m" if part.dtype.kind == "b" else "a"
+
+
+def _compared_in(origin: Origin) -> list[Any]:
+    """Return the tensors whose comparison gave an array, and the steps noted before them."""
+    found, waiting, seen = [], [origin], set()
+    while waiting:
+        if id(x := waiting.pop()) not in seen and isinstance(x, (Origin, Compared)):
+            seen.add(id(x))
+            found += [x.node()] if isinstance(x, Compared) else []
+            waiting += x.inputs if isinstance(x, Compared) else x.operands
+    return found
 
 
 def _counts_rows(part: Value) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinygrad_rl.derivation.matrix.terms import Term, is_number, operation
+from tinygrad_rl.derivation.symbolic.terms import Term, is_number, operation
 from tinygrad_rl.operation import PRIMITIVES, Value
 from tinygrad_rl.ops.elementwise import cast
 from tinygrad_rl.ops.shapes import Shape

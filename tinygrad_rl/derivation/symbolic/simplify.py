@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.derivation.matrix import numpy_helpers
-from tinygrad_rl.derivation.matrix.algebra import (
+from tinygrad_rl.derivation.symbolic import numpy_helpers
+from tinygrad_rl.derivation.symbolic.algebra import (
     addition,
     assembled,
     compact,
@@ -20,7 +20,7 @@ from tinygrad_rl.derivation.matrix.algebra import (
     spread,
     without_coefficient,
 )
-from tinygrad_rl.derivation.matrix.terms import ALIAS, Term, TermTable, is_number, operation
+from tinygrad_rl.derivation.symbolic.terms import ALIAS, Term, TermTable, is_number, operation
 from tinygrad_rl.operation import PRIMITIVES, Params
 from tinygrad_rl.ops.indexing import Index
 from tinygrad_rl.ops.reductions import Axes, layout_of

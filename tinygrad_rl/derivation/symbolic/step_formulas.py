@@ -1,7 +1,7 @@
-"""One step of a graph as formulas, for a picture in which only some nodes are boxes."""
+"""One step of a graph as formulas, where only some nodes have symbols: a picture's boxes."""
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
 from tinygrad_rl.derivation.levels import Level
-from tinygrad_rl.derivation.matrix.index_form import adds_elements
-from tinygrad_rl.derivation.matrix.legend import legend
-from tinygrad_rl.derivation.matrix.spelling import Speller, shown_parts
-from tinygrad_rl.derivation.matrix.symbolic_pass import SymbolicPass
-from tinygrad_rl.derivation.matrix.terms import Term, behind
+from tinygrad_rl.derivation.symbolic.index_form import adds_elements
+from tinygrad_rl.derivation.symbolic.legend import legend
+from tinygrad_rl.derivation.symbolic.spelling import Speller, shown_parts
+from tinygrad_rl.derivation.symbolic.symbolic_pass import SymbolicPass
+from tinygrad_rl.derivation.symbolic.terms import Term, behind
 from tinygrad_rl.operation import Value
 from tinygrad_rl.typesetting.document import Phrase
 from tinygrad_rl.typesetting.formula import Call, Formula, Joined, Symbol, Words
@@ -28,12 +28,18 @@ class StepFormulas:
     """Writes each box of one picture in terms of the nearest boxes before it.
 
     ``boxes`` has their symbols. A ``transposed`` weight is written the other way round.
+    ``constant`` writes an index or another array that is no box, in place of a letter.
     """
 
     def __init__(
-        self, boxes: Mapping[Tensor, Formula], level: Level, transposed: Collection[Tensor] = ()
+        self,
+        boxes: Mapping[Tensor, Formula],
+        level: Level,
+        transposed: Collection[Tensor] = (),
+        constant: Callable[[Value], Formula] | None = None,
     ):
         self.boxes, self._level, self._transposed = boxes, level, transposed
+        self._constant = constant
         #: The indices, masks and other arrays with no box that the formulas so far have used.
         self.constants: dict[Symbol, Value] = {}
         #: What their signs and functions mean, by its text.
@@ -89,7 +95,10 @@ class StepFormulas:
         for x in terms:
             if x.form in ("given", "literal") and x not in known:
                 name = next((node.name for node, t in trace.terms.items() if t is x), None)
-                symbols[x] = self._constant(x.value, name or trace.constants.names.get(x, "c"))
+                name = name or trace.constants.names.get(x, "c")
+                symbols[x] = (
+                    self._constant(x.value) if self._constant else self._letter(x.value, name)
+                )
         top = set(term.args if adds_elements(term) else [term])
         top |= {x.args[0] for x in top if x.form == "unpatch"}
         for x in terms:
@@ -105,7 +114,7 @@ class StepFormulas:
             self.meanings["".join(map(TEXT, phrase))] = phrase
         return formula
 
-    def _constant(self, value: Value, name: str) -> Symbol:
+    def _letter(self, value: Value, name: str) -> Symbol:
         """Return the symbol of an array: its name, numbered until that means nothing else.
 
         A prime would mislead, as a′ is the next action.

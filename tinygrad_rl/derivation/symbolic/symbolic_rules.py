@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.derivation.matrix.algebra import compact, spread
-from tinygrad_rl.derivation.matrix.terms import (
+from tinygrad_rl.derivation.symbolic.algebra import compact, spread
+from tinygrad_rl.derivation.symbolic.terms import (
     ALIAS,
     Term,
     TermTable,

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.derivation.matrix.algebra import as_ratio
-from tinygrad_rl.derivation.matrix.index_form import Closed, IndexSpeller, subscripted, tight
-from tinygrad_rl.derivation.matrix.simplify import is_transposed
-from tinygrad_rl.derivation.matrix.terms import Term, is_number
+from tinygrad_rl.derivation.symbolic.algebra import as_ratio
+from tinygrad_rl.derivation.symbolic.index_form import Closed, IndexSpeller, subscripted, tight
+from tinygrad_rl.derivation.symbolic.simplify import is_transposed
+from tinygrad_rl.derivation.symbolic.terms import Term, is_number
 from tinygrad_rl.ops.reductions import layout_of
 from tinygrad_rl.typesetting.formula import (
     Call,

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tinygrad_rl.derivation.matrix.restated import letters_of
-from tinygrad_rl.derivation.matrix.terms import Term
+from tinygrad_rl.derivation.symbolic.restated import letters_of
+from tinygrad_rl.derivation.symbolic.terms import Term
 from tinygrad_rl.typesetting.formula import (
     Call,
     Formula,
@@ -17,6 +17,7 @@ from tinygrad_rl.typesetting.formula import (
     Sum,
     Symbol,
     Transposed,
+    Values,
     Words,
 )
 
@@ -27,7 +28,7 @@ class Closed(Joined):
 
 
 def tight(formula: Formula) -> Formula:
-    is_tight = isinstance(formula, (Symbol, Call, Closed, Transposed))
+    is_tight = isinstance(formula, (Symbol, Call, Closed, Transposed, Values))
     plain = isinstance(formula, Number) and formula.value >= 0
     return formula if is_tight or plain else Call("", (formula,))
 

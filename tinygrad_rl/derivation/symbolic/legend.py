@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from tinygrad_rl.derivation.matrix.index_form import is_contraction
-from tinygrad_rl.derivation.matrix.simplify import simplify
-from tinygrad_rl.derivation.matrix.spelling import COMPARISONS, Speller, shown_parts
-from tinygrad_rl.derivation.matrix.symbolic_rules import slope_of
-from tinygrad_rl.derivation.matrix.terms import Term, TermTable, behind
+from tinygrad_rl.derivation.symbolic.index_form import is_contraction
+from tinygrad_rl.derivation.symbolic.simplify import simplify
+from tinygrad_rl.derivation.symbolic.spelling import COMPARISONS, Speller, shown_parts
+from tinygrad_rl.derivation.symbolic.symbolic_rules import slope_of
+from tinygrad_rl.derivation.symbolic.terms import Term, TermTable, behind
 from tinygrad_rl.typesetting.document import Phrase
 from tinygrad_rl.typesetting.formula import Call, Formula, Symbol
 from tinygrad_rl.typesetting.style import TEXT
