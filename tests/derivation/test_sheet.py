@@ -137,3 +137,9 @@ def test_a_batch_is_written_example_by_example():
     loss = net([[0, 0], [0, 1], [1, 0], [1, 1]]).sum()
     text = tg.explain_step(loss, optim.SGD(net.parameters(), 0.1)).text()
     assert "y_0 = ((0, 0), (0, 1), (1, 0), (1, 1))" in text
+
+
+def test_a_sheet_passes_over_a_step_that_holds_no_number():
+    w = tg.Parameter([1.0, 2.0], name="w")
+    loss = np.sum(w[:0].named("h") ** 2) + w[0]
+    assert "it was 1" in tg.explain_step(loss, optim.SGD([w], lr=0.1)).text()

@@ -4,7 +4,7 @@ The judge is plain NumPy: ``differences.py`` judges one slope, and ``comparison.
 of a ``FlatFunction``. ``graph_function.py`` makes one from Tensors. For a mismatch,
 ``rule_checks.py`` looks for a wrong rule and ``causes.py`` for a kink or a cut. ``check.py`` joins
 them into ``check_grad``. ``backward_check.py`` puts a hand-written backward pass before the same
-judge, and ``error_patterns.py`` says what is wrong with it.
+judge, and ``error_patterns.py`` says from the ``evidence.py`` what is wrong with it.
 """
 
 from tinygrad_rl.checking.backward_check import check_backward

@@ -9,7 +9,8 @@ import numpy as np
 from tinygrad_rl.arguments import number
 from tinygrad_rl.checking.comparison import Comparison, Mismatch
 from tinygrad_rl.checking.differences import RTOL
-from tinygrad_rl.checking.error_patterns import Evidence, Pattern, pattern_of
+from tinygrad_rl.checking.error_patterns import Pattern, pattern_of
+from tinygrad_rl.checking.evidence import Evidence
 from tinygrad_rl.checking.flat_function import Array, Variable, element_name
 from tinygrad_rl.checking.hand_written import BackwardRaisedError, HandWritten, OneGradient
 from tinygrad_rl.checking.report import Fault, Report, Skip

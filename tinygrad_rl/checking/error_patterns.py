@@ -4,7 +4,6 @@ Each pattern is a guess at the mend. It is named only if the mended gradient has
 finite differences find, so nothing here depends on how the backward pass was written.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,19 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.checking.comparison import Comparison, Probe, random_weights
-from tinygrad_rl.checking.differences import ladder
+from tinygrad_rl.checking.comparison import Comparison
+from tinygrad_rl.checking.evidence import TOLERANCE, Evidence, near
 from tinygrad_rl.checking.flat_function import Array, length
-from tinygrad_rl.checking.hand_written import HandWritten, OneGradient
 from tinygrad_rl.ops.shapes import Shape
-
-#: Up to this many elements, the true gradient is measured one element at a time.
-_MOST_MEASURED = 512
-#: A larger one is measured along so many random directions.
-_DIRECTIONS = 24
-#: Of the outputs that use one element, at most so many are tried alone.
-_MOST_OUTPUTS = 128
-_TOLERANCE = 1e-5
 
 
 class Pattern(NamedTuple):
@@ -32,88 +22,6 @@ class Pattern(NamedTuple):
 
     kind: str
     text: str
-
-
-class Evidence:
-    """A gradient as backward gave it, and slopes of the true one, for one random dout."""
-
-    def __init__(
-        self, passes: HandWritten, comparison: Comparison[OneGradient], suspect: int
-    ) -> None:
-        """``suspect`` is the position of an element whose gradient is wrong."""
-        self.suspect = suspect
-        self.passes, self.comparison, self.seed = passes, comparison, comparison.claim.seed
-        self.label, value = comparison.function.variables[0]
-        self.value, self.shape = np.asarray(value), np.shape(value)
-        self.gradients = passes.gradients(self.seed)
-        self.given: Array = self.gradients[self.label]
-        everything = np.arange(value.size)
-        groups = everything[:, None] if value.size <= _MOST_MEASURED else [everything] * _DIRECTIONS
-        self._probes = [comparison.probe(positions) for positions in groups]
-        self.slopes = np.array([self._slope(probe) for probe in self._probes])
-        self._known = np.isfinite(self.slopes)
-        #: The whole true gradient, with NaN at kinks, if it was small enough to measure.
-        self.true = self.slopes.reshape(self.shape) if value.size <= _MOST_MEASURED else None
-        if self.true is not None and self.given.shape == self.shape:
-            # An element that has been given something shows more of what went wrong.
-            gaps = np.nan_to_num(abs(self.given - self.true)) * (self.given != 0)
-            if gaps.max(initial=0) > _TOLERANCE * length(self.true):
-                self.suspect = int(gaps.argmax())
-
-    def _slope(self, probe: Probe) -> float:
-        for found in itertools.islice(self.comparison.estimates(probe, self.comparison.claim), 4):
-            if found.resolves(_TOLERANCE / 10) or found.is_level(0):
-                return found.rounded
-        return math.nan
-
-    def along(self, gradient: Array) -> Array:
-        """Return the slopes that a gradient claims along the measured directions."""
-        flat = np.ravel(gradient)
-        return np.compress(self._known, [flat[p.positions] @ p.direction for p in self._probes])
-
-    def ratio(self, gradient: Array) -> float | None:
-        """Return c if a gradient is c times the true one, and both are not 0."""
-        if gradient.shape != self.shape:
-            return None
-        claimed, true = self.along(gradient), self.slopes[self._known]
-        if not (true.any() and claimed.any()):
-            return None
-        ratio = float(claimed @ true / (true @ true))
-        if not length(claimed - ratio * true) <= _TOLERANCE * length(claimed):
-            return None
-        return ratio if np.isfinite(claimed).all() else None
-
-    def is_right(self, gradient: Array) -> bool:
-        """Tell whether a gradient is the true one."""
-        return _near(self.ratio(gradient), 1)
-
-    def is_right_with(self, old: Array, new: Array) -> bool:
-        """Tell whether backward would be right if its cache held one array for another."""
-        return self.is_right(self.passes.with_cached(old, new, self.seed)[self.label])
-
-    def claim(self, seed: Array) -> Array:
-        """Return what backward gives for another dout."""
-        return self.passes.gradients(seed)[self.label]  # type: ignore[no-any-return]
-
-    @functools.cached_property
-    def columns(self) -> tuple[Array, Array] | None:
-        """The slope of each output by the suspect: by finite differences, and by backward."""
-        function, axis = self.comparison.function, self.comparison.probe(np.array([self.suspect]))
-        step = ladder(axis.size)[0]
-        right, left = (self.comparison.along(axis, t, function.forward) for t in (step, -step))
-        if right is None or left is None:
-            return None
-        true = (right - left) / (2 * step)
-        true[abs(true) < _TOLERANCE * abs(true).max()] = 0
-        used = np.flatnonzero(true)
-        used = used[np.linspace(0, len(used) - 1, min(len(used), _MOST_OUTPUTS), dtype=int)]
-        seeds = (np.eye(1, true.size, output)[0] for output in used.tolist())
-        return true[used], np.array([self.claim(seed).flat[self.suspect] for seed in seeds])
-
-    @functools.cached_property
-    def other_seed(self) -> Array:
-        """A second random dout."""
-        return random_weights(self.comparison.rng, self.seed.shape)
 
 
 def pattern_of(evidence: Evidence) -> Pattern:
@@ -125,10 +33,6 @@ def pattern_of(evidence: Evidence) -> Pattern:
         x for search in (*searches, _uncentred, _lost_shares, _masked) for x in search(evidence)
     )
     return next(found, Pattern("unexplained", "is wrong."))
-
-
-def _near(a: float | None, b: float) -> bool:
-    return a is not None and abs(a - b) <= 10 * _TOLERANCE * abs(b)
 
 
 def _same(a: Array, b: Array) -> bool:
@@ -178,19 +82,19 @@ def _axes(axes: tuple[int, ...]) -> str:
 def _factor(e: Evidence) -> Iterator[Pattern]:
     if (ratio := e.ratio(e.given)) is None:
         return
-    if _near(ratio, -1):
+    if near(ratio, -1):
         yield Pattern("sign", "has the wrong sign.")
     if np.count_nonzero(np.nan_to_num(e.slopes)) == 1:  # any one number is a multiple of another
         again = Comparison(e.comparison.function, e.comparison.rng, seed=e.other_seed)
         other = Evidence(e.passes, again, e.suspect)
-        is_round = any(_near(r, round(r)) for r in (abs(ratio), 1 / abs(ratio)))
-        if not (is_round and _near(other.ratio(other.given), ratio)):
+        is_round = any(near(r, round(r)) for r in (abs(ratio), 1 / abs(ratio)))
+        if not (is_round and near(other.ratio(other.given), ratio)):
             return
     sign = " It also has the wrong sign." if ratio < 0 else ""
     for count, meaning in _counts(e):
-        if count > 1 and _near(abs(ratio), 1 / count):
+        if count > 1 and near(abs(ratio), 1 / count):
             size, mend = "small", "Is there a mean where a sum belongs, or a division too many?"
-        elif count > 1 and _near(abs(ratio), count):
+        elif count > 1 and near(abs(ratio), count):
             size, mend = "large", "Is there a sum where a mean belongs, or a division missing?"
         else:
             continue
@@ -259,7 +163,7 @@ def _wrong_axis(e: Evidence) -> Iterator[Pattern]:
                 yield Pattern("wrong axis", text)
     if e.true is not None and e.given.shape == e.shape:
         for axes in _sets_of_axes(e.true.ndim):
-            if np.allclose(e.given, e.true.sum(axes, keepdims=True), 10 * _TOLERANCE, 0):
+            if np.allclose(e.given, e.true.sum(axes, keepdims=True), 10 * TOLERANCE, 0):
                 yield Pattern("wrong axis", f"is also summed over its own {_axes(axes)}.")
 
 
@@ -276,12 +180,12 @@ def _lost_shares(e: Evidence) -> Iterator[Pattern]:
     if e.columns is None:
         return
     true, claimed = e.columns
-    kept = abs(claimed) > _TOLERANCE * abs(true).max(initial=0)
+    kept = abs(claimed) > TOLERANCE * abs(true).max(initial=0)
     if kept.all() or not kept.any():
         return
     element = e.comparison.function.locate(e.suspect)[1]
     share = f"has the shares of only some of the outputs that use {element}"
-    if length((claimed - true)[kept]) <= 100 * _TOLERANCE * length(true):
+    if length((claimed - true)[kept]) <= 100 * TOLERANCE * length(true):
         if any(np.unique(index).size < index.size for index in e.passes.indices):
             yield Pattern(
                 "overwritten",
@@ -314,7 +218,7 @@ def _masked(e: Evidence) -> Iterator[Pattern]:
     """Tell whether every wrong element should be 0, or is 0."""
     if e.true is None:
         return
-    wrong = abs(e.given - e.true) > 10 * _TOLERANCE * np.nan_to_num(abs(e.true)).max()
+    wrong = abs(e.given - e.true) > 10 * TOLERANCE * np.nan_to_num(abs(e.true)).max()
     if not wrong.any():
         return
     if not e.true[wrong].any():

@@ -14,12 +14,11 @@ import numpy as np
 from tinygrad_rl.arguments import flag, whole
 from tinygrad_rl.core import Tensor, seed_for
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.glossary import glossary
 from tinygrad_rl.derivation.paths import MOST_SLOPES, Path, path_sums
-from tinygrad_rl.derivation.quantities import Quantity
 from tinygrad_rl.derivation.questions import problem
-from tinygrad_rl.derivation.recursion import PICKED, Recursion
+from tinygrad_rl.derivation.recursion import Recursion
+from tinygrad_rl.derivation.recursion_text import RecursionText
 from tinygrad_rl.derivation.stops import require_history
 from tinygrad_rl.derivation.td_targets import TRUE_GRADIENT, cause_of, held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check, agree, finite_differences
@@ -32,7 +31,6 @@ from tinygrad_rl.typesetting.document import (
     Phrase,
     Prose,
     Table,
-    abridged,
 )
 from tinygrad_rl.typesetting.formula import (
     BLANK,
@@ -40,10 +38,7 @@ from tinygrad_rl.typesetting.formula import (
     Joined,
     Number,
     Partial,
-    Symbol,
     Words,
-    split,
-    symbols_in,
 )
 from tinygrad_rl.typesetting.style import TEXT
 from tinygrad_rl.typesetting.text import height_of
@@ -52,7 +47,6 @@ from tinygrad_rl.typesetting.worked import Worked
 MOST_PATHS = 10_000
 _MOST_LINES, _MOST_FACTORS, _USUAL_PATHS = 25, 9, 5
 _RECURSION_LINES, _GLOSSARY_LINES = 8, 4  # that long paths must leave free
-_LONGEST_WORKED = 74  # characters of a δ's formula and its numbers, past which the numbers go
 
 
 def require_graph(root: Tensor) -> None:
@@ -100,7 +94,6 @@ class Derivation(Worked):
                 "requires_grad=True before the forward pass."
             )
         self._check, self._listed = check, paths
-        self._recursion_lines: dict[Quantity, Equation] = {}
         self._sums = sums = path_sums(graph, self.variable, budget)
         if min(paths, sums.count) > MOST_PATHS:
             raise LimitError(f"At most {MOST_PATHS:,} paths can be listed, and got paths={paths}.")
@@ -170,6 +163,10 @@ class Derivation(Worked):
     @cached_property
     def _recursion(self) -> Recursion:
         return Recursion(self._sums)
+
+    @cached_property
+    def _recursion_text(self) -> RecursionText:
+        return RecursionText(self._recursion, self.paths)
 
     def blocks(self) -> Sequence[Block]:
         blocks = [*self._chain_rule(), *stop_blocks(self.graph)]
@@ -242,14 +239,19 @@ class Derivation(Worked):
     def _sum_over_paths(self, allowed: int) -> list[Block]:
         result, notes = self._sum_over_uses, self._notes()
         allowed -= height_of([result, *notes])
-        for_paths = allowed - height_of(self._recursion_blocks(_RECURSION_LINES))
+        for_paths = allowed - height_of(self._recursion_text.blocks(_RECURSION_LINES))
         # Paths that wrap give up their middle, and then the smallest are left to the remainder.
         fewer = range(len(self.paths), 0, -1) if self._listed <= _USUAL_PATHS else [len(self.paths)]
         for shown, most in itertools.product(fewer, range(_MOST_FACTORS, 3, -1)):
             listing = self._listing(most, shown)
             if height_of(listing) <= for_paths:
                 break
-        return [result, *notes, *self._recursion_blocks(allowed - height_of(listing)), *listing]
+        return [
+            result,
+            *notes,
+            *self._recursion_text.blocks(allowed - height_of(listing)),
+            *listing,
+        ]
 
     def _result(self, steps: Sequence[Formula | None]) -> Equations:
         stopped = self.variable.quantity.node.stopped
@@ -264,47 +266,6 @@ class Derivation(Worked):
         lines = [Equation(None, [step]) for step in distinct.values()]
         lines.append(Equation(None, [Number(self.value)], checks))
         return Equations([lines[0]._replace(left=self.partial), *lines[1:]], indent=0)
-
-    def _recursion_blocks(self, room: int) -> list[Block]:
-        recursion = self._recursion
-        quantities = recursion.quantities()
-        if not quantities:
-            return []
-        heading = ["From the output backward", *recursion.deltas.meaning(quantities), ":"]
-        for most in range(max(room - 2, 3), 2, -1):
-            lines = abridged(quantities, most, self._recursion_line)
-            blocks = [Prose(heading, heading=True), Equations(lines), *_notes_on(lines, recursion)]
-            if height_of(blocks) <= room:
-                break
-        return blocks
-
-    def _recursion_line(self, quantity: Quantity) -> list[Equation]:
-        if quantity not in self._recursion_lines:
-            self._recursion_lines[quantity] = self._gradient_of(quantity)
-        return [self._recursion_lines[quantity]]
-
-    def _gradient_of(self, quantity: Quantity) -> Equation:
-        """Return a line of the recursion, with a note where it would not explain itself."""
-        recursion = self._recursion
-        line = recursion.equation(quantity)
-        formula, *worked = line.right
-        if worked:
-            element = quantity.at(self._sums.elements_of(quantity)[0])
-            if sum(len(TEXT(step)) for step in line.right[:2] if step) > _LONGEST_WORKED:
-                line = line._replace(right=[formula, worked[-1]])
-            if quantity.invented and (meaning := definition(self.graph, element)):
-                line = line._replace(note=["where ", element.symbol, " = ", meaning])
-        elif self.complete and _is_bare(formula, quantity.labelled(recursion.labels(quantity))):
-            # No one formula holds for all elements, so show that of the largest path.
-            for element in (e for e in self.paths[0].elements if e.quantity is quantity):
-                one, deltas = [k + 1 for k in element.index], recursion.deltas
-                example = recursion.expression(quantity, one, deltas.sign_of(quantity)).formula
-                if example and not _is_bare(example, element.symbol):
-                    left = deltas.of(quantity, one)
-                    if line.left == formula:  # with no δ, the general line would say nothing
-                        return Equation(left, [example], ["and so on for the others"])
-                    line = line._replace(note=["such as ", left, " = ", example])
-        return line
 
     def _listing(self, most_factors: int, shown: int) -> list[Block]:
         count = _counted(self.count)
@@ -331,22 +292,6 @@ class Derivation(Worked):
         else:
             heading = f"Multiplied out, that is a sum over {count} paths:"
         return [Prose([heading], heading=True), Equations(lines)]
-
-
-def _is_bare(formula: Formula | None, symbol: Symbol) -> bool:
-    """Tell whether a formula is just a ∂ by a symbol, which explains nothing."""
-    factors = split(formula)[1] if formula else ()
-    return len(factors) == 1 and isinstance(factors[0], Partial) and factors[0].bottom == symbol
-
-
-def _notes_on(lines: Sequence[Equation], recursion: Recursion) -> list[Block]:
-    """Say what the letters of a recursion mean, where that is not plain."""
-    notes: list[str | Formula] = []
-    if any(PICKED in (*s.subscript, *s.arguments) for s in symbols_in([x.left for x in lines])):
-        notes += [Symbol(PICKED), " is the output that example ", Symbol("n"), " uses. "]
-    for letter in recursion.constants.values():
-        notes += [Symbol(letter), " is a constant with no name. "]
-    return [Prose(["  ", *notes])] if notes else []
 
 
 def _counted(count: float) -> str:

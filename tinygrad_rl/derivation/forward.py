@@ -12,6 +12,7 @@ from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.factors import definition
 from tinygrad_rl.derivation.jacobians import Array
 from tinygrad_rl.derivation.quantities import Element, Quantity
+from tinygrad_rl.derivation.symbolic.index_form import Closed
 from tinygrad_rl.derivation.symbolic.step_formulas import StepFormulas
 from tinygrad_rl.derivation.symbolic.terms import behind
 from tinygrad_rl.derivation.templates import setting_formula
@@ -58,7 +59,10 @@ def values_of(array: Array) -> Formula:
 
 
 def _if_short(array: Array) -> Formula:
-    return values_of(array) if np.size(array) <= _MOST_ELEMENTS else Symbol("const")
+    if np.ndim(array) == 0:
+        return values_of(array)
+    listed = setting_formula(array)
+    return Symbol("const") if listed == Words("…") else Closed((listed,))
 
 
 def whole_formula(
@@ -105,7 +109,8 @@ def whole_formula(
 
         behind([node], inside)
         boxes = {x: formula for x, formula in boxes.items() if not isinstance(formula, Number)}
-        return StepFormulas(boxes, graph.level, graph.transposed, constant).value(node) or _OMITTED
+        formula = StepFormulas(boxes, graph.level, graph.transposed, constant).value(node)
+        return formula or Call(node.op.name if node.op else "", (_OMITTED,))
 
     return written(quantity.node)
 

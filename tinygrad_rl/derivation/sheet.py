@@ -14,15 +14,14 @@ import numpy as np
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Tensor
+from tinygrad_rl.derivation.backward_lines import BackwardLines
 from tinygrad_rl.derivation.derivation import require_graph
 from tinygrad_rl.derivation.elements import ElementGraph
-from tinygrad_rl.derivation.forward import forward_pass, is_small, values_of
+from tinygrad_rl.derivation.forward import forward_pass
 from tinygrad_rl.derivation.glossary import glossary
 from tinygrad_rl.derivation.notation import Notation, notation_of
-from tinygrad_rl.derivation.paths import path_sums
-from tinygrad_rl.derivation.quantities import Element, Quantity
+from tinygrad_rl.derivation.quantities import Element
 from tinygrad_rl.derivation.questions import asked, problem
-from tinygrad_rl.derivation.recursion import Deltas, Recursion
 from tinygrad_rl.derivation.td_targets import held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import moving
 from tinygrad_rl.errors import ArgumentError, LimitError
@@ -36,7 +35,6 @@ from tinygrad_rl.typesetting.document import (
     Phrase,
     Prose,
     Table,
-    abridged,
 )
 from tinygrad_rl.typesetting.formula import (
     BLANK,
@@ -212,7 +210,7 @@ class Sheet(Worked):
     def blocks_after_forward_pass(self) -> Sequence[Block]:
         """Return the backward pass, the update and its effect."""
         return [
-            *self._backward(),
+            *self._backward.blocks(),
             Prose(["Update: ", *self._rule], heading=True),
             *self._table(),
             self._new_weights(),
@@ -224,11 +222,6 @@ class Sheet(Worked):
 
     def questions_after_forward_pass(self) -> Sequence[Block]:
         """Return the backward pass, the update and the new loss, to be filled in."""
-        deltas, quantities = Deltas(self.graph), self._on_the_way_back()
-        lefts = [deltas.of(x, None) for x in quantities]
-        if is_small(quantities):
-            elements = (x.at(flat) for x in quantities for flat in range(x.value.size))
-            lefts = [deltas.of(e.quantity, [k + 1 for k in e.index]) for e in elements]
         shown = self._shown
         if self._by_size:  # which weights change most is an answer too
             every = (self.graph.quantities[p].at(k) for p in self._after for k in range(p.size))
@@ -243,10 +236,8 @@ class Sheet(Worked):
             known = [self._old[p], *self._recalled[p]]
             numbers = (Number(float(np.broadcast_to(x, p.shape)[element.index])) for x in known)
             rows.append([element.symbol, *numbers, BLANK, BLANK, BLANK])
-        backward = Prose(["Backward pass", *deltas.meaning(quantities), ":"], heading=True)
-        blocks: list[Block] = [backward, asked(lefts)] if lefts else []
         return [
-            *blocks,
+            *self._backward.questions(),
             Prose(["Update: ", *self._rule], heading=True),
             *([Table(rows)] if shown else []),
             self._new_weights(),
@@ -258,64 +249,12 @@ class Sheet(Worked):
         return Prose([f"With the new weights{held and f', and {held}'}:"], heading=True)
 
     @cached_property
-    def _is_small(self) -> bool:
-        size = sum(x.value.size for x in self.graph.quantities.values() if x.node.op)
-        return size <= 400 and len(self.graph.nodes) <= 200 and len(self._shown) <= 100
-
-    def _equation(self, element: Element) -> Equation | None:
-        """Return an element's gradient in terms of the δ after it, if the graph is small."""
-        if not self._is_small or element == self._output:
-            return None
-        sums = path_sums(self.graph, element)
-        return Recursion(sums).equation(element.quantity) if sums.count else None
-
-    def _general_lines(self, quantities: Sequence[Quantity]) -> dict[Quantity, Equation]:
-        """Return the δ-recursion with letters, as the paths from the first input meet it."""
-        inputs = [x for x in self.graph.quantities.values() if x.role == "y" and x.value.size]
-        inputs = [x for x in inputs if x.node not in self.graph.behind]
-        if not inputs:
-            return {}
-        recursion, lines = Recursion(path_sums(self.graph, inputs[0].at(0))), {}
-        for quantity in (x for x in recursion.quantities() if x in quantities):
-            left, (formula, *_), *_ = recursion.equation(quantity)
-            if not recursion.constants and left != formula:
-                lines[quantity] = Equation(left, [formula])
-        return lines
-
-    def _on_the_way_back(self) -> list[Quantity]:
-        graph, deltas = self.graph, Deltas(self.graph)
-        return [
-            quantity
-            for quantity in reversed(graph.quantities.values())
-            if quantity.node.op and quantity.node.order < self._output.quantity.node.order
-            if not deltas.is_inlined(quantity) and quantity.node not in graph.behind
-            if not quantity.node.stopped
-        ]
-
-    def _backward(self) -> list[Block]:
-        graph, deltas, quantities = self.graph, Deltas(self.graph), self._on_the_way_back()
-        small = is_small(quantities)
-        general = {} if small else self._general_lines(quantities[:30])
-
-        def line_of(element: Element) -> Equation:
-            left = deltas.of(element.quantity, [k + 1 for k in element.index])
-            value = deltas.sign_of(element.quantity) * graph.gradient(element)
-            return self._equation(element) or Equation(left, [Number(value)])
-
-        def lines_of(x: Quantity) -> list[Equation]:
-            if small:
-                return [line_of(x.at(flat)) for flat in range(x.value.size)]
-            left, values = deltas.of(x, None), values_of(deltas.sign_of(x) * graph.gradient(x))
-            if x in general and general[x].left == left:
-                return [Equation(left, [*general[x].right, values])]
-            return [*([general[x]] if x in general else []), Equation(left, [values])]
-
-        heading = Prose(["Backward pass", *deltas.meaning(quantities), ":"], heading=True)
-        return [heading, Equations(abridged(quantities, 30, lines_of))] if quantities else []
+    def _backward(self) -> BackwardLines:
+        return BackwardLines(self.graph, len(self._shown))
 
     def _table(self) -> list[Block]:
         rows, lr = self.rows, self._lr
-        found = [line and line.right[0] for line in map(self._equation, self._shown)]
+        found = [line and line.right[0] for line in map(self._backward.equation, self._shown)]
         columns: dict[str | Formula, list[Any]] = {"weight": [e.symbol for e in self._shown]}
         columns["old"] = [Number(row.old) for row in rows]
         formulas = [x if x and len(TEXT(x)) <= 44 else "" for x in found]

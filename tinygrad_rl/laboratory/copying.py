@@ -1,6 +1,5 @@
 """A copy of a function together with the model that it uses."""
 
-import contextlib
 import copy
 import functools
 from types import CellType, FunctionType
@@ -48,10 +47,5 @@ def _function_copy(function: FunctionType, memo: dict[int, Any]) -> FunctionType
     vars(twin).update(vars(function))
     for name in variables.keys() & contents.names_in(function.__code__) if is_users else ():
         namespace[name] = copy_with_variables(variables[name], memo)
-    for cell, original in zip(cells, closure, strict=True):
-        with contextlib.suppress(ValueError):  # a variable that has no value yet
-            cell.cell_contents = copy_with_variables(original.cell_contents, memo)
-    twin.__defaults__ = tuple(copy_with_variables(x, memo) for x in function.__defaults__ or ())
-    defaults = (function.__kwdefaults__ or {}).items()
-    twin.__kwdefaults__ = {name: copy_with_variables(x, memo) for name, x in defaults}
+    contents.copy_captured(function, twin, lambda x: copy_with_variables(x, memo))
     return twin

@@ -189,10 +189,14 @@ def _copy_closures(owner: Composite, memo: dict[int, Any]) -> None:
         twin = FunctionType(f.__code__, f.__globals__, closure=cells)
         memo[id(f)] = functools.update_wrapper(twin, f)
     for f in functions:
-        twin = memo[id(f)]
-        twin.__dict__ = {name: copied(value) for name, value in vars(f).items()}
-        twin.__defaults__ = tuple(map(copied, f.__defaults__ or ()))
-        twin.__kwdefaults__ = {k: copied(value) for k, value in (f.__kwdefaults__ or {}).items()}
-        for cell, new in zip(f.__closure__ or (), twin.__closure__ or (), strict=True):
-            if cell != CellType():
-                new.cell_contents = copied(cell.cell_contents)
+        memo[id(f)].__dict__ = {name: copied(value) for name, value in vars(f).items()}
+        copy_captured(f, memo[id(f)], copied)
+
+
+def copy_captured(function: FunctionType, twin: FunctionType, copied: Callable[[Any], Any]) -> None:
+    """Fill the defaults and the closure of a function's twin with copies."""
+    twin.__defaults__ = tuple(map(copied, function.__defaults__ or ()))
+    twin.__kwdefaults__ = {k: copied(x) for k, x in (function.__kwdefaults__ or {}).items()}
+    for cell, new in zip(function.__closure__ or (), twin.__closure__ or (), strict=True):
+        if cell != CellType():  # or else the variable has no value yet
+            new.cell_contents = copied(cell.cell_contents)

@@ -14,6 +14,7 @@ from tinygrad_rl.operation import Value
 #: A call of a module or a named function: that function, its arguments, keywords and result.
 LoggedCall: TypeAlias = tuple[Any, tuple[Any, ...], Mapping[str, Any], Any]
 
+#: It is read for each weight at every step, where ``.data`` and its guards would show.
 _ARRAY = attrgetter("_array")
 
 

@@ -1,7 +1,8 @@
 """Derivations in matrix form, from a ``symbolic`` pass over a whole graph.
 
-``naming`` chooses the lines, and ``repetitions`` makes recursions of them. ``presentation`` sets
-those beside the ``verdicts``, and ``numpy_source`` writes them as NumPy.
+``naming`` chooses the lines, and ``repetitions`` makes recursions of them. ``pass_lines`` writes
+them, and ``presentation`` sets them beside the ``verdicts``. ``numpy_source`` makes a function of
+them, with ``numpy_expressions``.
 """
 
 from tinygrad_rl.derivation.matrix.presentation import MatrixDerivation

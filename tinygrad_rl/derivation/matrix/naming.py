@@ -11,11 +11,11 @@ import numpy as np
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.derivation.deltas import Deltas
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.levels import ToOpen, level_of
 from tinygrad_rl.derivation.notation import Notation, notation_of
 from tinygrad_rl.derivation.quantities import Quantity, free_letters
-from tinygrad_rl.derivation.recursion import Deltas
 from tinygrad_rl.derivation.symbolic.index_form import adds_elements, is_contraction
 from tinygrad_rl.derivation.symbolic.spelling import shown_parts
 from tinygrad_rl.derivation.symbolic.symbolic_pass import SymbolicPass, is_activation

@@ -1,6 +1,5 @@
 """The gradient of whole tensors, worked out in matrix form."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -15,27 +14,18 @@ from tinygrad_rl.derivation.levels import ToOpen
 from tinygrad_rl.derivation.matrix import verdicts
 from tinygrad_rl.derivation.matrix.naming import MOST_NODES, Names, forward_trace, has_own_symbol
 from tinygrad_rl.derivation.matrix.numpy_source import DEPENDENT, NumPySource
-from tinygrad_rl.derivation.matrix.repetitions import Repetition, listed, runs_of, with_sigmas
+from tinygrad_rl.derivation.matrix.pass_lines import MOST_LINES, MOST_NUMBERS, PassLines
 from tinygrad_rl.derivation.questions import blank_if_number, in_full, target_question
 from tinygrad_rl.derivation.stops import require_history
-from tinygrad_rl.derivation.symbolic.index_form import subscripted
 from tinygrad_rl.derivation.symbolic.legend import legend
-from tinygrad_rl.derivation.symbolic.spelling import Speller, shown_parts
-from tinygrad_rl.derivation.symbolic.terms import Term, behind
 from tinygrad_rl.derivation.td_targets import TRUE_GRADIENT, held_fixed, stop_blocks
 from tinygrad_rl.derivation.verification import Check
 from tinygrad_rl.errors import LimitError
 from tinygrad_rl.state.isolation import Isolation
-from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose, abridged
-from tinygrad_rl.typesetting.formula import BLANK, Formula, Number, Symbol, Values, negated
+from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose
+from tinygrad_rl.typesetting.formula import BLANK, Number, Values
 from tinygrad_rl.typesetting.style import TEXT
 from tinygrad_rl.typesetting.worked import Worked
-
-#: Past this many lines in one pass, only the first and the last are written.
-_MOST_LINES = 80
-#: From this many lines on, two that are alike are folded, and not only three.
-_CROWDED = 16
-_MOST_NUMBERS = 12
 
 
 class MatrixDerivation(Worked):
@@ -137,13 +127,15 @@ class MatrixDerivation(Worked):
 
     def questions(self) -> Sequence[Block]:
         names, stated = self._names, []
-        for term in names.given[:_MOST_LINES]:
+        for term in names.given[:MOST_LINES]:
             if (node := names.node_of.get(term)) is not None and hasattr(node, "backup"):
                 stated += target_question(self.graph, self.graph.quantities[node])
             else:
                 values = in_full(np.asarray(term.value))
-                stated.append(Equation(names.symbols[term], [values], self._note([term], None)))
-        forward, backward = self._passes
+                stated.append(
+                    Equation(names.symbols[term], [values], self._lines.note([term], None))
+                )
+        forward, backward = self._lines.forward, self._lines.backward
         blocks: list[Block] = [Prose(["Given, with shapes in brackets:"], heading=True)]
         blocks.append(Equations(stated))
         if forward:
@@ -156,37 +148,17 @@ class MatrixDerivation(Worked):
         return blocks
 
     @cached_property
-    @np.errstate(all="ignore")
-    def _passes(self) -> tuple[list[Equation], list[Equation]]:
-        names = self._names
-        layered = any(x.layer is not None for x in self.graph.quantities.values())
-        repeats = any(isinstance(x, Symbol) and x.call for x in names.symbols.values())
-        terms = behind([*names.forward, *names.backward], shown_parts)
-        summed = "".join(x.params["subscripts"] for x in terms if x.form == "contraction")
-        choices = "l" * (layered and not repeats) + "tkmnqrτλ"
-        letters = names.free([x for x in choices if x not in summed])
-        self._letter, self._inner = next(letters), next(letters)
-        spell = Speller(names.symbols)
-        passes = [
-            (terms, [self._sides(spell, x) for x in terms])
-            for terms in (names.forward, names.backward)
-        ]
-        runs = [self._runs(*one, least=3) for one in passes]
-        if sum(map(len, runs)) >= _CROWDED or any(run.values for one in runs for run in one):
-            runs = [self._runs(*one, least=2) for one in passes]
-        forward, backward = (
-            self._equations(terms, one) for (terms, _), one in zip(passes, runs, strict=True)
-        )
-        return forward, backward
+    def _lines(self) -> PassLines:
+        return PassLines(self._names, fold=self._fold, with_result=not self._by_name)
 
     @cached_property
     @np.errstate(all="ignore")
     def _blocks(self) -> list[Block]:
-        names, (forward, backward) = self._names, self._passes
-        terms = behind([*names.forward, *names.backward], shown_parts)
+        names, lines = self._names, self._lines
+        terms, forward, backward = lines.terms, lines.forward, lines.backward
         printed = " ".join(TEXT(x) for line in [*forward, *backward] for x in line.right if x)
         meanings = [part for phrase in legend(terms, printed) for part in (*phrase, "; ")]
-        blocks: list[Block] = [Prose(self._given())]
+        blocks: list[Block] = [Prose(lines.given())]
         if forward:
             blocks += [Prose(["Forward pass:"], heading=True), Equations(forward)]
         if any(hasattr(x, "backup") and x.op is None for x in self.graph.stops):
@@ -195,97 +167,15 @@ class MatrixDerivation(Worked):
         if meanings:
             blocks.append(Prose(["Here ", *meanings[:-1], "."], heading=True))
         dependent = names.trace.dependent_inputs()  # of a stop, its own remark says as much
-        if unsure := [x for x in names.given if x in dependent and not self._remark(x)]:
-            shown = [part for x in unsure[:_MOST_NUMBERS] for part in (", ", names.symbols[x])]
-            more = " and others" * (len(unsure) > _MOST_NUMBERS)
+        if unsure := [x for x in names.given if x in dependent and not lines.remark(x)]:
+            shown = [part for x in unsure[:MOST_NUMBERS] for part in (", ", names.symbols[x])]
+            more = " and others" * (len(unsure) > MOST_NUMBERS)
             blocks.append(Prose([*shown[1:], more + DEPENDENT], heading=True))
         return [*blocks, Prose(self._verdicts(), heading=True)]
 
-    def _sides(self, spell: Speller, term: Term) -> tuple[Formula, ...]:
-        """Return the left side of a term's line, and the steps on its right."""
-        names = self._names
-        letters, right = spell.definition(term)
-        sides = [names.symbols[term]]
-        if term in names.gradient_of and isinstance(sides[0], Symbol):  # a δ says what it is
-            node = names.gradient_of[term]
-            negative = self.graph.notation.negative_delta
-            sides.append(negated(names.partial(node)) if negative else names.partial(node))
-        if letters:
-            sides = [subscripted(side, letters) for side in sides]
-        return (*sides, with_sigmas(right, self._letter) if self._fold else right)
-
-    def _runs(self, terms: Sequence[Term], sides: Sequence[Any], least: int) -> list[Repetition]:
-        # A line with a Σ over the letter of the recursion stays apart.
-        kinds = [
-            k if f"{self._letter}=" in TEXT(line[-1]) else self._remark(term)
-            for k, (term, line) in enumerate(zip(terms, sides, strict=True))
-        ]
-        runs = runs_of(sides, self._letter, least if self._fold else len(sides) + 1, kinds)
-        results = {self._names.trace.gradients[node] for node in self._variables}
-        return sorted(runs, key=lambda run: run.places[-(terms[run.places[0]] in results)])
-
-    def _remark(self, term: Term) -> str:
-        """Return which step a line is, or that the gradient stops there."""
-        names = self._names
-        node = names.node_of.get(term) if term.form in ("line", "given") else None
-        if node is None:
-            return ""
-        step = names.trace.steps.get(node)
-        stop = "held fixed: the gradient stops here" * (node in self._stops)
-        return ", ".join(filter(None, [step, stop]))
-
-    @cached_property
-    def _stops(self) -> set[Tensor]:
-        return set(self.graph.stops)
-
-    def _equations(self, terms: Sequence[Term], runs: Sequence[Repetition]) -> list[Equation]:
-        def line(run: Repetition) -> list[Equation]:
-            term, (left, *right) = terms[run.places[0]], run.formula
-            is_result = self._names.gradient_of.get(term) in self._gradients
-            few = is_result and not self._by_name and 0 < term.size <= _MOST_NUMBERS
-            if (
-                run.values is None
-                and (few or not term.ndim)
-                and np.isscalar(np.ravel(term.value)[0])
-            ):
-                right.append(in_full(np.asarray(term.value)))
-            return [Equation(left, right, self._note([terms[k] for k in run.places], run.values))]
-
-        return abridged(runs, _MOST_LINES if self._fold else len(runs), line)
-
-    def _note(self, terms: Sequence[Term], values: range | None) -> Phrase:
-        shapes = [shape for shape, _ in itertools.groupby(map(_shape, terms))]
-        if len(shapes) > 1 and len(terms) <= 3:  # one for each value that the letter takes
-            shapes = list(map(_shape, terms))
-        size = ", then ".join(shapes) if len(shapes) <= 3 else f"{shapes[0]} to {shapes[-1]}"
-        size = size.replace("then length", "then")
-        words = ", ".join(filter(None, [size, self._remark(terms[0])]))
-        note: list[str | Formula] = [f"({words})"] if words else []
-        if values is not None:
-            note += [" " * bool(words) + "for ", Symbol(self._letter), f" = {listed(values)}"]
-        return note
-
-    def _given(self) -> Phrase:
-        terms = self._names.given
-        symbols = [self._names.symbols[term] for term in terms]
-        least = 3 if self._fold else len(terms) + 1
-        runs = runs_of(symbols, self._letter, least, [(self._remark(x), x.shape) for x in terms])
-        parts: list[str | Formula] = ["Given "]
-        for run in runs[:_MOST_LINES]:
-            members = [terms[k] for k in run.places]
-            note = self._note(members, run.values)
-            written = members[0].form == "literal" and members[0].size <= _MOST_NUMBERS
-            if run.values is None and (written or not members[0].ndim):
-                parts += [run.formula, " = ", in_full(np.asarray(members[0].value))]
-            else:
-                parts.append(run.formula)
-            parts += [*[" "] * bool(note), *note, "; " if run.values else ", "]
-        more = len(runs) - _MOST_LINES
-        return [*parts[:-1], f" and {more:,} more." if more > 0 else "."]
-
     def _verdicts(self) -> Phrase:
         second = self.finite_differences
-        remarks = filter(None, [second.agrees and held_fixed(self.graph), second.remark])
+        remarks = filter(None, [held_fixed(self.graph) if second.agrees else "", second.remark])
         second = replace(second, remark="; ".join(remarks))
         return [f"backprop{self.backprop.mark}   finite differences{second.mark}"]
 
@@ -311,7 +201,3 @@ def _asked(line: Equation) -> list[Equation]:
     if not is_delta and "∂" not in TEXT(line.left):
         return []  # a step on the way, whose name means nothing without its formula
     return [line._replace(right=[*line.right[:is_delta], *[BLANK] * (len(line.right) - is_delta)])]
-
-
-def _shape(term: Term) -> str:
-    return f"length {term.size}" if term.ndim == 1 else "×".join(map(str, term.shape))

@@ -93,12 +93,12 @@ class Constants:
             with contextlib.suppress(LookupError, RecursionError, UnsupportedError):
                 term: Term = self._operand(origin)
                 if np.array_equal(term.value, value):
-                    self.escaped.difference_update(_compared_in(origin))
                     return term
         return None
 
     def _operand(self, x: Any) -> Any:
         if isinstance(x, Compared):
+            self.escaped.difference_update(_steps_of(x))
             if (node := x.node()) is not None:
                 return self._tensor(node, x.value)
             if x.op is not None:
@@ -187,15 +187,10 @@ class Constants:
         return "m" if part.dtype.kind == "b" else "a"
 
 
-def _compared_in(origin: Origin) -> list[Any]:
-    """Return the tensors whose comparison gave an array, and the steps noted before them."""
-    found, waiting, seen = [], [origin], set()
-    while waiting:
-        if id(x := waiting.pop()) not in seen and isinstance(x, (Origin, Compared)):
-            seen.add(id(x))
-            found += [x.node()] if isinstance(x, Compared) else []
-            waiting += x.inputs if isinstance(x, Compared) else x.operands
-    return found
+def _steps_of(compared: Compared) -> list[Any]:
+    """Return a compared tensor, and the steps before it that were noted too."""
+    before = (x for x in compared.inputs if isinstance(x, Compared))
+    return [compared.node(), *(node for x in before for node in _steps_of(x))]
 
 
 def _counts_rows(part: Value) -> bool:

@@ -1,15 +1,13 @@
 """The neuron view: a box for each neuron and an arrow for each weight, as in a lecture."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-
-import numpy as np
 
 from tinygrad_rl.arguments import whole
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.derivation import ElementGraph
-from tinygrad_rl.derivation.chain_rule import in_sum, use_of
+from tinygrad_rl.derivation.chain_rule import use_of
 from tinygrad_rl.derivation.derivation import is_recorded
 from tinygrad_rl.derivation.forward import whole_formula
 from tinygrad_rl.derivation.paths import Path
@@ -29,13 +27,14 @@ from tinygrad_rl.drawing.picture import (
     refuse_past,
 )
 from tinygrad_rl.drawing.views.network import Neuron, NeuronGraph, NeuronLayer
+from tinygrad_rl.drawing.views.neuron_notes import add_up_shares, explain_folds
 from tinygrad_rl.drawing.views.neuron_slides import neuron_slides
 from tinygrad_rl.drawing.views.salience import Bank, Selector
 from tinygrad_rl.drawing.views.view import CLICKABLE, GraphView, Options, flows_along
 from tinygrad_rl.drawing.views.wiring import Connection, Wiring
 from tinygrad_rl.drawing.views.workings import target_sum
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.typesetting.formula import Formula, Number, Partial, Sum
+from tinygrad_rl.typesetting.formula import Number, Partial
 from tinygrad_rl.typesetting.labels import counted
 
 _MOST_DETAILED = 5  # boxes in a column, before all boxes drop to two rows
@@ -80,8 +79,9 @@ class NeuronView(GraphView):
         self.picture.columns = [self._column(column) for column in columns]
         for column in columns:
             self._connect(column)
-        self._add_up_shares()
-        self._explain_folds(banks)
+        add_up_shares(self, self.links, self._shared)
+        folds = {bank: self.boxes[bank] for bank in banks if bank in self.boxes}
+        explain_folds(self, self.wiring, self.inflows, folds)
         self.annotate()
         for part in self.parts_on(self._paths[:1]):
             for line in part.lines:
@@ -276,64 +276,6 @@ class NeuronView(GraphView):
         layers = (layer for layer in self.network.layers if self._has_gradient(layer.total.node))
         readers = Counter(weights for layer in layers for weights in layer.weights)
         return {w for w, count in uses.items() if w and (count > 1 or readers[w.quantity] > 1)}
-
-    def _add_up_shares(self) -> None:
-        """Give the gradient of each shared weight once, as the sum of what its arrows show."""
-        arrows: dict[Element, list[Arrow]] = defaultdict(list)
-        for arrow, link in self.links.items():
-            if link.weight in self._shared and arrow.gradient is not None:
-                arrows[link.weight].append(arrow)
-        chosen = self.derivation.variable if self.derivation else None
-        for count, weight in enumerate(sorted(arrows, key=lambda w: w != chosen)):
-            total, shares = self.graph.gradient(weight), [a.gradient or 0.0 for a in arrows[weight]]
-            terms: list[Formula] = list(map(Number, shares))
-            if abs(rest := total - sum(shares)) > 1e-4 * sum(map(abs, shares)):
-                terms.append(in_sum("other uses", rest))
-            sides = f"{self.label(Sum(tuple(terms)))} = {self.label.number(total)}"
-            line = Row("gradient", self.partial(weight.symbol), sides)
-            if count < _MOST_STATED:
-                self.picture.note(
-                    "The shares add up: " * (not count) + f"{line.symbol} = {sides}", "gradient"
-                )
-            else:
-                arrows[weight][0].details.append(line)
-
-    def _explain_folds(self, banks: Sequence[Bank]) -> None:
-        """Write on each fold what it adds to the most important weighted sum that reads it."""
-        for bank in banks:
-            if bank.depth:
-                count = sum(len(self.network.neurons_of(x, self.example)) for x in bank.layers)
-                self.boxes[bank].lines = [
-                    Row("name", "", bank.name, bold=True),
-                    Row("note", "", counted(count, "neuron")),
-                ]
-            elif bank.others:
-                self.boxes[bank].lines = self._fold_lines(bank)
-        if any(bank.others for bank in banks):
-            which = "most influential" if self.options.answers else "first"
-            self.picture.note(
-                f"Wide layers keep their {which} neurons. Raise max_neurons to see more."
-            )
-        if any(bank.depth for bank in banks):
-            self.picture.note("Middle layers are folded. Raise max_layers to see more.")
-        if self.network.batch > 1:
-            self.picture.note(
-                f"Neurons show example {self.example + 1} of {self.network.batch:,} "
-                f"(example={self.example}). A weight's gradient is summed over the whole batch."
-            )
-
-    def _fold_lines(self, bank: Bank) -> list[Row]:
-        readers = (n for n, inflow in self.inflows.items() if bank in inflow.others)
-        if reader := next((n for n in readers if self.inflows[n].adds_up_to(n.total.value)), None):
-            total = self.inflows[reader].others[bank]
-            meaning = f"of weight · value, into {self.label(reader.total.symbol)}"
-        else:
-            values = (np.ravel(x.output.value)[self.wiring.hidden(x)] for x in bank.layers)
-            total, meaning = sum(sum(part.tolist()) for part in values), "of their values"
-        return [
-            Row("value", f"{bank.name}, sum", self.label.number(total)),
-            Row("note", "", meaning),
-        ]
 
     def _box_holding(self, neuron: Neuron) -> Box:
         """Return a neuron's own box or its fold. Every example runs through the same boxes."""
