@@ -12,10 +12,11 @@ import numpy as np
 from tinygrad_rl.compiler.codegen.nests import KernelWriter, Nest, dtype_name, position
 from tinygrad_rl.compiler.codegen.tiles import Accumulator, Tile
 from tinygrad_rl.compiler.loops import language, math_library
-from tinygrad_rl.compiler.loops.fusion import Kernel
+from tinygrad_rl.compiler.loops.fusion import Kernel, result_strides
 from tinygrad_rl.compiler.loops.gathering import base_of
-from tinygrad_rl.compiler.loops.ir import DType, Op, View, row_major, whole
+from tinygrad_rl.compiler.loops.ir import DType, Op, View, whole
 from tinygrad_rl.compiler.loops.planning import Allocation
+from tinygrad_rl.compiler.loops.strides import row_major
 
 _INFIX = {
     "add": "+",
@@ -131,8 +132,7 @@ class _FusedLoop:
 
         strides = [self.order, *[view.strides for view in views]]
         if self.root.kind == "reduce":
-            kept = iter(row_major(self.root.shape))
-            self.out = tuple([0 if reduced else next(kept) for reduced in self.root.detail[1]])
+            self.out = result_strides(self.root)
             strides.append(self.out)
         dtypes = [op.dtype for op in kernel.ops] + [view.dtype for view in views]
         itemsize = min((dtype.itemsize for dtype in dtypes if dtype.kind == "f"), default=8)
@@ -164,18 +164,27 @@ class _FusedLoop:
         function, reduced = root.detail
         start = _neutral(function, root.dtype)
         out = f"{code.buffer(root)}[{nest.at(self.out)}]"
-        in_memory = not reduced[-1] or any(reduced[axis] for _, axis in nest.loops[:-1])
+        summed = [k for k, (_, axis) in enumerate(nest.loops) if reduced[axis]]
+        kept = [k for k in range(len(nest.loops)) if k not in summed]
+        is_across = len(nest.loops) - 1 in summed
+        if is_across:
+            summed, kept = summed[-1:], sorted(kept + summed[:-1])
+        elif nest.loops[-1][0] > 4 * nest.width and self.root.inputs[0].size > 16 * math.prod(
+            root.shape
+        ):
+            summed, kept = [], sorted(kept + summed)  # many long rows are best read in order
+        in_memory = any(reduced[nest.loops[k][1]] for k in kept)
         if in_memory:
             _fill(code, root, start)
-        nest.open(slice(-1))
-        total = "total" if reduced[-1] else out
-        if reduced[-1]:
+        nest.open(kept)
+        total = "total" if summed else out
+        if summed:
             code.add(f"total = {start}")
-        nest.open(slice(-1, None))
+        nest.open(summed)
         self._turn(f"{total} = {{}}", function, total)
-        if reduced[-1]:
-            code.close()
-            total = f"across({function}, total)"
+        if summed:
+            code.close(len(summed))
+            total = f"across({function}, total)" if is_across else total
             code.add(f"{out} = {_bare(_applied(function, out, total)) if in_memory else total}")
 
     def _turn(self, accumulate: str = "", function: str = "", total: str = "") -> None:
@@ -296,16 +305,15 @@ def _write_assemble(code: KernelWriter, op: Op, *, is_in_place: bool) -> None:
 
 
 def _write_transpose(code: KernelWriter, op: Op) -> None:
-    (source,), (*batch, rows, columns) = op.inputs, op.shape
-    fits = min(rows, columns, code.processor.vector_bytes // max(op.dtype.itemsize, 4))
-    size = 1 << (fits.bit_length() - 1)
-    indices = [*[f"n{axis}" for axis in range(len(batch))], "i", "j"]
-    for name, count in zip(indices, batch, strict=False):
-        code.open(f"for {name} in range({count}):")
-    code.open_blocks("i", rows, size)
-    code.open_blocks("j", columns, size)
+    (source,), out = op.inputs, row_major(op.shape)
+    down, across = source.strides.index(1), len(out) - 1
+    fits = code.processor.vector_bytes // max(op.dtype.itemsize, 4)
+    size = 1 << (min(op.shape[down], op.shape[across], fits).bit_length() - 1)
+    indices = [f"i{axis}" for axis in range(len(out))]
+    for axis, name in enumerate(indices):
+        code.open_blocks(name, op.shape[axis], size if axis in (down, across) else 1)
     read = position(indices, source.strides, source.offset)
     code.add(
-        f"transpose_block({code.buffer(op)}, {position(indices, row_major(op.shape))}, {columns}, "
+        f"transpose_block({code.buffer(op)}, {position(indices, out)}, {out[down]}, "
         f"{code.buffer(source.op)}, {read}, {source.strides[-1]}, {size})"
     )

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tinygrad_rl.compiler.loops.ir import DType, Op, Shape
+from tinygrad_rl.compiler.loops.ir import DType, Op
+from tinygrad_rl.compiler.loops.strides import Shape, merged_axes
 
 if TYPE_CHECKING:
     from tinygrad_rl.compiler.codegen.machine import Processor
@@ -30,21 +31,6 @@ def position(indices: Sequence[str], strides: Sequence[int], offset: int = 0) ->
         if stride
     ]
     return " + ".join([*terms, str(offset)] if offset or not terms else terms)
-
-
-def merged_axes(shape: Shape, all_strides: Sequence[Shape]) -> list[tuple[int, int]]:
-    """Return the loops that cover a shape: for each, its length and the axis whose stride it has.
-
-    Two axes make one loop if every array steps through them as through one.
-    """
-    loops: list[tuple[int, int]] = []
-    for axis, n in enumerate(shape):
-        if n == 1:
-            continue
-        if loops and all(strides[loops[-1][1]] == n * strides[axis] for strides in all_strides):
-            n *= loops.pop()[0]
-        loops.append((n, axis))
-    return loops
 
 
 class KernelWriter:
@@ -82,6 +68,9 @@ class KernelWriter:
         if length == size:
             self.add(f"{name} = 0")
             return
+        if size == 1:
+            self.open(f"for {name} in range({length}):")
+            return
         self.open(f"for {name}_block in range({math.ceil(length / size)}):")
         start = f"{size} * {name}_block"
         self.add(f"{name} = {f'min({start}, {length - size})' if length % size else start}")
@@ -99,9 +88,10 @@ class Nest:
         if self.loops and itemsize:
             self.width = vector_width(self.loops[-1][0], itemsize, code.processor.vector_bytes)
 
-    def open(self, loops: slice = slice(None)) -> None:
-        """Begin the loops, or some of them."""
-        for name, (count, _) in list(zip(self.names, self.loops, strict=True))[loops]:
+    def open(self, loops: Sequence[int] | None = None) -> None:
+        """Begin the loops, or some of them in some order."""
+        for k in range(len(self.loops)) if loops is None else loops:
+            name, count = self.names[k], self.loops[k][0]
             vectors = name == self.names[-1] and self.width > 1
             turns = f"lanes({count}, {self.width})" if vectors else f"range({count})"
             self.code.open(f"for {name} in {turns}:")

@@ -1,10 +1,13 @@
 """The loops of a matrix product, which keep a tile of the result in registers."""
 
+import functools
+import itertools
 import math
 from typing import NamedTuple
 
 from tinygrad_rl.compiler.codegen.nests import KernelWriter, position, vector_width
 from tinygrad_rl.compiler.loops.ir import Op, View, whole
+from tinygrad_rl.compiler.loops.strides import Shape
 
 
 class Accumulator(NamedTuple):
@@ -15,20 +18,29 @@ class Accumulator(NamedTuple):
     column: int
 
 
-def _best_tile(m: int, vectors: int, registers: int) -> tuple[int, int]:
-    """Return the rows and vectors of the tile that takes the fewest cycles for a whole product."""
+@functools.lru_cache(maxsize=256)
+def _best_tile(rows: Shape, vectors: int, registers: int) -> tuple[Shape, int]:
+    """Return the sides of the tile that takes the fewest cycles: along each axis of rows, and in
+    vectors. It covers part of one axis, and all of those that follow."""
 
-    def cycles(tile: tuple[int, int]) -> float:
-        rows, across = tile
-        tiles = math.ceil(m / rows) * math.ceil(vectors / across)
+    def cycles(tile: tuple[Shape, int]) -> float:
+        down, across = math.prod(tile[0]), tile[1]
+        pairs = zip((*rows, vectors), (*tile[0], across), strict=True)
+        tiles = math.prod(math.ceil(n / side) for n, side in pairs)
         # Two multiply-adds or two loads start in each cycle, and a sum waits four for the last.
-        return tiles * (max(rows * across / 2, (rows + across) / 2, 4) + (rows + across) / 8)
+        return tiles * (max(down * across / 2, (down + across) / 2, 4) + (down + across) / 8)
 
+    sides = [
+        (*[1] * axis, side, *rows[axis + 1 :])
+        for axis, n in enumerate(rows)
+        for side in range(1, min(n, 12) + 1)
+    ]
     fitting = [
-        (rows, across)
+        (tile, across)
         for across in range(1, min(vectors, 12) + 1)
-        for rows in range(1, min(m, 12) + 1)
-        if rows * across + (across if rows > 1 else 1) + 1 < registers
+        for tile in sides
+        if (down := math.prod(tile)) <= 12
+        and down * across + (across if down > 1 else 1) + 1 < registers
     ]
     return min(fitting, key=cycles)
 
@@ -38,11 +50,16 @@ class Tile:
 
     def __init__(self, code: KernelWriter, op: Op) -> None:
         self._code, self._op = code, op
-        *batch, m, n = op.shape
-        self._outer = [f"n{axis}" for axis in range(len(batch))]
+        (*outer, n), (a, b) = op.shape, op.inputs
+        self._outer = [f"i{axis}" for axis in range(len(outer))]
+        self._summed = [f"k{axis}" for axis in range(len(a.shape) - len(outer))]
+        self._batch = max((k + 1 for k in range(len(outer)) if b.strides[k]), default=0)
         self._width = width = vector_width(n, op.dtype.itemsize, code.processor.vector_bytes)
-        rows, across = _best_tile(m, math.ceil(n / width), code.processor.registers)
-        self._rows, self._columns = rows, min(across * width, n)
+        of_rows = (*[1] * self._batch, *outer[self._batch :])
+        self._sides, across = _best_tile(of_rows, math.ceil(n / width), code.processor.registers)
+        #: How far each row is from the tile's first, along each outer axis.
+        self._rows = list(itertools.product(*map(range, self._sides)))
+        rows, self._columns = len(self._rows), min(across * width, n)
         shifts = [max(0, min(v * width, self._columns - width)) for v in range(across)]
 
         # Where a row's last vector would be mostly overlap, four rows share one.
@@ -60,32 +77,36 @@ class Tile:
     def write_sums(self) -> None:
         """Write the loops, up to where a tile is complete."""
         code, (a, b) = self._code, self._op.inputs
-        (*batch, m, n), k = self._op.shape, a.shape[-1]
-        for name, count in zip(self._outer, batch, strict=True):
-            code.open(f"for {name} in range({count}):")
+        *outer, n = self._op.shape
+        blocks = list(zip(self._outer, outer, self._sides, strict=True))
+        for block in blocks[: self._batch]:
+            code.open_blocks(*block)
         code.open(f"for lane in lanes({min(n, self._width)}, {self._width}):")
         code.open_blocks("left", n, self._columns)
         code.add("j = left + lane")
-        code.open_blocks("i", m, self._rows)
+        for block in blocks[self._batch :]:
+            code.open_blocks(*block)
         code.add(" = ".join(total.name for total in self.sums) + f" = {self._op.dtype}(0)")
-        if self._rows == m:  # b is read once: start at its end, which other loops leave in cache
-            code.open(f"for from_end in range({k}):")
-            code.add(f"k = {k - 1} - from_end")
-        else:
-            code.open(f"for k in range({k}):")
+        for name, count in zip(self._summed, a.shape[len(outer) :], strict=True):
+            # If b is read once, start at its end, which other loops leave in cache.
+            if len(self._rows) == math.prod(outer[self._batch :]):
+                code.open(f"for {name}_from_end in range({count}):")
+                code.add(f"{name} = {count - 1} - {name}_from_end")
+            else:
+                code.open(f"for {name} in range({count}):")
         for column, total in {total.column: total for total in self.sums}.items():
-            code.add(f"b{column} = {self._along(b, 'k', 0, total)}")
-        for r in range(self._rows):
-            code.add(f"a{r} = {code.buffer(a.op)}[{self._place(a, 'i', 'k', r, 0)}]")
+            code.add(f"b{column} = {self._along(b, 0, total, self._summed)}")
+        for r in range(len(self._rows)):
+            code.add(f"a{r} = {code.buffer(a.op)}[{self._place(a, r, self._summed)}]")
             for name, rows, column in self.sums:
                 if rows[-1] == r:
                     factor = self._by_row([f"a{row}" for row in rows])
                     code.add(f"{name} = multiply_add({factor}, b{column}, {name})")
-        code.close()
+        code.close(len(self._summed))
 
     def element(self, view: View, total: Accumulator) -> str:
         """Return the expression for what a view of the result's shape has in a sum's place."""
-        return self._by_row([self._along(view, "i", row, total) for row in total.rows])
+        return self._by_row([self._along(view, row, total, []) for row in total.rows])
 
     def store(self, op: Op, total: Accumulator, value: str) -> None:
         """Write a value to a sum's place in an array of the result's shape."""
@@ -93,20 +114,21 @@ class Tile:
         if len(total.rows) == 1:
             code.add(f"{self.element(out, total)} = {value}")
             return
-        first = self._place(out, "i", "left", total.rows[0], total.column)
-        places = f"{code.buffer(op)}, {first}, {out.strides[-2]}"
+        first = self._place(out, total.rows[0], ["left"], total.column)
+        places = f"{code.buffer(op)}, {first}, {out.shape[-1]}"
         code.add(f"write_groups(lane, {self._group}, {places}, {value})")
 
-    def _place(self, view: View, row: str, column: str, down: int, right: int) -> str:
-        offset = view.offset + down * view.strides[-2] + right * view.strides[-1]
-        return position([*self._outer, row, column], view.strides, offset)
+    def _place(self, view: View, row: int, inner: list[str], right: int = 0) -> str:
+        down = sum(n * stride for n, stride in zip(self._rows[row], view.strides, strict=False))
+        offset = view.offset + down + right * view.strides[-1]
+        return position([*self._outer, *inner], view.strides, offset)
 
-    def _along(self, view: View, row: str, down: int, total: Accumulator) -> str:
+    def _along(self, view: View, row: int, total: Accumulator, summed: list[str]) -> str:
         """Return the expression for a sum's columns in one row of a view."""
         buffer = self._code.buffer(view.op)
         if len(total.rows) == 1 or not view.strides[-1]:
-            return f"{buffer}[{self._place(view, row, 'j', down, total.column)}]"
-        first = self._place(view, row, "left", down, total.column)
+            return f"{buffer}[{self._place(view, row, [*summed, 'j'], total.column)}]"
+        first = self._place(view, row, [*summed, "left"], total.column)
         return f"read_group(lane, {self._group}, {buffer}, {first})"
 
     def _by_row(self, values: list[str]) -> str:

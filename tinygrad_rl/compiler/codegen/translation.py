@@ -6,7 +6,7 @@ import ast
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +57,14 @@ def _is_light(body: list[ast.stmt]) -> bool:
     nodes = [node for statement in body for node in ast.walk(statement)]
     called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
     return len(nodes) <= 150 and not called & {*math_library.LONG, "library"}
+
+
+def _assigned(body: list[ast.stmt]) -> Iterator[str]:
+    for line in body:
+        if isinstance(line, ast.For):
+            yield from _assigned(line.body)
+        elif isinstance(line, ast.Assign):
+            yield from (x.id for x in line.targets if isinstance(x, ast.Name))
 
 
 def translate(source: str) -> str:
@@ -128,8 +136,7 @@ class _Function:
 
     def carried_by(self, body: list[ast.stmt]) -> list[str]:
         """Return the variables that pass from one turn of a loop to the next, as vectors."""
-        targets = [x for line in body if isinstance(line, ast.Assign) for x in line.targets]
-        names = [x.id for x in targets if isinstance(x, ast.Name) and x.id in self.variables]
+        names = [name for name in _assigned(body) if name in self.variables]
         for name in names:
             self.variables[name] = self.code.widened(self.variables[name], self.width)
         return list(dict.fromkeys(names))

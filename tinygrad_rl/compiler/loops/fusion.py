@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tinygrad_rl.compiler.loops import language, math_library
-from tinygrad_rl.compiler.loops.ir import SOURCES, Op, Shape, View
+from tinygrad_rl.compiler.loops.ir import SOURCES, Op, View
+from tinygrad_rl.compiler.loops.strides import Shape, common_shape, laid_out, merged_shape
 
 #: LLVM's time grows faster than the length of a function, so a longer chain is cut.
 _LONGEST_KERNEL = 120
@@ -44,8 +45,36 @@ def in_step(reader: Op, position: int) -> bool:
     return view.is_whole()
 
 
+def result_strides(op: Op) -> Shape:
+    """Return the strides of a reduction's result along the axes of its input."""
+    return laid_out(op.inputs[0].shape, [k for k, gone in enumerate(op.detail[1]) if not gone])
+
+
 def _loop_shape(op: Op) -> Shape | None:
-    return op.shape if op.kind == "map" else op.inputs[0].shape if op.kind == "reduce" else None
+    if op.kind not in ("map", "reduce") or not op.inputs[0].size:
+        return None
+    out = [result_strides(op)] if op.kind == "reduce" else []
+    return merged_shape(op.inputs[0].shape, *[view.strides for view in op.inputs], *out)
+
+
+def _shared(a: Shape | None, b: Shape | None) -> Shape | None:
+    return None if a is None or b is None else common_shape(a, b)
+
+
+def _in_one_shape(kernel: Kernel) -> Kernel:
+    """Reshape a kernel's maps and its reduction to the shape of its loops."""
+    shape = kernel.ops[0].shape if kernel.shape is None else kernel.shape
+    for op in kernel.ops:
+        if op.kind == "reduce":
+            out = View(op, op.inputs[0].shape, result_strides(op)).regrouped(shape)
+            op.shape = out.axes(out.varying()).shape
+            op.detail = op.detail[0], tuple([not stride for stride in out.strides])
+        elif op.kind == "map" and op.shape != shape:
+            op.shape = shape
+        else:
+            continue
+        op.inputs = tuple([view.regrouped(shape) for view in op.inputs])
+    return kernel
 
 
 def fuse(ops: list[Op], wanted: Iterable[Op]) -> list[Kernel]:
@@ -61,19 +90,22 @@ def fuse(ops: list[Op], wanted: Iterable[Op]) -> list[Kernel]:
             continue
         uses = users.get(op, [])
         number = max((number for number, _ in uses), default=None)
-        if not (
+        shape = _loop_shape(op)
+        if (
             op.kind == "map"
             and number is not None
-            and kernels[number].shape == op.shape
+            and (shared := _shared(kernels[number].shape, shape)) is not None
             and len(kernels[number].ops) < _LONGEST_KERNEL
             and all(fusable for user, fusable in uses if user == number)
         ):
+            kernels[number].shape = shared
+        else:
             number = len(kernels)
-            kernels.append(Kernel([], _loop_shape(op)))
+            kernels.append(Kernel([], shape))
         kernels[number].ops.insert(0, op)
         for position, view in enumerate(op.inputs):
             users[view.op].append((number, in_step(op, position)))
-    return _with_products(_joined(kernels[::-1]), set(wanted))
+    return list(map(_in_one_shape, _with_products(_joined(kernels[::-1]), set(wanted))))
 
 
 def _joined(kernels: list[Kernel]) -> list[Kernel]:
@@ -92,6 +124,7 @@ def _joined(kernels: list[Kernel]) -> list[Kernel]:
         for later in (min(users, default=number + 1), number + 1):
             if later < len(kernels) and _can_join(kernel, kernels[later]):
                 kernels[later].ops[:0] = kernel.ops
+                kernels[later].shape = _shared(kernel.shape, kernels[later].shape)
                 home |= dict.fromkeys(kernel.ops, later)
                 break
         else:
@@ -104,33 +137,36 @@ def _with_products(kernels: list[Kernel], wanted: set[Op]) -> list[Kernel]:
 
     Tiles overlap, so a wanted op, which may be updated in place, is left out.
     """
-    result: list[Kernel] = []
+    unread: dict[Op, Kernel] = {}
+    moved = set()
     for kernel in kernels:
-        product = result[-1].root if result else None
-        if product and _fits_tile(product, kernel) and wanted.isdisjoint([product, *kernel.ops]):
-            result[-1] = Kernel([product, *kernel.ops], None)
-        else:
-            result.append(kernel)
-    return result
+        sources = dict.fromkeys(view.op for op in kernel.ops for view in op.inputs)
+        products = [unread.pop(op) for op in sources if op in unread]
+        fitting = [x for x in products if x.root not in wanted and _fits_tile(x.root, kernel)]
+        if fitting and wanted.isdisjoint(kernel.ops):
+            moved.add(fitting[-1])
+            kernel.ops, kernel.shape = [fitting[-1].root, *kernel.ops], None
+        elif kernel.root.kind == "matmul":
+            unread[kernel.root] = kernel
+        if any(op in wanted for op in kernel.ops):  # it may overwrite what a product has to read
+            unread = {op: x for op, x in unread.items() if x is kernel}
+    return [kernel for kernel in kernels if kernel not in moved]
 
 
 def _fits_tile(product: Op, kernel: Kernel) -> bool:
     views = [view for op in kernel.ops for view in op.inputs]
-    uses = [view for view in views if view.op is product]
     return (
-        product.kind == "matmul"
-        and product.shape == kernel.shape
+        _shared(product.shape, kernel.shape) == _shared(product.shape, product.shape)
         and math.prod(product.shape) >= _SMALLEST_FUSED_PRODUCT
         and len(kernel.ops) <= _MOST_MAPS_IN_TILE
         and all(op.kind == "map" and op.detail not in _HEAVY for op in kernel.ops)
         and all(view.strides[-1] in (0, 1) for view in views)
-        and bool(uses)
-        and all(view.is_whole() for view in uses)
+        and all(view.is_whole() for view in views if view.op is product)
     )
 
 
 def _can_join(first: Kernel, second: Kernel) -> bool:
-    if first.root.kind != "map" or first.shape != second.shape:
+    if first.root.kind != "map" or _shared(first.shape, second.shape) is None:
         return False
     made = set(first.ops)
     return len(made) + len(second.ops) <= _LONGEST_KERNEL and all(

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops.ir import BOOL, INT64, LoopProgram, Op, Shape, View, whole
+from tinygrad_rl.compiler.loops.ir import BOOL, INT64, LoopProgram, Op, View, whole
+from tinygrad_rl.compiler.loops.strides import Shape, laid_out, memory_order
 
 
 class Located(NamedTuple):
@@ -96,20 +97,38 @@ def assemble(
     program: LoopProgram, shape: Shape, mode: str, values: list[View], indices: Any, line: str
 ) -> View | None:
     """Return the array in which each value is set at its index, or added there to zeros."""
-    dtype = values[0].dtype
-    target = whole(Op("given", shape, dtype))
+    dtype, order = values[0].dtype, _order_for(len(shape), values[0], indices)
+    target = View(Op("given", shape, dtype), shape, laid_out(shape, order))
     inputs, pieces = [], []
     for value, index in zip(values, indices, strict=True):
         found = locate(program, target, index, line)
         if found is None or (mode == "add" and dtype == BOOL):
             return None
         view, offsets = found
+        value = value.broadcast(view.shape)
         if len(values) == 1 and offsets is None and view.is_whole():
-            return program.reshape(value.broadcast(view.shape), shape)
-        inputs += [value.broadcast(view.shape), *([offsets] if offsets else [])]
+            return program.reshape(value, shape)
+        if offsets is None:
+            loops = memory_order(view.strides)
+            view, value = view.axes(loops), program.along_rows(value.axes(loops))
+        inputs += [value, *([offsets] if offsets else [])]
         pieces.append(Piece(view.strides, view.offset, offsets is not None))
-    op = Op("assemble", shape, dtype, tuple(inputs), (mode, tuple(pieces)))
-    return program.add(op, op.detail)
+    op = Op("assemble", target.axes(order).shape, dtype, tuple(inputs), (mode, tuple(pieces)))
+    return target._replace(op=program.add(op, op.detail).op)
+
+
+def _order_for(rank: int, value: View, indices: Any) -> list[int]:
+    """Return the order in which to store the axes of an array that is put together from slices."""
+    first, order = list(indices[0]), list(range(rank))
+    if not all(type(part) in (slice, int) or part is ... for index in indices for part in index):
+        return order
+    at = first.index(...) if ... in first else len(first)
+    first[at : at + 1] = [slice(None)] * (rank - len(first) + (... in first))
+    sliced = [k for k, part in enumerate(first) if type(part) is slice]
+    if 2 < len(sliced) == len(value.shape):
+        for k, own in zip(sliced, memory_order(value.strides), strict=True):
+            order[k] = sliced[own]
+    return order
 
 
 def updated(program: LoopProgram, x: View, index: Any, value: View, line: str) -> View | None:

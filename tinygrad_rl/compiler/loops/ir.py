@@ -9,7 +9,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-Shape: TypeAlias = tuple[int, ...]
+from tinygrad_rl.compiler.loops.strides import (
+    Shape,
+    laid_out,
+    memory_order,
+    merged_shape,
+    row_major,
+    strides_in,
+)
+
 DType: TypeAlias = np.dtype[Any]
 #: given: an argument or a slot. literal: a number in the source. constant: data beside the source.
 #: map: elementwise. assemble: pieces put or added into place. check: indices, if in range.
@@ -52,6 +60,8 @@ class Op:
     detail: Any = None
     #: Where it runs. ``LoopProgram.add`` decides that, unless it is given.
     block: Block | None = None
+    #: When the order of its axes in memory was chosen. A map or a reduction keeps its input's.
+    layout_age: int = 0
 
     @property
     def has_effect(self) -> bool:
@@ -115,6 +125,15 @@ class View(NamedTuple):
         own = [stride * (n != 1) for n, stride in zip(self.shape, self.strides, strict=True)]
         return View(self.op, shape, (0,) * (len(shape) - len(own)) + tuple(own), self.offset)
 
+    def regrouped(self, shape: Shape | None = None) -> View:
+        """Reshape to the fewest axes that need no copy, or to a shape that splits those."""
+        shape = merged_shape(self.shape, self.strides) if shape is None else shape
+        return View(self.op, shape, strides_in(shape, self.shape, self.strides), self.offset)
+
+    def varying(self) -> list[int]:
+        """Return the axes along which it does not just repeat."""
+        return [k for k, n in enumerate(self.shape) if n == 0 or (n > 1 and self.strides[k])]
+
     def on(self, array: Any) -> Any:
         """Return these elements of the op's array."""
         strides = [stride * array.itemsize for stride in self.strides]
@@ -132,11 +151,6 @@ class View(NamedTuple):
             return None
         offset = result.__array_interface__["data"][0] - memory.__array_interface__["data"][0]
         return View(self.op, result.shape, result.strides, offset).broadcast(result.shape)
-
-
-def row_major(shape: Shape) -> Shape:
-    """Return the strides of a contiguous array."""
-    return tuple([math.prod(shape[k + 1 :]) * (n != 1) for k, n in enumerate(shape)])
 
 
 def whole(op: Op, shape: Shape | None = None) -> View:
@@ -158,6 +172,8 @@ class LoopProgram:
         #: The whole step's comes first, and each comes before those inside it.
         self.blocks = [Block()]
         self._known: dict[Hashable, Op] = {}
+        #: For each op that only makes a view contiguous, that view.
+        self.originals: dict[Op, View] = {}
 
     def add(self, op: Op, key: Hashable = None) -> View:
         """Add an op. With a key for its detail, an equal op that is already there stands for it."""
@@ -166,6 +182,8 @@ class LoopProgram:
             homes = [self.blocks[0], *[view.op.block for view in op.inputs]]
             op.block = op.block or max(filter(None, homes), key=lambda block: block.depth)
             op.block.ops.append(op)
+            if op.kind not in (*SOURCES, "map", "reduce"):
+                op.layout_age = len(self._known)
         return whole(known)
 
     def constant(self, value: Any, dtype: DType | None = None) -> View:
@@ -179,19 +197,25 @@ class LoopProgram:
         op = Op("literal" if literal else "constant", array.shape, array.dtype, (), array)
         return self.add(op, content).broadcast(shape)
 
-    def map(self, function: str, dtype: DType, *inputs: View) -> View:
-        """Apply a function elementwise, and only once along axes where no input varies."""
+    def map(self, function: str, dtype: DType, *inputs: View, by_rows: bool = False) -> View:
+        """Apply a function elementwise, and only once along axes where no input varies.
+
+        Unless it is wanted ``by_rows``, the result is laid out as the largest input is. Of several,
+        the oldest layout wins, so that gradients come to be stored as their values are.
+        """
         shape = np.broadcast_shapes(*[x.shape for x in inputs])
         views = [x.broadcast(shape) for x in inputs]
         if (same := _shortcut(function, views)) is not None:
             return same
-        varying = [k for k, n in enumerate(shape) if n == 0 or any(x.strides[k] for x in views)]
-        views = [x.axes(varying) for x in views]
-        if function != "take":
-            views = [self._along_rows(x) for x in views]
-        op = self.add(Op("map", views[0].shape, dtype, tuple(views), function), function).op
-        small = tuple([n if k in varying else 1 for k, n in enumerate(shape)])
-        return whole(op, small).broadcast(shape)
+        lead, order = views[0], sorted({k for x in views for k in x.varying()})
+        if len(order) > 1 and function != "take":
+            lead = max(views, key=lambda x: (x.axes(x.varying()).size, -x.op.layout_age))
+            order = order if by_rows else [k for k in memory_order(lead.strides) if k in order]
+            views = [self.along_rows(x.axes(order)) for x in views]
+        else:
+            views = [x.axes(order) for x in views]
+        op = Op("map", views[0].shape, dtype, tuple(views), function, None, lead.op.layout_age)
+        return View(self.add(op, function).op, shape, laid_out(shape, order))
 
     def cast(self, x: View, dtype: DType) -> View:
         """Convert to a dtype."""
@@ -209,21 +233,26 @@ class LoopProgram:
 
     def contiguous(self, x: View) -> View:
         """Return the same elements as one whole array."""
-        x = self._along_rows(x)
         if x.is_whole():
             return x
-        key = ("contiguous", x)
+        key, rows = ("contiguous", x), self.along_rows(x)
         if key not in self._known:
-            self._known[key] = self.copy(x).op
+            op = self._known[key] = (rows if rows.is_whole() else self.copy(rows)).op
+            self.originals[op], op.layout_age = x, len(self._known)
         return whole(self._known[key], x.shape)
 
-    def _along_rows(self, x: View) -> View:
+    def along_rows(self, x: View) -> View:
         """Transpose a view whose neighbours in memory are not along its last axis."""
-        if len(x.shape) < 2 or x.strides[-1] in (0, 1) or x.strides[-2] != 1:
+        varying = x.varying()
+        if len(varying) < 2 or not x.size or math.prod(x.shape[varying[-1] + 1 :]) > 1:
             return x
-        if min(x.shape[-2:]) < SMALLEST_BLOCK or 0 in x.strides:
+        inner = x.axes(varying).regrouped()
+        if inner.strides[-1] == 1 or 1 not in inner.strides:
             return x
-        return self.add(Op("transpose", x.shape, x.dtype, (x,)), ())
+        if min(inner.shape[inner.strides.index(1)], inner.shape[-1]) < SMALLEST_BLOCK:
+            return x
+        op = self.add(Op("transpose", inner.shape, x.dtype, (inner,)), ()).op
+        return View(op, x.shape, laid_out(x.shape, varying))
 
     def reshape(self, x: View, shape: Shape) -> View:
         """Give the elements another shape."""
@@ -236,12 +265,9 @@ class LoopProgram:
         count = math.prod([x.shape[k] for k in axes])
         if count == 1:
             return self.reshape(x, shape)
-        zeroed = _times_zero(x) if function == "add" and count == x.size else None
-        if zeroed is not None and not zeroed.is_whole():
-            order = sorted(range(len(zeroed.shape)), key=lambda k: -zeroed.strides[k])
-            if (stored := zeroed.axes(order)).is_whole():  # a transpose is quicker read as stored
-                product = self.map("multiply", x.dtype, stored, self.constant(0, x.dtype))
-                return self.reduce("add", product, order, shape)
+        order = [k for k in memory_order(x.strides) if x.shape[k] != 1]
+        stored = x.axes(order)
+        zeroed = _times_zero(stored) if function == "add" and count == x.size else None
         if zeroed is not None and (factors := outer_factors(zeroed)):
             zero = self.constant(0, x.dtype)
             parts = [self.map("multiply", x.dtype, factor, zero) for factor in factors]
@@ -251,11 +277,11 @@ class LoopProgram:
         if function == "add" and x.dtype == np.float32 and is_long:  # or rounding piles up
             total = self.reduce(function, self.cast(x, np.dtype(np.float64)), axes, shape)
             return self.cast(total, x.dtype)
-        order = [k for k, n in enumerate(x.shape) if n != 1]
-        reduced = tuple([k in axes for k in order])
-        kept = tuple([x.shape[k] for k in order if k not in axes])
-        op = Op("reduce", kept, x.dtype, (self._along_rows(x.axes(order)),), (function, reduced))
-        return whole(self.add(op, op.detail).op, shape)
+        reduced, kept = tuple([k in axes for k in order]), [k for k in order if k not in axes]
+        detail = (function, reduced)
+        op = Op("reduce", x.axes(kept).shape, x.dtype, (stored,), detail, None, x.op.layout_age)
+        result = View(self.add(op, detail).op, x.shape, laid_out(x.shape, kept))
+        return result.axes(sorted(kept)).regrouped(shape)
 
 
 def _factors(x: View) -> tuple[View, ...]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from tinygrad_rl.compiler.loops.ir import (
     value_of,
     whole,
 )
+from tinygrad_rl.compiler.loops.strides import Shape
 from tinygrad_rl.compiler.tracing.program import NUMBERS, Node, Scan, replaced
 from tinygrad_rl.operation import PRIMITIVES
 
@@ -42,11 +44,25 @@ class NumPyCall(NamedTuple):
     has_effect: bool = False
 
 
+def _wanted_by_rows(nodes: list[Node], outputs: list[Node]) -> set[Node]:
+    """Return what must be stored by rows, such as weights, and the maps that lead straight to it."""
+    found = {
+        *outputs,
+        *[x for scan in {x.scan for x in nodes} if scan for x in scan.carries.values()],
+    }
+    for node in reversed(nodes):
+        if node in found and getattr(node.function, "kind", "elementwise") == "elementwise":
+            found.update(x for x in node.sources() if x.type.shape == node.type.shape)
+    return found
+
+
 class Lowering:
     """Builds the loops of a trace, node by node."""
 
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, nodes: list[Node], outputs: list[Node]) -> None:
         self.program = LoopProgram()
+        self._uses = collections.Counter([*outputs, *[x for node in nodes for x in node.sources()]])
+        self._by_rows = _wanted_by_rows(nodes, outputs)
         self.views: dict[Node, View] = {}
         self._constants: dict[Node, Any] = {}
         self._blocks: dict[Scan | None, Block] = {None: self.program.blocks[0]}
@@ -109,7 +125,7 @@ class Lowering:
             name, inputs = "divide", [self.view(1, dtype), *inputs]
         native = ufuncs.native_name(name, dtype, math.prod(node.type.shape))
         if native is not None:
-            return self.program.map(native, node.type.dtype, *inputs)
+            return self.program.map(native, node.type.dtype, *inputs, by_rows=node in self._by_rows)
         if name in ufuncs.ONE_BY_ONE and dtype.kind == "f":
             return self._numpy_function(getattr(np, name), node, inputs)
         return None
@@ -145,7 +161,7 @@ class Lowering:
     def _lower_where(self, node: Node, condition: Any, a: Any, b: Any) -> View:
         dtype = node.type.dtype
         inputs = self.view(condition, BOOL), self.view(a, dtype), self.view(b, dtype)
-        return self.program.map("where", dtype, *inputs)
+        return self.program.map("where", dtype, *inputs, by_rows=node in self._by_rows)
 
     def _lower_cast(self, node: Node, x: Any, dtype: Any = None) -> View:
         return self.program.reshape(self.view(x, node.type.dtype), node.type.shape)
@@ -238,10 +254,24 @@ class Lowering:
             if x.size >= 2**14 and x.shape[-1] >= ufuncs.NUMPY_FROM and rank - 1 in axes:
                 return self._numpy_search(node, name, x, axis)
             return gathering.first_extreme(program, _REDUCTIONS[name[3:]], x, axes, shape)
-        result = program.reduce(_REDUCTIONS[name], program.cast(x, dtype), axes, shape)
+        result = self._longer_sum(source, axes, shape) if name == "sum" else None
+        result = result or program.reduce(_REDUCTIONS[name], program.cast(x, dtype), axes, shape)
         if initial is None:
             return result
         return program.map(_REDUCTIONS[name], dtype, result, self.view(initial, dtype))
+
+    def _longer_sum(self, x: Node, axes: Sequence[int], shape: Shape) -> View | None:
+        """Return the sum of a sum or of a product in one go, unless that is needed by itself too."""
+        if self._uses[x] > 1 or not x.type.shape:
+            return None
+        if x.function is PRIMITIVES["matmul"]:
+            return matmuls.summed_batch(self.program, self.view(x), axes, shape)
+        if x.function is not PRIMITIVES["sum"]:
+            return None
+        terms, gone = self.view(x.args[0], x.type.dtype), x.kwargs["axis"]
+        left = [k for k in range(len(terms.shape)) if x.kwargs["keepdims"] or k not in gone]
+        both = sorted({*gone, *[left[k] for k in axes]})
+        return self.program.reduce("add", terms, both, shape)
 
     def _lower_matmul(self, node: Node, a: Any, b: Any) -> View:
         a, b = self.view(a, node.type.dtype), self.view(b, node.type.dtype)

@@ -96,10 +96,12 @@ def _expm1_of_rest(x: Number, n: Number) -> Number:
 
 
 def exp(x: Number) -> Number:
-    x = _limited(x, -105 if is_single(x) else -750, 89 if is_single(x) else 710)
+    is_zero = x < (-105 if is_single(x) else -750)  # as a masked score is. Underflow is slow.
+    most = 89 if is_single(x) else 710
+    x = where(is_zero, 0, where(x > most, most, x))
     n = rint(x * (1 / LN2))
     half = floor(n * 0.5)  # 2^n itself may be out of range where the result is not
-    return (1 + _expm1_of_rest(x, n)) * _two_to(half) * _two_to(n - half)
+    return where(is_zero, 0, (1 + _expm1_of_rest(x, n)) * _two_to(half) * _two_to(n - half))
 
 
 def _expm1_of_moderate(x: Number) -> Number:

@@ -1,6 +1,12 @@
-"""Matrix products: which way to compute each. ``tiles.py`` writes their loops."""
+"""Matrix products: which way to compute each. ``tiles.py`` writes their loops.
+
+A "matmul" op is out[*outer, j] = Σ a[*outer, *summed] · b[*outer, *summed, j]. Rows are outer axes
+along which b repeats. Vectors run along j, so a may have any strides, as the windows of a
+convolution do.
+"""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,6 +20,13 @@ from tinygrad_rl.compiler.loops.ir import (
     View,
     outer_factors,
 )
+from tinygrad_rl.compiler.loops.strides import (
+    Shape,
+    common_shape,
+    laid_out,
+    memory_order,
+    merged_shape,
+)
 
 
 def suits_blas(a: View, b: View) -> bool:
@@ -26,6 +39,10 @@ def suits_blas(a: View, b: View) -> bool:
     m = math.prod(a.shape[:-1] if len(b.shape) <= 2 else a.shape[-2:-1])
     k, n = a.shape[-1], b.shape[-1] if len(b.shape) > 1 else 1
     thinnest = min(m, k, n)
+    import os
+
+    if os.environ.get("NOBLAS"):
+        return thinnest == 1 and k > 1 and m * k * n > 2**21
     return k > 1 and m * k * n > (2**21 if thinnest == 1 else 2**22 if thinnest >= 128 else 2**23)
 
 
@@ -57,11 +74,15 @@ def _product(program: LoopProgram, a: View, b: View) -> View:
         return _dots(program, a, program.contiguous(_flipped(b)))
     # Tiles run along rows of b. Work on the transposed product where that moves less, or where
     # rows so short would leave most lanes idle.
-    moves = 0 if b.strides[-1] == 1 else k * n
-    moves_flipped = m * n + (0 if a.strides[-2] == 1 else m * k)
+    moves = 0 if _is_stored_by_rows(program, b) else k * n
+    moves_flipped = m * n + (0 if _is_stored_by_rows(program, _flipped(a)) else m * k)
     if m >= 16 and (moves_flipped < moves or (n < 8 and a.strides[-2] == 1 and k >= 16)):
         return _flipped(_tiled(program, _flipped(b), _flipped(a)))
     return _tiled(program, a, b)
+
+
+def _is_stored_by_rows(program: LoopProgram, x: View) -> bool:
+    return x.strides[-1] == 1 and _original(program, x) is None
 
 
 def _dots(program: LoopProgram, rows: View, columns: View) -> View:
@@ -77,9 +98,68 @@ def _dots(program: LoopProgram, rows: View, columns: View) -> View:
 
 def _tiled(program: LoopProgram, a: View, b: View) -> View:
     if b.strides[-1] != 1:
-        b = program.contiguous(b)
-    shape = (*a.shape[:-1], b.shape[-1])
-    return program.add(Op("matmul", shape, a.dtype, (a, b)), ())
+        axes = sorted({*b.varying(), len(b.shape) - 1})
+        b = View(program.contiguous(b.axes(axes)).op, b.shape, laid_out(b.shape, axes))
+    outer, (k, n) = a.shape[:-1], b.shape[-2:]
+    b = View(b.op, (*outer, k, n), (*b.strides[:-2], 0, *b.strides[-2:]), b.offset)
+    return program.reshape(_contraction(program, _uncopied(program, a), b, outer), (*outer, n))
+
+
+def _contraction(program: LoopProgram, a: View, b: View, outer: Shape) -> View:
+    """Add the op, with the fewest loops. The axes of a may split those of b."""
+    b = b.regrouped((*a.shape, b.shape[-1]))
+    rank = next(k for k in range(len(a.shape) + 1) if math.prod(a.shape[:k]) == math.prod(outer))
+    outer, summed = (
+        merged_shape(a.shape[part], a.strides[part], b.strides[:-1][part]) or (1,)
+        for part in (slice(rank), slice(rank, None))
+    )
+    inputs = a.regrouped(outer + summed), b.regrouped(outer + summed + b.shape[-1:])
+    return program.add(Op("matmul", outer + b.shape[-1:], a.dtype, inputs), ())
+
+
+def _original(program: LoopProgram, x: View) -> View | None:
+    """Return the view that x's array is a copy of. A mere transpose is better read as a copy."""
+    original = program.originals.get(x.op)
+    is_worse = x.op.kind == "transpose" and math.prod(x.op.shape) <= math.prod(
+        x.op.inputs[0].op.shape
+    )
+    return None if original is None or is_worse else original.regrouped()
+
+
+def _uncopied(program: LoopProgram, x: View) -> View:
+    """Return the elements of a reshaped copy where they were before, with x's axes split to fit."""
+    original = _original(program, x)
+    stored = x.axes([k for k in memory_order(x.strides) if k in x.varying()])
+    shape = original and stored.is_whole() and common_shape(stored.shape, original.shape)
+    if not (original and shape):
+        return x
+    steps = original.regrouped(shape).strides
+    pieces = list(zip(shape, steps, stored.regrouped(shape).strides, strict=True))
+    axes = [
+        piece
+        for n, stride in zip(x.shape, x.strides, strict=True)
+        for piece in [p[:2] for p in pieces if stride <= p[2] < stride * n] or [(n, 0)]
+    ]
+    lengths, strides = zip(*axes, strict=True)
+    return View(original.op, lengths, strides, original.offset)
+
+
+def summed_batch(program: LoopProgram, x: View, axes: Sequence[int], shape: Shape) -> View | None:
+    """Return the sum of a product over some of its outer axes, as one longer product."""
+    rank = len(x.shape) - 1
+    if x.op.kind != "matmul" or not x.is_whole() or rank in axes or not axes:
+        return None
+    if (
+        common_shape(x.op.shape, x.shape) != x.axes(x.varying()).shape
+        or x.op.shape[-1] != x.shape[-1]
+    ):
+        return None
+    a, b = x.op.inputs
+    full = x.shape[:-1] + a.shape[len(x.op.shape) - 1 :]
+    kept = [k for k in range(rank) if k not in axes]
+    order = [*kept, *sorted(axes), *range(rank, len(full))]
+    a, b = a.regrouped(full).axes(order), b.regrouped(full + x.shape[-1:]).axes([*order, len(full)])
+    return program.reshape(_contraction(program, a, b, x.axes(kept).shape), shape)
 
 
 def stack_rows(program: LoopProgram, block: Block) -> None:
@@ -93,6 +173,8 @@ def stack_rows(program: LoopProgram, block: Block) -> None:
     for op in block.ops:
         if op.kind == "matmul" and op.shape[:-1] == (1,) and op.inputs[0].op.block is block:
             row, matrix = op.inputs
+            if len(row.shape) > 2:
+                continue
             group = groups.setdefault(matrix, [])
             if not group or place[row.op] < place[group[0]]:
                 group.append(op)
@@ -100,11 +182,11 @@ def stack_rows(program: LoopProgram, block: Block) -> None:
     ops, block.ops = block.ops, []
     for op in ops:
         if group := starts.get(op, []):
-            rows, (k, n) = [member.inputs[0] for member in group], op.inputs[1].shape
+            rows, (k, n) = [member.inputs[0] for member in group], op.inputs[1].shape[1:]
             indices = [(slice(i, i + 1),) for i in range(len(rows))]
             stacked = assemble(program, (len(rows), k), "set", rows, indices, "")
             assert stacked is not None
-            product = _tiled(program, stacked, op.inputs[1])
+            product = _tiled(program, stacked, op.inputs[1].axes([1, 2]))
             for i, member in enumerate(group):  # each becomes a copy, which its users can fuse
                 member.kind, member.detail, member.shape = "map", "cast", (n,)
                 member.inputs = (View(product.op, (n,), (1,), i * n),)

@@ -51,7 +51,8 @@ class MemoryPlan:
     """A trace's kernels in order, and the buffer of each op that is kept in memory."""
 
     def __init__(self, trace: Trace) -> None:
-        lowering = Lowering(trace.nodes)
+        written = [node for _, node in trace.writes if isinstance(node, Node)]
+        lowering = Lowering(trace.nodes, written + [result.node for result in trace.results])
         self._program, views = lowering.program, lowering.views
         self.buffers: dict[Op, Allocation] = {}
         self.ports = [Allocation("port", node.label, node.type) for node in trace.arguments]
