@@ -169,11 +169,13 @@ class _FusedLoop:
         is_across = len(nest.loops) - 1 in summed
         if is_across:
             summed, kept = summed[-1:], sorted(kept + summed[:-1])
-        elif nest.loops[-1][0] > 4 * nest.width and self.root.inputs[0].size > 16 * math.prod(
-            root.shape
+        elif (
+            summed
+            and nest.loops[-1][0] > 4 * nest.width
+            and self.root.inputs[0].size > 16 * math.prod(root.shape)
         ):
             summed, kept = [], sorted(kept + summed)  # many long rows are best read in order
-        in_memory = any(reduced[nest.loops[k][1]] for k in kept)
+        in_memory = not summed or any(reduced[nest.loops[k][1]] for k in kept)
         if in_memory:
             _fill(code, root, start)
         nest.open(kept)

@@ -18,6 +18,13 @@ RAISED, BEHIND = -1, -2
 #: That of llvmlite 0.45.
 _OLDEST_LLVM = (20,)
 _HERE = Path(__file__).parent
+_FROM_PYTHON = (
+    *("PyObject_CallNoArgs", "Py_DecRef", "PyLong_FromLongLong", "PyErr_CheckSignals"),
+    *("PyThread_acquire_lock", "PyThread_release_lock"),
+)
+#: By processor family, the instruction that lets a waiting loop rest for some tens of nanoseconds.
+_PAUSES = {"x86_64": "call void @llvm.x86.sse2.pause()"}
+_PAUSES |= dict.fromkeys(("aarch64", "arm64"), "call void @llvm.aarch64.isb(i32 15)")
 
 
 class Processor(NamedTuple):
@@ -42,7 +49,7 @@ def processor() -> Processor:
     """Return this machine's processor."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    for name in ("PyObject_CallNoArgs", "Py_DecRef", "PyLong_FromLongLong", "PyErr_CheckSignals"):
+    for name in _FROM_PYTHON:
         llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
     features = llvm.get_host_cpu_features()
     vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
@@ -75,9 +82,9 @@ def _toolchain() -> bytes:
 
 
 class Executable:
-    """One function in executable memory, which lasts as long as this object."""
+    """Functions in executable memory, which lasts as long as this object."""
 
-    def __init__(self, name: str, source: str, to_assembly: Callable[[str], str]) -> None:
+    def __init__(self, source: str, to_assembly: Callable[[str], str]) -> None:
         key = hashlib.sha256(_toolchain() + source.encode()).hexdigest()
         if (code := cache.read(key)) is None:
             target, context = _emitter(), llvm.create_context()
@@ -89,7 +96,10 @@ class Executable:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        self.address: int = self._engine.get_function_address(name)
+
+    def address(self, name: str) -> int:
+        """Return where a function is."""
+        return self._engine.get_function_address(name)  # type: ignore[no-any-return]
 
 
 def _translate(source: str) -> str:
@@ -102,8 +112,15 @@ def _translate(source: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def compiled(source: str) -> Executable:
-    """Return the function ``step`` of generated source."""
-    return Executable("step", source, _translate)
+    """Return the code of generated source."""
+    return Executable(source, _translate)
+
+
+def from_template(name: str, **values: object) -> Executable:
+    """Return the code of a file of LLVM assembly in this folder."""
+    pause = _PAUSES.get(llvm.get_process_triple().split("-")[0], "")
+    template = string.Template((_HERE / f"{name}.template").read_text("utf-8"))
+    return Executable(template.substitute(values, pause=pause), str)
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -122,10 +139,8 @@ _METH_FASTCALL = 0x80
 
 @functools.cache
 def _entry() -> _MethodDefinition:
-    template = string.Template((_HERE / "entry.template").read_text("utf-8"))
-    source = template.substitute(header_bytes=object.__basicsize__, raised=RAISED, behind=BEHIND)
-    code = Executable("enter", source, str)
-    definition = _MethodDefinition(b"enter", code.address, _METH_FASTCALL, None)
+    code = from_template("entry", header_bytes=object.__basicsize__, raised=RAISED, behind=BEHIND)
+    definition = _MethodDefinition(b"enter", code.address("enter"), _METH_FASTCALL, None)
     definition.code = code
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions read it until they die
     return definition

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import keyword
 import math
 import re
 import textwrap
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from tinygrad_rl.compiler.loops import language, math_library
 from tinygrad_rl.compiler.loops.fusion import Kernel
 from tinygrad_rl.compiler.loops.ir import Block, Op
 from tinygrad_rl.compiler.loops.planning import Allocation, MemoryPlan
+from tinygrad_rl.compiler.loops.splitting import Group
 from tinygrad_rl.compiler.tracing.program import Type
 
 _HEADER = """\
@@ -33,7 +36,7 @@ class Source:
         self._plan, self._processor = plan, processor
         word = Type((), np.dtype(np.int64))
         self.control = {
-            name: Allocation("control", name, word) for name in ("calls", "fault", "last")
+            name: Allocation("control", name, word) for name in ("calls", "fault", "last", "pool")
         }
         #: The NumPy calls by number, and the checks by the status that each returns, less 1.
         self.calls: list[Op] = []
@@ -47,7 +50,7 @@ class Source:
         self._functions: dict[str, str] = {}
         for port in plan.ports:
             self._name(port)
-        body = [line for kernel in plan.kernels for line in self._call(kernel)]
+        body = self._calls(plan.kernels)
         parameters = [
             f"    {name}: {dtype_name(buffer.type.dtype)},  # {_remark(buffer)}"
             for buffer, name in self.names.items()
@@ -98,8 +101,63 @@ class Source:
                 whole = self._name(self._plan.buffers[rows.op])
                 lines.append(f"{name} = {whole}[{position([index], [step], first)} :]")
                 self._rows[buffer] = name
-        lines += [line for kernel in kernels for line in self._call(kernel)]
+        lines += self._calls(kernels)
         return [f"for {index} in range({block.length}):", textwrap.indent("\n".join(lines), "    ")]
+
+    def _calls(self, kernels: list[Kernel]) -> list[str]:
+        lines = []
+        for group, members in itertools.groupby(kernels, self._plan.groups.get):
+            lines += self._in_parts(group) if group else [x for k in members for x in self._call(k)]
+        return lines
+
+    def _in_parts(self, group: Group) -> list[str]:
+        """Write the function that runs one part of a group. Return the line that runs them all."""
+        code, buffers = (
+            KernelWriter(self._processor, self._plan.buffers.__getitem__),
+            self._plan.buffers,
+        )
+        full, rest = divmod(group.slices, group.slices_in_part)
+        for slices, test in [(group.slices_in_part, "<"), (rest, "==")][: 1 + bool(rest)]:
+            if rest:
+                code.open(f"if part {test} {full}:")
+            for kernel in group.cuts:
+                part = group.part_of(kernel, slices)
+                pairs = zip(part.ops, kernel.ops, strict=True)
+                own = {new: buffers[op] for new, op in pairs if op in buffers}
+                used = [*kernel.ops, *[view.op for op in kernel.ops for view in op.inputs]]
+                steps = {buffers[op]: group.step(kernel, op) for op in used if op in buffers}
+                name, taken = self._function(part, collections.ChainMap(own, buffers))
+                starts = [
+                    f"[{steps[x]} * {'thread' if x.is_per_thread else 'part'} :]"
+                    if steps.get(x)
+                    else ""
+                    for x in taken
+                ]
+                arguments = [code.parameter(x) + at for x, at in zip(taken, starts, strict=True)]
+                code.add(f"{name}({', '.join(arguments)})")
+            code.close(bool(rest))
+        first = [
+            self._name(self.control["pool"]),
+            self._defined(code, "part", "part", "thread"),
+            str(group.parts),
+        ]
+        return ["in_parts" + _listed([*first, *map(self._name, code.parameters)])]
+
+    def _function(
+        self, kernel: Kernel, buffers: Mapping[Op, Allocation]
+    ) -> tuple[str, list[Allocation]]:
+        """Write a kernel's function. Return its name, and the buffers that it takes."""
+        code = KernelWriter(self._processor, buffers.__getitem__)
+        write_kernel(code, kernel, buffers, self.control)
+        return self._defined(code, _title(kernel)) if code.lines else "", list(code.parameters)
+
+    def _defined(self, code: KernelWriter, title: str, *numbers: str) -> str:
+        """Return the name of the function with some code. Equal ones are written once."""
+        buffers = [f"{x}: {dtype_name(buffer.type.dtype)}" for buffer, x in code.parameters.items()]
+        text = "\n".join([f"{_listed([*numbers, *buffers])}:", *code.lines])
+        if text not in self._functions:
+            self._functions[text] = self._unused(title, numbered=True)
+        return self._functions[text]
 
     def _call(self, kernel: Kernel) -> list[str]:
         """Return the lines of ``step`` that run a kernel."""
@@ -113,17 +171,10 @@ class Source:
             test = f"numpy_call({self._name(self.control['calls'])}, {len(self.calls) - 1})"
             return [f"if {test}:  # {call}", f"    return {RAISED}"]
 
-        code = KernelWriter(self._processor, buffers.__getitem__)
-        write_kernel(code, kernel, buffers, self.control)
-        if not code.lines:
+        name, taken = self._function(kernel, buffers)
+        if not name:
             return []
-        parameters = [
-            f"{x}: {dtype_name(buffer.type.dtype)}" for buffer, x in code.parameters.items()
-        ]
-        text = "\n".join([f"{_listed(parameters)}:", *code.lines])
-        if text not in self._functions:
-            self._functions[text] = self._unused(_title(kernel), numbered=True)
-        call = self._functions[text] + _listed([self._name(x) for x in code.parameters])
+        call = name + _listed(list(map(self._name, taken)))
         if root.kind != "check":
             return [call]
         self.checks.append(root)
@@ -131,8 +182,7 @@ class Source:
 
 
 def _is_brief(op: Op) -> bool:
-    sizes = [math.prod(op.shape), *[view.size for view in op.inputs]]
-    return op.kind not in ("scan", "numpy") and (op.kind == "row" or max(sizes) <= 2**18)
+    return op.kind not in ("scan", "numpy") and op.work <= 2**18
 
 
 def _listed(items: list[str]) -> str:

@@ -90,10 +90,15 @@ class _Function:
         self.width = self.active = 1
 
     def define(self, node: ast.FunctionDef) -> str:
-        dtypes = {arg.arg: np.dtype(self.value(arg.annotation)) for arg in node.args.args}
-        if node.name == "step":
+        numbers = [arg.arg for arg in node.args.args if arg.annotation is None]
+        buffers = node.args.args[len(numbers) :]
+        dtypes = {arg.arg: np.dtype(self.value(arg.annotation)) for arg in buffers}
+        if node.name == "step" or numbers:  # a function that runs in parts has a table too
             self.table = {name: (k, dtype) for k, (name, dtype) in enumerate(dtypes.items())}
-            head = "i64 @step(ptr %table)"
+            self.variables = {name: Register(f"%{name}", INT64) for name in numbers}
+            head = (
+                f"i64 @{node.name}({', '.join(['ptr %table', *map(str, self.variables.values())])})"
+            )
         else:
             self.variables = {name: Pointer(f"%{name}", dtype) for name, dtype in dtypes.items()}
             head = f"internal i64 @{node.name}({', '.join(f'ptr %{name}' for name in dtypes)})"
@@ -251,6 +256,8 @@ class _Function:
                 return slice(first and self.value(first), last and self.value(last))
             case ast.Subscript(buffer, index):
                 return self.read(self.value(buffer), self.value(index))
+            case ast.Call(ast.Name("in_parts"), [pool, ast.Name(function), *args]):
+                return self.call("in_parts", self.value(pool), function, *map(self.value, args))
             case ast.Call(ast.Name(name), args):
                 return self.call(name, *map(self.value, args))
         raise NotImplementedError(node and ast.unparse(node))
@@ -353,6 +360,13 @@ class _Function:
         for k in range(self.width // size):
             group = self.code.shuffle(value, None, range(k * size, (k + 1) * size))
             self.code.store(out, self.operate("Add", first, k * step), group, size)
+
+    def _in_parts(self, pool: Pointer, function: str, parts: int, *buffers: Pointer) -> None:
+        table = Pointer(self.code.fresh(), INT64)
+        self.code.lines.insert(1, f"{table.name} = alloca ptr, i64 {len(buffers)}")
+        for k, buffer in enumerate(buffers):
+            self.code.lines.append(f"store ptr {buffer.name}, ptr {self.code.address(table, k)}")
+        self._c_call(self.code.load(pool, 0), pool, Pointer(f"@{function}", INT64), table, parts)
 
     def _interrupted(self) -> Register:
         self.code.declarations.add("declare i32 @PyErr_CheckSignals()")

@@ -16,6 +16,8 @@ _LONGEST_KERNEL = 120
 #: A product's tile has a copy of its maps for each register. That takes time to compile, so the
 #: maps must be few and light, and the product must have enough elements to repay it.
 _MOST_MAPS_IN_TILE, _SMALLEST_FUSED_PRODUCT = 4, 4096
+#: Beside a longer sum the maps take no time, and a product that is alone can be split along it.
+_LONGEST_FUSED_SUM = 512
 _HEAVY = {*math_library.LONG, *language.C_LIBRARY, "take"}
 
 
@@ -30,6 +32,10 @@ class Kernel:
     @property
     def root(self) -> Op:
         return self.ops[-1]
+
+    @property
+    def work(self) -> int:
+        return sum(op.work for op in self.ops)
 
     def may_fail(self) -> bool:
         """Tell whether the step can end here. Ctrl-C can end a scan."""
@@ -148,7 +154,7 @@ def _with_products(kernels: list[Kernel], wanted: set[Op]) -> list[Kernel]:
             kernel.ops, kernel.shape = [fitting[-1].root, *kernel.ops], None
         elif kernel.root.kind == "matmul":
             unread[kernel.root] = kernel
-        if any(op in wanted for op in kernel.ops):  # it may overwrite what a product has to read
+        if any(op in wanted for op in kernel.ops):  # or it could not overwrite a product's input
             unread = {op: x for op, x in unread.items() if x is kernel}
     return [kernel for kernel in kernels if kernel not in moved]
 
@@ -158,6 +164,7 @@ def _fits_tile(product: Op, kernel: Kernel) -> bool:
     return (
         _shared(product.shape, kernel.shape) == _shared(product.shape, product.shape)
         and math.prod(product.shape) >= _SMALLEST_FUSED_PRODUCT
+        and product.inputs[0].size < _LONGEST_FUSED_SUM * math.prod(product.shape[:-1])
         and len(kernel.ops) <= _MOST_MAPS_IN_TILE
         and all(op.kind == "map" and op.detail not in _HEAVY for op in kernel.ops)
         and all(view.strides[-1] in (0, 1) for view in views)

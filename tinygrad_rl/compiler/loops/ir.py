@@ -64,6 +64,15 @@ class Op:
     layout_age: int = 0
 
     @property
+    def work(self) -> int:
+        """A rough measure of its time, in which an operation on one element counts 1."""
+        if self.kind == "matmul":
+            return self.inputs[1].size // 4
+        if self.kind in ("scan", "stack", *SOURCES):
+            return 0
+        return max([math.prod(self.shape), *[view.size for view in self.inputs]])
+
+    @property
     def has_effect(self) -> bool:
         """Whether it must run even if its result is not used."""
         return self.kind in ("check", "draw") or (self.kind == "numpy" and self.detail.has_effect)

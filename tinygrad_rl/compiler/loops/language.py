@@ -108,6 +108,12 @@ def write_groups(lane: int, size: int, out: Any, first: int, step: int, value: N
     out[first + lane // size * step + lane % size] = value
 
 
+def in_parts(pool: Any, function: Callable[..., None], parts: int, *buffers: Any) -> None:
+    """Call a function for each part, in any order, and tell it which thread it is on."""
+    for part in range(parts):
+        function(part, 0, *buffers)
+
+
 def interrupted() -> bool:
     """Let Python handle any signal, and tell whether that raised an error, as Ctrl-C does."""
     return False

@@ -275,7 +275,7 @@ class Lowering:
 
     def _lower_matmul(self, node: Node, a: Any, b: Any) -> View:
         a, b = self.view(a, node.type.dtype), self.view(b, node.type.dtype)
-        if not matmuls.suits_blas(a, b):
+        if not matmuls.suits_blas(self.program, a, b):
             return matmuls.lower_product(self.program, a, b, node.type.shape)
         inputs = [x if 1 in x.strides[-2:] else self.program.contiguous(x) for x in (a, b)]
         return self._numpy_function(np.matmul, node, inputs)
@@ -304,9 +304,16 @@ class Lowering:
         return self.view(True)
 
     def _lower_final(self, node: Node, end: Node, carry: Node) -> View:
-        found, carries = self.view(carry), self._block(end.args[0]).carries
-        is_fixed = end.args[0].carries[carry] is carry
-        return found if is_fixed else whole(carries[found.op].memory, found.shape)
+        scan, found, block = end.args[0], self.view(carry), self._block(end.args[0])
+        if scan.carries[carry] is carry:
+            return found
+        memory, following = block.carries[found.op]
+        is_sum = following.op.detail == "add" if following.op.kind == "map" else False
+        if scan.twins and is_sum and following.is_whole() and following.op.inputs[0] == found:
+            # The gradient of a weight. What it is made of has mostly been kept anyway.
+            if total := matmuls.summed_steps(self.program, block, following.op.inputs[1]):
+                return self.program.map("add", found.dtype, self.view(carry.args[0]), total)
+        return whole(memory, found.shape)
 
     def _lower_stacked(self, node: Node, end: Node, row: Node) -> View:
         return scanning.stacked(self._block(end.args[0]), self.view(row))

@@ -20,6 +20,7 @@ from tinygrad_rl.compiler.loops.ir import (
     View,
     outer_factors,
 )
+from tinygrad_rl.compiler.loops.scanning import stacked
 from tinygrad_rl.compiler.loops.strides import (
     Shape,
     common_shape,
@@ -29,21 +30,19 @@ from tinygrad_rl.compiler.loops.strides import (
 )
 
 
-def suits_blas(a: View, b: View) -> bool:
+def suits_blas(program: LoopProgram, a: View, b: View) -> bool:
     """Tell whether a product is better left to NumPy.
 
-    BLAS blocks a large one for the caches, and can use several cores. A thin one gains little.
+    BLAS copies blocks of the matrices into the cache, which pays if even the smallest is large.
     """
     if a.dtype.kind != "f" or not (a.size and b.size):
         return True
     m = math.prod(a.shape[:-1] if len(b.shape) <= 2 else a.shape[-2:-1])
     k, n = a.shape[-1], b.shape[-1] if len(b.shape) > 1 else 1
-    thinnest = min(m, k, n)
-    import os
-
-    if os.environ.get("NOBLAS"):
-        return thinnest == 1 and k > 1 and m * k * n > 2**21
-    return k > 1 and m * k * n > (2**21 if thinnest == 1 else 2**22 if thinnest >= 128 else 2**23)
+    least, middle, most = sorted((m, k, n))
+    if least == 1:
+        return k > 1 and middle * most > 2**21
+    return least >= 32 and least * middle >= 2**17 and _original(program, a) is None
 
 
 def lower_product(program: LoopProgram, a: View, b: View, shape: tuple[int, ...]) -> View:
@@ -162,6 +161,21 @@ def summed_batch(program: LoopProgram, x: View, axes: Sequence[int], shape: Shap
     return program.reshape(_contraction(program, a, b, x.axes(kept).shape), shape)
 
 
+def summed_steps(program: LoopProgram, block: Block, x: View) -> View | None:
+    """Return the sum of a product over the steps of a scan, as one product after it."""
+    if x.op.block is not block or x.op.kind not in ("matmul", "transpose"):
+        return None
+    if x.op.kind == "transpose":
+        total = summed_steps(program, block, x.op.inputs[0])
+        return total and x._replace(op=program.contiguous(total).op)
+    rank = len(x.op.shape)
+    a, b = (
+        stacked(block, y).axes([*range(1, rank), 0, *range(rank, len(y.shape) + 1)])
+        for y in x.op.inputs
+    )
+    return x._replace(op=_contraction(program, a, b, x.op.shape[:-1]).op)
+
+
 def stack_rows(program: LoopProgram, block: Block) -> None:
     """Make one product of those that multiply single rows by the same matrix.
 
@@ -184,9 +198,9 @@ def stack_rows(program: LoopProgram, block: Block) -> None:
         if group := starts.get(op, []):
             rows, (k, n) = [member.inputs[0] for member in group], op.inputs[1].shape[1:]
             indices = [(slice(i, i + 1),) for i in range(len(rows))]
-            stacked = assemble(program, (len(rows), k), "set", rows, indices, "")
-            assert stacked is not None
-            product = _tiled(program, stacked, op.inputs[1].axes([1, 2]))
+            together = assemble(program, (len(rows), k), "set", rows, indices, "")
+            assert together is not None
+            product = _tiled(program, together, op.inputs[1].axes([1, 2]))
             for i, member in enumerate(group):  # each becomes a copy, which its users can fuse
                 member.kind, member.detail, member.shape = "map", "cast", (n,)
                 member.inputs = (View(product.op, (n,), (1,), i * n),)

@@ -16,6 +16,7 @@ from tinygrad_rl.compiler.loops.ir import SOURCES, Block, Op, View, whole
 from tinygrad_rl.compiler.loops.lowering import Lowering
 from tinygrad_rl.compiler.loops.matmuls import factors_of
 from tinygrad_rl.compiler.loops.scanning import drop_dead_ops
+from tinygrad_rl.compiler.loops.splitting import MOST_THREADS, Group, split
 from tinygrad_rl.compiler.tracing.program import Node, Type
 from tinygrad_rl.compiler.tracing.state import label_of
 from tinygrad_rl.compiler.tracing.trace import Trace
@@ -39,6 +40,8 @@ class Allocation:
     place: Any = None
     #: Whether nothing reads it during a scan, so that only the last row has to write it.
     last_row_only: bool = False
+    #: Whether it lasts only for one part of a group, so that a thread uses its own for every part.
+    is_per_thread: bool = False
 
     @property
     def size(self) -> int:
@@ -95,6 +98,7 @@ class MemoryPlan:
         drop_dead_ops(self._program, targets)
         #: The kernels of each scan's body.
         self.bodies: dict[Block, list[Kernel]] = {}
+        self.groups: dict[Kernel, Group] = {}
         self.scratch_bytes = 0
         self._free: dict[int, list[int]] = defaultdict(list)
         old = {op: given.get(x.place.key) for op, x in targets.items() if x.role == "slot"}
@@ -160,7 +164,8 @@ class MemoryPlan:
         self, block: Block, targets: dict[Op, Allocation], old: dict[Op, Op | None]
     ) -> list[Kernel]:
         """Return a block's kernels, and give its ops memory. Some targets replace an old value."""
-        kernels = fuse(block.ops, targets)
+        kernels, groups = split(fuse(block.ops, targets), old)
+        self.groups |= groups
         readers: _Readers = defaultdict(list)
         for number, kernel in enumerate(kernels):
             for op in kernel.ops:
@@ -204,7 +209,13 @@ class MemoryPlan:
     def _place_others(self, kernels: list[Kernel], readers: _Readers) -> None:
         """Give scratch memory to what passes between kernels, and reuse it."""
         ending: dict[int, list[Allocation]] = defaultdict(list)
-        for number, kernel in enumerate(kernels):
+        passing: dict[int, list[Allocation]] = defaultdict(list)
+        groups = [self.groups.get(kernel) for kernel in kernels]
+        ends: dict[Group | None, int] = {
+            group: number for number, group in enumerate(groups) if group
+        }
+        spare: dict[Type, list[Allocation]] = defaultdict(list)
+        for number, (kernel, group) in enumerate(zip(kernels, groups, strict=True)):
             for op in kernel.ops:
                 for source in (view.op for view in op.inputs):
                     if source.kind in ("constant", "literal") and source not in self.buffers:
@@ -216,14 +227,28 @@ class MemoryPlan:
                 is_passed_on = op.kind == "map" or op is not kernel.root
                 if op.kind == "scan":
                     self._schedule_body(op.detail)
-                elif op not in self.buffers and not (is_passed_on and last == number):
+                elif op in self.buffers or (is_passed_on and last == number):
+                    continue
+                elif group and last <= ends[group]:
+                    like = Type((min(group.parts, MOST_THREADS), group.step(kernel, op)), op.dtype)
+                    if not spare[like]:
+                        spare[like].append(self._scratch(like, is_per_thread=True))
+                        ending[ends[group]] += spare[like]
+                    self.buffers[op] = spare[like].pop()
+                    passing[last].append(self.buffers[op])
+                else:
                     self.buffers[op] = self._scratch(Type(op.shape, op.dtype))
-                    ending[last].append(self.buffers[op])
+                    # A later part of a group still reads what an earlier one has finished with.
+                    ending[ends.get(groups[last], last)].append(self.buffers[op])
+            for buffer in passing.pop(number, ()):
+                spare[buffer.type].append(buffer)
+            if group and number == ends[group]:
+                spare.clear()
             for buffer in ending.pop(number, ()):
                 self._free[buffer.size].append(buffer.place)
 
-    def _scratch(self, like: Type) -> Allocation:
-        buffer = Allocation("scratch", "t", like)
+    def _scratch(self, like: Type, *, is_per_thread: bool = False) -> Allocation:
+        buffer = Allocation("scratch", "t", like, is_per_thread=is_per_thread)
         if self._free[buffer.size]:
             buffer.place = self._free[buffer.size].pop()
         else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,6 +14,7 @@ from tinygrad_rl.compiler.codegen import machine
 from tinygrad_rl.compiler.codegen.source import Source
 from tinygrad_rl.compiler.loops.fusion import Kernel
 from tinygrad_rl.compiler.loops.planning import Allocation, MemoryPlan
+from tinygrad_rl.compiler.runtime import threads
 from tinygrad_rl.compiler.runtime.buffers import (
     FACTORED,
     SOURCE,
@@ -82,10 +82,13 @@ class Native:
         self._arrays[source.control["calls"]] = _words(map(id, self._calls.functions))
         self._arrays[source.control["fault"]] = self._fault
         self._arrays[source.control["last"]] = last
+        self._pool = threads.pool() if plan.groups else None
+        if self._pool:
+            self._arrays[source.control["pool"]] = self._pool.lines
         table = _words(_address(self._arrays[x]) if x in self._arrays else 0 for x in source.names)
         self._strides = _words([0] * len(self._ports)).view(np.int64)
         self._blocks = (table, self._expected(), self._marks(plan), self._strides, last)
-        self._addresses = [self._code.address, *map(_address, self._blocks)]
+        self._addresses = [self._code.address("step"), *map(_address, self._blocks)]
         self._ask, self._once = (
             machine.entry_for(_words([*self._addresses, 0])),
             self._entry(rows=1),
@@ -99,7 +102,8 @@ class Native:
 
     def _entry(self, rows: int) -> Callable[..., int]:
         """Return the function that runs the program on some rows. See ``entry.template``."""
-        return self._calls.around(machine.entry_for(_words([*self._addresses, rows])))
+        enter = self._calls.around(machine.entry_for(_words([*self._addresses, rows])))
+        return self._pool.around(enter) if self._pool else enter
 
     def _array_of(self, buffer: Allocation) -> Any:
         if buffer.role == "slot":
@@ -222,7 +226,6 @@ def _work_of(plan: MemoryPlan, kernels: list[Kernel]) -> int:
     for op in (op for kernel in kernels for op in kernel.ops):
         if op.kind == "scan":
             work += op.detail.length * _work_of(plan, plan.bodies[op.detail])
-        size = max([math.prod(op.shape), *[view.size for view in op.inputs]])
-        work += 20 + size * {"matmul": 16, "numpy": 100}.get(op.kind, 1)
+        work += 20 + op.work * (100 if op.kind == "numpy" else 1)
         work += 1_000_000 if op.kind == "numpy" and op.detail.may_fail else 0
     return work
