@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -54,8 +55,8 @@ def _formulas() -> dict[str, ast.FunctionDef]:
 
 
 def _is_light(body: list[ast.stmt]) -> bool:
-    nodes = [node for statement in body for node in ast.walk(statement)]
-    called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    nodes = list(itertools.islice((x for statement in body for x in ast.walk(statement)), 151))
+    called = {node.id for node in nodes if isinstance(node, ast.Name)}
     return len(nodes) <= 150 and not called & {*math_library.LONG, "library"}
 
 
@@ -177,7 +178,7 @@ class _Function:
 
     def vector_loop(self, name: str, body: list[ast.stmt], count: int, width: int) -> None:
         self.width = self.active = width
-        if count // width <= _UNROLLED and _is_light(body):
+        if 1 < count // width <= _UNROLLED and _is_light(body):
             self.carried_by(body)
             for first in range(0, count - width + 1, width):
                 self.turn(name, Lanes(first, 1), body)

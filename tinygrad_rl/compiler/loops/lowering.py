@@ -45,7 +45,7 @@ class NumPyCall(NamedTuple):
 
 
 def _wanted_by_rows(nodes: list[Node], outputs: list[Node]) -> set[Node]:
-    """Return what must be stored by rows, such as weights, and the maps that lead straight to it."""
+    """Return what must be stored by rows, as weights are, and the maps that lead to it."""
     found = {
         *outputs,
         *[x for scan in {x.scan for x in nodes} if scan for x in scan.carries.values()],
@@ -261,7 +261,7 @@ class Lowering:
         return program.map(_REDUCTIONS[name], dtype, result, self.view(initial, dtype))
 
     def _longer_sum(self, x: Node, axes: Sequence[int], shape: Shape) -> View | None:
-        """Return the sum of a sum or of a product in one go, unless that is needed by itself too."""
+        """Return the sum of a sum or of a product in one go, unless that has another use."""
         if self._uses[x] > 1 or not x.type.shape:
             return None
         if x.function is PRIMITIVES["matmul"]:
@@ -308,11 +308,13 @@ class Lowering:
         if scan.carries[carry] is carry:
             return found
         memory, following = block.carries[found.op]
-        is_sum = following.op.detail == "add" if following.op.kind == "map" else False
-        if scan.twins and is_sum and following.is_whole() and following.op.inputs[0] == found:
+        total, step = None, following.op
+        adds = step.kind == "map" and step.detail == "add" and following.is_whole()
+        if scan.twins and adds and step.inputs[0] == found:
             # The gradient of a weight. What it is made of has mostly been kept anyway.
-            if total := matmuls.summed_steps(self.program, block, following.op.inputs[1]):
-                return self.program.map("add", found.dtype, self.view(carry.args[0]), total)
+            total = matmuls.summed_steps(self.program, block, step.inputs[1])
+        if total:
+            return self.program.map("add", found.dtype, self.view(carry.args[0]), total)
         return whole(memory, found.shape)
 
     def _lower_stacked(self, node: Node, end: Node, row: Node) -> View:

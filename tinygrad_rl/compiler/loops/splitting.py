@@ -50,7 +50,7 @@ def _cuts(kernel: Kernel) -> list[Cut]:
         axes = [(0, False), *[(len(first.shape) - 1, True)] * alone]
     elif root.kind == "reduce" and kernel.shape:
         axes = [(0, root.detail[1][0])]
-        if alone and root.detail[1] == (True, False):  # a total of parts is not summed in parts again
+        if alone and root.detail[1] == (True, False):  # or a total of parts would be split again
             axes = [*axes * (kernel.shape[0] > MOST_PARTS), (1, False)]
     elif root.kind in ("map", "transpose") or (root.kind == "assemble" and _fills_by_rows(root)):
         axes = [(0, False)] * bool(root.shape and math.prod(root.shape))
