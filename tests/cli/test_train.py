@@ -114,6 +114,7 @@ def test_options_of_the_environment_reach_eval(capsys):
     ("words", "message"),
     [
         ("train Nope-v0", "Nope"),
+        ("train CartPole-v1 --lr 0.001", "--set lr="),
         ("train no_such_module:Env-v0", "no_such_module"),
         ("train Pendulum-v1", "continuous"),
         ("train CartPole-v1 --steps 0", "--steps"),

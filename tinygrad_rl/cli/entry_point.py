@@ -35,7 +35,7 @@ def _parser() -> Parser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for command in COMMANDS:
         command.register(commands)
-    parser.set_defaults(run=lambda arguments: parser.print_help())
+    parser.set_defaults(run=lambda arguments: parser.print_help(), advice="See tinygrad-rl --help.")
     return parser
 
 
@@ -44,7 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments = _parser().parse_args(argv)
+        arguments, unknown = _parser().parse_known_args(argv)
+        if unknown:
+            raise ArgumentError(f"unrecognized arguments: {' '.join(unknown)}. {arguments.advice}")
         status: int | None = arguments.run(arguments)
         print(end="", flush=True)  # unlike sys.stdout.flush(), this bears a closed stdout
     except BrokenPipeError:  # the reader, such as head, has seen enough

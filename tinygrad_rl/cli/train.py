@@ -31,7 +31,8 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
     places = parser.add_mutually_exclusive_group().add_argument
     places("--workers", type=count, metavar="N", help="of the sweep (default: one for each core)")
     places("--scheduler", metavar="ADDRESS", help="run the sweep on this Dask cluster")
-    parser.set_defaults(run=run)
+    advice = "A setting of DQN follows --set, as in --set lr=1e-3. See tinygrad-rl train --help."
+    parser.set_defaults(run=run, advice=advice)
 
 
 def run(arguments: argparse.Namespace) -> int:
