@@ -284,6 +284,8 @@ def test_q_takes_the_environments_observations_and_can_be_explained():
         (lambda: quick(Faulty(observation=np.array([np.nan]))).learn(20), "step 10.*finite"),
         (lambda: quick(Faulty(observation=np.zeros(2))).learn(20), r"step 10.*shape \(2,\)"),
         (lambda: rl.evaluate(quick(), "Acrobot-v1"), "made for"),
+        (lambda: rl.evaluate(nn.MLP([4, 2]), "CartPole-v1"), "action from 0 to 1.*argmax"),
+        (lambda: rl.evaluate(lambda state: 0, Corridor()), "action from 5 to 6, and gave 0"),
         (lambda: rl.evaluate(lambda state: 6, Faulty(reward=np.inf)), "reward"),
     ],
 )

@@ -154,6 +154,45 @@ def test_a_run_that_has_learned_nothing_says_so_and_one_that_has_does_not():
     assert doubt_about(rl.Evaluation.of(good), rl.Evaluation.of(wild)) is None
 
 
+def test_a_policy_whose_lead_is_hidden_by_noise_plays_more_before_it_is_doubted():
+    noise = np.random.default_rng(0)
+    env = Quiz(spaces.Discrete(2), lambda x: x)
+    env = gymnasium.wrappers.TransformReward(env, lambda reward: reward + noise.normal(0, 2))
+    table = rl.QTable(2, 2)
+    table.table.assign(np.eye(2))  # it earns 1, and random actions 0.5
+    settings = {"warmup": 4990, "schedule_steps": 200, "evaluations": 10, "scale_rewards": False}
+    agent = quick(env, q=table, lr=1e-6, **settings).learn(5008)
+    assert agent.best.episodes == 20 and agent.doubt is None
+
+
+@pytest.mark.parametrize("kind", [spaces.Dict, spaces.Tuple])
+def test_the_policy_of_observations_with_parts_compiles_and_takes_a_batch(kind):
+    parts = {"stock": spaces.Discrete(4, start=2), "day": spaces.Box(-9, 9, (2,))}
+    space = kind(parts if kind is spaces.Dict else parts.values(), seed=0)
+    agent = quick(Quiz(space, None), seed=1)
+    rows, many = [space.sample() for _ in range(20)], gymnasium.vector.utils
+    batch = many.concatenate(space, rows, many.create_empty_array(space, 20))
+    actions, compiled = [agent.act(row) for row in rows], tg.jit(agent.policy)
+    assert len(set(actions)) == 2 and [compiled(row) for row in rows] == actions
+    assert agent.policy(batch).tolist() == compiled(batch).tolist() == actions
+    values = [agent.q(row).data for row in rows]
+    np.testing.assert_allclose(tg.jit(agent.q)(batch).data, values, atol=1e-5)
+    short = {"stock": np.array([2, 3]), "day": np.zeros((3, 2))}
+    with pytest.raises(tg.ShapeError, match="must have shape"):
+        agent.policy(short if kind is spaces.Dict else tuple(short.values()))
+
+
+def test_a_function_in_a_sequential_may_count_on_a_batch_axis():
+    net = nn.Sequential(nn.Linear(4, 2, rng=0), lambda x: x - x.mean(1, keepdims=True))
+    assert quick(q=net).learn(80).q(np.ones(4)).data.sum() == pytest.approx(0, abs=1e-6)
+
+
+def test_a_replay_with_other_priorities_than_the_saved_is_refused(tmp_path):
+    quick(replay=rl.PrioritizedReplay(50)).save(tmp_path)
+    with pytest.raises(tg.ArgumentError, match=r"alpha=0\.6, and this replay has 0\.1"):
+        rl.DQN.load(tmp_path, replay=rl.PrioritizedReplay(50, alpha=0.1))
+
+
 def test_an_agent_of_layout_1_goes_on_with_the_settings_that_it_had():
     env = TransformReward(Corridor(), lambda reward: 100 * reward)
     agent = rl.DQN.load(Path(__file__).with_name("dqn_version_1.safetensors"), env, jit=False)

@@ -76,8 +76,8 @@ def test_a_checkpoint_of_layout_1_resumes_and_is_no_dqn():
 
 def test_it_says_once_that_it_has_learned_nothing_and_counts_the_steps_that_told(tmp_path):
     env = Counted(gymnasium.wrappers.DtypeObservation(Lottery(), np.int64))
-    with pytest.warns(UserWarning, match="StreamQ has learned nothing in 5,000 steps"):
+    with pytest.warns(UserWarning, match="StreamQ seems to have learned nothing in 5,000 steps"):
         agent = rl.StreamQ(env, hidden=4).learn(5000)
-    assert agent.learn(10).total_steps == env.steps == 5010 + 2 * 500
+    assert agent.learn(10).total_steps == env.steps == 5010 + 4 * 500
     agent.save(tmp_path)
     assert "learned nothing" in repr(agent) == repr(rl.StreamQ.load(tmp_path))

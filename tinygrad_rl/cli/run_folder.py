@@ -28,7 +28,7 @@ class RunSummary(NamedTuple):
             return f"Stopped, and saved at step {self.saved_step:,}. Add --resume to go on."
         total = self.total_steps + int(self.evaluation.lengths.sum())
         text = f"After {self.saved_step:,} steps: {self.evaluation}; {total:,} steps in all"
-        return text + (f". It has learned nothing: {self.doubt}." if self.doubt else "")
+        return text + (f". It seems to have learned nothing: {self.doubt}." if self.doubt else "")
 
 
 def files_in(folder: Path) -> list[Path]:

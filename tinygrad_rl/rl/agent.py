@@ -146,9 +146,8 @@ class Agent:
         )
         try:
             values = self.policy.outputs(self.encoder.blank())
-        except ShapeError as error:
-            if self.q.image is None and (image := spaces.image_of(self.encoder.layout)):
-                self.q.image = image
+        except (ShapeError, IndexError) as error:
+            if self.q.try_another_shape(error):
                 self._check_outputs()
                 return
             raise ShapeError(f"The Q-function does not fit. {needs} {error}") from None

@@ -19,6 +19,7 @@ from tinygrad_rl.rl.evaluation import Evaluation
 from tinygrad_rl.rl.exploration import Exploration, falling
 from tinygrad_rl.rl.interrupts import deferred_interrupt
 from tinygrad_rl.rl.model_selection import Score, Selection
+from tinygrad_rl.rl.network_state import NetworkState
 from tinygrad_rl.rl.networks import default_network
 from tinygrad_rl.rl.qfunctions import as_q_function
 from tinygrad_rl.rl.replay import ReplayBuffer
@@ -212,7 +213,8 @@ class DQN(Actor):
         if not is_last:
             self._rejoin()
         elif self._kept is not None:
-            self._compare_with_chance(self._kept, episodes, budget)
+            with NetworkState(self.q).holding(self.selection.best_weights or {}):
+                self._compare_with_chance(self._kept, episodes, budget)
 
     def environment(self) -> Any:
         """Return the environment. A loaded agent that was given none makes its own."""

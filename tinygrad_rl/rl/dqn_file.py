@@ -91,6 +91,13 @@ def _build(agent: Any, state: dict[str, Any], given: Parts, jit: bool | None) ->
         )
     if given.replay is None and "priorities" in state["replay"]:
         given = given._replace(replay=PrioritizedReplay(state["settings"]["replay_size"]))
+    elif isinstance(given.replay, PrioritizedReplay) and "priorities" in state["replay"]:
+        for name in ("alpha", "beta"):
+            if (saved := state["replay"][name]) != (value := getattr(given.replay, name)):
+                raise ArgumentError(
+                    f"The agent was saved with {name}={saved}, and this replay has {value}. Make "
+                    "them the same."
+                )
     agent._build(agent_file.origin(state), given, jit, state["settings"])
     agent.replay.load_state_dict(state["replay"])
     agent.exploration = Exploration(**state["exploration"])

@@ -9,6 +9,7 @@ from tinygrad_rl import nn
 from tinygrad_rl.core import Tensor, as_tensor, no_grad
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.module import Buffer, Module
+from tinygrad_rl.nn.pytorch.torch_program import Converted
 from tinygrad_rl.operation import Operand, Value
 from tinygrad_rl.rl import action_masks, spaces
 from tinygrad_rl.rl.encoder import Encoder
@@ -28,11 +29,11 @@ class EncodedQ(QFunction):
         self.form, self.encoder = form, encoder
         self.scale = Buffer(np.float64(1), requires_grad=False)
         modules = form.modules()
-        self.has_users_code = not all(map(is_built_in, modules))
+        self.has_users_code = any(isinstance(x, Converted) or not is_built_in(x) for x in modules)
         needs_batch = self.has_users_code or any(
             isinstance(module, nn.Flatten) or hasattr(module, "running_mean") for module in modules
         )
-        self._adds_batch = batched and needs_batch
+        self._may_add_batch, self._adds_batch = batched, batched and needs_batch
         #: Set where the form takes (channels, height, width) in place of a flat vector.
         self.image: spaces.Image | None = None
         if isinstance(form, QTable) and form.n_states != encoder.n_states:
@@ -53,6 +54,16 @@ class EncodedQ(QFunction):
             return self.encoder.index(packed)
         features = self.encoder.features(packed)
         return features if self.image is None else self.image.arranged(features)
+
+    def try_another_shape(self, error: Exception) -> bool:
+        """Give the form what an error says that it wants, a batch or an image, if that is new."""
+        if isinstance(error, IndexError) and self._may_add_batch and not self._adds_batch:
+            self._adds_batch = True  # as for a function in a Sequential that counts axes from 0
+            return True
+        if isinstance(error, ShapeError) and self.image is None:
+            self.image = spaces.image_of(self.encoder.layout)
+            return self.image is not None
+        return False
 
     def check_separate(self, target: QFunction) -> None:
         """Refuse a copy of ``form`` whose values follow the weights of ``form``.

@@ -5,7 +5,7 @@ stores. Its *features* are made when needed: labels become one-hot, and amounts 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -152,8 +152,10 @@ class Encoder(Module):
         return index
 
     def pack_any(self, observations: Any) -> Value:
-        """Pack one observation, or a batch of them where the space is not a Tuple or a Dict."""
-        if "parts" in self.layout or not isinstance(observations, (Operand, list, np.ndarray)):
+        """Pack one observation, or a batch of them."""
+        if "parts" in self.layout:
+            return self._pack_parts(observations)
+        if not isinstance(observations, (Operand, list, np.ndarray)):
             return self.pack(observations)
         shape, given = self.layout["low"].shape, cast(Value, observations)
         batch = np.shape(given)[: np.ndim(given) - len(shape)]
@@ -164,6 +166,28 @@ class Encoder(Module):
             return flat - self._first_label if self._has_labels else flat
         rows = [self.pack(row) for row in np.reshape(observations, (-1, *shape))]
         return np.reshape(rows, (*batch, len(self._low)))
+
+    def _pack_parts(self, given: Any) -> Value:
+        """A batch of a Tuple or a Dict has an array for each part, as vector environments give."""
+        members = list(spaces.members(self.layout, given))
+        is_followed = any(isinstance(x, Operand) for _, x, _ in members)
+        is_batch = isinstance(given, (tuple, Mapping)) and all(
+            isinstance(x, (Operand, np.ndarray)) and len(cast(Value, x).shape) > leaf["low"].ndim
+            for leaf, x, _ in members
+        )
+        if not (is_followed or is_batch):
+            return self.pack(given)
+        leaf, first, _ = members[0]
+        batch, columns = first.shape[: first.ndim - leaf["low"].ndim] if is_batch else (), []
+        for leaf, x, where in members:
+            if np.shape(x) != (shape := (*batch, *leaf["low"].shape)):
+                raise ShapeError(f"{where} has shape {np.shape(x)}, and must have shape {shape}.")
+            columns.append(np.reshape(x, (*batch, leaf["low"].size)))
+        flat = np.concatenate(columns, -1)
+        if is_followed:
+            return (flat - self._first_label).astype(self.center.dtype)
+        rows = [self.pack(self.from_numbers(row)) for row in flat.reshape(-1, flat.shape[-1])]
+        return np.reshape(rows, flat.shape)
 
     def encode(self, observations: Any) -> Value:
         """Return the network's input for an observation of the environment."""

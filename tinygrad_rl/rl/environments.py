@@ -59,13 +59,26 @@ def observations_of(env: Any) -> Layout:
     return layout_of(env.single_observation_space if is_vector(env) else env.observation_space)
 
 
+def _action_space(env: Any) -> Any:
+    return env.single_action_space if is_vector(env) else env.action_space
+
+
+def discrete_actions(env: Any) -> range | None:
+    """Return the actions of an environment, or None if they are not ``Discrete``."""
+    from gymnasium import spaces
+
+    if isinstance(space := _action_space(env), spaces.Discrete):
+        return range(int(space.start), int(space.start) + int(space.n))
+    return None
+
+
 def actions_of(env: Any) -> range:
     """Return the actions of an environment. Action ``actions[k]`` has the k-th value of Q."""
     from gymnasium import spaces
 
-    space = env.single_action_space if is_vector(env) else env.action_space
-    if isinstance(space, spaces.Discrete):
-        return range(int(space.start), int(space.start) + int(space.n))
+    if actions := discrete_actions(env):
+        return actions
+    space = _action_space(env)
     raise ArgumentError(
         f"Q-learning needs Discrete actions, and this environment has "
         f"{'continuous ones, ' if isinstance(space, spaces.Box) else ''}{space!r:.80}. "

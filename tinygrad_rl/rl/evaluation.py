@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_rl.arguments import whole
+from tinygrad_rl.core import Tensor
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.rl import checks
-from tinygrad_rl.rl.environments import make_env
+from tinygrad_rl.rl.environments import discrete_actions, make_env
 from tinygrad_rl.rl.vector import Streams, is_vector
 
 #: Where an episode is cut in an environment that declares no time limit.
@@ -92,9 +93,9 @@ def evaluate(
     takes_mask = _takes_mask(policy)
 
     def act(observation: Any, info: Any) -> Any:
-        if takes_mask and info and "action_mask" in info:
-            return policy(observation, mask=info["action_mask"])
-        return policy(observation)
+        has_mask = takes_mask and info and "action_mask" in info
+        action = policy(observation, mask=info["action_mask"]) if has_mask else policy(observation)
+        return action if actions is None else _checked_action(action, actions)
 
     episodes = whole("episodes", episodes)
     seeds = np.random.default_rng([whole("seed", seed, 0), 1])
@@ -102,11 +103,24 @@ def evaluate(
     try:
         if hasattr(agent, "check_fits"):
             agent.check_fits(made)
+        actions = discrete_actions(made)
         games = play(act, made, seeds, max_steps)
         return Evaluation.of([next(games) for _ in range(episodes)])
     finally:
         if isinstance(env, str):
             made.close()
+
+
+def _checked_action(action: Any, actions: range) -> int:
+    if type(action) is int and action in actions:
+        return action
+    values = np.asarray(action.data if isinstance(action, Tensor) else action)
+    if values.size == 1 and values.item() in actions:
+        return int(values.item())
+    raise ArgumentError(
+        f"The policy must return an action from {actions[0]} to {actions[-1]}, and gave "
+        f"{action!r:.60}. For a network of Q-values, pass lambda s: int(q(s).argmax())."
+    )
 
 
 def _takes_mask(policy: Any) -> bool:

@@ -86,15 +86,11 @@ class Selection:
     def _wins_play_off(self, q: Module, games: Games, episodes: int, budget: int) -> bool:
         """Tell whether the leader beats the network's weights, when both play the same seeds."""
         assert self.best_weights is not None
-        state, leads = NetworkState(q), list[float]()
-        latest, episodes = state.read(), max(episodes, _ENOUGH_TO_JUDGE)
+        episodes, leads = max(episodes, _ENOUGH_TO_JUDGE), list[float]()
         for look in range(2, 2 + _LOOKS):
             later = measure(games(look), episodes, budget, _ENOUGH_TO_JUDGE).returns
-            try:
-                state.write(self.best_weights)
+            with NetworkState(q).holding(self.best_weights):
                 earlier = measure(games(look), len(later), budget, _ENOUGH_TO_JUDGE).returns
-            finally:
-                state.write(latest)
             leads += (earlier - later[: len(earlier)]).tolist()
             count, lead = len(leads), np.mean(leads)
             student = 1 + (_EVIDENCE**2 + 1) / (4 * (count - 1))  # few episodes need a wider lead
@@ -127,11 +123,19 @@ class Selection:
         self.latest_weights = None
 
 
-def doubt_about(result: Evaluation, chance: Evaluation) -> str | None:
-    """Return why a policy seems to have learned nothing, given the results of random actions."""
+def is_like_chance(result: Evaluation, chance: Evaluation) -> bool:
+    """Tell whether noise could hide a difference from the results of random actions."""
     noise = math.hypot(*np.nan_to_num([result.error, chance.error]))
     always_wins = result.returns.min() > chance.returns.max()  # however widely chance scatters
-    if result.mean - chance.mean <= 2 * noise and not always_wins:
+    return abs(result.mean - chance.mean) < 2 * noise and not always_wins
+
+
+def doubt_about(result: Evaluation, chance: Evaluation) -> str | None:
+    """Return why a policy seems to have learned nothing, given the results of random actions."""
+    if is_like_chance(result, chance):
+        ours, theirs = (f"{x.mean:.4g} ± {np.nan_to_num(x.error):.2g}" for x in (result, chance))
+        return f"its mean return of {ours} cannot be told from the {theirs} that random actions get"
+    if result.mean <= chance.mean:
         return f"its mean return is {result.mean:.4g}, and random actions get {chance.mean:.4g}"
     if result.mean < 0 and not result.std and not result.terminated:
         return f"each of its episodes runs out of time, with a return of {result.mean:.4g}"

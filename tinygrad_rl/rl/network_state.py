@@ -1,5 +1,6 @@
 """All of a network that learning may change: its weights, and values such as a running mean."""
 
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from numbers import Number
@@ -30,6 +31,16 @@ class NetworkState:
         """Undo ``read``."""
         self.network.load_state_dict(state, strict=False)
         self.write_plain(state)
+
+    @contextlib.contextmanager
+    def holding(self, state: Mapping[str, Any]) -> Iterator[None]:
+        """Put another state into the network for a while."""
+        own = self.read()
+        try:
+            self.write(state)
+            yield
+        finally:
+            self.write(own)
 
     def read_plain(self) -> dict[str, Any]:
         """Return a packed copy of each plain value, by its path."""

@@ -106,8 +106,15 @@ def leaves(layout: Layout) -> Iterator[Layout]:
         yield from leaves(part)
 
 
-def flatten(layout: Layout, observation: Any, where: str = "The observation") -> Iterator[Any]:
+def flatten(layout: Layout, observation: Any) -> Iterator[Any]:
     """Return the numbers of each leaf as a vector. Refuse what does not fit the layout."""
+    return (_numbers(*member).reshape(-1) for member in members(layout, observation))
+
+
+def members(
+    layout: Layout, observation: Any, where: str = "The observation"
+) -> Iterator[tuple[Layout, Any, str]]:
+    """Yield each leaf, its part of an observation, and what to call that."""
     if layout["kind"] == "Dict":
         keys = layout["keys"]
         if not isinstance(observation, Mapping) or any(key not in observation for key in keys):
@@ -115,7 +122,7 @@ def flatten(layout: Layout, observation: Any, where: str = "The observation") ->
                 f"{where} must be a dict with keys {keys}, and is {observation!r:.80}."
             )
         for key, part in zip(keys, layout["parts"], strict=True):
-            yield from flatten(part, observation[key], f"{where}[{key!r}]")
+            yield from members(part, observation[key], f"{where}[{key!r}]")
     elif layout["kind"] == "Tuple":
         size = len(layout["parts"])
         is_sequence = isinstance(observation, (tuple, list)) or np.ndim(observation) > 0
@@ -124,9 +131,9 @@ def flatten(layout: Layout, observation: Any, where: str = "The observation") ->
                 f"{where} must be a tuple of {size} parts, and is {observation!r:.80}."
             )
         for position, part in enumerate(layout["parts"]):
-            yield from flatten(part, observation[position], f"{where}[{position}]")
+            yield from members(part, observation[position], f"{where}[{position}]")
     else:
-        yield _numbers(layout, observation, where).reshape(-1)
+        yield layout, observation, where
 
 
 def _numbers(leaf: Layout, observation: Any, where: str) -> Any:

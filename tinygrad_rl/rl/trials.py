@@ -12,12 +12,14 @@ from tinygrad_rl.rl import action_masks
 from tinygrad_rl.rl.agent import Agent
 from tinygrad_rl.rl.evaluation import Evaluation, Rollout, play
 from tinygrad_rl.rl.exploration import random_action
-from tinygrad_rl.rl.model_selection import Score, doubt_about, measure
+from tinygrad_rl.rl.model_selection import Score, doubt_about, is_like_chance, measure
 
 #: The most steps of one evaluation.
 STEP_BUDGET = 15_000
 #: A shorter run is a trial, and gets no warning for having learned nothing.
 SERIOUS_RUN = 5000
+#: A number for games that choosing the weights does not use.
+_SECOND_LOOK = 100
 
 
 class ScoredAgent(Agent):
@@ -49,6 +51,11 @@ class ScoredAgent(Agent):
 
     def _compare_with_chance(self, result: Evaluation, episodes: int, budget: int) -> None:
         chance = measure(self._games(0, at_random=True), episodes, budget // 2, least=2)
+        if self.steps >= SERIOUS_RUN and is_like_chance(result, chance):  # look well before warning
+            result, chance = (
+                measure(self._games(_SECOND_LOOK, at_random=x), episodes, STEP_BUDGET, least=2)
+                for x in (False, True)
+            )
         self.doubt = doubt_about(result, chance)
 
     def _is_doubted(self) -> bool:
@@ -57,8 +64,9 @@ class ScoredAgent(Agent):
     def _warn_of_doubt(self, has_warned: bool) -> None:
         if self._is_doubted() and not has_warned:
             warnings.warn(
-                f"{type(self).__name__} has learned nothing in {self.steps:,} steps: {self.doubt}. "
-                "Train for longer, or check that the observations tell what earns a reward.",
+                f"{type(self).__name__} seems to have learned nothing in {self.steps:,} steps: "
+                f"{self.doubt}. Train for longer, or check that the observations tell what earns "
+                "a reward.",
                 stacklevel=3,
             )
 
@@ -71,4 +79,4 @@ class ScoredAgent(Agent):
                 f": the weights of step {score.step:,} score {score.mean:.4g}{margin} over "
                 f"{score.episodes:,} episode{'s' * (score.episodes != 1)}{remark}"
             )
-        return text + (f". It has learned nothing so far: {self.doubt}" if self.doubt else "")
+        return f"{text}. It seems to have learned nothing: {self.doubt}" if self.doubt else text
