@@ -209,6 +209,8 @@ def window_and_lengths(draw, *, padded):
 @st.composite
 def pooling(draw):
     window, lengths = draw(window_and_lengths(padded=False))
+    if draw(st.booleans()):  # side by side
+        window = window._replace(stride=window.size, dilation=(1,) * len(lengths))
     return [draw(values((draw(st.integers(1, 2)), *lengths)))], {"window": window}
 
 
@@ -240,7 +242,7 @@ def recurrence(draw):
     cell = draw(st.sampled_from(sorted(CELLS)))
     batch, size = draw(st.integers(1, 2)), draw(st.integers(1, 2))
     steps = draw(st.sampled_from([1, 1, 1, 2]))  # jit unrolls them, which takes time
-    rows, start = CELLS[cell].gates * size, (len(CELLS[cell].state_names), batch, size)
+    rows, start = len(CELLS[cell].order) * size, (len(CELLS[cell].state_names), batch, size)
     given = [(steps, batch, 1), start, (rows, 1), (rows, size)]
     given += [] if draw(st.booleans()) else [(rows,)] * 2
     return [draw(values(shape, UNIT)) for shape in given], {"cell": cell}

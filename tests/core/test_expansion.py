@@ -25,6 +25,9 @@ def first(layer):
 LAYERS = {
     "convolution": (lambda: nn.Conv2d(2, 3, 2, **SEEDED), (3, 2, 4, 5)),
     "batch last": (lambda: nn.Conv2d(8, 5, 3, padding=1, **SEEDED), (17, 8, 15, 13)),
+    "in pieces": (lambda: nn.Conv2d(4, 6, 3, padding=1, groups=2, **SEEDED), (16, 4, 9, 8)),
+    "tiles": (lambda: nn.MaxPool2d((2, 3)), (9, 4, 21, 20)),
+    "mean of tiles": (lambda: nn.AvgPool2d(2), (9, 4, 20, 20)),
     "batch first": (lambda: nn.Conv2d(8, 2, (2, 3), 1, "same", **SEEDED), (5, 8, 30, 31)),
     "strides": (lambda: nn.Conv2d(4, 6, 3, (2, 3), (3, 1), (2, 1), 2, **SEEDED), (16, 4, 13, 14)),
     "signal": (lambda: nn.Conv1d(6, 6, 5, 2, groups=6, bias=False, **SEEDED), (20, 6, 600)),

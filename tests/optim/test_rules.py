@@ -6,6 +6,7 @@ import pytest
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn, optim
+from tinygrad_rl.optim import bundles
 
 CASES = [
     ("SGD", {}),
@@ -318,3 +319,18 @@ def test_a_step_of_the_wrong_networks_optimizer_warns():
     (used * 2).backward()
     with pytest.warns(UserWarning, match="changed nothing"):
         optim.SGD([other]).step()
+
+
+@every_optimizer
+def test_a_huge_parameter_takes_the_same_steps_in_blocks(name, options, monkeypatch):
+    def trained():
+        w = tg.Parameter(np.random.default_rng(0).normal(size=(301, 70)))
+        opt = getattr(optim, name)([w], lr=0.01, **options)
+        for _ in range(3):
+            opt.minimize(np.sin(w).sum())
+        return w.data
+
+    whole = trained()
+    monkeypatch.setattr(bundles, "HUGE", 1000)
+    monkeypatch.setattr(bundles, "BLOCK", 1000)
+    np.testing.assert_array_equal(trained(), whole)

@@ -11,6 +11,7 @@ from tinygrad_rl.core.tensor import Tensor, apply, new_node
 from tinygrad_rl.core.unrecorded import note_constant
 from tinygrad_rl.operation import Operand, Value, handler_of
 from tinygrad_rl.ops.compound import Compound
+from tinygrad_rl.ops.operands import is_tracer
 
 
 def is_plain(inputs: Iterable[Tensor]) -> bool:
@@ -25,8 +26,7 @@ def run_compound(op: Compound, inputs: tuple[Tensor, ...], **params: Any) -> tup
     """Return the result and the by-products. It is one node if it can be, and else the steps."""
     saved = tuple([x._array for x in inputs])
     if not is_plain(inputs):
-        handler = handler_of(saved)
-        if op.is_compiled_whole and handler is not None and not handler._rank:
+        if op.is_compiled_whole and is_tracer(handler_of(saved)):
             return apply(op, inputs, params), None
         return op.steps(*inputs, **params)
     kept = value, by_products = op.steps(*saved, **params)

@@ -53,7 +53,7 @@ class _Recurrent(Layer):
             columns |= {"bias_ih": [], "bias_hh": []} if bias else {}
             for suffix in self._suffixes(layer):
                 for name, rest in columns.items():
-                    p = Parameter(np.zeros((CELLS[self._cell].gates * size, *rest), dtype))
+                    p = Parameter(np.zeros((len(CELLS[self._cell].order) * size, *rest), dtype))
                     setattr(
                         self, name + suffix, uniform_(p, -(size**-0.5), size**-0.5, rng=self.rng)
                     )

@@ -11,16 +11,17 @@ from tinygrad_rl.ops.elementwise import LN2, ufunc
 from tinygrad_rl.ops.operands import as_floats, as_operand
 from tinygrad_rl.ops.reductions import Axis, axes_of, keep_dims
 from tinygrad_rl.ops.registry import implements
-from tinygrad_rl.ops.shortcuts import bounded, extremes, total
+from tinygrad_rl.ops.shortcuts import bounded, constant, extremes, total, total_of_products
 
 _GELU_1 = 2 * math.sqrt(2 / math.pi)
 _GELU_3 = 0.044715 * _GELU_1
 
 
-def _stable_sigmoid(x: Value) -> Value:
+def stable_sigmoid(x: Value) -> Value:
     # Past the cap the result rounds to 1 anyway, and below it exp cannot overflow.
     e = np.exp(bounded(np.minimum, x, 10.0 if x.dtype.itemsize == 2 else 40.0))
-    return e / (1 + e)
+    e /= constant(1, e) + e
+    return e
 
 
 def _leak(x: Value, slope: float) -> Value:
@@ -34,9 +35,12 @@ def _peak(x: Value, axis: tuple[int, ...]) -> Value:
     return extremes(np.maximum, x, axis, True, initial=np.finfo(x.dtype).min)
 
 
-def _total_or_one(e: Value, axis: tuple[int, ...]) -> Value:
-    """Add up shifted exps. The largest is 1, so only a row that is all masked comes to less."""
-    return np.maximum(total(e, axis), 1)
+def shifted_exps(x: Value, axis: tuple[int, ...]) -> tuple[Value, Value, Value]:
+    """Return x less its peak, the exps of that, and their total."""
+    shifted = x - _peak(x, axis)
+    e = np.exp(shifted)
+    # The largest is 1, so only a row that is all masked comes to less.
+    return shifted, e, bounded(np.maximum, total(e, axis), 1)
 
 
 def _stable_logsumexp(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
@@ -47,13 +51,15 @@ def _stable_logsumexp(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
 
 
 def _stable_softmax(x: Value, axis: tuple[int, ...]) -> Value:
-    e = np.exp(x - _peak(x, axis))
-    return e / _total_or_one(e, axis)
+    _, e, sums = shifted_exps(x, axis)
+    e /= sums
+    return e
 
 
 def _stable_log_softmax(x: Value, axis: tuple[int, ...]) -> Value:
-    shifted = x - _peak(x, axis)
-    return shifted - np.log(_total_or_one(np.exp(shifted), axis))
+    shifted, _, sums = shifted_exps(x, axis)
+    shifted -= np.log(sums)
+    return shifted
 
 
 def _weight_of(a: Value, b: Value) -> Value:
@@ -77,7 +83,7 @@ def _silu_rule(g: Value, y: Value, x: Value) -> Value:
     return g * gate * (1 + clamp(x, -1e3, 1e3) * (1 - gate))  # bounded, or inf · 0 is NaN
 
 
-_sigmoid = builtin("sigmoid", _stable_sigmoid, lambda g, y, x: g * y * (1 - y), symbol="σ")
+_sigmoid = builtin("sigmoid", stable_sigmoid, lambda g, y, x: g * y * (1 - y), symbol="σ")
 _relu = builtin(
     "relu",
     lambda x: bounded(np.maximum, x, 0),
@@ -108,7 +114,7 @@ _logsumexp = builtin(
 _softmax: Primitive = builtin(
     "softmax",
     _stable_softmax,
-    lambda g, y, x, axis: y * (g - total(g * y, axis)),
+    lambda g, y, x, axis: y * (g - total_of_products(g, y, axis)),
     kind="reduction",
 )
 _log_softmax = builtin(

@@ -8,7 +8,7 @@ from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.elementwise import ufunc
 from tinygrad_rl.ops.operands import as_operand, as_weak_operand, is_tensor
 from tinygrad_rl.ops.registry import implements
-from tinygrad_rl.ops.shortcuts import SMALL, kept_where
+from tinygrad_rl.ops.shortcuts import SMALL, constant, kept_where
 
 
 def _share_if_larger(g: Value, a: Value, b: Value) -> Value:
@@ -19,6 +19,8 @@ def _share_if_larger(g: Value, a: Value, b: Value) -> Value:
 def _clamp(x: Value, low: Value, high: Value) -> Value:
     if type(x) is np.ndarray and x.size > SMALL:  # one pass, but slower to call
         return x.clip(low, high)
+    if type(x) is np.ndarray and type(low) is type(high) is float:
+        low, high = constant(low, x), constant(high, x)
     return np.minimum(np.maximum(x, low), high)
 
 

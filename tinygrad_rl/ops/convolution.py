@@ -73,14 +73,18 @@ def _by_kernel(g: Value, x: Value, w: Value, window: Window) -> Value:
     return _channels_second(sums.mT.reshape((len(w), *window.size, w.shape[1])))
 
 
-def _by_input(g: Value, x: Value, w: Value, window: Window) -> Value:
-    rank, groups = x.ndim - 2, x.shape[1] // w.shape[1]
+def _by_flipped_kernel(g: Value, x: Value, w: Value, window: Window) -> Value:
+    """Return the input's share where that is a convolution too, and else None."""
     sides = zip(window.span, window.margins, strict=True)
     rest = tuple([(span - 1 - before, span - 1 - after) for span, (before, after) in sides])
-    if max(window.stride) == groups == 1 and min(map(min, rest)) >= 0:
-        # Then it is a convolution too, by the flipped kernel.
-        flipped = w.swapaxes(0, 1)[..., *[slice(None, None, -1)] * rank]
-        return _correlated(g, flipped, window._replace(margins=rest))
+    if max(window.stride) > 1 or x.shape[1] != w.shape[1] or min(map(min, rest)) < 0:
+        return None
+    flipped = w.swapaxes(0, 1)[..., *[slice(None, None, -1)] * len(rest)]
+    return _convolve(g, flipped, window=window._replace(margins=rest))[0]
+
+
+def _by_input(g: Value, x: Value, w: Value, window: Window) -> Value:
+    rank, groups = x.ndim - 2, x.shape[1] // w.shape[1]
     taps, padded = math.prod(window.size), window.padded(x.shape[2:])
     rows = _rows(_channels_last(g), rank + 1, groups) @ _kernel_rows(w, groups)
     patches = _from_rows(rows, (len(x), *g.shape[2:], taps, x.shape[1]), taps)
@@ -105,21 +109,23 @@ def _convolve(x: Value, w: Value, *bias: Value, window: Window) -> tuple[Value, 
 def _shares(
     g: Value, by_products: Callable[[], Any], x: Value, w: Value, *bias: Value, window: Window
 ) -> Any:
+    blocks = None
     if type(g) is type(x) is type(w) is ndarray and (kept := by_products()):
         blocks, patches = kept
-        columns = blocks.columns(g)
-        shares = [
-            lambda: blocks.by_input(columns, w),
-            lambda: blocks.by_kernel(columns, patches),
-            lambda: blocks.by_bias(columns),
-        ]
-    else:
-        shares = [
-            lambda: _by_input(g, x, w, window),
-            lambda: _by_kernel(g, x, w, window),
-            lambda: np.sum(g, (0, *range(2, g.ndim))),
-        ]
-    return shares[: 2 + len(bias)]
+        g = blocks.laid_out(g)
+
+    def by_input() -> Value:
+        # On arrays, the patches of g are worth their copy unless g is tiny, or far larger than x.
+        flips = blocks is None or (blocks.positions is None and len(w) <= 4 * w.shape[1])
+        if flips and (share := _by_flipped_kernel(g, x, w, window)) is not None:
+            return share
+        return blocks.by_input(g, w) if blocks else _by_input(g, x, w, window)
+
+    return [
+        by_input,
+        lambda: blocks.by_kernel(g, patches) if blocks else _by_kernel(g, x, w, window),
+        lambda: blocks.by_bias(g) if blocks else np.sum(g, (0, *range(2, g.ndim))),
+    ][: 2 + len(bias)]
 
 
 convolution = compound("convolution", _convolve, _shares, kind="linalg", is_compiled_whole=True)

@@ -28,7 +28,7 @@ def _stacked(*parts: Value, axis: int) -> Value:
     first = parts[0]
     if axis or type(first) is not np.ndarray or first.size <= SMALL or first.flags.c_contiguous:
         return np.stack(parts, axis) if axis else np.array(parts)
-    order = [0, *[k + 1 for k in memory_order(first)]]  # the parts keep their layout
+    order = (0, *[k + 1 for k in memory_order(first)])  # the parts keep their layout
     result = made_in_order(np.empty, (len(parts), *first.shape), np.result_type(*parts), order)
     return np.stack(parts, out=result)
 

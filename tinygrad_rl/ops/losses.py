@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.operation import Value, builtin
-from tinygrad_rl.ops.activations import log_softmax, sigmoid
+from tinygrad_rl.ops.activations import log_softmax, shifted_exps, sigmoid, softmax
 from tinygrad_rl.ops.choices import clamp
 from tinygrad_rl.ops.compound import compound
 from tinygrad_rl.ops.indexing import Index, scatter
 from tinygrad_rl.ops.shapes import broadcast_to
+from tinygrad_rl.ops.shortcuts import total_of_products
 
 
 def _huber(error: Value, delta: float) -> Value:
@@ -18,10 +19,20 @@ def _huber(error: Value, delta: float) -> Value:
     return slope * (error - 0.5 * slope)
 
 
+def _huber_total(a: Value, b: Value, delta: float, scale: float) -> Value:
+    error = a - b
+    if type(error) is not np.ndarray or error.ndim == 0:
+        return np.add.reduce(_huber(error, delta), None) * scale
+    slope, axes = clamp.forward(error, -delta, delta), tuple(range(error.ndim))
+    linear, square = (total_of_products(slope, x, axes, False) for x in (error, slope))
+    return (linear - 0.5 * square) * scale
+
+
 def _logistic_loss(x: Value, t: Value) -> Value:
-    miss = np.greater(x, 0).astype(np.result_type(x, t, 1.0)) - t
-    is_sure_and_right = np.isinf(x) & (miss == 0)
-    return miss * np.where(is_sure_and_right, 0, x) + np.log1p(np.exp(-abs(x)))
+    miss, is_sure = np.greater(x, 0).astype(np.result_type(x, t, 1.0)) - t, np.isinf(x)
+    may_be_sure = type(is_sure) is not np.ndarray or np.count_nonzero(is_sure)
+    size = np.where(is_sure & (miss == 0), 0, x) if may_be_sure else x  # or 0 · inf is NaN
+    return miss * size + np.log1p(np.exp(-abs(x)))
 
 
 def _logistic_slope(g: Value, y: Value, x: Value, t: Value) -> Value:
@@ -38,23 +49,26 @@ def at_labels(labels: Value) -> Index:
 
 
 def _log_likelihood(logits: Value, labels: Value, scale: float) -> tuple[Value, Any]:
-    log_p, index = log_softmax(logits), at_labels(labels)
-    scores = log_p[index]
-    return (np.add.reduce(scores, None) if scores.ndim else scores) * scale, (log_p, index)
+    index, exps = at_labels(labels), None
+    if type(logits) is np.ndarray:  # only the labels need their log, and the rule needs the exps
+        shifted, *exps = shifted_exps(logits, (logits.ndim - 1,))
+        scores = shifted[index] - np.log(exps[1][..., 0])
+    else:
+        scores = log_softmax(logits)[index]
+    return (np.add.reduce(scores, None) if scores.ndim else scores) * scale, (index, exps)
 
 
 def _log_likelihood_shares(
     g: Value, by_products: Callable[[], Any], logits: Value, labels: Value, scale: float
 ) -> Any:
     """The gradient is g · scale · (onehot − p)."""
-    (log_p, index), step = by_products(), g * scale
-    share = np.exp(log_p) * -step
+    (index, exps), step = by_products(), g * scale
+    share = exps[0] * (-step / exps[1]) if exps else softmax(logits) * -step
     if type(share) is np.ndarray:
         share[index] += step
     else:
-        share = share + scatter(
-            broadcast_to(step, labels.shape), indices=(index,), shape=share.shape
-        )
+        steps = broadcast_to(step, labels.shape)
+        share = share + scatter(steps, indices=(index,), shape=share.shape)
     return [lambda: share]
 
 
@@ -72,7 +86,7 @@ huber = builtin(
 #: scale · Σ huber(a − b). Every DQN update runs it, so a batch gets just this one node.
 huber_total = builtin(
     "huber_loss",
-    lambda a, b, delta, scale: np.add.reduce(_huber(a - b, delta), None) * scale,
+    _huber_total,
     lambda g, y, a, b, delta, scale: g * scale * clamp.forward(a - b, -delta, delta),
     lambda g, y, a, b, delta, scale: g * scale * clamp.forward(b - a, -delta, delta),
     kind="reduction",

@@ -68,6 +68,11 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, Operand) and value._rank == 2
 
 
+def is_tracer(value: Any) -> bool:
+    """Tell a value that ``jit`` is tracing."""
+    return isinstance(value, Operand) and value._rank == 0
+
+
 def private_copy(data: Any, dtype: DTypeLike | None = None) -> Value:
     """Return real numbers that no later edit can reach. A Tensor has none, and is not copied."""
     if type(data) is ndarray:

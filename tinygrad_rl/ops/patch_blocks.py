@@ -7,16 +7,20 @@ views in the usual order of axes, and what is computed from them keeps their lay
 
 import functools
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.shapes import Shape
-from tinygrad_rl.ops.shortcuts import total
+from tinygrad_rl.ops.shortcuts import aligned_empty, contiguous, inverse_order, total
 from tinygrad_rl.ops.sliding import LOOKED_UP, Window, added_at
 
 #: A block has about this many elements, and enough columns to keep BLAS busy.
 _BLOCK, _FEWEST_COLUMNS = 2**17, 512
+#: BLAS does a product of up to this many terms in place, where it first copies a larger one.
+_IN_PLACE = 10**6
 
 
 class PatchBlocks:
@@ -26,7 +30,7 @@ class PatchBlocks:
         rank = len(x) - 2
         is_batch_last = x[0] >= 16 and 4 * x[0] > x[-1]
         self.order = (*range(1, rank + 2), 0) if is_batch_last else (1, 0, *range(2, rank + 2))
-        self.back = tuple(map(self.order.index, range(rank + 2)))
+        self.back = inverse_order(self.order)
         padded = (*x[:2], *window.padded(x[2:]))
         self.padded = tuple([padded[k] for k in self.order])
         starts = (0, 0, *[before for before, _ in window.margins])
@@ -56,6 +60,9 @@ class PatchBlocks:
             )
             for k in range(0, self.places[0], lines)
         ]
+        widest = min(_IN_PLACE // math.prod(self.kernel[-2:]), line)
+        #: How many columns of a block to multiply at a time, or 0 for all.
+        self.piece = max((n for n in range(64, widest + 1, 16) if line % n == 0), default=0)
         self.positions = None
         if max(math.prod(self.shape), math.prod(padded)) <= LOOKED_UP:
             self.positions = self._view(np.arange(math.prod(padded))).copy()
@@ -63,6 +70,23 @@ class PatchBlocks:
     def _view(self, padded: Value) -> Value:
         size = padded.itemsize
         return np.ndarray(self.shape, padded.dtype, padded, 0, [n * size for n in self.steps])
+
+    def _copies(self, patches: Value) -> Iterator[tuple[Value, Any]]:
+        """Yield each block as a matrix, with its columns. The next one overwrites it."""
+        if self.positions is not None and len(self.blocks) == 1:
+            yield patches.reshape(self.matrix), ...
+            return
+        memory = aligned_empty((patches[self.blocks[0][0]].size,), patches.dtype)
+        for block, columns in self.blocks:
+            view = patches[block]
+            copy = memory[: view.size].reshape(view.shape)
+            copy[...] = view
+            yield copy.reshape(self.matrix), columns
+
+    def _in_pieces(self, matrix: Value) -> Value:
+        """Return a view with the pieces of the columns on a new first axis."""
+        pieces = matrix.reshape((*matrix.shape[:-1], -1, self.piece))
+        return pieces.swapaxes(0, 1) if matrix.ndim == 2 else pieces.transpose((2, 0, 1, 3))
 
     def patches(self, x: Value) -> Value:
         """Return a view of all patches."""
@@ -72,31 +96,40 @@ class PatchBlocks:
         padded[self.inside] = x.transpose(self.order)
         return self._view(padded)
 
-    def columns(self, g: Value) -> Value:
-        """Return a matrix for each group, with a column for each place."""
-        return np.ascontiguousarray(g.transpose(self.order)).reshape(self.output)
+    def laid_out(self, g: Value) -> Value:
+        """Return a gradient in the layout of the output."""
+        return np.ascontiguousarray(g.transpose(self.order)).transpose(self.back)
+
+    def _columns(self, g: Value) -> Value:
+        return g.transpose(self.order).reshape(self.output)
 
     def product(self, patches: Value, w: Value, *bias: Value) -> Value:
         """Return the convolution."""
-        z, kernel = np.empty(self.output, np.result_type(patches, w, *bias)), w.reshape(self.kernel)
-        for block, columns in self.blocks:
-            np.matmul(kernel, patches[block].reshape(self.matrix), z[columns])
+        z = aligned_empty(self.output, np.result_type(patches, w, *bias))
+        kernel = contiguous(w.reshape(self.kernel))
+        for matrix, columns in self._copies(patches):
+            both = matrix, z[columns]
+            np.matmul(kernel, *(map(self._in_pieces, both) if self.piece else both))
         for b in bias:
             z += b.reshape((*self.kernel[:-1], 1))
         return z.reshape((len(w), *self.places)).transpose(self.back)
 
     def by_kernel(self, g: Value, patches: Value) -> Value:
         """Return the kernel's share."""
-        sums = None
-        for block, columns in self.blocks:
-            part = patches[block].reshape(self.matrix) @ g[columns].mT
+        g, sums = self._columns(g), None
+        for left, columns in self._copies(patches):
+            right = g[columns]
+            if self.piece and math.prod(self.kernel[-2:]) <= 1024:  # or else the sum costs more
+                part = (self._in_pieces(left) @ self._in_pieces(right).mT).sum(0)
+            else:
+                part = left @ right.mT
             sums = part if sums is None else np.add(sums, part, sums)
         assert sums is not None
         return np.ascontiguousarray(sums.mT).reshape(self.w)
 
     def by_input(self, g: Value, w: Value) -> Value:
         """Return the input's share."""
-        kernel = w.reshape(self.kernel).mT
+        g, kernel = self._columns(g), w.reshape(self.kernel).mT
         if self.positions is not None:
             padded = added_at(self.positions, kernel @ g, self.padded)
         else:
@@ -112,7 +145,7 @@ class PatchBlocks:
 
     def by_bias(self, g: Value) -> Value:
         """Return the share of the bias."""
-        return total(g.reshape((self.w[0], -1)), (1,), False)
+        return total(self._columns(g).reshape((self.w[0], -1)), (1,), False)
 
 
 blocks_for = functools.lru_cache(maxsize=64)(PatchBlocks)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_rl.operation import Value
-from tinygrad_rl.ops.activations import sigmoid
+from tinygrad_rl.ops.activations import sigmoid, stable_sigmoid
 from tinygrad_rl.ops.compound import compound
 from tinygrad_rl.ops.joining import stacked
 from tinygrad_rl.ops.shortcuts import contiguous, product, total
@@ -23,7 +23,8 @@ State = Sequence[Value]
 class Cell(NamedTuple):
     """One step of a recurrent layer."""
 
-    gates: int
+    #: The order in which ``step`` takes the gates.
+    order: tuple[int, ...]
     state_names: tuple[str, ...]
     #: Whether W x + b and U h + b are only ever added.
     adds: bool
@@ -34,9 +35,18 @@ class Cell(NamedTuple):
     back: Callable[..., tuple[State, Value, Value]]
 
 
+def _sigmoids(z: Value, count: int) -> list[Value]:
+    """Return σ of the first gates. One call for all is quicker on arrays."""
+    if type(z) is not np.ndarray:
+        return [sigmoid(z[k]) for k in range(count)]
+    gates = stable_sigmoid(z[:count])
+    return [gates[k] for k in range(count)]
+
+
 def _lstm_step(state: State, from_x: Value, from_h: Value) -> tuple[State, Any]:
     z = from_x + from_h
-    i, f, g, o = sigmoid(z[0]), sigmoid(z[1]), np.tanh(z[2]), sigmoid(z[3])
+    i, f, o = _sigmoids(z, 3)
+    g = np.tanh(z[3])
     c = f * state[1] + i * g
     h = o * (squashed := np.tanh(c))
     return (h, c), (i, f, g, o, state[1], squashed, h)
@@ -72,24 +82,27 @@ def _gru_back(gradient: State, *values: Value) -> tuple[State, Value, Value]:
 
 
 CELLS = {
-    "lstm": Cell(4, ("h", "c"), True, _lstm_step, _lstm_back),
-    "gru": Cell(3, ("h",), False, _gru_step, _gru_back),
+    "lstm": Cell((0, 1, 3, 2), ("h", "c"), True, _lstm_step, _lstm_back),
+    "gru": Cell((0, 1, 2), ("h",), False, _gru_step, _gru_back),
 }
 
 
 def stepper(cell: Cell, x: Value, w: Value, u: Value, *biases: Value) -> tuple[Any, Value]:
     """Return ``step(state, from_x)``, and from_x for all steps, which needs no loop."""
-    gates, size = cell.gates, u.shape[1]
-    w, u = (contiguous(matrix.reshape(gates, size, -1).mT) for matrix in (w, u))
-    from_x, b_h = x[:, None] @ w, None
+
+    def by_gate(weights: Value) -> Value:
+        gates = weights.reshape(len(cell.order), u.shape[1], -1)
+        return contiguous(np.stack([gates[k] for k in cell.order]).mT)
+
+    from_x, to_gates, b_h = x[:, None] @ by_gate(w), by_gate(u), None
     if biases:
-        b_x, b_h = (b.reshape(gates, 1, size) for b in biases)
+        b_x, b_h = map(by_gate, biases)
         if cell.adds:  # then once for all steps will do
             b_x, b_h = b_x + b_h, None
-        from_x = from_x + b_x
+        from_x += b_x
 
     def step(state: State, from_x: Value) -> tuple[State, Any]:
-        from_h = state[0] @ u
+        from_h = state[0] @ to_gates
         return cell.step(state, from_x, from_h if b_h is None else from_h + b_h)
 
     return step, from_x

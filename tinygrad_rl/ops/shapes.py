@@ -11,7 +11,7 @@ from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.operands import as_operand
 from tinygrad_rl.ops.registry import implements
-from tinygrad_rl.ops.shortcuts import SMALL, total
+from tinygrad_rl.ops.shortcuts import SMALL, inverse_order, total
 
 Shape = tuple[int, ...]
 
@@ -24,10 +24,6 @@ def _broadcast(x: Value, shape: Shape) -> Value:
     return filled
 
 
-def _inverse(order: Sequence[int]) -> Shape:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
 _reshape = builtin(
     "reshape",
     lambda x, shape: x.reshape(shape) if shape else x.reshape(())[()],  # a scalar is quicker
@@ -37,7 +33,7 @@ _reshape = builtin(
 _transpose = builtin(
     "transpose",
     lambda x, axes: x.transpose(axes),
-    lambda g, y, x, axes: g.transpose(_inverse(axes)),
+    lambda g, y, x, axes: g.transpose(inverse_order(tuple(axes))),
     kind="move",
 )
 _broadcast_to = builtin("broadcast_to", _broadcast, lambda g, y, x, shape: g, kind="move")

@@ -4,15 +4,17 @@ Each takes the general route for anything else, so Tensors and traced values can
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from tinygrad_rl.operation import Value
+
+Axes = tuple[int, ...]
 
 #: Up to this many elements, a call's overhead outweighs its arithmetic.
 SMALL = 4096
@@ -42,16 +44,21 @@ def product_with_transpose(a: Value, b: Value) -> Value:
     return product(a, b.mT)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _filled(shape: tuple[int, ...], value: float, dtype: np.dtype[Any]) -> Value:
     return np.full(shape, value, dtype)
 
 
+def constant(value: float, x: Value) -> Value:
+    """Return a fixed number for arithmetic with x. NumPy is quicker if it is an array."""
+    return _filled((), value, x.dtype) if type(x) is ndarray and x.dtype.kind == "f" else value
+
+
 def bounded(extreme: np.ufunc, x: Value, bound: float) -> Value:
     """Return np.maximum or np.minimum of x and a number. They are vectorised only for arrays."""
-    if x.size < 256 or type(x) is not ndarray or x.dtype.kind != "f":
+    if type(x) is not ndarray or x.dtype.kind != "f":
         return extreme(x, bound)
-    if x.size <= SMALL:
+    if x.size <= 2 * SMALL:
         return extreme(x, _filled(x.shape, bound, x.dtype))
     return x.clip(bound, np.inf) if extreme is np.maximum else x.clip(-np.inf, bound)
 
@@ -68,14 +75,33 @@ def contiguous(x: Value) -> Value:
     return np.ascontiguousarray(x) if type(x) is ndarray else x
 
 
-def memory_order(x: Value) -> list[int]:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Value:
+    """Like ``np.empty``, but a large array starts on a cache line. BLAS is quicker there."""
+    if (size := math.prod(shape)) <= SMALL:
+        return np.empty(shape, dtype)
+    memory = np.empty(size * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+
+def memory_order(x: Value) -> Axes:
     """Return the axes of a plain array, from the longest step through memory to the shortest."""
-    return sorted(range(x.ndim), key=lambda k: -abs(x.strides[k] or math.inf))
+    return _by_stride(x.strides)
 
 
-def made_in_order(make: Callable[..., Any], shape: Any, dtype: Any, order: list[int]) -> Value:
+@functools.lru_cache(maxsize=256)
+def _by_stride(strides: tuple[int, ...]) -> Axes:
+    return tuple(sorted(range(len(strides)), key=lambda k: -abs(strides[k] or math.inf)))
+
+
+@functools.lru_cache(maxsize=256)
+def inverse_order(order: Axes) -> Axes:
+    """Return the permutation of axes that undoes another."""
+    return tuple(map(order.index, range(len(order))))
+
+
+def made_in_order(make: Callable[..., Any], shape: Any, dtype: Any, order: Axes) -> Value:
     """Return ``make(shape, dtype)``, with its axes laid out in memory in an order."""
-    return make([shape[k] for k in order], dtype).transpose([*map(order.index, range(len(order)))])
+    return make([shape[k] for k in order], dtype).transpose(inverse_order(order))
 
 
 def laid_out_like(g: Value, y: Value) -> Value:
@@ -89,35 +115,42 @@ def laid_out_like(g: Value, y: Value) -> Value:
 
 
 class _Runs(NamedTuple):
-    """An array in the order of its memory, as (reduced, kept, reduced)."""
+    """A reduction of an array whose memory runs over (reduced, kept, reduced)."""
 
-    order: list[int]
+    order: Axes
     lengths: tuple[int, int, int]
-    axis: tuple[int, ...]
+    axis: Axes
+    #: The result's shape, in that order.
+    kept: tuple[int, ...]
 
     def of(self, x: Value) -> Value:
         return x.transpose(self.order).reshape(self.lengths)
 
-    def result(self, values: Value, x: Value, keepdims: bool) -> Value:
+    def result(self, values: Value, keepdims: bool) -> Value:
         """Return one value for each kept element, in the shape of the reduction."""
-        shape = [1 if k in self.axis else n for k, n in enumerate(x.shape)]
-        result = made_in_order(lambda own, _: values.reshape(own), shape, None, self.order)
+        result = values.reshape(self.kept).transpose(inverse_order(self.order))
         return result if keepdims else result.squeeze(self.axis)[()]
 
 
-def _runs(x: Value, axis: tuple[int, ...]) -> _Runs | None:
+def _runs(x: Value, axis: Axes) -> _Runs | None:
     """Return the runs of a large plain array of floats, if it has no gaps and no more runs."""
     if type(x) is not ndarray or x.size <= SMALL or x.dtype.char not in "fd":
         return None
-    order = memory_order(x)
-    long = [k for k in order if x.shape[k] > 1]
-    groups = [(key, [*ks]) for key, ks in itertools.groupby(long, axis.__contains__)]
-    lengths = [math.prod([x.shape[k] for k in ks]) for _, ks in groups]
-    lengths = lengths if groups[-1][0] else [*lengths, 1]
-    if len(lengths) > 3 or not x.transpose(order).flags.c_contiguous:
-        return None
+    runs = _runs_in(x.shape, memory_order(x), axis)
+    return runs if runs and x.transpose(runs.order).flags.c_contiguous else None
+
+
+@functools.lru_cache(maxsize=256)
+def _runs_in(shape: tuple[int, ...], order: Axes, axis: Axes) -> _Runs | None:
+    long = [k for k in order if shape[k] > 1]
+    lengths = [math.prod(shape[k] for k in run) for _, run in groupby(long, axis.__contains__)]
+    lengths = lengths if long[-1] in axis else [*lengths, 1]
     before, kept, after = [1, 1, *lengths][-3:]
-    return _Runs(order, (before, kept, after), axis) if before * after > 1 else None
+    if len(lengths) > 3 or before * after == 1:
+        return None
+    return _Runs(
+        order, (before, kept, after), axis, tuple([1 if k in axis else shape[k] for k in order])
+    )
 
 
 def _pieces(length: int) -> int:
@@ -125,7 +158,7 @@ def _pieces(length: int) -> int:
     return length if length <= SMALL else math.gcd(length, 1024)
 
 
-def total(x: Value, axis: tuple[int, ...], keepdims: bool = True) -> Value:
+def total(x: Value, axis: Axes, keepdims: bool = True) -> Value:
     """Add up over axes. Rows and columns go quickest as a product with ones."""
     if type(x) is ndarray and x.ndim == 2 and len(axis) == 1 and x.dtype.char in "fd":
         length = x.shape[axis[0]]
@@ -137,10 +170,10 @@ def total(x: Value, axis: tuple[int, ...], keepdims: bool = True) -> Value:
         before, kept, after = runs.lengths
         if after == 1:
             sums = np.ones(before, x.dtype).dot(runs.of(x)[..., 0])
-            return runs.result(sums, x, keepdims)
+            return runs.result(sums, keepdims)
         if (piece := _pieces(after)) >= min(after, 16):
             sums = runs.of(x).reshape((-1, piece)).dot(_ONES[x.dtype.char][:piece])
-            return runs.result(_of_pieces(sums, before, kept), x, keepdims)
+            return runs.result(_of_pieces(sums, before, kept), keepdims)
     return np.add.reduce(x, axis, keepdims=keepdims)  # type: ignore[call-overload]
 
 
@@ -148,21 +181,21 @@ def _of_pieces(sums: Value, before: int, kept: int) -> Value:
     return sums if sums.size == kept else sums.reshape((before, kept, -1)).sum((0, 2))
 
 
-def total_of_products(a: Value, b: Value, axis: tuple[int, ...], keepdims: bool = True) -> Value:
+def total_of_products(a: Value, b: Value, axis: Axes, keepdims: bool = True) -> Value:
     """Add up a · b over axes; along rows, with no array of products in between."""
     if type(a) is type(b) is ndarray and a.shape == b.shape:
         if axis == (a.ndim - 1,) and a.shape[-1] <= SMALL:
             return np.vecdot(a, b, keepdims=keepdims)  # type: ignore[call-overload]
+        if len(axis) == a.ndim and a.size <= SMALL and not keepdims:
+            return np.vdot(a, b)
         runs = _runs(a, axis) if a.strides == b.strides else None
         if runs and (piece := _pieces(runs.lengths[2])) >= 16:
             sums = np.vecdot(*[runs.of(x).reshape((-1, piece)) for x in (a, b)])
-            return runs.result(_of_pieces(sums, *runs.lengths[:2]), a, keepdims)
+            return runs.result(_of_pieces(sums, *runs.lengths[:2]), keepdims)
     return total(a * b, axis, keepdims)
 
 
-def extremes(
-    extreme: np.ufunc, x: Value, axis: tuple[int, ...], keepdims: bool, **start: Any
-) -> Value:
+def extremes(extreme: np.ufunc, x: Value, axis: Axes, keepdims: bool, **start: Any) -> Value:
     """Reduce by np.maximum or np.minimum. NumPy is slow on rows, unless they are very long."""
     if type(x) is ndarray and x.ndim == 2 and axis == (1,) and 0 < x.shape[1] <= 16 < len(x):
         result = extreme.reduce(x.T.copy(), **start)
@@ -171,5 +204,5 @@ def extremes(
         rows = runs.of(x)[0]  # argmax takes a NaN for the largest too
         best = rows.argmax(1) if extreme is np.maximum else rows.argmin(1)
         values = rows.take(best + np.arange(0, x.size, rows.shape[1]))
-        return runs.result(extreme(values, start["initial"]) if start else values, x, keepdims)
+        return runs.result(extreme(values, start["initial"]) if start else values, keepdims)
     return extreme.reduce(x, axis, keepdims=keepdims, **start)

@@ -13,9 +13,10 @@ from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.compound import compound
 from tinygrad_rl.ops.indexing import Index, gather, scatter
 from tinygrad_rl.ops.joining import stacked
-from tinygrad_rl.ops.operands import value_of
-from tinygrad_rl.ops.reductions import largest, share_among_ties
-from tinygrad_rl.ops.shapes import Shape
+from tinygrad_rl.ops.operands import is_tracer, value_of
+from tinygrad_rl.ops.reductions import largest, mean, share_among_ties
+from tinygrad_rl.ops.shapes import Shape, broadcast_to
+from tinygrad_rl.ops.shortcuts import made_in_order, memory_order
 
 #: Up to this many elements, looking each up is quicker than a slice for each place in the window.
 LOOKED_UP = 8192
@@ -34,6 +35,11 @@ class Window(NamedTuple):
     def span(self) -> Shape:
         """From the first tap to the last."""
         return tuple([d * (k - 1) + 1 for k, d in zip(self.size, self.dilation, strict=True)])
+
+    @property
+    def is_tiling(self) -> bool:
+        """Whether the windows lie side by side."""
+        return self.size == self.stride == self.span
 
     def padded(self, lengths: Shape) -> Shape:
         """Return the lengths of an image with its margins."""
@@ -59,13 +65,25 @@ def _taps_of(shape: Shape, window: Window) -> tuple[tuple[Index, ...], Any]:
 
 
 def _taps(x: Value, window: Window) -> Value:
-    """Stack, on a new first axis, the images that the taps see."""
+    """Stack, on one or more new first axes, the images that the taps see."""
     cuts, positions = _taps_of(x.shape, window)
     if positions is not None and type(x) is ndarray:
         return x.take(positions)
     if positions is not None and type(value_of(x)) is ndarray:
         return gather(x.reshape((x.size,)), index=(positions,))
+    if window.is_tiling and is_tracer(value_of(x)):
+        return _tiles(x, window.size)
     return stacked(*[x[cut] for cut in cuts], axis=0)
+
+
+def _tiles(x: Value, size: Shape) -> Value:
+    """Return the taps as a view. Compiled loops read that quickly, where NumPy does not."""
+    first = x.ndim - len(size)
+    pairs = [(n // k, k) for n, k in zip(x.shape[first:], size, strict=True)]
+    if (covered := tuple([n * k for n, k in pairs])) != x.shape[first:]:
+        x = x[..., *map(slice, covered)]
+    x = x.reshape((*x.shape[:first], *itertools.chain(*pairs)))
+    return x.transpose((*range(first + 1, x.ndim, 2), *range(first), *range(first, x.ndim, 2)))
 
 
 def _overlapped(g: Value, shape: Shape, window: Window) -> Value:
@@ -73,7 +91,13 @@ def _overlapped(g: Value, shape: Shape, window: Window) -> Value:
     cuts, positions = _taps_of(shape, window)
     if positions is not None and type(g) is ndarray:
         return added_at(positions, g, shape)
-    return scatter(*g, indices=cuts, shape=shape)
+    if not (window.is_tiling and type(g) is ndarray):
+        return scatter(*g.reshape((len(cuts), *g.shape[-len(shape) :])), indices=cuts, shape=shape)
+    make = np.empty if g.size == math.prod(shape) else np.zeros
+    result = made_in_order(make, shape, g.dtype, memory_order(g[0]))
+    for cut, part in zip(cuts, g, strict=True):  # no two meet, and to copy is quicker than to add
+        result[cut] = part
+    return result
 
 
 def added_at(positions: Value, values: Value, shape: Shape) -> Value:
@@ -82,26 +106,30 @@ def added_at(positions: Value, values: Value, shape: Shape) -> Value:
     return sums.astype(values.dtype).reshape(shape)
 
 
+def _tap_axes(taps: Value, x: Value) -> Shape:
+    return (0,) if taps.ndim == x.ndim + 1 else (0, 1)
+
+
 def _max_pool(x: Value, window: Window) -> tuple[Value, Any]:
     taps = _taps(x, window)
-    y = largest(taps, axis=(0,), keepdims=False)
+    y = largest(taps, axis=_tap_axes(taps, x), keepdims=False)
     return y, (y, taps)
 
 
 def _max_pool_shares(g: Value, by_products: Callable[[], Any], x: Value, window: Window) -> Any:
     y, taps = by_products()
-    shares = share_among_ties(g, y, taps, (0,), False)
+    shares = share_among_ties(g, y, taps, _tap_axes(taps, x), False)
     return [lambda: _overlapped(shares, x.shape, window)]
 
 
 def _mean_pool(x: Value, window: Window) -> tuple[Value, Any]:
     taps = _taps(x, window)
-    return np.mean(taps, 0) if x.dtype.itemsize == 2 else np.add.reduce(taps) / len(taps), None
+    return mean(taps, _tap_axes(taps, x)), None
 
 
 def _mean_pool_shares(g: Value, by_products: Callable[[], Any], x: Value, window: Window) -> Any:
     count = math.prod(window.size)
-    return [lambda: _overlapped(stacked(*[g / count] * count, axis=0), x.shape, window)]
+    return [lambda: _overlapped(broadcast_to(g / count, (count, *g.shape)), x.shape, window)]
 
 
 #: These take images that have their margins already.

@@ -1,4 +1,4 @@
-"""Running an elementwise rule once over many small Parameters, joined into one array.
+"""Running an elementwise rule once over many small Parameters, or in blocks over a huge one.
 
 A NumPy call costs about as much as a thousand elements do, so this is several times quicker. The
 results are the same, bit for bit. It is for real arrays only: ``jit`` fuses the rule itself.
@@ -23,6 +23,8 @@ Method = TypeVar("Method", bound=Rule)
 SMALL = 8192
 #: A bundle holds about this many elements at most, so that it stays in the cache.
 BUNDLE = 16384
+#: Above this size a rule's temporaries leave even the last cache, so it goes a block at a time.
+HUGE, BLOCK = 2**21, 2**16
 
 _ARRAY = attrgetter("_array")
 
@@ -37,6 +39,21 @@ def in_dtype(value: Value, parameter: Parameter) -> Value:
     """Return a rule's result in a Parameter's dtype, which no step may change."""
     dtype = parameter._array.dtype
     return value if value.dtype is dtype else value.astype(dtype, copy=False)
+
+
+def in_blocks(rule: Rule, w: Value, *others: Value) -> Sequence[Value]:
+    """Return what a rule gives. If the arrays are huge, it is given a few rows at a time."""
+    if w.size <= HUGE:
+        return rule(w, *others)
+    results: list[Value] = []
+    rows = max(BLOCK * len(w) // w.size, 1)
+    for start in range(0, len(w), rows):
+        block = slice(start, start + rows)
+        parts = rule(w[block], *[x[block] if np.ndim(x) else x for x in others])
+        results = results or [np.empty_like(w) for _ in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[block] = part
+    return results
 
 
 class Bundle:

@@ -1,13 +1,14 @@
 """How an optimizer takes a step. A subclass gives only its update rule."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.errors import ArgumentError, NoGraphError, ShapeError
 from tinygrad_rl.operation import Operand, Value
-from tinygrad_rl.optim.bundles import Bundling, Changes, Rule, in_dtype
+from tinygrad_rl.optim.bundles import Bundling, Changes, Rule, in_blocks, in_dtype
 from tinygrad_rl.optim.clipping import clip_grad_norm_
 from tinygrad_rl.optim.optimizer_state import OptimizerState
 
@@ -122,7 +123,9 @@ class Optimizer(OptimizerState):
         bundling = self._groups[0].bundling
         if bundling is None or not bundling.fits(learning):
             bundling = self._groups[0].bundling = Bundling(learning, self.state, self._steps)
-        changes = self._one_by_one(rule, bundling.alone) if bundling.alone else []
+        changes = (
+            self._one_by_one(partial(in_blocks, rule), bundling.alone) if bundling.alone else []
+        )
         for bundle in bundling.bundles:
             changes += bundle.run(rule, *self._next_count(bundle.params[0]))
         return changes

@@ -9,9 +9,27 @@ from tinygrad_rl.arguments import number
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Value
+from tinygrad_rl.ops.shortcuts import constant
 from tinygrad_rl.optim.bundles import elementwise
 from tinygrad_rl.optim.groups import Parameters
 from tinygrad_rl.optim.optimizer import Optimizer
+
+
+def _running_mean(mean: Value, decay: float, *factors: Value) -> Value:
+    """Return decay · mean + (1 − decay) · the product. New arrays are reused, which is quicker."""
+    mean, share = constant(decay, mean) * mean, constant(1 - decay, mean) * factors[0]
+    for factor in factors[1:]:
+        share *= factor
+    mean += share
+    return mean
+
+
+def _scaled_step(lr: Value, g: Value, variance: Value, eps: Value) -> Value:
+    """Return −lr · g / (√variance + eps), as a new array."""
+    change, size = g * -lr, np.sqrt(variance)
+    size += eps
+    change /= size
+    return change
 
 
 class _Checked(Optimizer):
@@ -84,8 +102,10 @@ class SGD(_Checked):
     def rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         descent = self._with_decay(w, g) * -self._lr.value
         if not memory:
-            return (descent + w,)
-        velocity = self.momentum * memory[0] + descent
+            descent += w
+            return (descent,)
+        velocity = self.momentum * memory[0]
+        velocity += descent
         return w + (self.momentum * velocity + descent if self.nesterov else velocity), velocity
 
 
@@ -114,14 +134,13 @@ class RMSprop(_Checked):
     @elementwise
     def rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         g, alpha = self._with_decay(w, g), self.alpha
-        share = (1 - alpha) * g
-        variance = alpha * memory[0] + share * g
+        variance = _running_mean(memory[0], alpha, g, g)
         kept = [variance]
         if "mean" in self.memory:
-            mean = alpha * memory[1] + share
+            mean = _running_mean(memory[1], alpha, g)
             variance = np.maximum(variance - mean * mean, 0)  # rounding can take it below 0
             kept.append(mean)
-        change = g * -self.lr / (np.sqrt(variance) + self.eps)
+        change = _scaled_step(self.lr, g, variance, self.eps)
         if "velocity" in self.memory:
             change = self.momentum * memory[-1] + change
             kept.append(change)
@@ -152,11 +171,12 @@ class Adam(_Checked):
 
     def _adapt(self, w: Value, g: Value, m: Value, v: Value, t: Value) -> tuple[Value, ...]:
         beta1, beta2 = self.betas
-        m = beta1 * m + (1 - beta1) * g
-        v = beta2 * v + (1 - beta2) * g * g
+        m, v = _running_mean(m, beta1, g), _running_mean(v, beta2, g, g)
         # m̂ = m / (1 − β1^t) and v̂ = v / (1 − β2^t), applied to the numbers and not to the arrays.
         root = (1 - beta2**t) ** 0.5
-        return w - self.lr * root / (1 - beta1**t) * m / (np.sqrt(v) + self.eps * root), m, v
+        moved = _scaled_step(self.lr * root / (1 - beta1**t), m, v, self.eps * root)
+        moved += w
+        return moved, m, v
 
 
 class AdamW(Adam):
