@@ -33,13 +33,13 @@ def _best_tile(rows: Shape, vectors: int, registers: int) -> tuple[Shape, int]:
     sides = [
         (*[1] * axis, side, *rows[axis + 1 :])
         for axis, n in enumerate(rows)
-        for side in range(1, min(n, 12) + 1)
+        for side in range(1, (n if n <= 14 else 12) + 1)
     ]
     fitting = [
         (tile, across)
         for across in range(1, min(vectors, 12) + 1)
         for tile in sides
-        if (down := math.prod(tile)) <= 12
+        if (down := math.prod(tile)) <= 14
         and down * across + (across if down > 1 else 1) + 1 < registers
     ]
     return min(fitting, key=cycles)

@@ -156,9 +156,11 @@ class _Function:
 
     def loop(self, name: str, count: int, body: list[ast.stmt], width: int = 1) -> None:
         code, carried = self.code, self.carried_by(body)
-        if count <= 1:
-            if count:
-                self.turn(name, Lanes(0, 1) if width > 1 else 0, body)
+        if count <= 1 or (
+            count <= (_UNROLLED if width > 1 else 3) and self.width > 1 and _is_light(body)
+        ):
+            for first in range(0, count * width, width):
+                self.turn(name, Lanes(first, 1) if width > 1 else first, body)
             return
         before, head, after = code.block, code.jump(), code.fresh()
         code.start(head)
@@ -178,12 +180,7 @@ class _Function:
 
     def vector_loop(self, name: str, body: list[ast.stmt], count: int, width: int) -> None:
         self.width = self.active = width
-        if 1 < count // width <= _UNROLLED and _is_light(body):
-            self.carried_by(body)
-            for first in range(0, count - width + 1, width):
-                self.turn(name, Lanes(first, 1), body)
-        else:
-            self.loop(name, count // width, body, width)
+        self.loop(name, count // width, body, width)
         if rest := count % width:
             self.active = rest
             before = {key: self.variables[key] for key in self.carried_by(body)}

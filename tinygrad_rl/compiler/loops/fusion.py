@@ -37,16 +37,11 @@ class Kernel:
     def work(self) -> int:
         return sum(op.work for op in self.ops)
 
-    def may_fail(self) -> bool:
-        """Tell whether the step can end here. Ctrl-C can end a scan."""
-        root = self.root
-        return root.kind in ("check", "scan") or (root.kind == "numpy" and root.detail.may_fail)
-
 
 def in_step(reader: Op, position: int) -> bool:
     """Tell whether an op reads each element of an input just as its loops reach that element."""
     view: View = reader.inputs[position]
-    if reader.kind not in ("map", "reduce") or (reader.detail == "take" and position == 0):
+    if reader.kind not in ("map", "reduce") or reader.detail == "take":
         return False
     return view.is_whole()
 
@@ -127,7 +122,8 @@ def _joined(kernels: list[Kernel]) -> list[Kernel]:
     result = []
     for number, kernel in enumerate(kernels):
         users = {home[reader] for op in kernel.ops for reader in readers[op]} - {number}
-        for later in (min(users, default=number + 1), number + 1):
+        # A result that nothing reads may pass a kernel, such as the scalars of an update rule.
+        for later in (min(users), number + 1) if users else (number + 1, number + 2):
             if later < len(kernels) and _can_join(kernel, kernels[later]):
                 kernels[later].ops[:0] = kernel.ops
                 kernels[later].shape = _shared(kernel.shape, kernels[later].shape)

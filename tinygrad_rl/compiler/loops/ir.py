@@ -73,6 +73,11 @@ class Op:
         return max([math.prod(self.shape), *[view.size for view in self.inputs]])
 
     @property
+    def may_fail(self) -> bool:
+        """Whether the step can end here. Ctrl-C can end a scan."""
+        return self.kind in ("check", "scan") or (self.kind == "numpy" and self.detail.may_fail)
+
+    @property
     def has_effect(self) -> bool:
         """Whether it must run even if its result is not used."""
         return self.kind in ("check", "draw") or (self.kind == "numpy" and self.detail.has_effect)

@@ -73,15 +73,18 @@ def _product(program: LoopProgram, a: View, b: View) -> View:
         return _dots(program, a, program.contiguous(_flipped(b)))
     # Tiles run along rows of b. Work on the transposed product where that moves less, or where
     # rows so short would leave most lanes idle.
-    moves = 0 if _is_stored_by_rows(program, b) else k * n
-    moves_flipped = m * n + (0 if _is_stored_by_rows(program, _flipped(a)) else m * k)
+    out = math.prod(a.shape[:-1]) * n
+    moves, moves_flipped = _moves(program, b, a), out + _moves(program, _flipped(a), b)
     if m >= 16 and (moves_flipped < moves or (n < 8 and a.strides[-2] == 1 and k >= 16)):
         return _flipped(_tiled(program, _flipped(b), _flipped(a)))
     return _tiled(program, a, b)
 
 
-def _is_stored_by_rows(program: LoopProgram, x: View) -> bool:
-    return x.strides[-1] == 1 and _original(program, x) is None
+def _moves(program: LoopProgram, x: View, other: View) -> int:
+    """Return how many elements are copied for each product, if vectors run along the rows of x."""
+    is_hoisted = x.op.block and other.op.block and x.op.block.depth < other.op.block.depth
+    is_ready = is_hoisted or (x.strides[-1] == 1 and _original(program, x) is None)
+    return 0 if is_ready else x.axes(x.varying()).size
 
 
 def _dots(program: LoopProgram, rows: View, columns: View) -> View:

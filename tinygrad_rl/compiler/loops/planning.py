@@ -96,6 +96,7 @@ class MemoryPlan:
             taken.add(maker)
 
         drop_dead_ops(self._program, targets)
+        self._store_while_reading(targets)
         #: The kernels of each scan's body.
         self.bodies: dict[Block, list[Kernel]] = {}
         self.groups: dict[Kernel, Group] = {}
@@ -127,6 +128,22 @@ class MemoryPlan:
             op.inputs = tuple([x._replace(op=copies.get(x.op, x.op)) for x in op.inputs])
             self._shared |= set(filter(is_copied, [op, *[view.op for view in op.inputs]]))
         top.ops += others
+
+    def _store_while_reading(self, targets: dict[Op, Allocation]) -> None:
+        """Have a slot that must wait for a check written by a later loop that reads it anyway.
+
+        A gradient waits so, and the update of its weight reads it.
+        """
+        top = self._program.blocks[0]
+        safe_from = max((k + 1 for k, op in enumerate(top.ops) if op.may_fail), default=0)
+        early, later = set(top.ops[:safe_from]), top.ops[safe_from:]
+        del top.ops[safe_from:]
+        for op in later:
+            top.ops.append(op)
+            for view in op.inputs if op.kind == "map" else ():
+                buffer = targets.get(view.op)
+                if buffer and buffer.role == "slot" and view.op in early and view.is_whole():
+                    targets[self._program.copy(view).op] = targets.pop(view.op)
 
     def _maker_of(self, view: View, taken: Container[Op], block: Block) -> Op:
         """Return an op whose own array is the view, so that it can write straight to a target."""
@@ -184,7 +201,7 @@ class MemoryPlan:
     ) -> None:
         """Write in place if no later kernel needs the old value, or can fail for a slot."""
         number_of = {op: number for number, kernel in enumerate(kernels) for op in kernel.ops}
-        safe_from = max((k + 1 for k, x in enumerate(kernels) if x.may_fail()), default=0)
+        safe_from = max((k + 1 for k, x in enumerate(kernels) if x.root.may_fail), default=0)
         for op, buffer in targets.items():
             number, old = number_of[op], replaced.get(op)
             in_place = all(

@@ -203,7 +203,7 @@ def _next_group(
         if cut := next((x for x in cuts if group.admits(kernel, x, replaced)), None):
             group.add(kernel, cut)
             unknown.update([kernel.root] * cut.is_summed)
-        elif not group.cuts or (is_free and is_small and not writes and kernel.root.kind != "scan"):
+        elif not group.cuts or (is_free and not (cuts or writes or kernel.root.kind == "scan")):
             done.append(kernel)
         else:
             waiting.append(kernel)

@@ -20,7 +20,7 @@ from tinygrad_rl.compiler.runtime.buffers import aligned
 
 _LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 #: How often a waiting thread looks before it sleeps. That takes about as long as waking it would.
-_SPINS = 3000
+_SPINS = 1000
 #: The pool is cache lines of 8 words. This many come before those of the threads.
 _HEAD = 4
 
