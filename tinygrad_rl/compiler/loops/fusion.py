@@ -122,8 +122,10 @@ def _joined(kernels: list[Kernel]) -> list[Kernel]:
     result = []
     for number, kernel in enumerate(kernels):
         users = {home[reader] for op in kernel.ops for reader in readers[op]} - {number}
-        # A result that nothing reads may pass a kernel, such as the scalars of an update rule.
-        for later in (min(users), number + 1) if users else (number + 1, number + 2):
+        if not users and len(kernel.ops) == 1 and kernel.root.kind == "map":  # a copy goes with the next reader of its source
+            others = readers[kernel.root.inputs[0].op][-_LONGEST_KERNEL:] if kernel.shape else []
+            users = {home[reader] for reader in others if home[reader] > number}
+        for later in (min(users, default=number + 1), number + 1):
             if later < len(kernels) and _can_join(kernel, kernels[later]):
                 kernels[later].ops[:0] = kernel.ops
                 kernels[later].shape = _shared(kernel.shape, kernels[later].shape)
