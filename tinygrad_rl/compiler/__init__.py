@@ -4,7 +4,7 @@
 
 1. ``tracing`` records the program.
 2. ``guards`` notes what the step reads from outside, to check it on each call.
-3. ``loops`` turns the operations into fused loops, and gives them memory.
+3. ``loops`` turns the operations into fused loops, splits large ones, and gives them memory.
 4. ``codegen`` writes the loops out, and has LLVM make machine code of them.
 5. ``runtime`` runs that on the arguments and weights, or runs the program on NumPy.
 

@@ -360,11 +360,11 @@ class _Function:
             self.code.store(out, self.operate("Add", first, k * step), group, size)
 
     def _in_parts(self, pool: Pointer, function: str, parts: int, *buffers: Pointer) -> None:
-        table = Pointer(self.code.fresh(), INT64)
-        self.code.lines.insert(1, f"{table.name} = alloca ptr, i64 {len(buffers)}")
+        code, table = self.code, self.read(pool, slice(2, None))
         for k, buffer in enumerate(buffers):
-            self.code.lines.append(f"store ptr {buffer.name}, ptr {self.code.address(table, k)}")
-        self._c_call(self.code.load(pool, 0), pool, Pointer(f"@{function}", INT64), table, parts)
+            code.lines.append(f"store ptr {buffer.name}, ptr {code.address(table, k)}")
+        run, threads = code.load(pool, 0), code.load(pool, 1)
+        self._c_call(run, threads, Pointer(f"@{function}", INT64), table, parts)
 
     def _interrupted(self) -> Register:
         self.code.declarations.add("declare i32 @PyErr_CheckSignals()")

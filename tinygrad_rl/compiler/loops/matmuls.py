@@ -34,6 +34,7 @@ def suits_blas(program: LoopProgram, a: View, b: View) -> bool:
     """Tell whether a product is better left to NumPy.
 
     BLAS copies blocks of the matrices into the cache, which pays if even the smallest is large.
+    Its blocks also keep a very long sum accurate.
     """
     if a.dtype.kind != "f" or not (a.size and b.size):
         return True
@@ -42,7 +43,8 @@ def suits_blas(program: LoopProgram, a: View, b: View) -> bool:
     least, middle, most = sorted((m, k, n))
     if least == 1:
         return k > 1 and middle * most > 2**21
-    return least >= 32 and least * middle >= 2**17 and _original(program, a) is None
+    is_large = (least >= 32 and least * middle >= 2**17) or (k > 2**17 and m * k * n > 2**23)
+    return is_large and _original(program, a) is None
 
 
 def lower_product(program: LoopProgram, a: View, b: View, shape: tuple[int, ...]) -> View:

@@ -84,7 +84,7 @@ class Native:
         self._arrays[source.control["last"]] = last
         self._pool = threads.pool() if plan.groups else None
         if self._pool:
-            self._arrays[source.control["pool"]] = self._pool.lines
+            self._arrays[source.control["pool"]] = self._pool.handle(len(plan.buffers))
         table = _words(_address(self._arrays[x]) if x in self._arrays else 0 for x in source.names)
         self._strides = _words([0] * len(self._ports)).view(np.int64)
         self._blocks = (table, self._expected(), self._marks(plan), self._strides, last)

@@ -63,27 +63,35 @@ class Pool:
         self._code = machine.from_template(
             "pool", threads=MOST_THREADS, parts=MOST_PARTS, spins=_SPINS
         )
-        self.lines = aligned(64 * (_HEAD + MOST_THREADS + MOST_PARTS)).view(np.int64).reshape(-1, 8)
+        self._lines = (
+            aligned(64 * (_HEAD + MOST_THREADS + MOST_PARTS)).view(np.int64).reshape(-1, 8)
+        )
         self._forget_threads()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_threads)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # the threads outlive the interpreter
 
     def _forget_threads(self) -> None:
-        self.lines[:] = 0
-        self.lines[0, 0], self._started, self._lock = self._code.address("run"), 0, threading.Lock()
+        self._lines[:] = 0
+        self._started, self._lock = 0, threading.Lock()
 
     def _allow(self, threads: int) -> None:
         with self._lock:
             while self._started < threads:
                 number, lock = self._started, _new_lock()
                 _acquire(lock, 1)  # a thread sleeps by acquiring it again
-                line = self.lines[_HEAD + number]
-                line[1:4] = lock, self.lines.ctypes.data, number
+                line = self._lines[_HEAD + number]
+                line[1:4] = lock, self._lines.ctypes.data, number
                 self._started += 1  # first, so that Ctrl-C cannot lead to two with one number
                 if number:  # if it cannot start, the others take its parts
                     _start(self._code.address("serve"), line.ctypes.data)
-            self.lines[0, 1] = threads
+            self._lines[0, 0] = threads
+
+    def handle(self, buffers: int) -> Any:
+        """Return what ``in_parts`` takes: two addresses, then room for those of some buffers."""
+        return np.array(
+            [self._code.address("run"), self._lines.ctypes.data, *[0] * buffers], np.uint64
+        )
 
     def around(self, enter: Callable[..., int]) -> Callable[..., int]:
         """Return a program's entry, which first looks at the limits on threads."""
