@@ -334,3 +334,37 @@ def test_the_formulas_of_a_variance_have_its_divisor():
     x = tg.Tensor([1.0, 2.0, 6.0], requires_grad=True, name="x")
     text = tg.explain(np.var(x) * 5, (x, 0), paths=1, opened="var").text()
     assert "v_1(3)²)/3" in text and "0.6667·v_1(j)" in text
+
+
+PICKS = {
+    "index": lambda w: w[1, 0],
+    "row and column": lambda w: w[1][0],
+    "transposed": lambda w: w.T[0, 1],
+    "flattened": lambda w: w.reshape(-1)[2:3],
+    "of a part": lambda w: (w[1], 0),
+}
+
+
+@pytest.mark.parametrize("pick", PICKS)
+def test_a_fresh_index_into_a_weight_means_that_element(pick):
+    w = tg.Parameter([[0.3, 0.5], [0.7, 0.1]], name="W")
+    y = np.sum(w * np.array([[1.0, 2.0], [3.0, 4.0]])).named("y")
+    d = tg.explain(y, PICKS[pick](w))
+    assert (d.variable.name, d.value) == ("W_21", 3)
+    assert tg.explain_step(y, tg.optim.SGD([w], 1.0))[PICKS[pick](w)].gradient == 3
+    for view in ("ops", "matrix", "neurons"):
+        assert tg.draw(y, view, PICKS[pick](w)).view.derivation.value == 3
+
+
+def test_a_fresh_row_and_an_index_in_quotes_are_refused():
+    w = tg.Parameter([[0.3, 0.5], [0.7, 0.1]], name="W")
+    with pytest.raises(tg.ArgumentError, match="new part or view"):
+        tg.explain(w.sum(), w[1])
+    with pytest.raises(tg.UnknownNameError, match="two ways"):
+        tg.explain(w.sum(), "W[1, 1]")
+
+
+def test_an_output_with_no_name_takes_the_loss_letter_of_a_notation_that_has_its_own():
+    w, own = tg.Parameter(3.0, name="w"), tg.Notation(loss="J")
+    assert tg.explain(w * w, w, notation=own).text().startswith("∂J/∂w")
+    assert "∂J/∂w" in tg.draw(w * w, notation=own).source

@@ -122,7 +122,7 @@ def test_an_output_with_no_gradient_says_why(seen, view):
 def test_a_weight_that_does_not_matter_gives_zero_and_the_reason(seen, view):
     output = nn.MLP([2, 2], rng=0)([1, 2])[0]
     text = " ".join(seen(tg.draw(output, view, highlight="w_112")).text.split())
-    assert " ".join(tg.explain(output, "w_112").reason.split()) in text
+    assert "z₁₁ does not depend on w₁₁₂: that leads only to z₁₂, which z₁₁ does not use." in text
 
 
 @pytest.mark.parametrize(

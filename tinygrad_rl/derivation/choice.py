@@ -5,9 +5,10 @@ from typing import Any
 
 from tinygrad_rl.core import Tensor, as_tensor
 from tinygrad_rl.core.expansion import expanded_nodes
+from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.derivation import lookup
 from tinygrad_rl.derivation.derivation import Derivation, is_recorded, require_graph
-from tinygrad_rl.derivation.elements import ElementGraph, tensor_and_index
+from tinygrad_rl.derivation.elements import ElementGraph, picked_from, tensor_and_index
 from tinygrad_rl.derivation.levels import ToOpen
 from tinygrad_rl.derivation.matrix.presentation import MatrixDerivation, require_writable
 from tinygrad_rl.derivation.notation import Notation, notation_of
@@ -52,6 +53,8 @@ def explain(
     root = as_tensor(recorded(output, "explain"))
     several = variable is None or isinstance(variable, list)
     if not several and not _is_whole(variable):
+        if not isinstance(variable, str):
+            variable = picked_from(variable, set(nodes_of(root)))
         keep = [] if isinstance(variable, str) else [tensor_and_index(variable)[0]]
         graph = ElementGraph(root, notation=notation, keep=keep, opened=opened)
         if not isinstance(variable, str) or not names_a_whole(graph, variable):
@@ -104,7 +107,13 @@ def _variables(graph: ElementGraph, wanted: Sequence[Any] | None) -> list[Tensor
     if not wanted or not all(isinstance(x, (str, Tensor)) for x in wanted):
         raise ArgumentError(f"explain needs a list of names or Tensors, and got {wanted!r:.60}.")
     found = [_tensor_called(graph, x) if isinstance(x, str) else x for x in wanted]
+    nodes = set(graph.nodes)
     for node in found:
+        if node.op and node.op.kind == "move" and node not in nodes:
+            raise ArgumentError(
+                f"This tensor of shape {node.shape} is a new part or view of another, and the "
+                "output did not use it. Explain that other tensor, and index .value."
+            )
         if not node.requires_grad and not is_recorded(graph, node):
             raise NoGraphError(
                 f"The graph holds no full record of {node.name or 'this tensor'}. Make it with "

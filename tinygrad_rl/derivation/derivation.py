@@ -150,9 +150,10 @@ class Derivation(Worked):
     @property
     def reason(self) -> str | None:
         """Why the derivative is 0, or None if it is not."""
-        return "".join(map(TEXT, self._reason())) or None
+        return "".join(map(TEXT, self.why_zero())) or None
 
-    def _reason(self) -> Phrase:
+    def why_zero(self) -> Phrase:
+        """Return the ``reason`` as words and formulas."""
         return why_zero(self._sums, next(iter(self.paths), None)) if self.value == 0 else ()
 
     @property
@@ -208,7 +209,7 @@ class Derivation(Worked):
             self.output.symbol,
             " would change if it moved.",
         ]
-        return [Prose(phrase) for phrase in (node.stopped and stop, self._reason()) if phrase]
+        return [Prose(phrase) for phrase in (node.stopped and stop, self.why_zero()) if phrase]
 
     def _chain_rule(self) -> list[Block]:
         """Return the derivation itself, within the lines that it is allowed."""

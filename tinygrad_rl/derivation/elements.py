@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from heapq import heappop, heappush
 from typing import Any
@@ -52,7 +52,7 @@ class ElementGraph:
         *,
         notation: str | Notation = DEFAULT,
         keep: Collection[Tensor] = (),
-        name: str = "f",
+        name: str | None = None,
         others: Sequence[Tensor] = (),
         only_kept: bool = False,
         opened: bool | str | Collection[str] = (),
@@ -69,7 +69,7 @@ class ElementGraph:
             quantities_of,
             self.nodes,
             {*keep, *others},
-            root_name=name,
+            root_name=name or ("f" if self.notation.loss == DEFAULT.loss else self.notation.loss),
             root=self.root,
             behind=self.behind,
             only_kept=only_kept,
@@ -145,7 +145,7 @@ class ElementGraph:
             return what
         if isinstance(what, str):
             return self._named(what)
-        tensor, index = tensor_and_index(what)
+        tensor, index = tensor_and_index(picked_from(what, self.quantities))
         known = self.quantities.get(tensor)
         return (known or quantities_of([tensor], (), DEFAULT, "x", root=tensor)[tensor])[index]
 
@@ -193,13 +193,9 @@ class ElementGraph:
         """Return the element that this one merely selects or renames: Q is y_21."""
         node, flat = element.quantity.node, element.flat
         while node.op is not None and not node.stopped:
-            position = 0
-            if isinstance(jacobian := self.jacobian(node), Copy):
-                position, flat = jacobian.origin(flat)
-            elif node.op not in (identity, cast):
+            if (step := _copied(node, flat, self.jacobian(node))) is None:
                 return None
-            if position < 0 or not isinstance(node := node.inputs[position], Tensor):
-                return None
+            node, flat = step
             if node in self.quantities:
                 return self.quantities[node].at(flat)
         return None
@@ -265,6 +261,29 @@ def nodes_of_all(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Return some outputs and every step that they were computed by, oldest first."""
     found = [expanded_nodes(output) for output in outputs]
     return nodes_of(*outputs) if len(found) > 1 else found[0]
+
+
+def picked_from(what: Any, nodes: Container[Tensor]) -> Any:
+    """Follow a number such as w[1], which is a new node, back to where it stands among some."""
+    if not isinstance(what, (Tensor, tuple)) or (isinstance(what, Tensor) and what.size != 1):
+        return what
+    node, index = tensor_and_index(what)
+    flat = int(np.ravel_multi_index(index, node.shape)) if index else 0
+    while node not in nodes and node.op and not node.stopped and (step := _copied(node, flat)):
+        node, flat = step
+    found = node in nodes or not node.op
+    return (node, tuple(map(int, np.unravel_index(flat, node.shape)))) if found else what
+
+
+def _copied(node: Tensor, flat: int, jacobian: Jacobian | None = None) -> tuple[Tensor, int] | None:
+    """Return the input and the element of it that an element is a copy of, if it is one."""
+    position, jacobian = 0, jacobian or jacobian_of(node, prune=False)
+    if isinstance(jacobian, Copy):
+        position, flat = jacobian.origin(flat)
+    elif node.op not in (identity, cast):
+        return None
+    source = node.inputs[position]
+    return (source, flat) if position >= 0 and isinstance(source, Tensor) else None
 
 
 def tensor_and_index(what: Any) -> tuple[Tensor, tuple[int, ...]]:

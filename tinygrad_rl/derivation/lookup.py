@@ -11,6 +11,7 @@ from tinygrad_rl.typesetting.formula import Formula, Symbol
 from tinygrad_rl.typesetting.style import TEXT
 
 _MOST_LISTED = 12
+_INDEXED = re.compile(r"(?<![\^_])\[[\d,\s]+\]\s*$")
 
 
 def matches(quantities: Sequence[Quantity], name: str) -> list[Element]:
@@ -39,6 +40,11 @@ def element_of(quantities: Sequence[Quantity], formula: Formula) -> Element | No
 def find(quantities: Sequence[Quantity], name: str) -> Element:
     """Return the one element of that name, or say which names there are."""
     found = matches(quantities, name)
+    if found and _INDEXED.search(name) and found[0].name != name:
+        raise UnknownNameError(
+            f"{name!r} can be read in two ways, since names count from 1 and NumPy's indices from "
+            f"0. Write a name such as {found[0].name!r}, or index the tensor, with no quotes."
+        )
     if len(found) == 1:
         return found[0]
     if found:

@@ -11,7 +11,7 @@ import graphviz
 
 from tinygrad_rl.arguments import flag, whole
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.derivation.elements import nodes_of_all
+from tinygrad_rl.derivation.elements import nodes_of_all, picked_from
 from tinygrad_rl.derivation.levels import Opened
 from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.diagnosis import Finding
@@ -223,6 +223,9 @@ def draw(
         max_layers=whole("max_layers", max_layers, 3),
     )
     outputs = _outputs(recorded(output, "draw"))
+    if highlight is not None:
+        highlight = picked_from(highlight, set(nodes_of_all(outputs)))
+        options = dataclasses.replace(options, highlight=highlight)
     if options.findings and not {x.node for x in options.findings} <= set(nodes_of_all(outputs)):
         raise ArgumentError(
             "These findings are about another graph. Draw the one that was diagnosed: "

@@ -75,6 +75,10 @@ class Isolation:
                 near = len(self._all) - first <= _NEAREST and undo.size <= _SMALL
                 (self._always if near else self._untried).append(undo)
 
+    def leaves(self) -> list[Tensor]:
+        """Return the weights and other leaf Tensors that were reached."""
+        return [x for x in self._seen.values() if isinstance(x, Tensor) and x.op is None]
+
     def notice(self, op: Primitive, operands: Iterable[Value], params: Params) -> None:
         """Add what an operation is about to use, which may have come from another library."""
         older = [x for x in operands if isinstance(x, Tensor) and x.order < self._started]

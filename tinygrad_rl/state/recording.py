@@ -71,6 +71,11 @@ def recording(
         return result
 
     with Isolation(function, args, kwargs) as isolation:
+        for leaf in isolation.leaves():
+            if hasattr(
+                leaf, "_read"
+            ):  # an earlier pass compared it, which says nothing of this one
+                del leaf._read
         token = RECORDS_ALL.set(True)
         try:
             with enable_grad(), intercept(record):

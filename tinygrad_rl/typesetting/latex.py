@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from tinygrad_rl.typesetting.document import Block, Phrase, Prose, Table
-from tinygrad_rl.typesetting.formula import Call, Formula, Joined, Number, Partial, Symbol
+from tinygrad_rl.typesetting.formula import Call, Formula, Joined, Number, Partial, Symbol, Values
 from tinygrad_rl.typesetting.line_breaking import equation_rows, table_parts, unbroken
 from tinygrad_rl.typesetting.style import BREAK, SIGNS, Style, greek_name, superscript
 
@@ -23,6 +23,8 @@ DOCUMENT = r"""\documentclass[fleqn]{article}
 _TABLE_ROWS = 30  # an array cannot run on to the next page
 _LONGEST_ROOT = 40  # nor can what is under a root run on to the next line
 
+_MOST_CELLS, _WIDEST_MATRIX = 10, 50  # nor can a matrix, which amsmath gives ten columns
+_MATRIX = re.compile(r"\\begin\{bmatrix\}(.*?)\\end\{bmatrix\}")
 _CAPITALS = "ΓΔΘΛΞΠΣΥΦΨΩ"  # LaTeX has no command for those that look like Latin letters
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0307\u0308\u030c", "`'^~=.\"v", strict=True))
 _SHIFTS = {"<super>": "^", "<sub>": "_"}
@@ -119,12 +121,29 @@ class Latex(Style):
                 return rf"\Bigl({self(fraction)}\Bigr)"
             case Call("sqrt", (inside,), False) if self.width(self(inside)) < _LONGEST_ROOT:
                 return rf"\sqrt{{{self(inside).replace(BREAK, '')}}}"
+            case Values(rows) if matrix := self._matrix(rows):
+                return matrix
             case Joined(parts):  # or after words, a number's sign would be spaced as a subtraction
                 texts = ((self(x), isinstance(x, Number) and x.value < 0) for x in parts)
                 return "".join(f"{{{text}}}" if signed else text for text, signed in texts)
         return super().__call__(formula)
 
+    def _matrix(self, rows: Sequence[Formula]) -> str:
+        """Return rows of numbers as a matrix, or nothing if they are cut short or too many."""
+        cells = [row.numbers if isinstance(row, Values) else (row,) for row in rows]
+        if not all(len(row) > 1 and all(isinstance(x, Number) for x in row) for row in cells):
+            return ""
+        body = r" \\ ".join(" & ".join(map(self, row)) for row in cells)
+        matrix = rf"\begin{{bmatrix}}{body}\end{{bmatrix}}"
+        fits = 1 < len(cells) <= _MOST_CELLS and len(cells[0]) <= _MOST_CELLS
+        return matrix if fits and self.width(matrix) < _WIDEST_MATRIX else ""
+
     def width(self, text: str) -> float:
+        def room(matrix: re.Match[str]) -> str:
+            columns = zip(*(row.split(" & ") for row in matrix[1].split(r" \\ ")), strict=True)
+            return "0" * math.ceil(sum(max(map(self.width, x)) + 2 for x in columns) + 1)
+
+        text = _MATRIX.sub(room, text)
         return _width(iter(_TOKEN.findall(text.replace(self.blank, "0" * 12))))
 
     def words(self, text: str) -> str:

@@ -294,3 +294,53 @@ def test_a_deep_network_full_of_kinks_is_judged_with_few_replays(monkeypatch):
     check = tg.explain(output).finite_differences
     assert check.agrees and check.value >= 5 * 12 + 99 * 144 + 12  # every weight, at least
     assert len(calls) < 500
+
+
+def small_classifier():
+    net = nn.MLP([2, 2, 3], "tanh", rng=3, dtype=np.float64)
+    return tg.explain(nn.cross_entropy(net([[1.0, 0.0], [0.0, 1.0]]), [1, 0]))
+
+
+def test_the_code_takes_lists_and_integers_and_refuses_other_shapes_and_labels():
+    d = small_classifier()
+    assert close(run_code(d, y_0=[[1, 0], [0, 1]], t=[1, 0])["w_1"], d.value["w_1"])
+    with pytest.raises(ValueError, match=r"y_0 of shape \(2, 2\), and got shape \(8, 2\)"):
+        run_code(d, y_0=np.ones((8, 2)), t=np.zeros(8, int))
+    with pytest.raises(IndexError):
+        run_code(d, t=[3, 0])
+
+
+def test_the_key_has_the_numbers_of_each_gradient_and_latex_sets_them_as_matrices():
+    d = small_classifier()
+    first, second = (", ".join(f"{x:.4g}" for x in row) for row in d.value["w_1"])
+    assert f"∂L/∂w_1 = y_0ᵀ δ_1 = (({first}), ({second}))" in d.in_numbers().text()
+    assert r"\begin{bmatrix}1 & 0 \\ 0 & 1\end{bmatrix}" in d.in_numbers().latex()
+
+
+def test_two_layers_are_not_folded_around_the_activation_between_them():
+    q, target = (nn.MLP([2, 3, 2], "relu", rng=k) for k in (1, 2))
+    d = tg.explain(lambda: rl.td_loss(q([1, 0.5])[1], rl.q_target(1.0, target([0, 1.0]), False)))
+    lefts = [line.split()[0] for line in d.text().split("\n\n")[1].splitlines()[1:4]]
+    assert lefts == ["z_1", "y_1", "z_2"]
+
+
+def test_an_earlier_comparison_of_the_weights_casts_no_doubt_on_a_later_loss():
+    q, s = nn.MLP([2, 3, 2], rng=1), tg.Tensor([[1, 0.0], [0.5, 1]], name="s")
+
+    def plain():
+        return q(s)[np.arange(2), np.array([0, 1])].sum()
+
+    tg.explain(lambda: q(s)[np.arange(2), q(s).argmax(1)].sum())
+    assert "outside the graph" not in tg.explain(plain()).text()
+    assert "outside the graph" not in tg.explain(plain).text()
+    assert "keeps it" not in " ".join(tg.explain(plain).code().split())
+
+
+def test_a_convolution_keeps_its_form_and_no_tensor_has_the_letter_of_an_index():
+    net = nn.Sequential(nn.Conv2d(1, 1, 2, rng=0), nn.ReLU(), nn.MaxPool2d(2))
+    image = np.random.default_rng(0).normal(size=(1, 5, 5))
+    d = tg.explain(lambda: np.sum(net(image) ** 2))
+    assert "y_0" in d.symbols and not d.symbols.keys() & set("ocuvij")
+    assert "∂L/∂b_1 = sum(δ_1, axis=(1, 2))" in d.text()
+    assert "Σ_cij y_0[c, u + i, v + j]" in d.true_gradient.text()
+    assert_true_as_written(d)

@@ -10,7 +10,6 @@ import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import nodes_of, sources_of
-from tinygrad_rl.core.names import LayerName
 from tinygrad_rl.derivation.deltas import Deltas
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.levels import ToOpen, level_of
@@ -117,6 +116,9 @@ class Names:
                     term
                 )
         self._taken = {x.base for x in self.symbols.values() if isinstance(x, Symbol)}
+        self._taken |= {
+            k for x in forward if x.form == "contraction" for k in x.params["subscripts"]
+        }
         # Nodes choose first, so that a picture can letter them alike without the backward pass.
         for (_, letter, _), group in sorted(
             nameless.items(), key=lambda item: (item[0][0], item[0][1] in _LETTERS, not item[0][2])
@@ -150,8 +152,6 @@ class Names:
             return self.trace.constants.names[term]
         if node is None:
             return _BY_FORM.get(term.form, "v" if is_forward else "g")
-        if isinstance(node.name, LayerName) and node.name.layer is not None:
-            return "x"
         if node.op is not None or node.name:
             return node.name or self.trace.lined.get(node, "v")
         return "w" if isinstance(node, Parameter) else "x"

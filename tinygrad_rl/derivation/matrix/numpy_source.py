@@ -19,6 +19,7 @@ _TEMPLATE = '''\
 import numpy as np
 
 {helpers}
+@takes({shapes})
 {decorator}def gradients({parameters}):
     """Return the gradient of {output} by each variable, in a dict by name.{caution}"""
 {body}
@@ -29,11 +30,12 @@ DEPENDENT = (
     " may have been computed outside the graph from the other inputs, and will not follow them."
 )
 _BRANCHED = (
-    "The forward pass compared or read a value outside the graph. If that chose a branch or gave a "
-    "number, the code keeps it, and is right only where it stays the same."
+    "A value of the graph was compared, or read as a number. If that chose a branch or went into "
+    "the result, the code keeps it, and is right only where it stays the same."
 )
 _RESERVED = {*keyword.kwlist, *HELPERS, "np", "gradients", "float", "slice", "list", "len"}
-_RESERVED |= {"zip", "range", "tuple", "__debug__"}
+_RESERVED |= {"zip", "range", "tuple", "int", "bool", "dict", "ValueError", "__debug__"}
+_KINDS = {"f": "float", "b": "bool"}
 _WIDTH, _LONGEST = 100, 76
 
 
@@ -71,7 +73,13 @@ class NumPySource(ExpressionWriter):
         dependent = trace.dependent_inputs()
         unsure = ", ".join(x for term, x in self.inputs.items() if term in dependent)
         cautions = [unsure + DEPENDENT] * bool(unsure) + [_BRANCHED] * bool(trace.constants.escaped)
+        self._helpers.add("takes")
+        shapes = [
+            f"{name}=({_KINDS.get(x.dtype.kind, 'int')}, {x.shape})"
+            for x, name in self.inputs.items()
+        ]
         self.text = _TEMPLATE.format(
+            shapes=_wrapped(shapes, 4),
             helpers="".join(f"\n{_source_of(x)}\n" for x in HELPERS if x in self._helpers),
             decorator='@np.errstate(all="ignore")  # np.where discards what is not finite\n'
             * trace.is_careful,

@@ -1,7 +1,7 @@
 """The lines of the forward and the backward pass, folded, each with its shape and its step."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,12 @@ MOST_NUMBERS = 12
 
 
 class PassLines:
-    """The equations ``forward`` and ``backward``. ``with_result`` adds a gradient's numbers."""
+    """The equations ``forward`` and ``backward``. The ``valued`` terms get their numbers."""
 
     @np.errstate(all="ignore")
-    def __init__(self, names: Names, *, fold: bool, with_result: bool) -> None:
+    def __init__(self, names: Names, *, fold: bool, valued: Container[Term]) -> None:
         self._names, self._graph, self._stops = names, names.graph, set(names.graph.stops)
-        self._fold, self._with_result = fold, with_result
+        self._fold, self._valued = fold, valued
         layered = any(x.layer is not None for x in self._graph.quantities.values())
         repeats = any(isinstance(x, Symbol) and x.call for x in names.symbols.values())
         self.terms = behind([*names.forward, *names.backward], shown_parts)
@@ -70,6 +70,12 @@ class PassLines:
         ]
         runs = runs_of(sides, self._letter, least if self._fold else len(sides) + 1, kinds)
         results = {self._names.trace.gradients[node] for node in self._names.trace.variables}
+        # A pair around a line that stands alone would use that line before it is written.
+        alone = {run.places[0] for run in runs if run.values is None}
+        pairs = (x for x in runs if len(x.places) == 2 and terms[x.places[0]] not in results)
+        early = {k for x in pairs if not alone.isdisjoint(range(*x.places)) for k in x.places}
+        runs = [x for x in runs if x.places[0] not in early]
+        runs += [Repetition([k], sides[k]) for k in early]
         return sorted(runs, key=lambda run: run.places[-(terms[run.places[0]] in results)])
 
     def remark(self, term: Term) -> str:
@@ -85,13 +91,8 @@ class PassLines:
     def _equations(self, terms: Sequence[Term], runs: Sequence[Repetition]) -> list[Equation]:
         def line(run: Repetition) -> list[Equation]:
             term, (left, *right) = terms[run.places[0]], run.formula
-            is_result = self._names.gradient_of.get(term) in self._names.trace.variables
-            few = is_result and self._with_result and 0 < term.size <= MOST_NUMBERS
-            if (
-                run.values is None
-                and (few or not term.ndim)
-                and np.isscalar(np.ravel(term.value)[0])
-            ):
+            has_value = term in self._valued or not term.ndim
+            if run.values is None and has_value and np.isscalar(np.ravel(term.value)[0]):
                 right.append(in_full(np.asarray(term.value)))
             return [Equation(left, right, self.note([terms[k] for k in run.places], run.values))]
 

@@ -25,7 +25,7 @@ from tinygrad_rl.state.isolation import Isolation
 from tinygrad_rl.typesetting.document import Block, Equation, Equations, Phrase, Prose
 from tinygrad_rl.typesetting.formula import BLANK, Number, Values
 from tinygrad_rl.typesetting.style import TEXT
-from tinygrad_rl.typesetting.worked import Worked
+from tinygrad_rl.typesetting.worked import Page, Worked
 
 
 class MatrixDerivation(Worked):
@@ -125,7 +125,16 @@ class MatrixDerivation(Worked):
             blocks = blocks[3:]  # the forward pass is the same
         return [*self._blocks, TRUE_GRADIENT, *blocks]
 
-    def questions(self) -> Sequence[Block]:
+    def in_numbers(self) -> Worked:
+        """Return every line written out with its numbers, as the key to ``without_answers()``."""
+        valued = {x for x in self._names.symbols if x.size}
+        lines = PassLines(self._names, fold=False, valued=valued)
+        blocks = self._stated()
+        for title, part in (("Forward pass:", lines.forward), ("Backward pass:", lines.backward)):
+            blocks += [Prose([title], heading=True), Equations(part)] if part else []
+        return Page(blocks)
+
+    def _stated(self) -> list[Block]:
         names, stated = self._names, []
         for term in names.given[:MOST_LINES]:
             if (node := names.node_of.get(term)) is not None and hasattr(node, "backup"):
@@ -135,9 +144,10 @@ class MatrixDerivation(Worked):
                 stated.append(
                     Equation(names.symbols[term], [values], self._lines.note([term], None))
                 )
-        forward, backward = self._lines.forward, self._lines.backward
-        blocks: list[Block] = [Prose(["Given, with shapes in brackets:"], heading=True)]
-        blocks.append(Equations(stated))
+        return [Prose(["Given, with shapes in brackets:"], heading=True), Equations(stated)]
+
+    def questions(self) -> Sequence[Block]:
+        blocks, forward, backward = self._stated(), self._lines.forward, self._lines.backward
         if forward:
             lines = [x._replace(right=list(map(blank_if_number, x.right))) for x in forward]
             blocks += [Prose(["Forward pass:"], heading=True), Equations(lines)]
@@ -149,7 +159,9 @@ class MatrixDerivation(Worked):
 
     @cached_property
     def _lines(self) -> PassLines:
-        return PassLines(self._names, fold=self._fold, with_result=not self._by_name)
+        results = () if self._by_name else map(self._names.trace.gradients.get, self._variables)
+        valued = {x for x in results if x is not None and 0 < x.size <= MOST_NUMBERS}
+        return PassLines(self._names, fold=self._fold, valued=valued)
 
     @cached_property
     @np.errstate(all="ignore")

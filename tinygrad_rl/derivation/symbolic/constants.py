@@ -47,7 +47,9 @@ class Constants:
         values = {id(x) for node in nodes for x in (node.data, *node.saved)}
         # A Parameter may have been read while it had another value.
         read = [x for x in nodes if hasattr(x, "_read") and (x.op or x._read[1] in values)]
-        notes = [x._read for x in read]
+        # What an earlier recording followed has not left this graph.
+        start = next((x.order for x in nodes if x.op), 0)
+        notes = [x._read for x in read if x._read[0] > start or not x._read[2]]
         #: The nodes that were read during the forward pass, and not for a mask that is computed.
         self.escaped = {x for x in read if x._read[0] < nodes[-1].order}
         self.escaped -= {*nodes_of(*(x.inputs[1] for x in nodes if x.op is at_argmax))}

@@ -5,6 +5,26 @@ from typing import Any
 import numpy as np
 
 
+def takes(**expected: Any) -> Any:
+    """Make arrays of the inputs. Their sizes stand in the code as numbers, so refuse others."""
+
+    def as_array(name: Any, x: Any) -> Any:
+        x, (kind, shape) = np.asarray(x), expected[name]
+        if x.shape != shape:
+            raise ValueError(f"This code is for {name} of shape {shape}, and got shape {x.shape}.")
+        return x * 1.0 if kind is float else x
+
+    def decorate(function: Any) -> Any:
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(expected, args, strict=False), **kwargs)
+            return function(**{name: as_array(name, x) for name, x in given.items()})
+
+        checked.__doc__ = function.__doc__
+        return checked
+
+    return decorate
+
+
 def sigmoid(x: Any) -> Any:
     return np.exp(-np.logaddexp(0, -x))
 
@@ -20,7 +40,8 @@ def log_softmax(x: Any, axis: Any) -> Any:
 
 
 def onehot(labels: Any, count: Any) -> Any:
-    return np.equal.outer(labels % count, np.arange(count)).astype(float)
+    places = np.arange(count)
+    return np.equal.outer(places[labels], places).astype(float)
 
 
 def scatter(*updates: Any, indices: Any, shape: Any) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 from tinygrad_rl import nn, trees
 from tinygrad_rl.core import Tensor, enable_grad
 from tinygrad_rl.core.calls import NamedCall
+from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.derivation.levels import is_ours
 from tinygrad_rl.derivation.symbolic import numpy_helpers
 from tinygrad_rl.errors import ArgumentError
@@ -172,7 +173,9 @@ def restate(call: NamedCall, node: Tensor, stand_in: Callable[[Tensor], Tensor])
     def given(x: Any) -> Any:
         if isinstance(x, np.ndarray) or (isinstance(x, list) and statement):
             name = getattr(function, "_input_name", None)
-            x = Tensor(x, name=name, dtype=node.dtype if isinstance(function, nn.Module) else None)
+            made = (y for y in nodes_of(node, since=call.since) if name and y.name is name)
+            dtype = node.dtype if isinstance(function, nn.Module) else None
+            x = next((y for y in made if y.shape == np.shape(x)), Tensor(x, dtype=dtype))
         return stand_in(x) if isinstance(x, Tensor) else x
 
     def own(name: str) -> Any:

@@ -51,6 +51,10 @@ def is_transposed(x: Term) -> bool:
 
 def _reshape(x: Term, shape: Shape) -> Any:
     shape, core = np.reshape(np.broadcast_to(0, x.shape), shape).shape, compact(x)
+    if core.form == "sum" and shape == (1,) and core.args[0].ndim > 2:
+        terms = core.args[0]  # the bias of one channel: leave that axis, as for several
+        if channels := [k for k in (1, 0) if terms.shape[k] == 1 < terms.size]:
+            return terms.sum(tuple(k for k in range(terms.ndim) if k != channels[0]))
     if core.size == x.size and core.form == "reshape":
         return core.args[0].reshape(shape)
     if core.size in (1, x.size) and core.shape == shape[len(shape) - core.ndim :]:

@@ -171,7 +171,7 @@ class GraphView(ABC):
         paths, total = derivation.paths, number(derivation.value)
         workings = [path.working(_MOST_FACTORS) for path in paths]
         if derivation.reason:
-            self.picture.note(derivation.reason)
+            self.picture.note("".join(map(write, derivation.why_zero())))
         if derivation.variable.quantity.node.stopped:
             name = write(derivation.variable.symbol)
             self.picture.note(f"The gradient stops at {name}: backprop does not use this slope.")
