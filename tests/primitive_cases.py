@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import scipy.special  # noqa: F401  (gammaln needs it, and a trace cannot import)
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
