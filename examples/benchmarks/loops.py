@@ -181,6 +181,8 @@ def jax_pqn(steps=PQN_STEPS):
 
 
 def our_pqn(steps=PQN_STEPS):
+    import llvmlite.binding  # noqa: F401  (neither side is timed on importing its compiler)
+
     rng = np.random.default_rng(0)
     q = pqn.q_network(rng)
     return lambda: pqn.train(q, rng, steps)

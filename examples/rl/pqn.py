@@ -38,10 +38,11 @@ class RAdam(optim.Optimizer):
 
     def rule(self, w, g, m, v, t):
         m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
-        rho = 1999 - 2 * t * 0.999**t / (1 - 0.999**t)
-        damping = np.sqrt(abs((rho - 4) * (rho - 2) * 1999 / (1995 * 1997 * rho))).item()
-        scale = np.where(rho >= 5, damping / (np.sqrt(v * (1 / (1 - 0.999**t))) + 1e-8), 1)
-        return w - self.lr / (1 - 0.9**t) * scale * m, m, v
+        decay = np.power(0.999, t)
+        rho = 1999 - 2 * t * decay / (1 - decay)
+        damping = np.sqrt(abs((1 - decay) * (rho - 4) * (rho - 2) / rho) * (1999 / 1995 / 1997))
+        scale = np.where(rho >= 5, damping.item() / (np.sqrt(v) + 1e-8), 1)
+        return w - (self.lr / (1 - np.power(0.9, t))).item() * scale * m, m, v
 
 
 def q_network(rng, width=256):
