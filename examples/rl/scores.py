@@ -23,21 +23,23 @@ from tinygrad_rl import rl
 FIRST_SEED = 1000
 
 
-def greedy_mean(agent) -> float:
-    return rl.evaluate(agent, episodes=100, seed=agent.seed).mean
+def greedy_mean(agent) -> tuple[float, float]:
+    result = rl.evaluate(agent, episodes=100, seed=agent.seed)
+    return result.mean, result.error
 
 
-def exploring_mean(agent) -> float:
+def exploring_mean(agent) -> tuple[float, float]:
     """MinAtar's published scores are with ε = 0.1."""
     rng = np.random.default_rng(agent.seed)
 
     def policy(observation):
         return int(rng.choice(agent.actions)) if rng.random() < 0.1 else agent.act(observation)
 
-    return rl.evaluate(policy, agent.env, episodes=100, seed=agent.seed).mean
+    result = rl.evaluate(policy, agent.env, episodes=300, seed=agent.seed)
+    return result.mean, result.error
 
 
-def blackjack_value(agent) -> float:
+def blackjack_value(agent) -> tuple[float, float]:
     """Return the exact expected reward. A million hands would still leave 0.001 of noise."""
     cards = {card: (4 if card == 10 else 1) / 13 for card in range(1, 11)}
 
@@ -67,7 +69,7 @@ def blackjack_value(agent) -> float:
             return 1 - {1: cards[10], 10: cards[1]}.get(shown, 0)
         return sum(p * np.sign(hand[0] - end) for end, p in dealer(draw((0, 0), shown)).items())
 
-    return sum(
+    exact = sum(
         cards[a]
         * cards[b]
         * cards[shown]
@@ -76,13 +78,15 @@ def blackjack_value(agent) -> float:
         for b in cards
         for shown in cards
     )
+    return exact, 0.0
 
 
 @dataclass
 class Task:
     env: str
     steps: int
-    judge: Callable[..., float] = greedy_mean
+    #: Gives an agent's score and its standard error.
+    judge: Callable[..., tuple[float, float]] = greedy_mean
     #: The rewards are multiplied by this, and the score is divided by it.
     factor: float = 1.0
     agent: type = rl.DQN
@@ -103,15 +107,15 @@ TASKS = {
     "StreamQ": Task("CartPole-v1", 300_000, agent=rl.StreamQ),
 }
 #: These need another package, and run only when they are named.
-EXTRAS = {"LunarLander": Task("LunarLander-v3", 200_000)} | {
+EXTRAS = {"LunarLander": Task("LunarLander-v3", 200_000)} | {  # v0 has all six actions
     game: Task(f"MinAtar/{game}-v0", 1_000_000, exploring_mean)
     for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
 }
 
 
-def score(name: str, steps: int, seed: int) -> tuple[float, float]:
-    """Return the score, and the CPU time of training with its own evaluations."""
-    task = (TASKS | EXTRAS).get(name, Task(name, steps))
+def score(name: str, steps: int | None, seed: int) -> tuple[float, float, int, int, float]:
+    """Return the score and its error, the steps without and with evaluations, and the CPU time."""
+    task = (TASKS | EXTRAS).get(name, Task(name, 100_000))
     if task.env.startswith("MinAtar/") and task.env not in gymnasium.registry:
         from minatar.gym import register_envs
 
@@ -120,9 +124,10 @@ def score(name: str, steps: int, seed: int) -> tuple[float, float]:
     if task.factor != 1:
         env = gymnasium.wrappers.TransformReward(env, lambda reward: task.factor * reward)
     start = time.process_time()
-    agent = task.agent(env, seed, **task.settings).learn(steps)
+    agent = task.agent(env, seed, **task.settings).learn(steps or task.steps)
     seconds = time.process_time() - start
-    return task.judge(agent) / task.factor, seconds
+    mean, error = task.judge(agent)
+    return mean / task.factor, error / task.factor, agent.steps, agent.total_steps, seconds
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -133,16 +138,19 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=10, help=f"how many, from {FIRST_SEED}")
     parser.add_argument("--workers", type=int, help="(default: one for each core)")
     options = parser.parse_args(argv)
-    print("| Task | Steps | Median | Lowest | Highest | Each seed | Median time |")
-    print("|---|--:|--:|--:|--:|---|--:|")
-    for name in options.tasks or TASKS:
-        steps = options.steps or (TASKS | EXTRAS).get(name, Task(name, 100_000)).steps
-        grid = {"name": name, "steps": steps, "seed": range(FIRST_SEED, FIRST_SEED + options.seeds)}
-        means, seconds = zip(*tg.sweep(score, grid, workers=options.workers).values, strict=True)
+    seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
+    grid = {"name": options.tasks or list(TASKS), "steps": options.steps, "seed": seeds}
+    tasks = tg.sweep(score, grid, workers=options.workers).grouped("name")
+    print("The last three columns are medians over the seeds.")
+    print("| Task | Steps | Median | Lowest | Highest | Each seed | Error | All steps | Time |")
+    print("|---|--:|--:|--:|--:|---|--:|--:|--:|")
+    for name, runs in tasks.items():
+        means, *others = zip(*runs.values, strict=True)
+        error, steps, all_steps, seconds = map(statistics.median, others)
         summary = [f"{f(means):.4g}" for f in (statistics.median, min, max)]
         each = " ".join(f"{mean:.4g}" for mean in means)
-        cells = [name, f"{steps:,}", *summary, each, f"{statistics.median(seconds):.1f} s"]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        cells = [name, f"{steps:,.0f}", *summary, each, f"{error:.2g}", f"{all_steps:,.0f}"]
+        print(f"| {' | '.join(cells)} | {seconds:.1f} s |")
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def test_the_exact_value_of_the_best_blackjack_policy_is_the_known_one():
             return total < (19 if shown in (1, 9, 10) else 18)
         return total < (12 if shown in (4, 5, 6) else 13 if shown in (2, 3) else 17)
 
-    assert scores.blackjack_value(SimpleNamespace(act=act)) == pytest.approx(-0.043, abs=5e-4)
+    assert scores.blackjack_value(SimpleNamespace(act=act))[0] == pytest.approx(-0.043, abs=5e-4)
 
 
 def q_iteration(env, discount):

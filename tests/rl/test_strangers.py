@@ -236,9 +236,10 @@ def test_an_image_meets_a_convolution_with_its_height_and_width(name):
     (part,) = agent.q.net.convolutions
     assert part.image.planes[1:] == plane(space.sample()).shape
     image = np.zeros(space.shape, np.uint8)
-    plane(image)[0, 0] = 1  # only the first window sees this corner
-    features = part(agent.encoder(image)).data.reshape(16, -1)
-    assert features[:, 0].any() and not features[:, 1:].any()
+    plane(image)[0, -1] = 1
+    planes = part.image.arranged(agent.encoder(image))
+    assert planes[:, 0, -1].sum() == planes.sum() == 1
+    assert agent.q(image).shape == (2,)
 
 
 def test_an_agent_learns_from_an_image_and_the_numbers_beside_it(tmp_path):

@@ -14,13 +14,27 @@ from tinygrad_rl.rl import spaces
 #: Labels say nothing of each other, so each state must be visited, and holding an action does not
 #: carry the agent anywhere new.
 _FOR_LABELS = {"n_step": 1, "max_hold": 1, "exploration_fraction": 0.5, "huber_delta": 10}
-#: An update on images costs as much as tens of steps.
-_FOR_IMAGES = {"hidden": (128,), "lr": 5e-4, "batch_size": 32, "updates": 16}
+#: An update on images costs as much as tens of steps, so there are few, and each must count: a
+#: nearer horizon makes the gaps between actions stand out from the noise of the values.
+_FOR_IMAGES = {
+    "hidden": (64,),
+    "discount": 0.97,
+    "double": False,
+    "lr": 7e-4,
+    "huber_delta": 10,
+    "batch_size": 32,
+    "updates": 20,
+    "final_epsilon": 0.03,
+    "exploration_fraction": 0.1,
+    "max_hold": 10,
+}
+#: Small images get a longer replay: as many as fit in this many bytes, up to a million.
+_REPLAY_BYTES = 500_000_000
 
 
 @dataclass(frozen=True)
 class DQNSettings:
-    """Each is also a keyword of ``DQN``. docs/reinforcement-learning.md describes them."""
+    """Each is also a keyword of ``DQN``. docs/dqn.md describes them."""
 
     # The default network
     hidden: tuple[int, ...] = (64, 64)
@@ -97,7 +111,8 @@ class DQNSettings:
         if all(leaf["kind"] in spaces.CATEGORICAL for leaf in leaves):
             suited = _FOR_LABELS
         elif any(map(spaces.image_of, leaves)):
-            suited = _FOR_IMAGES
+            fitting = _REPLAY_BYTES // sum(leaf["low"].nbytes for leaf in leaves)
+            suited = _FOR_IMAGES | {"replay_size": min(max(fitting, cls.replay_size), 1_000_000)}
         return cls.of(**suited | given)
 
 
