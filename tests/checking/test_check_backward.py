@@ -39,17 +39,28 @@ def test_a_planted_bug_is_caught_and_named(layer, wrong, kind, right, way):
 
 
 @pytest.mark.parametrize(
-    ("layer", "right", "way", "wrong"),
+    ("layer", "right", "way", "wrong", "words"),
     [
-        ("rnn", '(1 - c["out"] ** 2)', '(1 - np.tanh(c["out"]) ** 2)', "x h wx wh b"),
-        ("rnn", "dz.sum(0)", "dout.sum(0)", "b"),
-        ("batchnorm", " - unit * (dunit * unit).mean(0)", "", "x"),
-        ("softmax", "p[np.arange(n), y] -= 1", "p[:, y] -= 1", "scores"),
+        ("rnn", '(1 - c["out"] ** 2)', '(1 - np.tanh(c["out"]) ** 2)', "x h wx wh b", "slope"),
+        ("rnn", "dz.sum(0)", "dout.sum(0)", "b", "slope"),
+        ("softmax", "p[np.arange(n), y] -= 1", "pass", "scores", "off by +0.2 at 5 of its 15"),
+        ("softmax", "p[np.arange(n), y] -= 1", "p[:, y] -= 1", "scores", "off by -0.2 at 10 of"),
+        ("embedding", "np.zeros(shape)", "np.ones(shape)", "table", "even when dout is 0"),
+        ("relu", "return dout", "return dout.astype(int)", "x", "array of integers"),
+        ("affine", "dout.sum(0)", "np.int64(dout).sum(0) * 1.0", "b", "array of integers"),
+        ("affine", "dout.sum(0)", "dout.sum(0) / 15", "b", "shape (5, 3) of the output"),
+        ("batchnorm", " - unit * (dunit * unit).mean(0)", "", "x", "x is wrong."),
     ],
 )
-def test_a_bug_with_no_pattern_is_caught_and_given_none(layer, right, way, wrong):
+def test_a_message_says_what_the_evidence_shows_and_no_more(layer, right, way, wrong, words):
     faults = failure(*planted(layer, right, way)).faults
-    assert [(f.variable, f.kind) for f in faults] == [(x, "unexplained") for x in wrong.split()]
+    assert [f.variable for f in faults] == wrong.split()
+    assert all(words in f.message for f in faults), faults
+
+
+def test_a_wrong_slope_is_given_as_its_ratio_to_the_right_one():
+    report = failure(lambda x: (np.exp(x), None), lambda dout, _: dout, np.log([2.0, 1.0]))
+    assert "0.5 for dout[0]" in report.fault.message
 
 
 @pytest.mark.parametrize("layer", dict.fromkeys(bug[0] for bug in more.BUGS))
@@ -162,9 +173,15 @@ def test_kinks_are_skipped_and_a_check_of_nothing_does_not_pass():
         (lambda x: (x, x), lambda g, x: {"y": g}, "keys"),
         (lambda x: (tg.Tensor(x), x), lambda g, x: g, "check_grad"),
         (lambda x: (x * np.random.default_rng().random(), x), lambda g, x: g, "two results"),
-        (np.sin, 1.0, "two functions"),
+        (np.sin, 1.0, "two functions.*lambda dx: dx"),
     ],
 )
 def test_what_is_not_such_a_pair_is_refused(forward, backward, message):
     with pytest.raises(tg.ArgumentError, match=message):
         tg.check_backward(forward, backward, np.ones(2))
+
+
+@pytest.mark.parametrize("args", [("N D", "D M", "M"), ("N D", 0.5, {})])
+def test_shapes_in_place_of_arrays_point_to_the_search(args):
+    with pytest.raises(tg.ArgumentError, match=r"testing\.check_backward"):
+        tg.check_backward(*LAYERS["affine"][:2], *args)

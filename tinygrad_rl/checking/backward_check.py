@@ -41,7 +41,8 @@ def check_backward(
         raise ArgumentError(
             "check_backward needs two functions and then forward's arguments, as in "
             f"check_backward(forward, backward, x, w, b), and got a {type(forward).__name__} and a "
-            f"{type(backward).__name__}."
+            f"{type(backward).__name__}. For one function that returns (loss, dx), write "
+            "check_backward(softmax_loss, lambda dx: dx, x, y)."
         )
     if not 0 < number("rtol", rtol) < 1:
         raise ArgumentError(f"rtol must lie between 0 and 1, and got {rtol!r}.")

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.checking.comparison import Comparison
 from tinygrad_rl.checking.evidence import TOLERANCE, Evidence, near
 from tinygrad_rl.checking.flat_function import Array, length
+from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.shapes import Shape
 
 
@@ -28,15 +28,26 @@ def pattern_of(evidence: Evidence) -> Pattern:
     """Return the first pattern that explains a wrong gradient."""
     if evidence.given.shape != evidence.shape:
         return next(itertools.chain(_swapped(evidence), _misshapen(evidence)))
-    searches = (_constant, _swapped, _factor, _transposed, _wrong_axis, _not_linear)
-    found = (
-        x for search in (*searches, _uncentred, _lost_shares, _masked) for x in search(evidence)
+    searches = (
+        *(_truncated, _constant, _swapped, _factor, _transposed, _wrong_axis, _not_linear),
+        *(_uncentred, _lost_shares, _masked, _wrong_slope, _offset),
     )
+    found = (x for search in searches for x in search(evidence))
     return next(found, Pattern("unexplained", "is wrong."))
 
 
 def _same(a: Array, b: Array) -> bool:
     return a.shape == b.shape and length(a - b) <= 1e-9 * length(b)
+
+
+def _truncated(e: Evidence) -> Iterator[Pattern]:
+    """Whole numbers have digits enough once dout is huge."""
+    if (e.given == e.given.round()).all() and e.is_right(e.claim(1e9 * e.seed) / 1e9):
+        yield Pattern(
+            "integer",
+            "is cut to whole numbers. Is it stored in an array of integers? Make that with "
+            "np.zeros(shape), which holds floats.",
+        )
 
 
 def _constant(e: Evidence) -> Iterator[Pattern]:
@@ -65,9 +76,11 @@ def _counts(e: Evidence) -> Iterator[tuple[int, str]]:
     if len(batch) >= 2:
         yield batch[0], "the batch size"
     shapes = [(x.label, np.shape(x.value)) for x in e.passes.variables]
-    for label, shape in [*shapes, *(("the output", s) for s in e.passes.shapes)]:
+    for label, shape in [*(("the output", s) for s in e.passes.shapes), *shapes]:
+        # Several sets of axes may have one product, so none is named.
+        meaning = f"a length, or a product of lengths, in the shape {shape} of {label}"
         for axes in _sets_of_axes(len(shape)):
-            yield math.prod(shape[k] for k in axes), f"the length of {_axes(axes)} of {label}"
+            yield math.prod(shape[k] for k in axes), meaning
 
 
 def _sets_of_axes(ndim: int, most: int | None = None) -> Iterator[tuple[int, ...]]:
@@ -85,8 +98,7 @@ def _factor(e: Evidence) -> Iterator[Pattern]:
     if near(ratio, -1):
         yield Pattern("sign", "has the wrong sign.")
     if np.count_nonzero(np.nan_to_num(e.slopes)) == 1:  # any one number is a multiple of another
-        again = Comparison(e.comparison.function, e.comparison.rng, seed=e.other_seed)
-        other = Evidence(e.passes, again, e.suspect)
+        other = e.for_dout(e.other_seed)
         is_round = any(near(r, round(r)) for r in (abs(ratio), 1 / abs(ratio)))
         if not (is_round and near(other.ratio(other.given), ratio)):
             return
@@ -179,7 +191,7 @@ def _lost_shares(e: Evidence) -> Iterator[Pattern]:
     """Look for an element that several outputs use, and that gets the gradient of only some."""
     if e.columns is None:
         return
-    true, claimed = e.columns
+    _, true, claimed = e.columns
     kept = abs(claimed) > TOLERANCE * abs(true).max(initial=0)
     if kept.all() or not kept.any():
         return
@@ -206,6 +218,12 @@ def _lost_shares(e: Evidence) -> Iterator[Pattern]:
 
 
 def _not_linear(e: Evidence) -> Iterator[Pattern]:
+    if (rest := e.claim(0 * e.seed)).any() and e.is_right(e.given - rest):
+        yield Pattern(
+            "not linear",
+            "is right but for a term that is there even when dout is 0. Does its sum start from "
+            "something other than zeros, or has it a penalty that forward lacks?",
+        )
     if not _same(e.claim(e.seed + e.other_seed), e.given + e.claim(e.other_seed)):
         yield Pattern(
             "not linear",
@@ -214,12 +232,13 @@ def _not_linear(e: Evidence) -> Iterator[Pattern]:
         )
 
 
+def _wrong_elements(given: Array, true: Array) -> Value:
+    return abs(given - true) > 10 * TOLERANCE * np.nan_to_num(abs(true)).max()
+
+
 def _masked(e: Evidence) -> Iterator[Pattern]:
     """Tell whether every wrong element should be 0, or is 0."""
-    if e.true is None:
-        return
-    wrong = abs(e.given - e.true) > 10 * TOLERANCE * np.nan_to_num(abs(e.true)).max()
-    if not wrong.any():
+    if e.true is None or not (wrong := _wrong_elements(e.given, e.true)).any():
         return
     if not e.true[wrong].any():
         text = f"is not 0 where {e.label} has no effect on the output. Is a mask missing?"
@@ -228,3 +247,37 @@ def _masked(e: Evidence) -> Iterator[Pattern]:
         yield Pattern("mask", f"is 0 where {e.label} does have an effect. Is a mask or range off?")
     elif not (e.true * e.given)[wrong].any():
         yield Pattern("mask", "goes to the wrong elements. Is a mask or an index inverted?")
+
+
+def _wrong_slope(e: Evidence) -> Iterator[Pattern]:
+    """A wrong slope of a last, elementwise step scales each output's share, and no more."""
+    if e.columns is None or e.seed.size == 1:
+        return
+    outputs, true, claimed = e.columns
+    # A saturated output has too small a slope to measure a ratio against.
+    clearest = np.argsort(-abs(true) * _wrong_elements(claimed, true))[:3]
+    factors = {}
+    for output in outputs[clearest].tolist():
+        alone = e.for_dout(np.eye(1, e.seed.size, output)[0])
+        if (ratio := alone.ratio(alone.given)) is None:
+            return
+        factors[f"{ratio:.6g}"] = e.passes.dout_name(output)
+    if factors:
+        seen = ", ".join(f"{ratio} for {name}" for ratio, name in factors.items())
+        yield Pattern(
+            "slope",
+            f"is off by a factor that varies with the output, such as {seen}. Is an elementwise "
+            "slope, such as an activation's, missing, wrong or taken at another value?",
+        )
+
+
+def _offset(e: Evidence) -> Iterator[Pattern]:
+    if e.true is None or e.seed.size != 1:
+        return
+    gaps = (e.given - e.true)[_wrong_elements(e.given, e.true)] / e.seed.item()
+    if len(gaps) > 1 and all(near(gap, gaps[0]) for gap in gaps):
+        yield Pattern(
+            "offset",
+            f"is off by {gaps[0]:+.5g} at {len(gaps)} of its {e.true.size} elements, and right at "
+            "any others. Is a constant term missing, or added at the wrong index?",
+        )

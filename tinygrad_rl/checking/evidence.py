@@ -10,6 +10,7 @@ from tinygrad_rl.checking.comparison import Comparison, Probe, random_weights
 from tinygrad_rl.checking.differences import ladder
 from tinygrad_rl.checking.flat_function import Array, length
 from tinygrad_rl.checking.hand_written import HandWritten, OneGradient
+from tinygrad_rl.operation import Value
 
 #: Up to this many elements, the true gradient is measured one element at a time.
 _MOST_MEASURED = 512
@@ -77,13 +78,18 @@ class Evidence:
         """Tell whether backward would be right if its cache held one array for another."""
         return self.is_right(self.passes.with_cached(old, new, self.seed)[self.label])
 
+    def for_dout(self, seed: Array) -> "Evidence":
+        """Measure the same gradient for another dout."""
+        again = Comparison(self.comparison.function, self.comparison.rng, seed=seed)
+        return Evidence(self.passes, again, self.suspect)
+
     def claim(self, seed: Array) -> Array:
         """Return what backward gives for another dout."""
         return self.passes.gradients(seed)[self.label]  # type: ignore[no-any-return]
 
     @functools.cached_property
-    def columns(self) -> tuple[Array, Array] | None:
-        """The slope of each output by the suspect: by finite differences, and by backward."""
+    def columns(self) -> tuple[Value, Array, Array] | None:
+        """The outputs that use the suspect, and their slopes by finite differences and backward."""
         function, axis = self.comparison.function, self.comparison.probe(np.array([self.suspect]))
         step = ladder(axis.size)[0]
         right, left = (self.comparison.along(axis, t, function.forward) for t in (step, -step))
@@ -94,7 +100,7 @@ class Evidence:
         used = np.flatnonzero(true)
         used = used[np.linspace(0, len(used) - 1, min(len(used), _MOST_OUTPUTS), dtype=int)]
         seeds = (np.eye(1, true.size, output)[0] for output in used.tolist())
-        return true[used], np.array([self.claim(seed).flat[self.suspect] for seed in seeds])
+        return used, true[used], np.array([self.claim(seed).flat[self.suspect] for seed in seeds])
 
     @functools.cached_property
     def other_seed(self) -> Array:

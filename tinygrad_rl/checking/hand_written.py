@@ -48,6 +48,13 @@ class HandWritten:
         self._forward, self._backward, self._isolation = forward, backward, isolation
         self.names = argument_names(forward, len(args))
         self._args, self._kwargs = [*map(_prepared, args)], kwargs
+        # Beside text, a lone float is a setting such as a dropout rate.
+        wanted = {0, 2} if any(isinstance(x, str) for x in args) else {0, 1, 2}
+        if wanted.isdisjoint(map(_rank, self._args)):
+            raise ArgumentError(
+                "tg.check_backward needs an array to differentiate by, and got none. For shapes "
+                'such as "N D", use tinygrad_rl.testing.check_backward, which makes the arrays.'
+            )
         self._values: dict[str, Array] = {}
         self._out, _ = self._run({})
         if narrow := [x.dtype for x in trees.flatten(self._out, _is_array) if _is_narrow(x)]:
@@ -112,17 +119,19 @@ class HandWritten:
         parts = np.split(seed.copy(), np.cumsum([math.prod(s) for s in self.shapes])[:-1])
         return [part.reshape(shape)[()] for part, shape in zip(parts, self.shapes, strict=True)]
 
+    def dout_name(self, output: int) -> str:
+        """Return the name of an element of dout, from its position among all outputs."""
+        for k, shape in enumerate(self.shapes):  # noqa: B007
+            if output < math.prod(shape):
+                break
+            output -= math.prod(shape)
+        return element_name(f"dout{k + 1}" if len(self.shapes) > 1 else "dout", shape, output)
+
     def dout_text(self, output: int | None) -> str:
         """Describe the dout that is 1 at one output, or a random one."""
         if output is None:
             return "a random dout"
-        several = len(self.shapes) > 1
-        for k, shape in enumerate(self.shapes):
-            if output < math.prod(shape):
-                name = element_name(f"dout{k + 1}" if several else "dout", shape, output)
-                break
-            output -= math.prod(shape)
-        return f"{name} = 1" + (" and the rest 0" if self.value.size > 1 else "")
+        return f"{self.dout_name(output)} = 1" + (" and the rest 0" if self.value.size > 1 else "")
 
     def _raw_gradients(self, seed: Array, edit: Callable[[Any], Any] | None = None) -> Any:
         cache = self._run({})[1]
@@ -152,8 +161,6 @@ class HandWritten:
         likely = sorted(range(len(self._args)), key=lambda k: _rank(self._args[k]))
         likely = [k for k in likely if _rank(self._args[k]) < 3]
         floats = [k for k in likely if _rank(self._args[k]) == 0]
-        if not likely:
-            raise ArgumentError("check_backward needs an array to differentiate by, and got none.")
         if isinstance(result, Mapping):
             named = list(enumerate(self.names))
             keys = {prefix + n: k for prefix in ("d", "d_", "grad_", "") for k, n in named}
