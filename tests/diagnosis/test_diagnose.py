@@ -430,3 +430,9 @@ def test_a_fault_in_a_loop_is_reported_once():
 def test_what_is_no_loss_is_refused():
     with pytest.raises(tg.ArgumentError, match="got float"):
         tg.diagnose(lambda: W.sum().item())
+
+
+def test_noise_around_a_bounded_output_is_not_out_of_range():
+    mean, level = np.tanh(Q(S)), tg.relu(V(S)[:, 0] + 1)
+    assert kinds(squared(mean - (mean.data + 2 * S_NEXT[:, :2]))) == []
+    assert kinds(squared(level - (level.data + 0.3 * R))) == []

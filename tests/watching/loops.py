@@ -78,9 +78,12 @@ SYNC, BEST = "target.load_state_dict(net.state_dict())", "target(s2).max(1).deta
 CLEAR, UPDATE, LOSS = "opt.zero_grad()", "opt.step()", "nn.cross_entropy(net(x), t)"
 Y, Q, NET = "r + 0.9 * (1 - done) * best", "net(s)[rows, a]", '"relu", rng=0)'
 MINIMIZE, ERROR = "opt.minimize(loss_of(*batch))", "((q - y) ** 2).mean()"
+MOMENTUM = "optim.SGD(net.parameters(), lr=0.01, momentum=0.9)"
 BY_HAND = "[p.assign(p.data - 0.1 * p.grad) for p in net.parameters()]"
 #: Extrapolating to next states that are never trained on makes Q-learning diverge.
 RUNAWAY = ("k % 50", "k % 2", "target(s2)", "target(3 * s2)", "lr=0.003", "lr=0.03")
+#: A reward of 1 for each step survived, for long enough to miss the ends.
+SURVIVAL = ("steps=300", "steps=1300", "np.float32(states[..., 0] > 0)", "np.ones((steps, 32))")
 
 #: Other ways to write the right loops.
 RIGHT = [
@@ -102,6 +105,13 @@ RIGHT = [
         ),
     ),
     (dqn, ()),
+    (dqn, (ERROR, "((q - 0.9 * (1 - done) * best - (r + 5)) ** 2).mean()")),
+    (dqn, (ERROR, "abs(q - y - 5).mean()")),
+    (dqn, (ERROR, "nn.huber_loss(q, y + 5)")),
+    (dqn, (ERROR, "-(tg.Tensor((y - q).data) * q).mean()")),
+    (dqn, (ERROR, f"{ERROR} + (net(s).max(1) - q).mean()")),
+    (dqn, (Y, "rl.q_target(r, target(s2), True, 0.9)")),  # a bandit
+    (dqn, ("< 0.1", "< 0.7")),
     (dqn, (Q, f"10 * {Q}", BEST, f"10 * {BEST}", "lr=0.003", "lr=0.001")),
     (dqn, (Y, "rl.q_target(r, target(s2), done > 0, 0.9)", ERROR, "nn.huber_loss(q, y)")),
     (dqn, (BEST, "target(s2).data[rows, net(s2).data.argmax(1)]")),
@@ -155,6 +165,34 @@ OVER_TIME = [
     (dqn, "stale_target", ("k % 50 == 0", "k == 0"), (SYNC, "unused = copy.deepcopy(net)")),
     (dqn, "mixing", ("max(1)", "max()"), (BEST, "np.amax(target(s2).data)")),
     (dqn, "shared_target", ("copy.deepcopy(net)", "net"), ("copy.deepcopy(net)", "copy.copy(net)")),
+    (
+        dqn,
+        "done_flag",
+        (*SURVIVAL, " * (1 - done)", ""),
+        (*SURVIVAL, Y, "rl.q_target(r, target(s2), False, 0.9)"),
+    ),
+    (
+        dqn,
+        "done_flag",
+        (*SURVIVAL[2:], "(1 - done)", "done"),
+        (Y, "rl.td_target(r, best, done == 0, 0.9)"),
+    ),
+    (dqn, "wrong_target", ("target(s2)", "target(s)"), (Y, "rl.q_target(r, net(s), done > 0)")),
+    (
+        dqn,
+        "wrong_target",
+        (*SURVIVAL[2:], BEST, "target(s2).data.argmax(1)"),
+        ("[..., 0] > 0", "[..., 0] > 2", BEST, "np.argmax(net(s2), axis=-1)"),
+    ),
+    (dqn, "wrong_loss", (Q, "net(s).max(1)"), (Q, "np.amax(net(s), axis=-1)")),
+    (dqn, "wrong_loss", (ERROR, "(y - q).mean()"), (ERROR, "(q - y).mean() ** 2")),
+    (dqn, "wrong_loss", (ERROR, f"-{ERROR}"), (ERROR, "-nn.huber_loss(q, y)")),
+    (
+        dqn,
+        "unused_optimizer",
+        ("opt.minimize", f"{ADAM}.minimize"),
+        (ADAM, MOMENTUM, "opt.minimize", f"{MOMENTUM}.minimize"),
+    ),
     (dqn, "value_too_large", RUNAWAY, (*RUNAWAY, Y, "rl.td_target(r, best, done > 0, 0.9)")),
 ]
 
@@ -179,6 +217,12 @@ IN_ONE_GRAPH = [
         "mixing",
         (LOSS, "-tg.log_softmax(net(x), 0)[np.arange(32), t].mean()"),
         (LOSS, "-np.log(((e := np.exp(net(x))) / e.sum())[np.arange(32), t]).mean()"),
+    ),
+    (
+        dqn,
+        "out_of_range",
+        (NET, '"relu", "sigmoid", rng=0)', "y = r", "y = 2 * r"),
+        (Q, f"tg.relu({Q})", "y = r", "y = -r"),
     ),
     (dqn, "target_gradient", (BEST, "net(s2).max(1)"), (BEST, "np.max(target(s2), axis=-1)")),
     (

@@ -10,7 +10,19 @@ from matplotlib import pyplot
 
 import tinygrad_rl as tg
 from tests.watching import more_loops
-from tests.watching.loops import OVER_TIME, RIGHT, SGD, dqn, planted, supervised
+from tests.watching.loops import (
+    ADAM,
+    ERROR,
+    MINIMIZE,
+    OVER_TIME,
+    RIGHT,
+    SGD,
+    SURVIVAL,
+    dqn,
+    planted,
+    supervised,
+)
+from tests.watching.loops import Y as TARGET
 from tinygrad_rl import nn, optim, rl
 from tinygrad_rl.watching.run import MOST_SAMPLES
 
@@ -200,6 +212,7 @@ def test_a_finding_on_how_things_stand_is_withdrawn_when_that_ends():
     with tg.watch(net, opt, target) as run:
         list(map(step, X[:20], Y))
     assert kinds(run) == ["stale_target"]
+    assert "If no update was due yet" in run.findings[0].message
     with run:
         target.load_state_dict(net.state_dict())
         step(X[0], Y[0])
@@ -244,4 +257,31 @@ def test_the_plot_shows_each_layer_and_each_finding():
 def test_the_rewards_and_the_discount_are_read_from_a_target_in_plain_numpy():
     edits = "k % 50", "k % 2", "lr=0.003", "lr=0.03", "y = r + 0.9", "y = 3 * r + 0.95"
     run, _ = planted(dqn, *edits, "target(s2).max(1).detach()", "target(3 * s2).data.max(1)")(False)
-    assert "rewards of up to 3 with γ = 0.95 allow no more than 60" in run.findings[0].message
+    assert "about 3 in size with γ = 0.95 allow no more than ±60" in run.findings[0].message
+
+
+def test_huge_values_keep_their_sign_and_do_not_blur_the_rewards():
+    run, _ = planted(dqn, ERROR, "(q - y).mean()", "lr=0.003", "lr=10", "k % 50", "k % 2")(False)
+    (message,) = [x.message for x in run.findings if x.kind == "value_too_large"]
+    assert "reached -" in message
+    assert "about 1 in size" in message
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        SURVIVAL,
+        (*SURVIVAL, "y = r", "y = r / 3"),
+        (*SURVIVAL[:2], TARGET, "rl.q_target(r, target(s2), False, 0.9)"),
+    ],
+)
+def test_a_long_run_that_has_ends_or_needs_none_gives_no_finding(edits):
+    assert kinds(planted(dqn, *edits)(True)[0]) == []
+
+
+def test_an_optimizer_of_the_target_network_is_named_as_that():
+    update = "loss_of(*batch).backward(); opt.step()"
+    with pytest.warns(UserWarning, match="changed nothing"):
+        run, _ = planted(dqn, ADAM, ADAM.replace("net", "target"), MINIMIZE, update)(False)
+    assert kinds(run) == ["unchanged"]
+    assert "holds the target network's" in run.findings[0].message

@@ -2,12 +2,15 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import sources_of
+
+#: What a loss may measure an error with.
+ERROR_MEASURES = ("square", "power", "absolute", "multiply", "sum_of_squares", "matmul", "huber")
 
 
 def op_name(node: Tensor) -> str:
@@ -18,6 +21,15 @@ def op_name(node: Tensor) -> str:
 def is_weight(node: Tensor) -> bool:
     """Tell a leaf that learns, or is frozen, from data."""
     return node.op is None and (node.requires_grad or isinstance(node, Parameter))
+
+
+def errors_in(nodes: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield each difference of a prediction and a constant of its shape, and those two."""
+    for node in nodes:
+        if op_name(node) in ("subtract", "huber_loss") and len(sources_of(node)) == 2:
+            target, prediction = sorted(sources_of(node), key=lambda x: x.requires_grad)
+            if prediction.requires_grad > target.requires_grad and target.shape == prediction.shape:
+                yield node, prediction, target
 
 
 class Anatomy:

@@ -15,7 +15,7 @@ from tinygrad_rl.diagnosis.anatomy import Anatomy
 from tinygrad_rl.diagnosis.broadcasts import accidental_broadcasts
 from tinygrad_rl.diagnosis.findings import Finding, Findings, Kind
 from tinygrad_rl.diagnosis.flow import uneven_flow
-from tinygrad_rl.diagnosis.logits import squashed_twice
+from tinygrad_rl.diagnosis.logits import squashed_twice, unreachable_targets
 from tinygrad_rl.diagnosis.mixing import mixed_examples, mixed_outside_the_graph, one_target_for_all
 from tinygrad_rl.diagnosis.non_finite import first_non_finite
 from tinygrad_rl.diagnosis.symmetry import symmetric_units
@@ -48,7 +48,10 @@ def _examine(root: Tensor, recorded: Recording) -> Iterator[Finding]:
     whole = Anatomy(nodes_of(root)) if recorded.histories else graph
     mixed = [*mixed_examples(whole)] or [*one_target_for_all(whole)]
     yield from (*non_finite, *accidental_broadcasts(whole), *mixed)
-    yield from (*squashed_twice(whole), *targets, *sizes, *rules)
+    squashed = [*squashed_twice(whole), *unreachable_targets(graph)]
+    # An output that cannot reach its targets goes flat, and other weights would not mend that.
+    sizes = [x for x in sizes if all(x.node is not other.node for other in squashed)]
+    yield from (*squashed, *targets, *sizes, *rules)
 
 
 @np.errstate(all="ignore")

@@ -21,6 +21,7 @@ Kind: TypeAlias = Literal[
     "detached",
     "symmetric",
     "double_softmax",
+    "out_of_range",
     # Only ``watch`` sees these.
     "zero_grad",
     "unchanged",
@@ -29,6 +30,10 @@ Kind: TypeAlias = Literal[
     "stale_target",
     "shared_target",
     "value_too_large",
+    "done_flag",
+    "wrong_target",
+    "wrong_loss",
+    "unused_optimizer",
 ]
 
 

@@ -1,4 +1,4 @@
-"""Probabilities that are given to a function which expects logits, and so are squashed twice."""
+"""An output that is wrongly squashed: twice, or into a range that misses its target."""
 
 from collections.abc import Iterator
 
@@ -6,11 +6,12 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
-from tinygrad_rl.diagnosis.anatomy import Anatomy, op_name
+from tinygrad_rl.diagnosis.anatomy import ERROR_MEASURES, Anatomy, errors_in, op_name
 from tinygrad_rl.diagnosis.findings import Finding
 
 _TAKE_LOGITS = ("softmax", "log_softmax", "logsumexp", "exp", "logistic_loss")
 _KEEP_VALUES = ("identity", "cast", "reshape", "transpose", "index", "clip")
+_RANGES = {"sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1), "relu": (0, np.inf)}
 
 
 def _made_by(node: Tensor) -> str | None:
@@ -31,6 +32,27 @@ def _is_shifted(node: Tensor) -> bool:
     if op_name(node) not in ("add", "subtract") or not isinstance(node.inputs[0], Tensor):
         return False
     return bool(np.size(node.saved[1]) < node.inputs[0].size)
+
+
+def unreachable_targets(anatomy: Anatomy) -> Iterator[Finding]:
+    """Report targets that lie beyond the range of the output's activation, by more than noise."""
+    for error, output, target in errors_in(anatomy.nodes):
+        while op_name(output) in _KEEP_VALUES:
+            output = sources_of(output)[0]
+        name, y = op_name(output), target.data.astype(float)
+        is_measured = any(op_name(x) in ERROR_MEASURES for x in anatomy.users[error])
+        is_loss = op_name(error) == "huber_loss" or (is_measured and error not in anatomy.hidden)
+        if name not in _RANGES or not is_loss:
+            continue
+        low, high = _RANGES[name]
+        # A tanh is often the mean of a Gaussian policy, whose actions do stray beyond it.
+        if abs(y - y.clip(low, high)).sum() > (0.75 if name == "tanh" else 0.2) * abs(y).sum():
+            yield Finding(
+                "out_of_range",
+                f"The output is a {name}, which lies between {low} and {high}, and its targets run "
+                f"from {y.min():.3g} to {y.max():.3g}. Remove that {name}, or scale the targets.",
+                output,
+            )
 
 
 def squashed_twice(anatomy: Anatomy) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ import numpy as np
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import nodes_of, sources_of
-from tinygrad_rl.diagnosis.anatomy import Anatomy, op_name
+from tinygrad_rl.diagnosis.anatomy import Anatomy, errors_in, op_name
 from tinygrad_rl.diagnosis.findings import Finding
 from tinygrad_rl.operation import Value
 
@@ -90,25 +90,28 @@ def one_target_for_all(anatomy: Anatomy) -> Iterator[Finding]:
 
     A reward is a short decimal, and a network gives different states different values.
     """
-    for node in anatomy.nodes:
-        if op_name(node) not in ("subtract", "huber_loss") or len(sources_of(node)) != 2:
-            continue
-        target, prediction = sorted(sources_of(node), key=lambda x: x.requires_grad)
+    for node, prediction, target in errors_in(anatomy.nodes):
         count = target.size
-        is_batch = count >= 8 and target.shape == prediction.shape in ((count,), (count, 1))
-        if not (is_batch and target.stopped and prediction.requires_grad > target.requires_grad):
+        if count < 8 or target.shape not in ((count,), (count, 1)) or not target.stopped:
             continue
         value, sharers = commonest(target.data)
-        is_computed = abs(value - float(f"{value:.4g}")) > 2e-7 * abs(value)
         are_different = 4 * len(np.unique(prediction.data[sharers])) > 3 * sharers.sum()
-        if is_computed and are_different and 2 * sharers.sum() > count:
+        if are_different and 2 * sharers.sum() > count and not is_short_decimal(value):
             yield Finding(
                 "mixing",
                 f"{sharers.sum()} of {count} different examples have the very same target, "
-                f"{value:.6g}. Does a max or a mean run over the whole batch? Give it axis=1.",
+                f"{value:.6g}. One next value stands for all: does a max or a mean lack axis=1, "
+                "or is there a [0] after it, as in PyTorch? Here max returns the values alone.",
                 node,
             )
             return
+
+
+def is_short_decimal(values: Value) -> Value:
+    """Mark the numbers of up to four digits, as far as float32 can tell."""
+    values = np.asarray(values, float)
+    digits = values / 10 ** (np.floor(np.log10(abs(values) + (values == 0))) - 3)
+    return abs(digits - digits.round()) <= 2e-7 * abs(digits)
 
 
 def commonest(values: Value) -> tuple[float, Value]:

@@ -14,7 +14,7 @@ from tinygrad_rl.checking.graph_function import tracked_inputs
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.core.names import RESIDUAL_TARGET, LayerName
-from tinygrad_rl.diagnosis.anatomy import op_name
+from tinygrad_rl.diagnosis.anatomy import ERROR_MEASURES, op_name
 from tinygrad_rl.diagnosis.findings import Finding
 from tinygrad_rl.operation import Value
 
@@ -22,7 +22,6 @@ from tinygrad_rl.operation import Value
 _MOST_STEPS = 200
 
 _SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "huber_loss": (1, -1)}
-_ERROR_MEASURES = ("square", "power", "absolute", "multiply", "sum_of_squares", "matmul", "huber")
 _TRANSPARENT = ("where", "identity", "cast", "clip", "min", "minimum")
 
 
@@ -163,7 +162,7 @@ def _sums(nodes: Sequence[Tensor]) -> dict[Tensor, bool]:
         elif op_name(node) not in _SIGNS:
             for source in sources_of(node):
                 if op_name(source) in _SIGNS and not isinstance(source.name, LayerName):
-                    totals[source] = totals.get(source, False) or op_name(node) in _ERROR_MEASURES
+                    totals[source] = totals.get(source, False) or op_name(node) in ERROR_MEASURES
     if op_name(nodes[-1]) in _SIGNS:
         totals.setdefault(nodes[-1], False)
     return totals

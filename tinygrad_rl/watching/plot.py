@@ -32,23 +32,24 @@ def plot_samples(samples: Sequence[Sample], findings: Sequence[Finding], loss_ti
 
     figure, grid = pyplot.subplots(2, 3, figsize=(11, 6), layout="constrained")
     steps, layers = [sample.step for sample in samples], _layers(samples)
+    last = max([10, steps[-1], *(x.step or 0 for x in findings)])
     colours = colormaps["viridis"](np.linspace(0, 0.85, len(layers)))
     style: dict[str, Any] = {"linewidth": 1.3, "marker": ".", "markersize": 3}
     for ax, (measure, title) in zip(
         grid.flat, ({"loss": loss_title} | _PANELS).items(), strict=False
     ):
-        axes(ax, "step", "").set_title(title, loc="left", fontsize=11)
+        axes(ax, "step (square-root scale)", "").set_title(title, loc="left", fontsize=11)
         if measure == "loss":
             ax.plot(steps, [sample.loss for sample in samples], color="0.2", **style)
         for layer, colour in zip(layers, colours, strict=True) if measure != "loss" else ():
             values = [getattr(sample, measure).get(layer, np.nan) for sample in samples]
             ax.plot(steps, values, color=colour, **style)
         _scale(ax, measure)
-        ax.set_xscale("log")  # as the samples are spaced
-        ax.set_xlim(0.8, 1.25 * max([10, steps[-1], *(x.step or 0 for x in findings)]))
-        ax.xaxis.set_major_locator(ticker.LogLocator(numticks=5))
+        # Faults show in the first few steps or late: a linear or a log axis would hide one kind.
+        ax.set_xscale("function", functions=(lambda x: np.sqrt(np.maximum(x, 0)), np.square))
+        ax.set_xticks(sorted({int(float(f"{last * x:.1g}")) for x in (0, 0.03, 0.15, 0.4, 0.9)}))
+        ax.set_xlim(0, 1.05 * last)
         ax.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
-        ax.xaxis.set_minor_formatter(ticker.NullFormatter())
         for finding in findings:
             ax.axvline(finding.step, color=_WARNING, linewidth=0.8, linestyle=":")
     _key(grid.flat[-1], grid.flat[3].lines[: len(layers)], layers, findings)

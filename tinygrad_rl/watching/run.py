@@ -38,7 +38,7 @@ class Watch:
     def __init__(
         self, net: Any, optimizer: Optimizer | None, target: Module | None, every: int | None
     ) -> None:
-        paths = _paths(net, optimizer)
+        paths = _paths(net, optimizer, target)
         #: The steps that were measured, oldest first.
         self.samples: list[Sample] = []
         self._counter = StepCounter([*paths])
@@ -57,7 +57,11 @@ class Watch:
     def findings(self) -> Findings:
         """What is wrong, as of the latest sample. Each has the ``.step`` where it first showed."""
         root = self._symptoms.root
-        return Findings(Tensor(0.0) if root is None else root, self._symptoms.findings)
+        # An agent handles the flags itself, so few or many ends are the environment's doing.
+        found = [
+            x for x in self._symptoms.findings if not (self._is_agent and x.kind == "done_flag")
+        ]
+        return Findings(Tensor(0.0) if root is None else root, found)
 
     def plot(self) -> Figure:
         """Draw the loss, and each layer's activations, gradients, updates and dead units."""
@@ -139,7 +143,7 @@ def _gap(step: SampledStep) -> int:
     return max(1, min(growing, round(sampling / one_step / _SHARE)))
 
 
-def _paths(net: Any, optimizer: Optimizer | None) -> dict[Parameter, str]:
+def _paths(net: Any, optimizer: Optimizer | None, target: Module | None) -> dict[Parameter, str]:
     """Return the Parameters of the network and of the optimizer, each with a name of its own."""
     named: list[tuple[Any, Parameter]] = []
     if isinstance(net, Module):
@@ -155,7 +159,13 @@ def _paths(net: Any, optimizer: Optimizer | None) -> dict[Parameter, str]:
         )
     paths: dict[Parameter, str] = {}
     taken: set[str] = set()
-    for name, p in [*named, *((p.name, p) for p in (optimizer.params if optimizer else ()))]:
+    targets = set(target.parameters() if target and named else ())
+    for k, p in enumerate(optimizer.params if optimizer else ()):
+        if p not in targets:
+            # A layer's own name for its weight, such as w_1, would not say which network it is in.
+            is_clear = not isinstance(net, Module) or isinstance(p.name, str)
+            named.append((p.name if is_clear else f"opt.params[{k}]", p))
+    for name, p in named:
         is_free = name is not None and str(name) not in taken
         taken.add(paths.setdefault(p, str(name) if is_free else f"parameter {len(paths)}"))
     if not paths:

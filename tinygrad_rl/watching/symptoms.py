@@ -17,9 +17,9 @@ from tinygrad_rl.nn import Module
 from tinygrad_rl.operation import Value
 from tinygrad_rl.optim import Optimizer
 from tinygrad_rl.watching.measurements import Sample, Sampler
-from tinygrad_rl.watching.rewards import TargetSizes, common_slope, middle_target, targets_in
 from tinygrad_rl.watching.step_size import StepSize
 from tinygrad_rl.watching.steps import SampledStep
+from tinygrad_rl.watching.td_targets import TDTargets
 
 #: Of ``diagnose``'s findings, these depend on one batch too much to be held against a whole run.
 _PASSING_KINDS = ("dead", "saturated", "vanishing", "exploding")
@@ -34,6 +34,10 @@ _MOST_NAMED = 4
 _NOT_HELD = (
     "the optimizer does not hold it. Make the optimizer from net.parameters() after the last "
     "layer is set, or freeze what should not learn."
+)
+_HOLDS_TARGET = (
+    "the optimizer holds the target network's in its place. Make the optimizer from the "
+    "parameters() of the network that predicts."
 )
 _NOT_REACHED = (
     "no gradient reaches it. Is it left out of forward, or cut off by detach(), .data or no_grad()?"
@@ -58,7 +62,7 @@ class Symptoms:
         optimizer: Optimizer | None,
         target: Module | None,
     ) -> None:
-        self.sampler, self._paths, self._networks = Sampler(paths), paths, (net, target)
+        self.sampler, self._paths = Sampler(paths), paths
         self._optimizer, self._targets = optimizer, target.parameters() if target else []
         #: The graph of the first step.
         self.root: Tensor | None = None
@@ -69,9 +73,8 @@ class Symptoms:
         self._unchanged = [p for p in paths if p.requires_grad]
         self._steepest: dict[str, float] = {}
         self._uncleared: tuple[int, set[Parameter]] = (0, set())
-        self._middles: set[tuple[float, float]] = set()
         self._target_values: list[Value] | None = [p.data for p in self._targets]
-        self._rewards = TargetSizes(0, 0, 0)
+        self._td = TDTargets((net, target), next(iter(paths)))
 
     @property
     def findings(self) -> list[Finding]:
@@ -85,10 +88,8 @@ class Symptoms:
         self._step_size.add(step, sample)
         for path, size in sample.gradient.items():
             self._steepest[path] = max(self._steepest.get(path, 0.0), size)
-        for sizes in targets_in(step, self._networks):
-            self._rewards = TargetSizes(*map(max, self._rewards, sizes))
         events = [*self._in_the_graph(step, sample), *self._forgotten_zero_grad(step)]
-        events += self._max_over_the_batch(step)
+        events += self._td.add(step, sample)
         new = {x.kind: _at(x, step.number) for x in events if x.kind not in self._events}
         self._events = self._events | new  # a new dict, as another thread may be reading the old
         return sample
@@ -96,7 +97,8 @@ class Symptoms:
     def review(self, steps: int, passes: int, is_over: bool) -> None:
         """Work out how things stand."""
         self._unchanged = [p for p in self._unchanged if np.array_equal(p.data, self._start[p])]
-        found = [*self._step_size.too_high(), *self._dead(), *self._beyond_the_rewards()]
+        found = [*self._step_size.too_high(), *self._dead(), *self._td.too_large()]
+        found += [*self._td.done_flags(steps), *self._unused_optimizer(steps)]
         found += self._stale_target(steps, _PATIENCE if is_over else _TARGET_PATIENCE)
         if is_over and "non_finite" not in self._events:
             found += self._ruined()
@@ -111,10 +113,6 @@ class Symptoms:
             return "every Parameter"
         more = f" and {len(params) - _MOST_NAMED} more" * (len(params) > _MOST_NAMED)
         return ", ".join(self._paths[p] for p in params[:_MOST_NAMED]) + more
-
-    @property
-    def _weight(self) -> Parameter:
-        return next(iter(self._paths))
 
     # Events
 
@@ -146,17 +144,6 @@ class Symptoms:
                 step=number,
             )
 
-    def _max_over_the_batch(self, step: SampledStep) -> Iterator[Finding]:
-        if len(self._middles) < 12 and (point := middle_target(step, self._networks)):
-            self._middles.add(point)
-            if common_slope(*np.transpose(sorted(self._middles))):
-                yield Finding(
-                    "mixing",
-                    "Every example's target follows the largest next value in the whole batch. "
-                    "Give that max axis=1.",
-                    self._weight,
-                )
-
     # How things stand
 
     def _ruined(self) -> Iterator[Finding]:
@@ -183,7 +170,7 @@ class Symptoms:
             if not p.requires_grad or self.root is None:
                 continue
             if p not in held:
-                cause = _NOT_HELD
+                cause = _NOT_HELD if held.isdisjoint(self._targets) else _HOLDS_TARGET
             elif slope is None:
                 cause = _NOT_REACHED
             elif steepest and slope < 1e-5 * steepest and p.ndim < 2:
@@ -202,6 +189,21 @@ class Symptoms:
             each = "For each, " + cause if len(params) > 1 else cause[0].upper() + cause[1:]
             message = f"In {count}, the value of {self._names(params)} never changed. {each}"
             yield Finding("unchanged", message, params[0])
+
+    def _unused_optimizer(self, steps: int) -> Iterator[Finding]:
+        opt = self._optimizer
+        if opt is None or not opt.memory or steps < _PATIENCE or not any(self._steepest.values()):
+            return
+        learning = {p for p in self._paths if p.requires_grad}.difference(self._unchanged)
+        moved = [p for p in opt.params if p in learning]
+        if moved and not any(slot.data.any() for p in moved for slot in opt.state[p]):
+            yield Finding(
+                "unused_optimizer",
+                f"The weights have changed, but not by the {type(opt).__name__} that watch was "
+                "given. If a new one is made for each step, it forgets its running means: make it "
+                "once, before the loop.",
+                moved[0],
+            )
 
     def _stale_target(self, steps: int, patience: int) -> Iterator[Finding]:
         if shared := [p for p in self._targets if p in self._paths]:
@@ -223,9 +225,9 @@ class Symptoms:
         elif steps >= patience:
             yield Finding(
                 "stale_target",
-                f"The target network has not been updated in {steps:,} steps, so values cannot "
-                "spread beyond one step. Call target.load_state_dict(net.state_dict()) every few "
-                "hundred steps.",
+                f"The target network was not updated in these {steps:,} steps, and until it is, "
+                "values cannot spread beyond one step. If no update was due yet, all is well. "
+                "Otherwise, check that target.load_state_dict(net.state_dict()) is reached.",
                 self._targets[0],
             )
 
@@ -236,32 +238,15 @@ class Symptoms:
                 continue
             units, is_flat = tuple(map(int, np.flatnonzero(flags))), name in ("sigmoid", "tanh")
             mend = "start from smaller weights" if is_flat else "use leaky_relu"
+            is_last = p is [p, *(x for x in self._paths if x.ndim > 1)][-1]
+            output = f"If this is the output, and targets lie beyond its range, remove the {name}."
+            lead = f"{output} Otherwise lower" if is_last else "Lower"
             yield Finding(
                 "saturated" if is_flat else "dead",
                 f"In the layer of {path}, {len(units)} of {len(flags)} units pass no gradient for "
-                f"any recent example. Lower lr, scale the inputs, or {mend}.",
+                f"any recent example. {lead} lr, scale the inputs, or {mend}.",
                 p,
                 units,
-            )
-
-    def _beyond_the_rewards(self) -> Iterator[Finding]:
-        reward, discount, value = self._rewards
-        if discount > 1:
-            yield Finding(
-                "value_too_large",
-                f"The targets are r + {discount:.4g} * max Q(s', a). With a factor above 1, "
-                "Q-values grow without bound. Check γ, and that the next value is added once.",
-                self._weight,
-            )
-        # A sample may have missed a rare reward, and a fresh network gives values near 1.
-        if discount < 1 and value > 2 * max(reward, 1) / (1 - discount):
-            yield Finding(
-                "value_too_large",
-                f"Q-values have reached {value:.3g}, and rewards of up to {reward:.3g} with γ = "
-                f"{discount:.4g} allow no more than {reward / (1 - discount):.3g}. The targets "
-                "feed on their own errors: lower lr, update the target network less often, or use "
-                "rl.double_q_target.",
-                self._weight,
             )
 
 
