@@ -81,6 +81,29 @@ def test_random_programs_in_any_layout_and_their_gradients(examples):
     compare()
 
 
+LAYERS = {
+    "strided": lambda: nn.Conv2d(6, 20, (3, 4), 2, 1, dtype=float, rng=0),
+    "dilated": lambda: nn.Conv2d(6, 3, 3, 1, "same", 2, dtype=float, rng=0),
+    "grouped": lambda: nn.Conv2d(6, 18, 3, groups=2, dtype=float, rng=0),
+    "depthwise": lambda: nn.Conv2d(6, 6, (2, 3), (1, 2), 1, groups=6, dtype=float, rng=0),
+    "tiles": lambda: nn.MaxPool2d(2),
+    "overlapping": lambda: nn.MaxPool2d(3, 2, 1),
+}
+
+
+@pytest.mark.usefixtures("whole_or_in_parts")
+@pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+def test_sliding_layers_on_either_layout_of_channels(layer):
+    layer = layer()
+
+    def passes(first, last):
+        layer.zero_grad()
+        both = with_gradients(lambda a, b: layer(a) * layer(b.transpose(0, 3, 1, 2)))(first, last)
+        return both, [p.grad for p in layer.parameters()]
+
+    check(passes, normal(5, 6, 9, 19), normal(5, 9, 19, 6))
+
+
 def largest_scratch(step):
     shapes = re.findall(r"# scratch, shape \((.*?),?\)", step.source)
     return max(np.prod([int(n) for n in shape.split(",")]) for shape in shapes)

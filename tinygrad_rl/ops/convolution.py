@@ -61,14 +61,25 @@ def _patches(x: Value, window: Window) -> Value:
     return x.transpose((*range(rank + 1), *range(rank + 2, x.ndim), rank + 1))
 
 
+def _is_depthwise(x: Value, w: Value) -> bool:
+    """Tell whether each channel has a kernel of its own. That is quickest with no matrices."""
+    return w.shape[1] == 1 < len(w) == x.shape[1]
+
+
 def _correlated(x: Value, w: Value, window: Window) -> Value:
     patches, places, groups = _patches(x, window), x.ndim - 1, x.shape[1] // w.shape[1]
+    if _is_depthwise(x, w):
+        terms = patches * np.moveaxis(w[:, 0], 0, -1)
+        return _channels_second(terms.sum(tuple(range(places, terms.ndim - 1))))
     rows = _rows(patches, places, groups) @ _kernel_rows(w, groups).mT
     return _channels_second(_from_rows(rows, (*patches.shape[:places], len(w))))
 
 
 def _by_kernel(g: Value, x: Value, w: Value, window: Window) -> Value:
     places, groups = x.ndim - 1, x.shape[1] // w.shape[1]
+    if _is_depthwise(x, w):
+        terms = _patches(x, window) * _channels_last(g)[..., *[None] * (places - 1), :]
+        return np.moveaxis(terms.sum(tuple(range(places))), -1, 0)[:, None]
     sums = _rows(_patches(x, window), places, groups).mT @ _rows(_channels_last(g), places, groups)
     return _channels_second(sums.mT.reshape((len(w), *window.size, w.shape[1])))
 
@@ -86,8 +97,11 @@ def _by_flipped_kernel(g: Value, x: Value, w: Value, window: Window) -> Value:
 def _by_input(g: Value, x: Value, w: Value, window: Window) -> Value:
     rank, groups = x.ndim - 2, x.shape[1] // w.shape[1]
     taps, padded = math.prod(window.size), window.padded(x.shape[2:])
-    rows = _rows(_channels_last(g), rank + 1, groups) @ _kernel_rows(w, groups)
-    patches = _from_rows(rows, (len(x), *g.shape[2:], taps, x.shape[1]), taps)
+    if _is_depthwise(x, w):
+        patches = _channels_last(g)[..., None, :] * w.reshape((len(w), taps)).T
+    else:
+        rows = _rows(_channels_last(g), rank + 1, groups) @ _kernel_rows(w, groups)
+        patches = _from_rows(rows, (len(x), *g.shape[2:], taps, x.shape[1]), taps)
     total = scatter(
         *[patches[..., k, :] for k in range(taps)],
         indices=tuple([(slice(None), *cut) for cut in window.cuts(padded)]),

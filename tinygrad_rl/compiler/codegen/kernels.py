@@ -136,7 +136,8 @@ class _FusedLoop:
             strides.append(self.out)
         dtypes = [op.dtype for op in kernel.ops] + [view.dtype for view in views]
         itemsize = min((dtype.itemsize for dtype in dtypes if dtype.kind == "f"), default=8)
-        self.nest = Nest(code, kernel.shape, strides, itemsize)
+        is_across = self.root.kind == "reduce" and self.root.detail[1][-1]
+        self.nest = Nest(code, kernel.shape, strides, itemsize, too_short=3 if is_across else 2)
         turns = self.nest.loops[-1][0] // self.nest.width if self.nest.loops else 0
         if turns >= 4 and any(op.detail in math_library.LONG for op in self.maps):
             self.nest.width *= 2  # two chains at a time keep the processor busier

@@ -77,12 +77,22 @@ class KernelWriter:
 
 
 class Nest:
-    """Loops over a shape. The innermost runs on vectors, unless ``itemsize`` is None."""
+    """Loops over a shape. The innermost runs on vectors, unless ``itemsize`` is None.
+
+    A last axis that is ``too_short`` to fill a vector changes places with a long one before it.
+    """
 
     def __init__(
-        self, code: KernelWriter, shape: Shape, all_strides: Sequence[Shape], itemsize: int | None
+        self,
+        code: KernelWriter,
+        shape: Shape,
+        all_strides: Sequence[Shape],
+        itemsize: int | None,
+        too_short: int = 0,
     ) -> None:
         self.code, self.loops = code, merged_axes(shape, all_strides)
+        if len(self.loops) > 1 and self.loops[-1][0] <= too_short and 7 <= self.loops[-2][0] <= 256:
+            self.loops[-2:] = self.loops[:-3:-1]
         self.names = [f"i{k}" for k in range(len(self.loops))]
         self.width = 1
         if self.loops and itemsize:

@@ -218,6 +218,10 @@ class _Function:
             return self.code.load(buffer, index)
         if index.step == 1:
             return self.code.load(buffer, index.first, self.active, self.width)
+        if 1 < index.step <= 4 <= self.active:  # read what lies between too, and pick
+            picks = [min(k, self.active - 1) * index.step for k in range(self.width)]
+            span = self.code.load(buffer, index.first, picks[-1] + 1, picks[-1] + 1)
+            return self.code.shuffle(span, None, picks)
         numbers = [self.code.load(buffer, position) for position in self.positions(index)]
         return self.code.vector(numbers, self.width)
 

@@ -97,7 +97,7 @@ def assemble(
     program: LoopProgram, shape: Shape, mode: str, values: list[View], indices: Any, line: str
 ) -> View | None:
     """Return the array in which each value is set at its index, or added there to zeros."""
-    dtype, order = values[0].dtype, _order_for(len(shape), values[0], indices)
+    dtype, order = values[0].dtype, _order_for(len(shape), values, indices)
     target = View(Op("given", shape, dtype), shape, laid_out(shape, order))
     inputs, pieces = [], []
     for value, index in zip(values, indices, strict=True):
@@ -117,10 +117,13 @@ def assemble(
     return target._replace(op=program.add(op, op.detail).op)
 
 
-def _order_for(rank: int, value: View, indices: Any) -> list[int]:
+def _order_for(rank: int, values: list[View], indices: Any) -> list[int]:
     """Return the order in which to store the axes of an array that is put together from slices."""
-    first, order = list(indices[0]), list(range(rank))
-    if not all(type(part) in (slice, int) or part is ... for index in indices for part in index):
+    value, index = max(
+        zip(values, indices, strict=True), key=lambda x: x[0].axes(x[0].varying()).size
+    )
+    first, order = list(index), list(range(rank))
+    if not all(type(part) in (slice, int) or part is ... for parts in indices for part in parts):
         return order
     at = first.index(...) if ... in first else len(first)
     first[at : at + 1] = [slice(None)] * (rank - len(first) + (... in first))

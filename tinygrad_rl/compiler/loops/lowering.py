@@ -203,6 +203,8 @@ class Lowering:
         return self._assemble(node, "set", parts, indices)
 
     def _lower_concatenate(self, node: Node, *parts: Any, axis: int) -> View | None:
+        if len(filled := [part for part in parts if self.view(part).size]) == 1:
+            return self.view(filled[0], node.type.dtype)
         ends = np.cumsum([0, *[self.view(part).shape[axis] for part in parts]]).tolist()
         indices = [(*[slice(None)] * axis, slice(*ends[k : k + 2])) for k in range(len(parts))]
         return self._assemble(node, "set", parts, indices)
