@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
@@ -91,6 +93,32 @@ def test_each_frame_of_a_stack_is_stored_once():
     env = FrameStackObservation(Noise(Box(0, 255, (20, 20), np.uint8), None), 4)
     agent = rl.DQN(env, replay_size=100).learn(300)
     assert agent.replay.state_dict()["pool"]["frames"].nbytes <= 105 * 20 * 20
+
+
+@pytest.mark.parametrize(("colours", "moved"), [(1, 1), (3, 3), (1, 4)])
+def test_a_stack_on_the_last_axis_stores_only_its_new_planes(colours, moved, tmp_path):
+    shape, rng = (32, 33, 4 * colours), np.random.default_rng(0)
+    film = rng.integers(256, size=(32, 33, 200), dtype=np.uint8)
+    states = [film[..., t * moved :][..., : shape[-1]].ravel() for t in range(31)]
+    agent = rl.DQN(Quiz(Box(0, 255, shape, np.uint8), None), replay_size=20, n_step=1, jit=False)
+    for t in range(30):
+        agent.replay.add(states[t], 0, 0.0, states[t + 1], False)
+    agent.save(tmp_path / "agent")
+    replay = rl.DQN.load(tmp_path / "agent", jit=False).replay
+    assert len(replay.state_dict()["pool"]["frames"]) == 20 * moved + shape[-1]
+    batch = replay.batch(np.arange(20))
+    np.testing.assert_equal([batch.states, batch.next_states], [states[10:30], states[11:]])
+    np.testing.assert_equal(replay[0].state, states[10])
+
+
+def test_channels_that_share_nothing_are_refused_when_they_outgrow_the_memory(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=400_000))
+    replay, images = rl.ReplayBuffer(100), np.random.default_rng(0).random((101, 8, 100))
+    replay.stack = 8
+    with pytest.raises(tg.LimitError, match="Lower replay_size"):
+        for t in range(100):
+            replay.add(images[t], 0, 0.0, images[t + 1], False)
+    np.testing.assert_equal(replay[-1].next_state, images[len(replay)])
 
 
 def test_priorities_set_the_chances_and_weights_undo_them():

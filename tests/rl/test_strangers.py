@@ -249,6 +249,33 @@ def test_an_agent_learns_from_an_image_and_the_numbers_beside_it(tmp_path):
     assert rl.evaluate(rl.DQN.load(tmp_path / "agent"), env).mean > 0.9
 
 
+@pytest.mark.parametrize("hidden", [(), (8, 5)])
+def test_each_image_and_number_of_an_observation_reaches_the_values(hidden):
+    images = {"a": (50, 5), "c": (2, 13, 14)}
+    parts = {key: spaces.Box(0, 1, shape, np.uint8) for key, shape in images.items()}
+    space = spaces.Dict(parts | {"b": spaces.Box(0, 1, (2,)), "d": spaces.Box(0, 1, (1,))})
+    q = rl.DQN(Quiz(space, None), hidden=hidden, activation="tanh", jit=False).q
+    blank = {key: np.zeros(part.shape, part.dtype) for key, part in space.items()}
+    for key in space:
+        assert not np.allclose(q(blank | {key: blank[key] + 1}).data, q(blank).data)
+
+
+def test_a_rule_that_is_learned_in_some_rows_of_an_image_holds_in_the_others():
+    def pair(row, column, upright):
+        image = np.zeros((12, 8), bool)
+        image[row, column] = image[row + upright, column + 1 - upright] = True
+        return image
+
+    class Top(spaces.Box):
+        def sample(self):
+            return pair(*self.np_random.integers([2, 2, 0], [5, 5, 2]))
+
+    env = Quiz(Top(0, 1, (12, 8), bool), lambda x: x.any(1).sum() - 1)
+    agent = quick(env, jit=None, lr=0.003, updates=16).learn(400)
+    for column in (2, 3, 4):
+        assert [agent.act(pair(8, column, upright)) for upright in (0, 1)] == list(agent.actions)
+
+
 def test_a_users_convolution_gets_channels_first_if_it_cannot_take_a_vector():
     env = Quiz(spaces.Box(0, 255, (5, 6, 3), np.uint8), lambda x: x[0, 1, 2] > 127)
     net = nn.Sequential(nn.Conv2d(3, 2, 3, rng=0), nn.Flatten(), nn.Linear(24, 2, rng=0))

@@ -11,6 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygrad_rl.rl import memory
+
+#: By how many planes a stack moves on in a step: one frame, or the three colours of one.
+_SHIFTS = (1, 3)
+
 
 def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
     """Return a longer copy. The system hands out the new rows only as they are written to."""
@@ -20,10 +25,13 @@ def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
 
 
 class FramePool:
-    """Holds states of one shape, each as ``stack`` equal frames, the oldest first."""
+    """Holds states of one shape, each as ``stack`` equal frames, the oldest first.
 
-    def __init__(self, like: NDArray[Any], stack: int) -> None:
-        self.shape, self.stack = like.shape, stack
+    The frames lie one after the other, or are ``interleaved``, as those along a last axis are.
+    """
+
+    def __init__(self, like: NDArray[Any], stack: int, interleaved: bool = False) -> None:
+        self.shape, self.stack, self.interleaved = like.shape, stack, interleaved
         self._frames = np.zeros((16, like.size // stack), like.dtype)
         #: For each slot, the number of the last transition that needs it.
         self._needed_by: list[int] = []
@@ -50,18 +58,22 @@ class FramePool:
         slots = known or [self._put(frame, number, oldest) for frame in self._split(state)]
         if self.stack == 1:
             return slots, [self._put(next_state.ravel(), number, oldest)]
-        frames = self._split(next_state)
-        shared = slots[1:] if np.array_equal(self._split(state)[1:], frames[:-1]) else []
+        before, frames = self._split(state), self._split(next_state)
+        shared = next((slots[k:] for k in _SHIFTS if np.array_equal(before[k:], frames[:-k])), [])
         return slots, shared + [self._put(frame, number, oldest) for frame in frames[len(shared) :]]
 
     def read(self, slots: NDArray[Any]) -> NDArray[Any]:
         """Return the pairs of states whose slots, one after the other, are along the last axis."""
         frames = self._frames.take(slots.astype(np.int64), 0)
+        if self.interleaved:
+            frames = frames.reshape(-1, self.stack, frames.shape[-1]).swapaxes(1, 2)
         is_shaped = self.stack == len(self.shape) == 1
         return frames if is_shaped else frames.reshape(*slots.shape[:-1], 2, *self.shape)
 
     def _split(self, state: NDArray[Any]) -> NDArray[Any]:
-        return state.reshape(self.stack, -1)
+        return (
+            state.reshape(-1, self.stack).T if self.interleaved else state.reshape(self.stack, -1)
+        )
 
     def _put(self, frame: NDArray[Any], number: int, oldest: int) -> int:
         if self._queue and self._needed_by[self._queue[0]] < oldest:
@@ -69,9 +81,10 @@ class FramePool:
             self._needed_by[slot] = number
         else:
             slot = len(self._needed_by)
-            self._needed_by.append(number)
-            if slot == len(self._frames):
+            if slot == len(self._frames):  # channels that looked like a stack may share nothing
+                memory.require(self._frames.nbytes, "The frames in replay", "Lower replay_size.")
                 self._frames = grown(self._frames, slot + slot // 2 + 1)
+            self._needed_by.append(number)
         self._queue.append(slot)
         self._frames[slot] = frame
         return slot
@@ -81,6 +94,7 @@ class FramePool:
         return {
             "shape": list(self.shape),
             "stack": self.stack,
+            "interleaved": self.interleaved,
             "frames": self._frames[: len(self._needed_by)].copy(),
             "needed_by": np.array(self._needed_by, np.int64),
             "queue": np.array(self._queue, np.int64),
@@ -89,7 +103,7 @@ class FramePool:
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> "FramePool":
         """Undo ``state_dict``."""
-        pool = cls(np.zeros(state["shape"]), state["stack"])
+        pool = cls(np.zeros(state["shape"]), state["stack"], state["interleaved"])
         pool._frames, pool._needed_by = np.array(state["frames"]), state["needed_by"].tolist()
         pool._queue = deque(state["queue"].tolist())
         return pool

@@ -47,7 +47,7 @@ class Parts(NamedTuple):
         replay = ReplayBuffer(settings.replay_size) if self.replay is None else self.replay
         if not replay.added:
             replay.n_step, replay.discount = settings.n_step, settings.discount
-            replay.stack = spaces.stack_of(layout)
+            replay.stack, replay.interleaved = spaces.stack_of(layout)
         return replay
 
     def make_optimizer(

@@ -85,8 +85,8 @@ class ReplayBuffer:
         self.discount = fraction("discount", 0.99 if discount is None else discount)
         given = {"n_step": n_step, "discount": discount}
         self._chosen = [name for name, value in given.items() if value is not None]
-        #: How many frames a state is a stack of.
-        self.stack = 1
+        #: How many frames a state is a stack of, and whether they are along its last axis.
+        self.stack, self.interleaved = 1, False
         self._clear()
 
     def _clear(self) -> None:
@@ -135,7 +135,7 @@ class ReplayBuffer:
         next state allows.
         """
         state, next_state = np.asarray(state), np.asarray(next_state)
-        pool, capacity = self._pool or FramePool(state, self.stack), self.capacity
+        pool, capacity = self._pool or FramePool(state, self.stack, self.interleaved), self.capacity
         if not state.shape == next_state.shape == pool.shape:
             raise ShapeError(
                 f"Replay holds states of shape {pool.shape}, and got a step from shape "

@@ -53,10 +53,15 @@ def image_of(leaf: Layout) -> Image | None:
     return Image(shape, tuple(axes)) if min(shape[k] for k in axes[-2:]) >= 5 else None
 
 
-def stack_of(layout: Layout) -> int:
-    """Return how many frames an observation may be a stack of, along its first axis."""
-    image = image_of(layout)
-    return image.shape[0] if image and 0 not in image.axes[-2:] else 1
+def stack_of(layout: Layout) -> tuple[int, bool]:
+    """Return how many frames an observation may be a stack of, and whether on its last axis."""
+    if (image := image_of(layout)) is None:
+        return 1, False
+    if 0 not in image.axes[-2:]:
+        return image.shape[0], False
+    # Interleaving slows each batch, which colours and small images would not repay.
+    depth, height, width = image.planes
+    return (depth, True) if depth not in (1, 3) and height * width >= 32 * 32 else (1, False)
 
 
 def layout_of(space: Any) -> Layout:
