@@ -42,6 +42,17 @@ def test_reductions_agree_with_numpy_in_every_layout(shape, keepdims):
             assert_allclose(ours, right, 1e-9, 1e-9, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_choice_passes_every_value_on_as_where_does(dtype):
+    a, b = RNG.choice([np.nan, np.inf, -np.inf, -0.0, 0.0, 1.5], (2, 70, 90)).astype(dtype)
+    choices = [a, b.T.copy().T, b[0], b.astype(np.float32), 0, -0.0, -np.inf, np.float64(2)]
+    for flags in (a > 0, a[0] > 0):
+        for first, second in itertools.product(choices, repeat=2):
+            ours, right = shortcuts.picked(flags, first, second), np.where(flags, first, second)
+            assert_array_equal(ours, right, strict=True)
+            assert_array_equal(np.signbit(ours), np.signbit(right))
+
+
 def test_a_long_sum_of_float32_keeps_its_accuracy():
     x = tg.Tensor(np.full(2**22, 0.1, np.float32))
     assert x.sum().item() == pytest.approx(0.1 * 2**22, rel=2e-6)

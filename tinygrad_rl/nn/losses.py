@@ -136,9 +136,10 @@ def binary_cross_entropy_with_logits(
     """
     x, t = matched("binary_cross_entropy_with_logits", logits, target)
     if not t.requires_grad:  # finite differences may nudge a learned target past a bound
+        shares = t.data
         require(
-            (t.data >= 0) & (t.data <= 1),
-            t.data,
+            (shares >= 0) & (shares <= 1),
+            shares,
             "binary_cross_entropy_with_logits needs targets from 0 to 1",
             "For labels of ±1, use (target + 1) / 2.",
         )

@@ -1,5 +1,6 @@
 """Activations, and the functions that need care to stay finite."""
 
+import functools
 import math
 from typing import Any
 
@@ -30,9 +31,14 @@ def _leak(x: Value, slope: float) -> Value:
     return np.where(x > 0, x, x * slope)
 
 
+@functools.cache
+def _largest(dtype: np.dtype[Any]) -> Any:
+    return np.finfo(dtype).max
+
+
 def _peak(x: Value, axis: tuple[int, ...]) -> Value:
     """Return the largest element, by which exp is scaled down. It is finite for a row of −inf."""
-    return extremes(np.maximum, x, axis, True, initial=np.finfo(x.dtype).min)
+    return extremes(np.maximum, x, axis, True, initial=-_largest(x.dtype))
 
 
 def shifted_exps(x: Value, axis: tuple[int, ...]) -> tuple[Value, Value, Value]:
@@ -44,7 +50,7 @@ def shifted_exps(x: Value, axis: tuple[int, ...]) -> tuple[Value, Value, Value]:
 
 
 def _stable_logsumexp(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
-    shift = np.minimum(_peak(x, axis), np.finfo(x.dtype).max)
+    shift = bounded(np.minimum, _peak(x, axis), _largest(x.dtype))
     with np.errstate(divide="ignore", over="ignore"):  # a row of −inf, or one that holds +inf
         result = np.log(total(np.exp(x - shift), axis)) + shift
     return result if keepdims else result.squeeze(axis)

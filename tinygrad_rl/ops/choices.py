@@ -8,7 +8,7 @@ from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.elementwise import ufunc
 from tinygrad_rl.ops.operands import as_operand, as_weak_operand, is_tensor
 from tinygrad_rl.ops.registry import implements
-from tinygrad_rl.ops.shortcuts import SMALL, constant, kept_where
+from tinygrad_rl.ops.shortcuts import SMALL, constant, picked
 
 
 def _share_if_larger(g: Value, a: Value, b: Value) -> Value:
@@ -57,10 +57,10 @@ clamp = builtin(
 )
 select = builtin(
     "where",
-    np.where,
+    picked,
     None,
-    lambda g, y, condition, a, b: kept_where(condition, g, True),
-    lambda g, y, condition, a, b: kept_where(condition, g, False),
+    lambda g, y, condition, a, b: picked(condition, g, 0),
+    lambda g, y, condition, a, b: picked(condition, 0, g),
     chosen=lambda position, condition, a, b: condition if position == 1 else ~condition,
 )
 

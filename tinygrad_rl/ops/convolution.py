@@ -14,6 +14,7 @@ from numpy import ndarray
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.compound import compound
 from tinygrad_rl.ops.indexing import scatter
+from tinygrad_rl.ops.operands import is_tracer, value_of
 from tinygrad_rl.ops.patch_blocks import blocks_for
 from tinygrad_rl.ops.patterns import pad, windows_along
 from tinygrad_rl.ops.shapes import Shape
@@ -32,10 +33,18 @@ def _rows(x: Value, places: int, groups: int) -> Value:
     """Return a matrix for each group, with a row for each place. The channels are x's last axis."""
     count, channels = math.prod(x.shape[:places]), x.shape[-1] // groups
     taps = math.prod(x.shape[places:-1])
-    if groups == 1:
+    if groups == 1 and is_tracer(value_of(x)):
         return x.reshape((count, taps * channels))
+    if groups == 1:  # NumPy copies quickly only along the lines of an image, so store it by columns
+        columns = x.transpose((*range(places, x.ndim), *range(places)))
+        return columns.reshape((taps * channels, count)).T
     split = x.reshape((count, taps, groups, channels)).transpose((2, 0, 1, 3))
     return split.reshape((groups, count, taps * channels))
+
+
+def _product(rows: Value, matrix: Value) -> Value:
+    """Return rows @ matrix, stored as ``_rows`` would."""
+    return rows @ matrix if is_tracer(value_of(rows)) else (matrix.mT @ rows.mT).mT
 
 
 def _from_rows(rows: Value, shape: Shape, taps: int = 1) -> Value:
@@ -71,7 +80,7 @@ def _correlated(x: Value, w: Value, window: Window) -> Value:
     if _is_depthwise(x, w):
         terms = patches * np.moveaxis(w[:, 0], 0, -1)
         return _channels_second(terms.sum(tuple(range(places, terms.ndim - 1))))
-    rows = _rows(patches, places, groups) @ _kernel_rows(w, groups).mT
+    rows = _product(_rows(patches, places, groups), _kernel_rows(w, groups).mT)
     return _channels_second(_from_rows(rows, (*patches.shape[:places], len(w))))
 
 
@@ -88,9 +97,12 @@ def _by_flipped_kernel(g: Value, x: Value, w: Value, window: Window) -> Value:
     """Return the input's share where that is a convolution too, and else None."""
     sides = zip(window.span, window.margins, strict=True)
     rest = tuple([(span - 1 - before, span - 1 - after) for span, (before, after) in sides])
-    if max(window.stride) > 1 or x.shape[1] != w.shape[1] or min(map(min, rest)) < 0:
+    if max(window.stride) > 1 or min(map(min, rest)) < 0:
         return None
-    flipped = w.swapaxes(0, 1)[..., *[slice(None, None, -1)] * len(rest)]
+    turned = w.reshape((x.shape[1] // w.shape[1], -1, *w.shape[1:])).swapaxes(1, 2)
+    flipped = turned.reshape((x.shape[1], -1, *w.shape[2:]))[
+        ..., *[slice(None, None, -1)] * len(rest)
+    ]
     return _convolve(g, flipped, window=window._replace(margins=rest))[0]
 
 
@@ -100,7 +112,7 @@ def _by_input(g: Value, x: Value, w: Value, window: Window) -> Value:
     if _is_depthwise(x, w):
         patches = _channels_last(g)[..., None, :] * w.reshape((len(w), taps)).T
     else:
-        rows = _rows(_channels_last(g), rank + 1, groups) @ _kernel_rows(w, groups)
+        rows = _product(_rows(_channels_last(g), rank + 1, groups), _kernel_rows(w, groups))
         patches = _from_rows(rows, (len(x), *g.shape[2:], taps, x.shape[1]), taps)
     total = scatter(
         *[patches[..., k, :] for k in range(taps)],
@@ -129,8 +141,9 @@ def _shares(
         g = blocks.laid_out(g)
 
     def by_input() -> Value:
-        # On arrays, the patches of g are worth their copy unless g is tiny, or far larger than x.
-        flips = blocks is None or (blocks.positions is None and len(w) <= 4 * w.shape[1])
+        # NumPy must copy the patches of g. That pays unless g is tiny, or far larger than x.
+        pays = len(w) <= 4 * x.shape[1] and (blocks is None or blocks.positions is None)
+        flips = pays or is_tracer(value_of(g))
         if flips and (share := _by_flipped_kernel(g, x, w, window)) is not None:
             return share
         return blocks.by_input(g, w) if blocks else _by_input(g, x, w, window)

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from tinygrad_rl.operation import Value
-from tinygrad_rl.ops.shortcuts import bounded
+from tinygrad_rl.ops.shortcuts import bounded, constant, picked
 
 #: Past this, erfc rounds to 0 even in float64.
 _LAST = 28.0
@@ -37,11 +37,11 @@ _SINGLE, _DOUBLE = _fitted(9, 10.0), _fitted(22, 26.0)
 
 def polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
     """Evaluate by Horner's rule, with the highest power first."""
-    total = x * coefficients[0]
-    total += coefficients[1]
+    total = x * constant(coefficients[0], x)
+    total += constant(coefficients[1], x)
     for coefficient in coefficients[2:]:
         total *= x
-        total += coefficient
+        total += constant(coefficient, x)
     return total
 
 
@@ -64,7 +64,7 @@ def erf(x: Value) -> Value:
     """Return 2/√π ∫ exp(−t²) dt, from 0 to x."""
     near = bounded(np.minimum, bounded(np.maximum, x, -_NEAR), _NEAR)
     series = near * polynomial(near * near, _TAYLOR if x.dtype.itemsize > 4 else _TAYLOR[-6:])
-    return np.where(near == x, series, np.sign(x) * (1 - _tail(x)))[()]
+    return picked(near == x, series, np.sign(x) * (1 - _tail(x)))[()]
 
 
 def ndtr(x: Value) -> Value:

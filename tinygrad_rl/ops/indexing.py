@@ -228,6 +228,6 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
             f"take_along_axis got an array of shape {arr.shape} and indices of shape "
             f"{np.shape(positions)}. They need the same number of axes: try indices[..., None]."
         )
-    index: list[Any] = list(np.indices(arr.shape, sparse=True))
+    index: list[Any] = [None] if arr.ndim == 1 else list(np.indices(arr.shape, sparse=True))
     index[normalize_axis_index(axis, arr.ndim)] = positions
     return gather(arr, index=tuple(index))

@@ -1,5 +1,6 @@
 """z = w · (x − mean) / √(variance + eps) + b, as LayerNorm and BatchNorm have it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +11,17 @@ from tinygrad_rl.ops.shortcuts import total, total_of_products
 from tinygrad_rl.ops.spread import center, sum_of_squares
 
 
-def _joins_the_scale(affine: tuple[Value, ...], x: Value, axes: Axes) -> bool:
-    """Tell whether w is the same along the axes. Then it needs no pass over x of its own."""
-    shape = affine[0].shape if affine else ()
-    return all(shape[k - x.ndim] == 1 for k in axes if x.ndim - k <= len(shape))
+@functools.lru_cache(maxsize=64)
+def _joins_the_scale(shape: tuple[int, ...], rank: int, axes: Axes) -> bool:
+    """Tell whether w, of a shape, is the same along the axes. Then it needs no pass of its own."""
+    return all(shape[k - rank] == 1 for k in axes if rank - k <= len(shape))
 
 
 def _normalize(x: Value, *affine: Value, axes: Axes, eps: float) -> tuple[Value, Any]:
     deviations = center(x, axis=axes)
     variance = sum_of_squares(deviations, axis=axes, keepdims=True, divisor=count_of(x, axes))
     scale = (variance + eps) ** -0.5
-    if _joins_the_scale(affine, x, axes):
+    if not affine or _joins_the_scale(affine[0].shape, x.ndim, axes):
         unit, z = None, deviations * (scale * affine[0] if affine else scale)
     else:
         unit = deviations * scale
@@ -39,7 +40,8 @@ def _shares(
     def by_input() -> Value:
         share = h - deviations * (along_unit * scale / count)
         share -= h_total / count
-        return share * (scale * affine[0] if affine and unit is None else scale)
+        share *= scale * affine[0] if affine and unit is None else scale
+        return share
 
     if unit is None:
         return [by_input, lambda: along_unit, lambda: h_total][: 1 + len(affine)]

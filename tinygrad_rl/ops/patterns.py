@@ -68,7 +68,8 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     """Shift elements along axes; those that fall off the end come back at the start."""
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
-    for steps, k in np.broadcast(shift, axis):
+    is_one = type(shift) is type(axis) is int
+    for steps, k in [(shift, axis)] if is_one else np.broadcast(shift, axis):
         a = _roll(a, shift=int(steps), axis=normalize_axis_index(k, a.ndim))
     return a
 
@@ -150,8 +151,9 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values
 
 
 def _diagonal_index(rows: int, columns: int, offset: int) -> tuple[Any, Any]:
-    steps = np.arange(min(rows + min(offset, 0), columns - max(offset, 0)))
-    return steps - min(offset, 0), steps + max(offset, 0)
+    row, column = max(-offset, 0), max(offset, 0)
+    length = min(rows - row, columns - column)
+    return np.arange(row, row + length), np.arange(column, column + length)
 
 
 @implements(np.diagonal)
@@ -194,13 +196,17 @@ def _lower_triangle(m: Value, k: int) -> Value:
     return make(m.shape[-2:][0], m.shape[-1], k, bool)
 
 
+def _zero(m: Value) -> Value:
+    return False if m.dtype.kind == "b" else 0
+
+
 @implements(np.tril)
 def tril(m: Value, k: int = 0) -> Value:
     """Keep the elements on and below a diagonal."""
-    return where(_lower_triangle(m, k), m, m.dtype.type(0))
+    return where(_lower_triangle(m, k), m, _zero(m))
 
 
 @implements(np.triu)
 def triu(m: Value, k: int = 0) -> Value:
     """Keep the elements on and above a diagonal."""
-    return where(_lower_triangle(m, k - 1), m.dtype.type(0), m)
+    return where(_lower_triangle(m, k - 1), _zero(m), m)

@@ -81,6 +81,8 @@ def _contract_axes(name: str, a: Value, b: Value, axes_a: Any, axes_b: Any) -> V
             f"{name} got shapes {a.shape} and {b.shape}. Axes {axes_a} of the first must be as "
             f"long as axes {axes_b} of the second."
         )
+    if a.ndim == b.ndim == 2 and len(axes_a) == 1:  # a matrix product needs no plan
+        return matmul(a if axes_a[0] else transpose(a), transpose(b) if axes_b[0] else b)
     partner = dict(zip(axes_b, axes_a, strict=True))
     first = Labelled(a, tuple(range(a.ndim)))
     second = Labelled(b, tuple([partner.get(k, a.ndim + k) for k in range(b.ndim)]))

@@ -58,7 +58,7 @@ def keep_dims(reduced: Value, x: Value, axis: Axes) -> Value:
 
 def share_among_ties(g: Value, y: Value, x: Value, axis: Axes, keepdims: bool) -> Value:
     winners = x == keep_dims(y, x, axis)
-    if type(y) is not ndarray or np.isnan(y).any():
+    if type(y) is not ndarray or np.count_nonzero(np.isnan(y)):
         winners = winners | (x != x)  # a NaN always wins
     winners = winners.astype(g.dtype)
     return winners * (keep_dims(laid_out_like(g, y), x, axis) / total(winners, axis))

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from tinygrad_rl.operation import Value
+from tinygrad_rl.operation import Value, handler_of
+from tinygrad_rl.ops.operands import value_of
 
 Axes = tuple[int, ...]
 
@@ -63,11 +64,24 @@ def bounded(extreme: np.ufunc, x: Value, bound: float) -> Value:
     return x.clip(bound, np.inf) if extreme is np.maximum else x.clip(-np.inf, bound)
 
 
-def kept_where(flags: Value, g: Value, wanted: bool) -> Value:
-    """Return g where the flags are as wanted, and 0 elsewhere."""
-    if type(g) is type(flags) is ndarray and g.size > SMALL and np.isfinite(g).all():
-        return g * (flags if wanted else ~flags)  # np.where is slow on flags that it cannot predict
-    return np.where(flags, g, 0) if wanted else np.where(flags, 0, g)
+def picked(flags: Value, a: Value, b: Value) -> Value:
+    """Return ``np.where(flags, a, b)``, which is slow on flags that it cannot predict.
+
+    Arithmetic on the bits has no branch, and passes an inf or a NaN on as it is.
+    """
+    is_plain = type(flags) is ndarray and flags.dtype.kind == "b"
+    if not is_plain or max(flags.size, getattr(a, "size", 1), getattr(b, "size", 1)) <= SMALL:
+        return np.where(flags, a, b)
+    if handler_of((a, b)) is not None or (dtype := np.result_type(a, b)).char not in "fd":
+        return np.where(flags, a, b)
+    a, b = (np.asarray(x, dtype).view(f"i{dtype.itemsize}") for x in (a, b))
+    if not (a.ndim or a):
+        flags, a, b = ~flags, b, a
+    if not (b.ndim or b):
+        return (a * flags).view(dtype)
+    bits = (a ^ b) * flags
+    bits ^= b
+    return bits.view(dtype)
 
 
 def contiguous(x: Value) -> Value:
@@ -106,12 +120,13 @@ def made_in_order(make: Callable[..., Any], shape: Any, dtype: Any, order: Axes)
 
 def laid_out_like(g: Value, y: Value) -> Value:
     """Return g in the layout of y. Arithmetic on arrays of two layouts is several times slower."""
-    is_plain = type(g) is type(y) is ndarray and g.size > SMALL and g.shape == y.shape
-    if not is_plain or memory_order(g) == memory_order(y):
+    if g.size <= SMALL or g.shape != y.shape:
         return g
-    copy = np.empty_like(y, g.dtype)
-    copy[...] = g
-    return copy
+    own, wanted = value_of(g), value_of(y)
+    if not type(own) is type(wanted) is ndarray or memory_order(own) == memory_order(wanted):
+        return g
+    turned = g.transpose(order := memory_order(wanted))
+    return turned.reshape(-1).reshape(turned.shape).transpose(inverse_order(order))
 
 
 class _Runs(NamedTuple):
