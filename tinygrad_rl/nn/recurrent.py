@@ -53,7 +53,7 @@ class _Recurrent(Layer):
             columns |= {"bias_ih": [], "bias_hh": []} if bias else {}
             for suffix in self._suffixes(layer):
                 for name, rest in columns.items():
-                    p = Parameter(np.zeros((len(CELLS[self._cell].order) * size, *rest), dtype))
+                    p = Parameter(np.zeros((CELLS[self._cell].gates * size, *rest), dtype))
                     setattr(
                         self, name + suffix, uniform_(p, -(size**-0.5), size**-0.5, rng=self.rng)
                     )
@@ -120,7 +120,8 @@ class _Recurrent(Layer):
             inputs, steps = (x[::-1] if reverse else x, start, *weights), len(x)
             y = run_compound(recurrence, inputs, cell=self._cell)[0]
             final = tuple([y[k] for k in range(steps - 1, len(y))])
-            return final, y[steps - 1 :: -1] if reverse else y[:steps]
+            hs = y if len(y) == steps else y[:steps]
+            return final, hs[::-1] if reverse else hs
         advance, from_x = stepper(CELLS[self._cell], x, *weights)
 
         def step(state: _State, from_x: Any) -> tuple[_State, Any]:

@@ -23,8 +23,7 @@ State = Sequence[Value]
 class Cell(NamedTuple):
     """One step of a recurrent layer."""
 
-    #: The order in which ``step`` takes the gates.
-    order: tuple[int, ...]
+    gates: int
     state_names: tuple[str, ...]
     #: Whether W x + b and U h + b are only ever added.
     adds: bool
@@ -35,18 +34,10 @@ class Cell(NamedTuple):
     back: Callable[..., tuple[State, Value, Value]]
 
 
-def _sigmoids(z: Value, count: int) -> list[Value]:
-    """Return σ of the first gates. One call for all is quicker on arrays."""
-    if type(z) is not np.ndarray:
-        return [sigmoid(z[k]) for k in range(count)]
-    gates = stable_sigmoid(z[:count])
-    return [gates[k] for k in range(count)]
-
-
 def _lstm_step(state: State, from_x: Value, from_h: Value) -> tuple[State, Any]:
     z = from_x + from_h
-    i, f, o = _sigmoids(z, 3)
-    g = np.tanh(z[3])
+    gate = stable_sigmoid if type(z) is np.ndarray else sigmoid  # arrays need no dispatch
+    i, f, g, o = gate(z[0]), gate(z[1]), np.tanh(z[2]), gate(z[3])
     c = f * state[1] + i * g
     h = o * (squashed := np.tanh(c))
     return (h, c), (i, f, g, o, state[1], squashed, h)
@@ -82,27 +73,24 @@ def _gru_back(gradient: State, *values: Value) -> tuple[State, Value, Value]:
 
 
 CELLS = {
-    "lstm": Cell((0, 1, 3, 2), ("h", "c"), True, _lstm_step, _lstm_back),
-    "gru": Cell((0, 1, 2), ("h",), False, _gru_step, _gru_back),
+    "lstm": Cell(4, ("h", "c"), True, _lstm_step, _lstm_back),
+    "gru": Cell(3, ("h",), False, _gru_step, _gru_back),
 }
 
 
 def stepper(cell: Cell, x: Value, w: Value, u: Value, *biases: Value) -> tuple[Any, Value]:
     """Return ``step(state, from_x)``, and from_x for all steps, which needs no loop."""
-
-    def by_gate(weights: Value) -> Value:
-        gates = weights.reshape(len(cell.order), u.shape[1], -1)
-        return contiguous(np.stack([gates[k] for k in cell.order]).mT)
-
-    from_x, to_gates, b_h = x[:, None] @ by_gate(w), by_gate(u), None
+    gates, size = cell.gates, u.shape[1]
+    w, u = (contiguous(matrix.reshape(gates, size, -1).mT) for matrix in (w, u))
+    from_x, b_h = x[:, None] @ w, None
     if biases:
-        b_x, b_h = map(by_gate, biases)
+        b_x, b_h = (b.reshape(gates, 1, size) for b in biases)
         if cell.adds:  # then once for all steps will do
             b_x, b_h = b_x + b_h, None
         from_x += b_x
 
     def step(state: State, from_x: Value) -> tuple[State, Any]:
-        from_h = state[0] @ to_gates
+        from_h = state[0] @ u
         return cell.step(state, from_x, from_h if b_h is None else from_h + b_h)
 
     return step, from_x
