@@ -27,6 +27,20 @@ def duration(seconds: float | None) -> str:
 
 
 HEADINGS = ["Work", "Ours", "Peer", "Peer's time", "Ratio", "Target", "Note"]
+#: The page opens with these rows: the first of a suite whose work matches a pattern.
+HEADLINES = [
+    ("compiled", "DQN update, 4-64-64-2"),
+    ("compiled", "Classifier step"),
+    ("networks", "Compiled step: .*28×28"),
+    ("networks", "Compiled step: .*transformer"),
+    ("cartpole", "CartPole"),
+    ("short_rounds", "DQN on CartPole"),
+    ("eager", "TD step"),
+    ("eager", "Scalar chain"),
+    ("networks", "Eager step: LSTM"),
+    ("layers", "Adam, 784"),
+]
+MODES = {"compiled": "compiled", "eager": "eager", "layers": "eager"}
 
 
 def cells_of(row) -> list[str]:
@@ -63,6 +77,28 @@ def run_alone(suite: str) -> str:
     return "".join(line for line in lines if line.startswith("|"))
 
 
+def around(page: str, name: str) -> list[str]:
+    """Return the text before a table, the table, and the text after it."""
+    return re.split(f"(?s)(?<=<!-- {name} -->\n)(.*)(?=<!-- /{name} -->)", page)
+
+
+def with_table(page: str, name: str, table: str) -> str:
+    before, _, after = around(page, name)
+    return before + table + after
+
+
+def headlines(page: str) -> str:
+    """Return the table that opens the page, from the rows further down."""
+    columns = ["Work", "Ours", "Peer", "Ratio", "Target"]
+    lines = [columns, ["---"] * len(columns)]
+    for suite, pattern in HEADLINES:
+        names, *rows = [x[2:-2].split(" | ") for x in around(page, suite)[1].splitlines()] or [[]]
+        for row in [x for x in rows if re.match(pattern, x[0])][:1]:
+            how = "" if re.search("(?i)compiled|eager|CartPole", row[0]) else f", {MODES[suite]}"
+            lines.append([row[0] + how, *[row[names.index(name)] for name in columns[1:]]])
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
@@ -80,10 +116,8 @@ def main() -> None:
         print(f"\n## {suite}\n", flush=True)
         table = run_alone(suite)
         if options.write:
-            before, after = re.split(
-                f"(?s)<!-- {suite} -->.*<!-- /{suite} -->", PAGE.read_text("utf-8")
-            )
-            PAGE.write_text(f"{before}<!-- {suite} -->\n{table}<!-- /{suite} -->{after}", "utf-8")
+            page = with_table(PAGE.read_text("utf-8"), suite, table)
+            PAGE.write_text(with_table(page, "headlines", headlines(page)), "utf-8")
 
 
 if __name__ == "__main__":
