@@ -44,11 +44,10 @@ class Convolutions(Module):
         self.image, self.activation = image, activations.activation_for(activation)
         (channels, *sides), self.layers = image.planes, list[Conv2d]()
         while not self.layers or max(sides) > 12:
-            strides = tuple(4 if side > 48 else 2 if side > 12 else 1 for side in sides)
-            kernel = tuple(max(2 * stride, 3) for stride in strides)
-            padding = tuple(int(stride == 1) for stride in strides)
-            filters = 32 if self.layers else 16
-            self.layers.append(Conv2d(channels, filters, kernel, strides, padding, rng=rng))
+            down, across = strides = [4 if side > 48 else 2 if side > 12 else 1 for side in sides]
+            kernel = max(2 * down, 3), max(2 * across, 3)
+            padding, filters = (int(down == 1), int(across == 1)), 32 if self.layers else 16
+            self.layers.append(Conv2d(channels, filters, kernel, (down, across), padding, rng=rng))
             sides = [n // k - 1 if k > 1 else n for n, k in zip(sides, strides, strict=True)]
             channels = filters
         size = channels * math.prod(sides)
