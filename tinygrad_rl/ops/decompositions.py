@@ -13,6 +13,7 @@ from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.operation import Primitive, Rule, Value, builtin, raise_unless
 from tinygrad_rl.ops.linalg import square_matrix
 from tinygrad_rl.ops.operands import as_floats, value_of
+from tinygrad_rl.ops.patterns import tril
 from tinygrad_rl.ops.registry import implements_for_reals
 
 
@@ -34,11 +35,11 @@ class SlogdetResult(NamedTuple):
 
 def _onto_lower(g: Value) -> Value:
     """Return the gradient by a lower triangle that stands for a whole symmetric matrix."""
-    return np.tril(g) + np.tril(g.mT, -1)
+    return tril(g) + tril(g.mT, -1)
 
 
 def _cholesky_rule(g: Value, low: Value, a: Value) -> Value:
-    inner = np.tril(low.mT @ np.tril(g)) * (1 - np.eye(a.shape[-1], dtype=g.dtype) / 2)
+    inner = tril(low.mT @ tril(g)) * (1 - np.eye(a.shape[-1], dtype=g.dtype) / 2)
     inverse = np.linalg.inv(low)
     return _onto_lower(inverse.mT @ inner @ inverse)
 
@@ -72,14 +73,23 @@ def _packed_eigh(a: Value) -> Value:
 
 
 def _eigh_factors(packed: Value) -> EighResult:
-    values = packed[..., 0, :]
-    return EighResult(values, _vectors(packed[..., 1:, :], _repeated(values)[..., None, :]))
+    values, vectors = packed[..., 0, :], packed[..., 1:, :]
+    if type(packed) is np.ndarray:  # no derivative will be taken
+        return EighResult(values, vectors)
+    return EighResult(values, _vectors(vectors, _repeated(values)[..., None, :]))
+
+
+def _is_nil(*gradients: Value) -> bool:
+    """Tell whether gradients are known to be 0, as are those of vectors that nobody asked for."""
+    return all(type(g) is np.ndarray and not np.count_nonzero(g) for g in gradients)
 
 
 def _eigh_rule(g: Value, y: Value, a: Value) -> Value:
     if not a.size:
         return a
     (w, v), by_w = _eigh_factors(y), g[..., 0, :]
+    if _is_nil(g[..., 1:, :]):
+        return _onto_lower((v * by_w[..., None, :]) @ v.mT)
     overlap, gaps = v.mT @ g[..., 1:, :], w[..., None, :] - w[..., None]
     turn, tied = (overlap - overlap.mT) / 2, _tied(gaps, w)
     return _onto_lower((v @ _over(turn, gaps, tied) + v * by_w[..., None, :]) @ v.mT)
@@ -98,6 +108,8 @@ def _packed_svd(a: Value, full: bool) -> Value:
 def _svd_factors(packed: Value, m: int, n: int, with_extra: bool) -> tuple[Value, Value, Value]:
     """Return U, the singular values and V. ``with_extra`` counts the columns of a full matrix."""
     s = packed[..., m, : min(m, n)]
+    if type(packed) is np.ndarray:
+        return packed[..., :m, :], s, packed[..., m + 1 :, :]
     ambiguous = _repeated(s)
     if m != n and s.size:  # the longer side has more directions, whose singular value is 0
         zero = _tied(value_of(s)[..., None, :], value_of(s))[..., 0, :]
@@ -125,6 +137,8 @@ def _of_tall(all_u: Value, s: Value, v: Value, by_all_u: Value, by_s: Value, by_
     """Return the gradient by A = U diag(s) Vᵀ, which has no more columns than rows."""
     n = s.shape[-1]
     u, v, by_u, by_v = (x[..., :n] for x in (all_u, v, by_all_u, by_v))
+    if _is_nil(by_all_u, by_v):
+        return (u * by_s[..., None, :]) @ v.mT
     left, right, row = u.mT @ by_u, v.mT @ by_v, s[..., None, :]
     gaps, sums = row - row.mT, row + row.mT
     together, apart = left + right, left - right
@@ -201,10 +215,14 @@ def cholesky(a: Any, *, upper: bool = False) -> Value:
 @implements_for_reals(np.linalg.eigh)
 def eigh(a: Any, UPLO: str = "L") -> EighResult:
     """Return the eigenvalues and eigenvectors of the symmetric matrix that has a's triangle."""
-    if UPLO.upper() not in ("L", "U"):
-        raise ArgumentError(f'UPLO must be "L" or "U", and got {UPLO!r}.')
+    return _eigh_factors(_eigh(_by_lower(a, UPLO)))
+
+
+def _by_lower(a: Any, triangle: str) -> Value:
+    if triangle.upper() not in ("L", "U"):
+        raise ArgumentError(f'UPLO must be "L" or "U", and got {triangle!r}.')
     a = as_floats(square_matrix("eigh", a))
-    return _eigh_factors(_eigh(a if UPLO.upper() == "L" else a.mT))
+    return a if triangle.upper() == "L" else a.mT
 
 
 @implements_for_reals(np.linalg.svd)
@@ -235,5 +253,5 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, **rtol: Any) -> Val
     return NotImplemented if hermitian else _pinv(_matrix("pinv", a), rcond=rcond, **rtol)
 
 
-implements_for_reals(np.linalg.eigvalsh)(lambda a, UPLO="L": eigh(a, UPLO).eigenvalues)
+implements_for_reals(np.linalg.eigvalsh)(lambda a, UPLO="L": _eigh(_by_lower(a, UPLO))[..., 0, :])
 implements_for_reals(np.linalg.svdvals)(lambda x: svd(x, compute_uv=False))

@@ -102,8 +102,9 @@ def _overlapped(g: Value, shape: Shape, window: Window) -> Value:
 
 def added_at(positions: Value, values: Value, shape: Shape) -> Value:
     """Return a plain array of zeros, with values added at flat positions."""
-    sums = np.bincount(positions.ravel(), values.ravel(), math.prod(shape))
-    return sums.astype(values.dtype).reshape(shape)
+    sums = np.zeros(math.prod(shape), values.dtype)
+    np.add.at(sums, positions.ravel(), values.ravel())
+    return sums.reshape(shape)
 
 
 def _tap_axes(taps: Value, x: Value) -> Shape:

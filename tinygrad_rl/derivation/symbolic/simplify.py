@@ -130,6 +130,19 @@ def _sum(x: Term, axis: Axes, keepdims: bool) -> Any:
     return product((inner.sum(axis, keepdims=keepdims), 1), (assembled(x, number, outer), 1))
 
 
+def _rows_put_there(x: Term, part: Any) -> Any:
+    """Some rows of a stack are those parts, and a row of a scatter is its update's, or zeros."""
+    if x.form == "stack" and x.params["axis"] == 0 and type(part) is slice and x.args[part]:
+        return np.stack(x.args[part])
+    if x.form != "scatter" or type(part) is not int or len(x.args) > 1:
+        return None
+    (index,) = x.params["indices"]
+    if len(index) != 1 or type(index[0]) is not slice:
+        return None
+    filled, row = range(len(x))[index[0]], part % len(x)
+    return x.args[0][filled.index(row)] if row in filled else spread(x.table.lift(0.0), x.shape[1:])
+
+
 def _index(x: Term, index: Index) -> Any:
     index = tuple(x.table.lift(p) if isinstance(p, np.ndarray) else p for p in index)
     result = _as_is("index", x, index=index)
@@ -138,6 +151,8 @@ def _index(x: Term, index: Index) -> Any:
     picks_a_copy = len(index) <= x.ndim - compact(x).ndim and all(type(p) is int for p in index)
     if picks_a_copy or not compact(x).ndim:
         return spread(x, result.shape)
+    if len(index) == 1 and (rows := _rows_put_there(x, index[0])) is not None:
+        return rows
     number, rest = without_coefficient(x)
     return result if number == 1 else scale(number, x.table.apply(result.op, [rest], result.params))
 
