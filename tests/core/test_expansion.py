@@ -115,6 +115,12 @@ def test_an_expanded_graph_keeps_its_gradients_though_the_weights_have_changed(n
         assert_allclose(gradient, before[node], 1e-9, 1e-9)
 
 
+def test_a_mask_from_a_compound_node_is_derived_as_a_given_one():
+    x = tg.Parameter([[[1.0, -2.0], [3.0, 0.5]]], name="x")
+    text = tg.explain((x * (nn.MaxPool2d(2)(x) > 0)).sum()).text()
+    assert "L = sum(x ⊙ m)" in text and "backprop ✓" in text
+
+
 def test_a_convolution_never_holds_all_its_patches():
     layer, x = nn.Conv2d(8, 8, 7, padding=3), tg.Parameter(np.ones((16, 8, 64, 64), np.float32))
     tracemalloc.start()

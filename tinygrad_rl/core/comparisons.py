@@ -16,6 +16,7 @@ from tinygrad_rl.core.node import next_order
 from tinygrad_rl.core.threads import mode_variable
 from tinygrad_rl.core.unrecorded import NotedNode
 from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value
+from tinygrad_rl.ops.compound import Compound
 from tinygrad_rl.ops.provenance import ORIGINS, Origin, as_noted, followed, with_origin
 
 #: The shapes of their results do not depend on the numbers.
@@ -91,7 +92,7 @@ def _described(x: Any, depth: int, order: int, keep: bool) -> Any:
     node = (lambda: x) if keep else weakref.ref(x)
     if x.op is None:
         return Compared(node, x._array.copy() if id(x._array) in ORIGINS else x._array)
-    if not depth or len(x.inputs) > 2:
+    if not depth or len(x.inputs) > 2 or type(x.op) is Compound:
         return Compared(node)
     inputs = [_described(y, depth - 1, order, keep) for y in x.inputs]
     if any(isinstance(part, np.ndarray) for part in x.params.get("index", ())):
