@@ -78,7 +78,6 @@ SYNC, BEST = "target.load_state_dict(net.state_dict())", "target(s2).max(1).deta
 CLEAR, UPDATE, LOSS = "opt.zero_grad()", "opt.step()", "nn.cross_entropy(net(x), t)"
 Y, Q, NET = "r + 0.9 * (1 - done) * best", "net(s)[rows, a]", '"relu", rng=0)'
 MINIMIZE, ERROR = "opt.minimize(loss_of(*batch))", "((q - y) ** 2).mean()"
-MOMENTUM = "optim.SGD(net.parameters(), lr=0.01, momentum=0.9)"
 BY_HAND = "[p.assign(p.data - 0.1 * p.grad) for p in net.parameters()]"
 #: Extrapolating to next states that are never trained on makes Q-learning diverge.
 RUNAWAY = ("k % 50", "k % 2", "target(s2)", "target(3 * s2)", "lr=0.003", "lr=0.03")
@@ -187,12 +186,6 @@ OVER_TIME = [
     (dqn, "wrong_loss", (Q, "net(s).max(1)"), (Q, "np.amax(net(s), axis=-1)")),
     (dqn, "wrong_loss", (ERROR, "(y - q).mean()"), (ERROR, "(q - y).mean() ** 2")),
     (dqn, "wrong_loss", (ERROR, f"-{ERROR}"), (ERROR, "-nn.huber_loss(q, y)")),
-    (
-        dqn,
-        "unused_optimizer",
-        ("opt.minimize", f"{ADAM}.minimize"),
-        (ADAM, MOMENTUM, "opt.minimize", f"{MOMENTUM}.minimize"),
-    ),
     (dqn, "value_too_large", RUNAWAY, (*RUNAWAY, Y, "rl.td_target(r, best, done > 0, 0.9)")),
 ]
 

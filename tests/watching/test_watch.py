@@ -285,3 +285,17 @@ def test_an_optimizer_of_the_target_network_is_named_as_that():
         run, _ = planted(dqn, ADAM, ADAM.replace("net", "target"), MINIMIZE, update)(False)
     assert kinds(run) == ["unchanged"]
     assert "holds the target network's" in run.findings[0].message
+
+
+@pytest.mark.parametrize("make", [ADAM, "optim.SGD(net.parameters(), lr=0.01, momentum=0.9)"])
+def test_an_optimizer_that_is_made_anew_for_each_step_is_named(make):
+    run, _ = planted(dqn, ADAM, make, "opt.minimize", f"{make}.minimize")(False, 60)
+    assert kinds(run) == ["unused_optimizer"]
+
+
+def test_the_weights_of_another_network_are_named_by_their_place_in_the_optimizer():
+    net, other = parts()[0], parts()[1]
+    with tg.watch(net, other) as run:
+        for x in X[:20]:
+            net(x).sum().backward()
+    assert "opt.params[0], opt.params[1]" in run.findings[1].message

@@ -255,7 +255,8 @@ def _wrong_slope(e: Evidence) -> Iterator[Pattern]:
         return
     outputs, true, claimed = e.columns
     # A saturated output has too small a slope to measure a ratio against.
-    clearest = np.argsort(-abs(true) * _wrong_elements(claimed, true))[:3]
+    sizes = abs(true) * _wrong_elements(claimed, true)
+    clearest = [k for k in np.argsort(-sizes)[:3] if sizes[k] > 0.1 * sizes.max()]
     factors = {}
     for output in outputs[clearest].tolist():
         alone = e.for_dout(np.eye(1, e.seed.size, output)[0])

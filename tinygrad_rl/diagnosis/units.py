@@ -90,16 +90,13 @@ def idle_units(nodes: Sequence[Tensor], grads: Mapping[Tensor, Value]) -> Iterat
     """Report the dead and the saturated units of each layer."""
     hidden = {x for n in nodes if n.op and n.op.name == "matmul" for x in sources_of(n)}
     for node in nodes:
-        if node.op is None or node not in grads or not node.size:
-            continue
-        if not (node.op.name in _FLAT_FROM or _is_relu(node)):
+        if node.op is None or node not in grads or (flat := idle_by_example(node)) is None:
             continue
         if (source := weighted_sum_behind(node)) is None:
             continue
         axis = _unit_axis(source)
         z = _by_unit(source.data, axis)
         if node.op.name in _FLAT_FROM:
-            flat = abs(z) > _FLAT_FROM[node.op.name]
             if node not in hidden:  # an output that is flat because it is right has done its job
                 flat &= _by_unit(grads[node], axis) * z > 0
             if (flags := flat.mean(0) >= _SATURATED_SHARE).any():

@@ -163,7 +163,7 @@ def _paths(net: Any, optimizer: Optimizer | None, target: Module | None) -> dict
     for k, p in enumerate(optimizer.params if optimizer else ()):
         if p not in targets:
             # A layer's own name for its weight, such as w_1, would not say which network it is in.
-            is_clear = not isinstance(net, Module) or isinstance(p.name, str)
+            is_clear = not isinstance(net, Module) or type(p.name) is str
             named.append((p.name if is_clear else f"opt.params[{k}]", p))
     for name, p in named:
         is_free = name is not None and str(name) not in taken

@@ -120,12 +120,11 @@ class Symptoms:
         sizes = [*sample.gradient.values(), sample.loss if step.root.size == 1 else 0]
         is_broken = "non_finite" not in self._events and not math.isfinite(sum(sizes))
         if self.root is None or is_broken:
-            found = diagnose(step.root)
-            yield from (x for x in found if x.kind == "non_finite" or self._is_lasting(x))
+            for finding in diagnose(step.root):
+                is_lasting = self.root is None and finding.kind not in _PASSING_KINDS
+                if is_lasting or finding.kind == "non_finite":
+                    yield finding
         self.root = step.root if self.root is None else self.root
-
-    def _is_lasting(self, finding: Finding) -> bool:
-        return self.root is None and finding.kind not in _PASSING_KINDS
 
     def _forgotten_zero_grad(self, step: SampledStep) -> Iterator[Finding]:
         if step.after is None:

@@ -127,7 +127,7 @@ class TDTargets:
 
 
 def _from_the_same_states(reader: TDReader, batch: TDBatch) -> Iterator[Finding]:
-    if batch.source is None or len(np.unique(batch.source.data, axis=0)) < 4:
+    if batch.source is None:
         return
     inputs = {
         x: as_tensor(args[0]).data
@@ -135,7 +135,8 @@ def _from_the_same_states(reader: TDReader, batch: TDBatch) -> Iterator[Finding]
         if len(args) == 1 and isinstance(args[0], Tensor | np.ndarray)
     }
     learned = [states for x, states in inputs.items() if x in reader.step.grads]
-    if len(learned) == 1 and np.array_equal(learned[0], inputs.get(batch.source, ())):
+    is_same = len(learned) == 1 and np.array_equal(learned[0], inputs.get(batch.source, ()))
+    if is_same and len(np.unique(batch.source.data, axis=0)) >= 4:
         yield Finding(
             "wrong_target",
             "The next values in the target come from the very states of the prediction. Give the "
