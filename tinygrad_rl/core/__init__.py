@@ -24,6 +24,7 @@ The other files stand around those three:
 - ``parameter.py``: the leaves whose value changes. ``modes.py``: ``no_grad``.
 - ``conversions.py``: the ways out of a graph, such as ``.data`` and ``float``.
 - ``graph.py``, ``calls.py``, ``names.py`` and ``unrecorded.py``: for explaining and drawing.
+- ``expansion.py``: runs a layer as one node, and puts its steps back for those who look.
 - ``patches.py``: lets ``jit`` notice a method that is replaced.
 """
 

@@ -40,7 +40,7 @@ class _Sliding(Module):
     ) -> None:
         self.kernel_size = self._each("kernel_size", kernel_size)
         self.stride, self.dilation = self._each("stride", stride), self._each("dilation", dilation)
-        self._span = [d * (k - 1) + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True)]
+        self._span = list(Window(self.kernel_size, self.stride, self.dilation, ()).span)
         self.padding = padding if isinstance(padding, str) else self._each("padding", padding, 0)
         if not isinstance(self.padding, str):
             self._margins = [(n, n) for n in self.padding]

@@ -27,7 +27,7 @@ class Compound(Primitive):
     is_compiled_whole: bool
 
     def rules(self, args: Sequence[Value], params: Params) -> Sequence[Rule | None]:
-        settings = dict(params)
+        settings = {**params}
         kept = settings.pop("kept", None)
         # Given Tensors or other values, the by-products must be computed from those.
         if kept is None or kept[0] is not args[1]:

@@ -7,7 +7,7 @@ from typing import Any
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.compound import compound
 from tinygrad_rl.ops.reductions import Axes, count_of
-from tinygrad_rl.ops.shortcuts import total, total_of_products
+from tinygrad_rl.ops.shortcuts import constant, total, total_of_products
 from tinygrad_rl.ops.spread import center, sum_of_squares
 
 
@@ -20,7 +20,7 @@ def _joins_the_scale(shape: tuple[int, ...], rank: int, axes: Axes) -> bool:
 def _normalize(x: Value, *affine: Value, axes: Axes, eps: float) -> tuple[Value, Any]:
     deviations = center(x, axis=axes)
     variance = sum_of_squares(deviations, axis=axes, keepdims=True, divisor=count_of(x, axes))
-    scale = (variance + eps) ** -0.5
+    scale = (variance + constant(eps, variance)) ** -0.5
     if not affine or _joins_the_scale(affine[0].shape, x.ndim, axes):
         unit, z = None, deviations * (scale * affine[0] if affine else scale)
     else:
@@ -34,7 +34,7 @@ def _shares(
 ) -> Any:
     """With u for x normalised and h = g · w: ∂L/∂x = (h − mean(h) − u · mean(h · u)) · scale."""
     _, scale, deviations, unit = by_products()
-    h, count = g if unit is None else g * affine[0], count_of(x, axes) or 1
+    h, count = g if unit is None else g * affine[0], constant(count_of(x, axes) or 1, g)
     h_total, along_unit = total(h, axes), total_of_products(h, deviations, axes) * scale
 
     def by_input() -> Value:

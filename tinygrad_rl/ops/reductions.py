@@ -51,7 +51,7 @@ def axes_of(a: Value, axis: Axis) -> Axes:
 
 def keep_dims(reduced: Value, x: Value, axis: Axes) -> Value:
     """Put back the axes that a reduction of x removed, so that the result broadcasts against x."""
-    if reduced.ndim in (0, x.ndim):
+    if reduced.ndim in (0, x.ndim) or (axis == (0,) and type(reduced) is ndarray):
         return reduced
     return reduced.reshape(layout_of(x.shape, axis).kept)
 

@@ -1,5 +1,6 @@
 """Variance, standard deviation and the Euclidean norm."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,11 @@ from tinygrad_rl.operation import Value, builtin
 from tinygrad_rl.ops.operands import as_floats, with_dtype
 from tinygrad_rl.ops.reductions import Axes, Axis, axes_of, count_of, keep_dims, layout_of
 from tinygrad_rl.ops.registry import implements
-from tinygrad_rl.ops.shortcuts import total, total_of_products
+from tinygrad_rl.ops.shortcuts import constant, total, total_of_products
 
 
 def _minus_mean(x: Value, axis: Axes) -> Value:
-    return x - total(x, axis) / (count_of(x, axis) or 1)
+    return x - total(x, axis) / constant(count_of(x, axis) or 1, x)
 
 
 def _deviations(x: Value, axis: Axes) -> Value:
@@ -31,12 +32,18 @@ def largest_size(x: Value, axis: Axes) -> Value:
     return np.where((size > 0) & (size < np.inf), size, 1)
 
 
+@functools.cache
+def _least_square(dtype: np.dtype[Any]) -> float:
+    """Return a sum of squares above which no term that counts has underflowed."""
+    return float(np.finfo(dtype).tiny ** 0.5)
+
+
 def _length(x: Value, axis: Axes, keepdims: bool) -> Value:
     if type(x) is np.ndarray and x.size:
         with np.errstate(over="ignore"):
             squares = total_of_products(x, x, axis, keepdims)
-        low, high = (squares.min(), squares.max()) if squares.ndim else (squares, squares)
-        if np.finfo(x.dtype).tiny ** 0.5 < low and high < np.inf:
+        low, high = squares.item(squares.argmin()), squares.item(squares.argmax())
+        if _least_square(x.dtype) < low and high < np.inf:
             return np.sqrt(squares)
     scale = largest_size(x, axis)
     scaled = x / scale
