@@ -276,6 +276,16 @@ def test_a_rule_that_is_learned_in_some_rows_of_an_image_holds_in_the_others():
         assert [agent.act(pair(8, column, upright)) for upright in (0, 1)] == list(agent.actions)
 
 
+def test_the_background_of_each_channel_becomes_zero_for_the_default_network():
+    encoder = rl.Encoder(spaces.Box(0, 255, (5, 6, 3), np.uint8))
+    image = np.full((5, 6, 3), [0, 50, 100], np.uint8)
+    image[1, 2] = 200
+    encoder.fit(image.reshape(1, -1), keep_flags=False, images=True)
+    expected = np.zeros(image.shape)
+    expected[1, 2] = 1, 0.75, 0.5
+    np.testing.assert_allclose(encoder(image), expected.ravel(), atol=1e-6)
+
+
 def test_a_users_convolution_gets_channels_first_if_it_cannot_take_a_vector():
     env = Quiz(spaces.Box(0, 255, (5, 6, 3), np.uint8), lambda x: x[0, 1, 2] > 127)
     net = nn.Sequential(nn.Conv2d(3, 2, 3, rng=0), nn.Flatten(), nn.Linear(24, 2, rng=0))

@@ -214,7 +214,8 @@ class Encoder(Module):
         Early experience sees little of the space, so an amount is magnified only as far as its
         bounds allow. Bounds such as 1e10 are placeholders, and say nothing. With ``keep_flags``,
         what has only been 0 or 1 stays so, since a network may read it as a mask. With ``images``,
-        all the pixels of one are divided by the same number, as a convolution needs.
+        all the pixels of one are divided by the same number, as a convolution needs. Without
+        ``keep_flags``, each channel also loses its median, or the background would drown the rest.
         """
         mean = packed.mean(0, np.float64)
         spread = np.sqrt(sum(np.square(row - mean) for row in packed) / len(packed))
@@ -228,9 +229,12 @@ class Encoder(Module):
         )
         is_flag = keep_flags & ((packed == 0) | (packed == 1)).all(0)
         center, scale = (np.where(is_flag, *x)[self._column] for x in ((0, mean), (1, 1 / spread)))
-        for start, stop in self.image_spans if images else ():
+        pictures = zip(self.images, self.image_spans, strict=True)
+        for image, (start, stop) in pictures if images else ():
             pixels = packed[:, self._column[start] : self._column[stop - 1] + 1]
             largest = max(float(pixels.max()), -float(pixels.min()))
             center[start:stop], scale[start:stop] = 0, 1 / (largest or 1)
+            for channel in () if keep_flags else image.arranged(np.arange(stop - start)):
+                center[start + channel] = np.median(pixels[:, channel])
         self.center.assign(center)
         self.scale.assign(scale)
