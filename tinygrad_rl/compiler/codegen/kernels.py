@@ -160,21 +160,24 @@ class _FusedLoop:
         if root.kind == "map":
             nest.open()
             self._turn()
-            return
+        else:
+            self._reduce()
 
+    def _reduce(self) -> None:
+        """Write loops over the kept axes, around those that keep a total in a register."""
+        code, nest, root = self.code, self.nest, self.root
         function, reduced = root.detail
         start = _neutral(function, root.dtype)
         out = f"{code.buffer(root)}[{nest.at(self.out)}]"
         summed = [k for k, (_, axis) in enumerate(nest.loops) if reduced[axis]]
         kept = [k for k in range(len(nest.loops)) if k not in summed]
-        is_across = len(nest.loops) - 1 in summed
+        is_across, count = (
+            len(nest.loops) - 1 in summed,
+            math.prod(nest.loops[k][0] for k in summed),
+        )
         if is_across:
             summed, kept = summed[-1:], sorted(kept + summed[:-1])
-        elif (
-            summed
-            and nest.loops[-1][0] > 4 * nest.width
-            and self.root.inputs[0].size > 16 * math.prod(root.shape)
-        ):
+        elif summed and nest.loops[-1][0] > 4 * nest.width and count > 16:
             summed, kept = [], sorted(kept + summed)  # many long rows are best read in order
         in_memory = not summed or any(reduced[nest.loops[k][1]] for k in kept)
         if in_memory:

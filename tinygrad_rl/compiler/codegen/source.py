@@ -112,36 +112,32 @@ class Source:
 
     def _in_parts(self, group: Group) -> list[str]:
         """Write the function that runs one part of a group. Return the line that runs them all."""
-        code, buffers = (
-            KernelWriter(self._processor, self._plan.buffers.__getitem__),
-            self._plan.buffers,
-        )
+        code = KernelWriter(self._processor, self._plan.buffers.__getitem__)
         full, rest = divmod(group.slices, group.slices_in_part)
         for slices, test in [(group.slices_in_part, "<"), (rest, "==")][: 1 + bool(rest)]:
-            if rest:
+            if rest:  # the last part is shorter, and has code of its own
                 code.open(f"if part {test} {full}:")
             for kernel in group.cuts:
-                part = group.part_of(kernel, slices)
-                pairs = zip(part.ops, kernel.ops, strict=True)
-                own = {new: buffers[op] for new, op in pairs if op in buffers}
-                used = [*kernel.ops, *[view.op for op in kernel.ops for view in op.inputs]]
-                steps = {buffers[op]: group.step(kernel, op) for op in used if op in buffers}
-                name, taken = self._function(part, collections.ChainMap(own, buffers))
-                starts = [
-                    f"[{steps[x]} * {'thread' if x.is_per_thread else 'part'} :]"
-                    if steps.get(x)
-                    else ""
-                    for x in taken
-                ]
-                arguments = [code.parameter(x) + at for x, at in zip(taken, starts, strict=True)]
-                code.add(f"{name}({', '.join(arguments)})")
+                self._write_part(code, group, kernel, slices)
             code.close(bool(rest))
-        first = [
-            self._name(self.control["pool"]),
-            self._defined(code, "part", "part", "thread"),
-            str(group.parts),
-        ]
-        return ["in_parts" + _listed([*first, *map(self._name, code.parameters)])]
+        pool, name = self._name(self.control["pool"]), self._defined(code, "part", "part", "thread")
+        arguments = [pool, name, str(group.parts), *map(self._name, code.parameters)]
+        return [f"in_parts{_listed(arguments)}"]
+
+    def _write_part(self, code: KernelWriter, group: Group, kernel: Kernel, slices: int) -> None:
+        """Write the call of a kernel on one part of its arrays."""
+        part, buffers = group.part_of(kernel, slices), self._plan.buffers
+        pairs = zip(part.ops, kernel.ops, strict=True)
+        own = {new: buffers[op] for new, op in pairs if op in buffers}
+        used = [*kernel.ops, *[view.op for op in kernel.ops for view in op.inputs]]
+        steps = {buffers[op]: group.step(kernel, op) for op in used if op in buffers}
+
+        def start(buffer: Allocation) -> str:
+            index = "thread" if buffer.is_per_thread else "part"
+            return f"[{steps[buffer]} * {index} :]" if steps.get(buffer) else ""
+
+        name, taken = self._function(part, collections.ChainMap(own, buffers))
+        code.add(f"{name}({', '.join(code.parameter(x) + start(x) for x in taken)})")
 
     def _function(
         self, kernel: Kernel, buffers: Mapping[Op, Allocation]

@@ -122,10 +122,9 @@ def _joined(kernels: list[Kernel]) -> list[Kernel]:
     result = []
     for number, kernel in enumerate(kernels):
         users = {home[reader] for op in kernel.ops for reader in readers[op]} - {number}
-        if (
-            not users and len(kernel.ops) == 1 and kernel.root.kind == "map"
-        ):  # a copy goes with the next reader of its source
-            others = readers[kernel.root.inputs[0].op][-_LONGEST_KERNEL:] if kernel.shape else []
+        if not users and len(kernel.ops) == 1 and kernel.shape:
+            # A copy into a slot goes with the next reader of its source.
+            others = readers[kernel.root.inputs[0].op][-_LONGEST_KERNEL:]
             users = {home[reader] for reader in others if home[reader] > number}
         for later in (min(users, default=number + 1), number + 1):
             if later < len(kernels) and _can_join(kernel, kernels[later]):

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_rl.compiler.loops.ir import BOOL, INT64, LoopProgram, Op, View, whole
+from tinygrad_rl.compiler.loops.building import LoopProgram
+from tinygrad_rl.compiler.loops.ir import BOOL, INT64, Op, View, whole
 from tinygrad_rl.compiler.loops.strides import Shape, laid_out, memory_order
 
 

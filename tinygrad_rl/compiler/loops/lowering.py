@@ -11,17 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_rl.compiler.loops import gathering, matmuls, sampling, scanning, ufuncs
-from tinygrad_rl.compiler.loops.ir import (
-    BOOL,
-    INT64,
-    Block,
-    DType,
-    LoopProgram,
-    Op,
-    View,
-    value_of,
-    whole,
-)
+from tinygrad_rl.compiler.loops.building import LoopProgram
+from tinygrad_rl.compiler.loops.ir import BOOL, INT64, Block, DType, Op, View, value_of, whole
 from tinygrad_rl.compiler.loops.strides import Shape
 from tinygrad_rl.compiler.tracing.program import NUMBERS, Node, Scan, replaced
 from tinygrad_rl.operation import PRIMITIVES

@@ -10,16 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tinygrad_rl.compiler.loops.building import SMALLEST_BLOCK, LoopProgram, outer_factors
 from tinygrad_rl.compiler.loops.gathering import assemble
-from tinygrad_rl.compiler.loops.ir import (
-    SMALLEST_BLOCK,
-    SOURCES,
-    Block,
-    LoopProgram,
-    Op,
-    View,
-    outer_factors,
-)
+from tinygrad_rl.compiler.loops.ir import SOURCES, Block, Op, View, whole
 from tinygrad_rl.compiler.loops.scanning import stacked
 from tinygrad_rl.compiler.loops.strides import (
     Shape,
@@ -124,10 +117,9 @@ def _contraction(program: LoopProgram, a: View, b: View, outer: Shape) -> View:
 def _original(program: LoopProgram, x: View) -> View | None:
     """Return the view that x's array is a copy of. A mere transpose is better read as a copy."""
     original = program.originals.get(x.op)
-    is_worse = x.op.kind == "transpose" and math.prod(x.op.shape) <= math.prod(
-        x.op.inputs[0].op.shape
-    )
-    return None if original is None or is_worse else original.regrouped()
+    if original is None or (x.op.kind == "transpose" and original.size <= whole(original.op).size):
+        return None
+    return original.regrouped()
 
 
 def _uncopied(program: LoopProgram, x: View) -> View:
@@ -153,10 +145,8 @@ def summed_batch(program: LoopProgram, x: View, axes: Sequence[int], shape: Shap
     rank = len(x.shape) - 1
     if x.op.kind != "matmul" or not x.is_whole() or rank in axes or not axes:
         return None
-    if (
-        common_shape(x.op.shape, x.shape) != x.axes(x.varying()).shape
-        or x.op.shape[-1] != x.shape[-1]
-    ):
+    splits_its_axes = common_shape(x.op.shape, x.shape) == x.axes(x.varying()).shape
+    if not splits_its_axes or x.op.shape[-1] != x.shape[-1]:
         return None
     a, b = x.op.inputs
     full = x.shape[:-1] + a.shape[len(x.op.shape) - 1 :]
@@ -190,10 +180,9 @@ def stack_rows(program: LoopProgram, block: Block) -> None:
     place = {op: -1 if op.kind in SOURCES else k for k, op in enumerate(block.ops)}
     groups: dict[View, list[Op]] = {}
     for op in block.ops:
-        if op.kind == "matmul" and op.shape[:-1] == (1,) and op.inputs[0].op.block is block:
+        is_row = op.kind == "matmul" and op.inputs[0].shape[:-1] == op.shape[:-1] == (1,)
+        if is_row and op.inputs[0].op.block is block:
             row, matrix = op.inputs
-            if len(row.shape) > 2:
-                continue
             group = groups.setdefault(matrix, [])
             if not group or place[row.op] < place[group[0]]:
                 group.append(op)

@@ -6,7 +6,8 @@ puts each op in the innermost block that its inputs come from.
 
 from collections.abc import Iterable
 
-from tinygrad_rl.compiler.loops.ir import BOOL, Block, Carry, LoopProgram, Op, View, whole
+from tinygrad_rl.compiler.loops.building import LoopProgram
+from tinygrad_rl.compiler.loops.ir import BOOL, Block, Carry, Op, View, whole
 
 
 def row_of(program: LoopProgram, block: Block, xs: View) -> View:
