@@ -79,9 +79,10 @@ class _Strip:
             self.splines[k] = np.column_stack([np.full(5, x), heights])
             self.labels[k] = np.array([x + wide / 2, (start + end) / 2]) if wide else None
 
-    def is_hidden(self, arrow: int) -> bool:
-        """Tell whether an upright arrow runs behind a box."""
+    def is_blocked(self, arrow: int, head: int) -> bool:
+        """Tell whether an upright arrow passes a box of its column."""
         low, high = self.splines[arrow].min(0), self.splines[arrow].max(0)
+        low[0] = high[0] = self.centres[head, 0]
         inner = self.halves - 1
         return bool(((self.centres - inner < high) & (low < self.centres + inner)).all(1).any())
 
@@ -139,9 +140,13 @@ def wrap(picture: Picture) -> None:
     refuse_past(MOST_ARROWS, passes, "arrows, counted once for each column", "max_nodes")
     picture.tangled = passes - len(picture.arrows) > _MOST_BENDS
     strip = _Strip.of(picture)
-    # Graphviz may put both weights of a step on one side. The outer one goes back to the left.
-    while hidden := [x for k, x in enumerate(picture.arrows) if x.side and strip.is_hidden(k)]:
-        for arrow in hidden:
+    # Graphviz may put another box between a weight and its step. That weight goes back to the left.
+    while blocked := [
+        arrow
+        for k, arrow in enumerate(picture.arrows)
+        if arrow.side and strip.is_blocked(k, picture.boxes.index(arrow.head))
+    ]:
+        for arrow in blocked:
             arrow.side = 0
         strip = _Strip.of(picture)
     height = measure(sizing_graph(Picture(title=picture.title), []).source)["title"][1]

@@ -12,7 +12,6 @@ from tinygrad_rl.drawing.output.tables import label_of, styled, table
 from tinygrad_rl.drawing.picture import Arrow, Box, Picture, Point
 
 _SPACER = '<tr><td height="12"></td></tr>'
-_UNFRAMED = {"margin": "0", "peripheries": "0", "label": ""}
 _NOTE_WIDTH = 125  # characters
 
 
@@ -207,13 +206,9 @@ def graph_of(picture: Picture, unseen: Collection[Box | Arrow] = ()) -> graphviz
         shown = replace(arrow, gradient=None) if arrow in unseen else arrow
         style = _arrow_style(shown, arrow_scale, strength)
         if arrow.side and not arrow.route:  # dot keeps the room, and the layout draws the arrow
-            # As a cluster, the step and its weights stay together, with no other box between.
-            with (
-                graph.subgraph(name=f"cluster_{arrow.head.id}", graph_attr=_UNFRAMED) as cluster,
-                cluster.subgraph(graph_attr={"rank": "same"}) as column,
-            ):
-                lower, upper = (arrow.tail.id, arrow.head.id)[:: -arrow.side]
-                column.edge(lower, upper, id=arrow.id, minlen="2", weight="100")
+            with graph.subgraph(graph_attr={"rank": "same"}) as column:
+                upper, lower = (arrow.tail.id, arrow.head.id)[:: arrow.side]
+                column.edge(upper, lower, id=arrow.id, minlen="2", weight="100")
             continue
         graph.edge(arrow.tail.id, arrow.head.id, id=arrow.id, **style)
         if arrow.tagged and arrow.label_position:
