@@ -24,7 +24,7 @@ from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import identity, stop_gradient
 from tinygrad_rl.ops.failures import refuse_batched, shape_error
 from tinygrad_rl.ops.operands import PYTHON_NUMBERS, private_copy
-from tinygrad_rl.ops.provenance import ORIGINS, Origin, origin_of, with_origin
+from tinygrad_rl.ops.provenance import ORIGINS, origin_of, passed_on
 
 _allocate = object.__new__
 
@@ -132,10 +132,7 @@ class Tensor(ConvertibleNode):
         origin = origin_of(data) if ORIGINS else None
         data = private_copy(data, dtype)
         if origin:
-            if origin.dtype != data.dtype:
-                origin = Origin(np.astype, (origin, data.dtype), NO_PARAMS, data.dtype)
-            self._origin = origin
-            with_origin(data, origin)
+            self._origin = passed_on(origin, data)
         if requires_grad and data.dtype.kind != "f":
             data = data.astype(np.float64)
         if isinstance(data, Tensor):  # made from Tensors, this one stays on their graph

@@ -58,6 +58,14 @@ def origin_of(value: Any) -> Origin | None:
     return None
 
 
+def passed_on(origin: Origin, copy: Value) -> Origin:
+    """Give the copy of an array that array's origin, with a cast if it has another dtype."""
+    if origin.dtype != copy.dtype:
+        origin = Origin(np.astype, (origin, copy.dtype), NO_PARAMS, copy.dtype)
+    with_origin(copy, origin)
+    return origin
+
+
 def as_noted(value: Any) -> Any:
     """Return an operand as a note keeps it: its origin, or else what no later edit can reach."""
     return origin_of(value) or (np.array(value) if isinstance(value, (np.ndarray, list)) else value)
