@@ -334,3 +334,20 @@ def test_a_huge_parameter_takes_the_same_steps_in_blocks(name, options, monkeypa
     monkeypatch.setattr(bundles, "HUGE", 1000)
     monkeypatch.setattr(bundles, "BLOCK", 1000)
     np.testing.assert_array_equal(trained(), whole)
+
+
+@every_optimizer
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loss", [lambda w, x: np.sin(w * x).sum(), lambda w, x: w.sum()])
+def test_an_optimizer_that_is_made_inside_a_step_compiles(name, options, loss):
+    """Its memory is then a plain array, beside a gradient that is traced or is plain too."""
+
+    def step(x):
+        w = tg.Parameter(x * 2)
+        opt = getattr(optim, name)([w], lr=0.1, **options)
+        for _ in range(2):
+            opt.minimize(loss(w, x))
+        return w.data
+
+    x = np.array([0.3, -1.0])
+    np.testing.assert_allclose(tg.jit(step)(x), step(x))

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.compound import compound
 from tinygrad_rl.ops.reductions import Axes, count_of
-from tinygrad_rl.ops.shortcuts import constant, total, total_of_products
+from tinygrad_rl.ops.shortcuts import constant, into, total, total_of_products
 from tinygrad_rl.ops.spread import center, sum_of_squares
 
 
@@ -38,10 +40,8 @@ def _shares(
     h_total, along_unit = total(h, axes), total_of_products(h, deviations, axes) * scale
 
     def by_input() -> Value:
-        share = h - deviations * (along_unit * scale / count)
-        share -= h_total / count
-        share *= scale * affine[0] if affine and unit is None else scale
-        return share
+        share = into(np.add, h - deviations * (along_unit * scale / count), h_total / -count)
+        return into(np.multiply, share, scale * affine[0] if affine and unit is None else scale)
 
     if unit is None:
         return [by_input, lambda: along_unit, lambda: h_total][: 1 + len(affine)]

@@ -14,7 +14,7 @@ from tinygrad_rl.operation import Value
 from tinygrad_rl.ops.activations import sigmoid, stable_sigmoid
 from tinygrad_rl.ops.compound import compound
 from tinygrad_rl.ops.joining import stacked
-from tinygrad_rl.ops.shortcuts import contiguous, product, total
+from tinygrad_rl.ops.shortcuts import contiguous, into, product, total
 
 #: h, and then whatever else a cell carries.
 State = Sequence[Value]
@@ -87,7 +87,7 @@ def stepper(cell: Cell, x: Value, w: Value, u: Value, *biases: Value) -> tuple[A
         b_x, b_h = (b.reshape(gates, 1, size) for b in biases)
         if cell.adds:  # then once for all steps will do
             b_x, b_h = b_x + b_h, None
-        from_x += b_x
+        from_x = into(np.add, from_x, b_x)
 
     def step(state: State, from_x: Value) -> tuple[State, Any]:
         from_h = state[0] @ u

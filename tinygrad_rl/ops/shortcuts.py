@@ -5,6 +5,7 @@ Each takes the general route for anything else, so Tensors and traced values can
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -12,13 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from tinygrad_rl.operation import Value, handler_of
+from tinygrad_rl.operation import Operand, Value, handler_of
 from tinygrad_rl.ops.operands import value_of
 
 Axes = tuple[int, ...]
 
 #: Up to this many elements, a call's overhead outweighs its arithmetic.
 SMALL = 4096
+_OPERATORS: dict[np.ufunc, Callable[[Value, Value], Value]] = {
+    np.add: operator.add,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+}
 _ONES = {char: np.ones(SMALL, char) for char in "fd"}
 
 # glibc gives large blocks back to the system when they are freed, so that each step of training
@@ -53,6 +59,14 @@ def _filled(shape: tuple[int, ...], value: float, dtype: np.dtype[Any]) -> Value
 def constant(value: float, x: Value) -> Value:
     """Return a fixed number for arithmetic with x. NumPy is quicker if it is an array."""
     return _filled((), value, x.dtype) if type(x) is ndarray and x.dtype.kind == "f" else value
+
+
+def into(ufunc: np.ufunc, fresh: Value, other: Value) -> Value:
+    """Return a sum, product or quotient, in the memory of a ``fresh`` array that has its shape."""
+    is_plain = type(fresh) is ndarray and not isinstance(other, Operand)
+    if is_plain and (getattr(other, "dtype", fresh.dtype) is fresh.dtype):
+        return ufunc(fresh, other, fresh)
+    return _OPERATORS[ufunc](fresh, other)
 
 
 def bounded(extreme: np.ufunc, x: Value, bound: float) -> Value:

@@ -9,7 +9,7 @@ from tinygrad_rl.arguments import number
 from tinygrad_rl.core import Parameter
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.operation import Value
-from tinygrad_rl.ops.shortcuts import constant
+from tinygrad_rl.ops.shortcuts import constant, into
 from tinygrad_rl.optim.bundles import elementwise
 from tinygrad_rl.optim.groups import Parameters
 from tinygrad_rl.optim.optimizer import Optimizer
@@ -19,17 +19,13 @@ def _running_mean(mean: Value, decay: float, *factors: Value) -> Value:
     """Return decay · mean + (1 − decay) · the product. New arrays are reused, which is quicker."""
     mean, share = constant(decay, mean) * mean, constant(1 - decay, mean) * factors[0]
     for factor in factors[1:]:
-        share *= factor
-    mean += share
-    return mean
+        share = into(np.multiply, share, factor)
+    return into(np.add, mean, share)
 
 
 def _scaled_step(lr: Value, g: Value, variance: Value, eps: Value) -> Value:
     """Return −lr · g / (√variance + eps), as a new array."""
-    change, size = g * -lr, np.sqrt(variance)
-    size += eps
-    change /= size
-    return change
+    return into(np.divide, g * -lr, into(np.add, np.sqrt(variance), eps))
 
 
 class _Checked(Optimizer):
@@ -102,10 +98,8 @@ class SGD(_Checked):
     def rule(self, w: Value, g: Value, *memory: Value) -> tuple[Value, ...]:
         descent = self._with_decay(w, g) * -self._lr.value
         if not memory:
-            descent += w
-            return (descent,)
-        velocity = self.momentum * memory[0]
-        velocity += descent
+            return (into(np.add, descent, w),)
+        velocity = into(np.add, self.momentum * memory[0], descent)
         return w + (self.momentum * velocity + descent if self.nesterov else velocity), velocity
 
 
@@ -174,9 +168,8 @@ class Adam(_Checked):
         m, v = _running_mean(m, beta1, g), _running_mean(v, beta2, g, g)
         # m̂ = m / (1 − β1^t) and v̂ = v / (1 − β2^t), applied to the numbers and not to the arrays.
         root = (1 - beta2**t) ** 0.5
-        moved = _scaled_step(self.lr * root / (1 - beta1**t), m, v, self.eps * root)
-        moved += w
-        return moved, m, v
+        change = _scaled_step(self.lr * root / (1 - beta1**t), m, v, self.eps * root)
+        return into(np.add, change, w), m, v
 
 
 class AdamW(Adam):
