@@ -243,8 +243,8 @@ def recurrence(draw):
     cell = draw(st.sampled_from(sorted(CELLS)))
     batch, size = draw(st.integers(1, 2)), draw(st.integers(1, 2))
     steps = draw(st.sampled_from([1, 1, 1, 2]))  # jit unrolls them, which takes time
-    rows, start = CELLS[cell].gates * size, (len(CELLS[cell].state_names), batch, size)
-    given = [(steps, batch, 1), start, (rows, 1), (rows, size)]
+    rows, start = CELLS[cell].gates * size, [(batch, size)] * len(CELLS[cell].state_names)
+    given = [(steps, batch, 1), *start, (rows, 1), (rows, size)]
     given += [] if draw(st.booleans()) else [(rows,)] * 2
     return [draw(values(shape, UNIT)) for shape in given], {"cell": cell}
 

@@ -115,6 +115,17 @@ def test_an_expanded_graph_keeps_its_gradients_though_the_weights_have_changed(n
         assert_allclose(gradient, before[node], 1e-9, 1e-9)
 
 
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_an_inf_weight_behind_a_gate_gives_0_to_an_example_that_is_left_out(name):
+    layer, data = made(name)
+    w = layer.parameters()[0]
+    w.assign(np.where(np.arange(w.size).reshape(w.shape) == 0, np.inf, w.data))
+    x, axis = tg.Parameter(data), int(name == "lstm")
+    with np.errstate(all="ignore"):
+        np.take(layer(x), 0, axis).sum().backward()
+    assert_array_equal(np.take(x.grad, 1, axis), 0)
+
+
 def test_a_mask_from_a_compound_node_is_derived_as_a_given_one():
     x = tg.Parameter([[[1.0, -2.0], [3.0, 0.5]]], name="x")
     text = tg.explain((x * (nn.MaxPool2d(2)(x) > 0)).sum()).text()

@@ -15,10 +15,15 @@ from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.init import uniform_
 from tinygrad_rl.nn.layer import Layer
 from tinygrad_rl.nn.layers import dropped
+from tinygrad_rl.ops.operands import value_of
 from tinygrad_rl.ops.recurrence import CELLS, recurrence, stepper
 from tinygrad_rl.transforms.scan import scan
 
 _State = tuple[Any, ...]
+
+
+def _is_finite(x: Tensor) -> bool:
+    return bool(np.count_nonzero(np.isfinite(value_of(x))) == x.size)
 
 
 class _Recurrent(Layer):
@@ -89,14 +94,15 @@ class _Recurrent(Layer):
         y = y.swapaxes(0, 1) if swapped else y if batched else y[:, 0]
         return y.named(self._output_name), state if len(state) > 1 else state[0]
 
-    def _starts(self, hx: Any, x: Tensor) -> Iterator[Any]:
-        """Return the first state of each layer and direction, stacked and with a batch axis."""
+    def _starts(self, hx: Any, x: Tensor) -> Iterator[_State]:
+        """Return the first state of each layer and direction, with a batch axis."""
         count, names = self.num_layers * (1 + self.bidirectional), CELLS[self._cell].state_names
         shape = (count, *x.shape[1:-1], self.hidden_size)
         dtype = np.result_type(x.dtype, self.weight_hh_l0.dtype)  # type: ignore[attr-defined]
-        each = (len(names), math.prod(shape[1:-1]), self.hidden_size)
+        each = (math.prod(shape[1:-1]), self.hidden_size)
         if hx is None:
-            return itertools.repeat(Tensor(np.zeros(each, dtype)))
+            zeros = np.zeros(each, dtype)
+            return itertools.repeat(tuple([Tensor(zeros, name=f"{name}_0") for name in names]))
         given = hx if len(names) > 1 else [hx]
         if not isinstance(given, (tuple, list)) or len(given) != len(names):
             raise ArgumentError(
@@ -109,15 +115,19 @@ class _Recurrent(Layer):
                     f"{self._title()} needs {name} of shape {shape}, with the layers and "
                     f"directions on the first axis, and got shape {part.shape}."
                 )
-        return iter(np.stack(parts, 1).reshape((count, *each)))
+        return (
+            tuple(part[k] if x.ndim == 3 else part[k : k + 1] for part in parts)
+            for k in range(count)
+        )
 
-    def _run(self, x: Any, start: Any, suffix: str) -> tuple[_State, Any]:
+    def _run(self, x: Any, start: _State, suffix: str) -> tuple[_State, Any]:
         """Run one layer in one direction. Return its last state, and h at every step."""
         names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]
         weights, reverse = [getattr(self, n + suffix) for n in names], suffix.endswith("reverse")
         # A gate can hide an inf. Only the single operations then tell what reaches the result.
-        if is_plain((x, start, *weights)) and np.isfinite(x.data).all():
-            inputs, steps = (x[::-1] if reverse else x, start, *weights), len(x)
+        given = (x, *start, *weights)
+        if is_plain(given) and all(map(_is_finite, given)):
+            inputs, steps = (x[::-1] if reverse else x, *given[1:]), len(x)
             y = run_compound(recurrence, inputs, cell=self._cell)[0]
             final = tuple([y[k] for k in range(steps - 1, len(y))])
             hs = y if len(y) == steps else y[:steps]
@@ -128,7 +138,7 @@ class _Recurrent(Layer):
             state = advance(state, from_x)[0]
             return state, state[0]
 
-        return scan(step, tuple(start), from_x, reverse=reverse)
+        return scan(step, start, from_x, reverse=reverse)
 
     def _shown(self) -> Iterator[tuple[str, Any]]:
         return iter(())

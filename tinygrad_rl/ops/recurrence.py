@@ -96,9 +96,10 @@ def stepper(cell: Cell, x: Value, w: Value, u: Value, *biases: Value) -> tuple[A
     return step, from_x
 
 
-def _run(x: Value, start: Value, *weights: Value, cell: str) -> tuple[Value, Any]:
-    step, from_x = stepper(CELLS[cell], x, *weights)
-    state, hs, values = tuple(start), [], []
+def _run(x: Value, *others: Value, cell: str) -> tuple[Value, Any]:
+    count = len(CELLS[cell].state_names)
+    step, from_x = stepper(CELLS[cell], x, *others[count:])
+    state, hs, values = others[:count], [], []
     for row in from_x:
         state, of_step = step(state, row)
         hs.append(state[0])
@@ -111,10 +112,9 @@ def _rows(a: Value) -> Value:
     return a.reshape((a.shape[0] * a.shape[1], a.shape[2]))
 
 
-def _shares(
-    g: Value, by_products: Callable[[], Any], x: Value, start: Value, *weights: Value, cell: str
-) -> Any:
-    (y, values), (w, u, *biases), steps = by_products(), weights, len(x)
+def _shares(g: Value, by_products: Callable[[], Any], x: Value, *others: Value, cell: str) -> Any:
+    (y, values), steps = by_products(), len(x)
+    w, u, *biases = others[len(CELLS[cell].state_names) :]
     back, adds = CELLS[cell].back, CELLS[cell].adds
     by_h, *by_rest = g[steps - 1 :]
     by_xs, by_us = [], []
@@ -130,13 +130,13 @@ def _shares(
     by_bias = functools.cache(lambda k: total((by_x, by_u)[k], (0,), False))
     return [
         lambda: (by_x @ w).reshape(x.shape),
-        lambda: stacked(by_h, *by_rest, axis=0),
+        *[lambda share=share: share for share in (by_h, *by_rest)],
         lambda: by_x.T @ _rows(x),
-        lambda: by_u.T @ _rows(np.concatenate([start[:1], y[: steps - 1]])),
+        lambda: by_u.T @ _rows(np.concatenate([others[0][None], y[: steps - 1]])),
         *[lambda: by_bias(0), lambda: by_bias(int(not adds))][: len(biases)],
     ]
 
 
-#: Of x, the first state (stacked), W, U and perhaps two biases. It gives h at every step, and after
-#: those the rest of the last state.
+#: Of x, the parts of the first state, W, U and perhaps two biases. It gives h at every step, and
+#: after those the rest of the last state.
 recurrence = compound("recurrence", _run, _shares, kind="linalg")
