@@ -15,6 +15,7 @@ import numpy as np
 
 #: An array, a NumPy or Python number, or an ``Operand``: whatever a rule can compute with.
 Value: TypeAlias = Any
+Axes: TypeAlias = tuple[int, ...]
 #: The settings of one call, such as ``axis``. No gradient flows to them.
 Params: TypeAlias = Mapping[str, Any]
 #: ``rule(g, out, *inputs, **params)``, where g is the gradient that has reached ``out``.

@@ -6,6 +6,7 @@ import enum
 import functools
 import logging
 import random
+import sys
 import types
 from fractions import Fraction
 from pathlib import Path
@@ -427,7 +428,9 @@ def calling(definition):
     return scope["Net"]()
 
 
-def test_an_activation_in_a_global_must_agree(path):
+@pytest.mark.parametrize("launcher", ["script.py", logging.__file__], ids=["script", "library"])
+def test_an_activation_in_a_global_must_agree(path, monkeypatch, launcher):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", launcher, raising=False)
     tg.save(calling("act = tg.relu"), path)
     tg.load(path, into=calling("act = nn.ReLU()"))
     with pytest.raises(tg.CheckpointError, match="the function act, which Net reads"):

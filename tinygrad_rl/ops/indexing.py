@@ -15,7 +15,7 @@ from tinygrad_rl.ops.operands import as_operand, holds
 from tinygrad_rl.ops.provenance import ORIGINS, origin_of, with_origin
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import Shape, broadcast_to, ravel
-from tinygrad_rl.ops.shortcuts import SMALL, made_in_order, memory_order
+from tinygrad_rl.ops.shortcuts import SMALL, axes_by_stride, made_in_order
 
 Index = tuple[Any, ...]
 
@@ -52,7 +52,7 @@ def _set_rows(total: Value, rows: Value, update: Value) -> tuple[Value, Value]:
 def _scatter(*updates: Value, indices: Sequence[Index], shape: Shape) -> Value:
     first = updates[0]
     if first.size > SMALL and first.ndim == len(shape) and not any(map(_can_repeat, indices)):
-        total = made_in_order(np.zeros, shape, first.dtype, memory_order(first))
+        total = made_in_order(np.zeros, shape, first.dtype, axes_by_stride(first))
     else:
         total = np.zeros(shape, first.dtype)
     for k, index in enumerate(indices):

@@ -13,7 +13,7 @@ from tinygrad_rl.ops.indexing import along, gather
 from tinygrad_rl.ops.operands import as_operand, with_dtype
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import ravel, reshape, with_rank
-from tinygrad_rl.ops.shortcuts import SMALL, made_in_order, memory_order
+from tinygrad_rl.ops.shortcuts import SMALL, axes_by_stride, made_in_order
 
 
 def _cut(a: Value, bounds: Iterable[int | None], axis: int) -> list[Value]:
@@ -28,7 +28,7 @@ def _stacked(*parts: Value, axis: int) -> Value:
     first = parts[0]
     if axis or type(first) is not np.ndarray or first.size <= SMALL or first.flags.c_contiguous:
         return np.stack(parts, axis) if axis else np.array(parts)
-    order = (0, *[k + 1 for k in memory_order(first)])  # the parts keep their layout
+    order = (0, *[k + 1 for k in axes_by_stride(first)])  # the parts keep their layout
     result = made_in_order(np.empty, (len(parts), *first.shape), np.result_type(*parts), order)
     return np.stack(parts, out=result)
 

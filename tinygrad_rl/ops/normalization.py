@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.operation import Value
+from tinygrad_rl.operation import Axes, Value
 from tinygrad_rl.ops.compound import compound
-from tinygrad_rl.ops.reductions import Axes, count_of
+from tinygrad_rl.ops.reductions import count_of
 from tinygrad_rl.ops.shortcuts import constant, into, total, total_of_products
 from tinygrad_rl.ops.spread import center, sum_of_squares
 

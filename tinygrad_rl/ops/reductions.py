@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tinygrad_rl.operation import Value, builtin
+from tinygrad_rl.operation import Axes, Value, builtin
 from tinygrad_rl.ops.choices import where
 from tinygrad_rl.ops.operands import as_operand, with_dtype
 from tinygrad_rl.ops.registry import implements
@@ -16,7 +16,6 @@ from tinygrad_rl.ops.shapes import broadcast_to
 from tinygrad_rl.ops.shortcuts import SMALL, extremes, laid_out_like, total
 
 Axis: TypeAlias = int | tuple[int, ...] | None
-Axes: TypeAlias = tuple[int, ...]
 
 
 class ReductionShape(NamedTuple):

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.operation import Value, builtin, handler_of
+from tinygrad_rl.operation import Axes, Value, builtin, handler_of
 from tinygrad_rl.ops.indexing import along
 from tinygrad_rl.ops.joining import concatenate
 from tinygrad_rl.ops.operands import as_operand, with_dtype
-from tinygrad_rl.ops.reductions import Axes, Axis, axes_of, keep_dims, merged_last
+from tinygrad_rl.ops.reductions import Axis, axes_of, keep_dims, merged_last
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shapes import broadcast_to, ravel, with_rank
 

@@ -13,10 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from tinygrad_rl.operation import Operand, Value, handler_of
+from tinygrad_rl.operation import Axes, Operand, Value, handler_of
 from tinygrad_rl.ops.operands import value_of
-
-Axes = tuple[int, ...]
 
 #: Up to this many elements, a call's overhead outweighs its arithmetic.
 SMALL = 4096
@@ -111,7 +109,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Value:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
-def memory_order(x: Value) -> Axes:
+def axes_by_stride(x: Value) -> Axes:
     """Return the axes of a plain array, from the longest step through memory to the shortest."""
     return _by_stride(x.strides)
 
@@ -137,9 +135,9 @@ def laid_out_like(g: Value, y: Value) -> Value:
     if g.size <= SMALL or g.shape != y.shape:
         return g
     own, wanted = value_of(g), value_of(y)
-    if not type(own) is type(wanted) is ndarray or memory_order(own) == memory_order(wanted):
+    if not type(own) is type(wanted) is ndarray or axes_by_stride(own) == axes_by_stride(wanted):
         return g
-    turned = g.transpose(order := memory_order(wanted))
+    turned = g.transpose(order := axes_by_stride(wanted))
     return turned.reshape(-1).reshape(turned.shape).transpose(inverse_order(order))
 
 
@@ -165,7 +163,7 @@ def _runs(x: Value, axis: Axes) -> _Runs | None:
     """Return the runs of a large plain array of floats, if it has no gaps and no more runs."""
     if type(x) is not ndarray or x.size <= SMALL or x.dtype.char not in "fd":
         return None
-    runs = _runs_in(x.shape, memory_order(x), axis)
+    runs = _runs_in(x.shape, axes_by_stride(x), axis)
     return runs if runs and x.transpose(runs.order).flags.c_contiguous else None
 
 

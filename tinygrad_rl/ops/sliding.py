@@ -16,7 +16,7 @@ from tinygrad_rl.ops.joining import stacked
 from tinygrad_rl.ops.operands import is_tracer, value_of
 from tinygrad_rl.ops.reductions import largest, mean, share_among_ties
 from tinygrad_rl.ops.shapes import Shape, broadcast_to
-from tinygrad_rl.ops.shortcuts import made_in_order, memory_order
+from tinygrad_rl.ops.shortcuts import axes_by_stride, made_in_order
 
 #: Up to this many elements, looking each up is quicker than a slice for each place in the window.
 LOOKED_UP = 8192
@@ -94,7 +94,7 @@ def _overlapped(g: Value, shape: Shape, window: Window) -> Value:
     if not (window.is_tiling and type(g) is ndarray):
         return scatter(*g.reshape((len(cuts), *g.shape[-len(shape) :])), indices=cuts, shape=shape)
     make = np.empty if g.size == math.prod(shape) else np.zeros
-    result = made_in_order(make, shape, g.dtype, memory_order(g[0]))
+    result = made_in_order(make, shape, g.dtype, axes_by_stride(g[0]))
     for cut, part in zip(cuts, g, strict=True):  # no two meet, and to copy is quicker than to add
         result[cut] = part
     return result

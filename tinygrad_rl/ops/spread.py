@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.operation import Value, builtin
+from tinygrad_rl.operation import Axes, Value, builtin
 from tinygrad_rl.ops.operands import as_floats, with_dtype
-from tinygrad_rl.ops.reductions import Axes, Axis, axes_of, count_of, keep_dims, layout_of
+from tinygrad_rl.ops.reductions import Axis, axes_of, count_of, keep_dims, layout_of
 from tinygrad_rl.ops.registry import implements
 from tinygrad_rl.ops.shortcuts import constant, total, total_of_products
 

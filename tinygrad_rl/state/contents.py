@@ -64,6 +64,8 @@ def is_users(code: type | FunctionType | ModuleType) -> bool:
     if isinstance(code, type) and code.__flags__ & _IMMUTABLE_TYPE:
         return False
     name = code.__name__ if isinstance(code, ModuleType) else code.__module__
+    if name == "__main__":  # also where its file is that of a profiler or a debugger
+        return True
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     return not (name in sys.builtin_module_names or file.startswith(_library_folders()))
 

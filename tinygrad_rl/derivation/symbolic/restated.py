@@ -18,9 +18,8 @@ from tinygrad_rl.core.graph import nodes_of
 from tinygrad_rl.derivation.levels import is_ours
 from tinygrad_rl.derivation.symbolic import numpy_helpers
 from tinygrad_rl.errors import ArgumentError
-from tinygrad_rl.operation import Primitive, Value
+from tinygrad_rl.operation import Axes, Primitive, Value
 from tinygrad_rl.ops import activations
-from tinygrad_rl.ops.reductions import Axes
 from tinygrad_rl.ops.spread import center
 
 

@@ -21,9 +21,9 @@ from tinygrad_rl.derivation.symbolic.algebra import (
     without_coefficient,
 )
 from tinygrad_rl.derivation.symbolic.terms import ALIAS, Term, TermTable, is_number, operation
-from tinygrad_rl.operation import PRIMITIVES, Params
+from tinygrad_rl.operation import PRIMITIVES, Axes, Params
 from tinygrad_rl.ops.indexing import Index
-from tinygrad_rl.ops.reductions import Axes, layout_of
+from tinygrad_rl.ops.reductions import layout_of
 from tinygrad_rl.ops.shapes import Shape
 
 ONEHOT = operation("onehot", numpy_helpers.onehot)
