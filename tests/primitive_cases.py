@@ -7,7 +7,7 @@ import scipy.special  # noqa: F401  (gammaln needs it, and a trace cannot import
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from tinygrad_rl.core.names import TD_TARGET
+from tinygrad_rl.core.notes.names import TD_TARGET
 from tinygrad_rl.operation import PRIMITIVES
 from tinygrad_rl.ops.recurrence import CELLS
 from tinygrad_rl.ops.sliding import Window

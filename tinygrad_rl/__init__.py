@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tinygrad_rl.core import Parameter, Tensor, enable_grad, no_grad
-from tinygrad_rl.core.calls import named_step
+from tinygrad_rl.core.notes.calls import named_step
 from tinygrad_rl.errors import (
     ArgumentError,
     CheckpointError,

@@ -6,8 +6,8 @@ import numpy as np
 
 import tinygrad_rl as tg
 from tinygrad_rl import nn
-from tinygrad_rl.core.calls import calls_of
 from tinygrad_rl.core.graph import nodes_of
+from tinygrad_rl.core.notes.calls import calls_of
 
 
 def test_calls_are_listed_from_the_outside_in_with_the_nodes_that_they_made():

@@ -13,7 +13,7 @@ from tinygrad_rl.checking.flat_function import Array, FlatFunction, Variable, jo
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Parameter, Tensor, apply, backpropagate, enable_grad, intercept
 from tinygrad_rl.core.graph import dependents_of, nodes_of
-from tinygrad_rl.core.names import TD_TARGET
+from tinygrad_rl.core.notes.names import TD_TARGET
 from tinygrad_rl.operation import Params, Primitive, Value
 from tinygrad_rl.ops.elementwise import cast, stop_gradient
 from tinygrad_rl.state.isolation import Isolation

@@ -21,9 +21,9 @@ built-in operations are declared in the same way, in ``../ops/``.
 
 The other files stand around those three:
 
-- ``parameter.py``: the leaves whose value changes. ``modes.py``: ``no_grad``.
+- ``parameter.py``: the leaves whose value changes. ``modes.py``, ``threads.py``: ``no_grad``.
 - ``conversions.py``: the ways out of a graph, such as ``.data`` and ``float``.
-- ``graph.py``, ``calls.py``, ``names.py`` and ``unrecorded.py``: for explaining and drawing.
+- ``graph.py`` and ``notes/``: for explaining and drawing.
 - ``expansion.py``: runs a layer as one node, and puts its steps back for those who look.
 - ``patches.py``: lets ``jit`` notice a method that is replaced.
 """

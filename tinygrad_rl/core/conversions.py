@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_rl.core.calls import note_call
-from tinygrad_rl.core.comparisons import COMPARISONS, note_comparison, note_exit, note_reading
 from tinygrad_rl.core.modes import RECORDING
 from tinygrad_rl.core.node import GraphNode, next_order, read_only
-from tinygrad_rl.core.unrecorded import NotedNode
+from tinygrad_rl.core.notes.calls import note_call
+from tinygrad_rl.core.notes.comparisons import COMPARISONS, note_comparison, note_exit, note_reading
+from tinygrad_rl.core.notes.unrecorded import NotedNode
 from tinygrad_rl.errors import ShapeError, UnsupportedError
 from tinygrad_rl.operation import Operand, Params, Value
 from tinygrad_rl.ops.detours import detour

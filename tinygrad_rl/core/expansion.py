@@ -7,8 +7,8 @@ from typing import Any
 from tinygrad_rl.core.graph import nodes_of, sources_of
 from tinygrad_rl.core.masks import backpropagate
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING
+from tinygrad_rl.core.notes.unrecorded import note_constant
 from tinygrad_rl.core.tensor import Tensor, apply, new_node
-from tinygrad_rl.core.unrecorded import note_constant
 from tinygrad_rl.operation import Operand, Value, handler_of
 from tinygrad_rl.ops.compound import Compound
 from tinygrad_rl.ops.operands import is_tracer

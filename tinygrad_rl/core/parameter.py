@@ -8,8 +8,8 @@ from typing import Any, Self
 from numpy.typing import DTypeLike
 
 from tinygrad_rl.core.modes import RECORDING, no_grad
+from tinygrad_rl.core.notes.unrecorded import note_copy
 from tinygrad_rl.core.tensor import Tensor
-from tinygrad_rl.core.unrecorded import note_copy
 from tinygrad_rl.errors import ArgumentError, UnsupportedError
 from tinygrad_rl.operation import Value
 

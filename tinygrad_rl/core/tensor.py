@@ -12,7 +12,7 @@ from tinygrad_rl.core.conversions import ConvertibleNode
 from tinygrad_rl.core.masks import backpropagate
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING, WATCH
 from tinygrad_rl.core.node import next_order
-from tinygrad_rl.core.unrecorded import note_constant, note_copy
+from tinygrad_rl.core.notes.unrecorded import note_constant, note_copy
 from tinygrad_rl.errors import (
     ArgumentError,
     DTypeError,

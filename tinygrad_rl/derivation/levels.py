@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.calls import NamedCall, calls_of
+from tinygrad_rl.core.notes.calls import NamedCall, calls_of
 from tinygrad_rl.errors import ArgumentError, UnknownNameError
 from tinygrad_rl.nn import MLP, Module, Sequential
 from tinygrad_rl.ops.elementwise import add

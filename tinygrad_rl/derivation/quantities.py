@@ -12,7 +12,7 @@ import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.graph import sources_of
-from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET, LayerName, Scope
+from tinygrad_rl.core.notes.names import RESIDUAL_TARGET, TD_TARGET, LayerName, Scope
 from tinygrad_rl.derivation.levels import Level
 from tinygrad_rl.derivation.notation import Notation
 from tinygrad_rl.typesetting.formula import Label, Symbol

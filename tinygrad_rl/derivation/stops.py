@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.calls import calls_of, note_call
 from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.core.notes.calls import calls_of, note_call
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.errors import NoGraphError
 from tinygrad_rl.ops.elementwise import identity, stop_gradient

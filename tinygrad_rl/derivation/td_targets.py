@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.names import TD_TARGET
-from tinygrad_rl.core.unrecorded import Backup
+from tinygrad_rl.core.notes.names import TD_TARGET
+from tinygrad_rl.core.notes.unrecorded import Backup
 from tinygrad_rl.derivation.elements import ElementGraph
 from tinygrad_rl.derivation.forward import forward_equation, forward_pass, values_of
 from tinygrad_rl.derivation.notation import Notation

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.notes.names import LayerName
 
 Kind: TypeAlias = Literal[
     "non_finite",

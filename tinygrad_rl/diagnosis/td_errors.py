@@ -13,7 +13,7 @@ import numpy as np
 from tinygrad_rl.checking.graph_function import tracked_inputs
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import nodes_of, sources_of
-from tinygrad_rl.core.names import RESIDUAL_TARGET, LayerName
+from tinygrad_rl.core.notes.names import RESIDUAL_TARGET, LayerName
 from tinygrad_rl.diagnosis.anatomy import ERROR_MEASURES, op_name
 from tinygrad_rl.diagnosis.findings import Finding
 from tinygrad_rl.operation import Value

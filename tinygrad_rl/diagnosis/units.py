@@ -6,7 +6,7 @@ import numpy as np
 
 from tinygrad_rl.core import Tensor
 from tinygrad_rl.core.graph import sources_of
-from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.notes.names import LayerName
 from tinygrad_rl.diagnosis.anatomy import op_name
 from tinygrad_rl.diagnosis.findings import Finding, Kind, layer_label
 from tinygrad_rl.operation import Value

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_rl.arguments import Rng, finite, flag, fraction, generator, weight_dtype, whole
 from tinygrad_rl.core import Parameter, Tensor
-from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.notes.names import LayerName
 from tinygrad_rl.errors import ArgumentError, DTypeError, ShapeError
 from tinygrad_rl.nn.init import glorot_uniform_
 from tinygrad_rl.nn.layer import Layer, floats

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor, as_tensor
-from tinygrad_rl.core.names import LayerName, Scope
+from tinygrad_rl.core.notes.names import LayerName, Scope
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.module import Module
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from tinygrad_rl.arguments import fraction, positions, positive, require
 from tinygrad_rl.core import Tensor, apply, as_tensor
-from tinygrad_rl.core.calls import named_step
 from tinygrad_rl.core.expansion import run_compound
+from tinygrad_rl.core.notes.calls import named_step
 from tinygrad_rl.errors import ArgumentError, ShapeError
 from tinygrad_rl.nn.layer import floats
 from tinygrad_rl.ops.activations import log_softmax

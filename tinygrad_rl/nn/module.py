@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from tinygrad_rl.arguments import flag
 from tinygrad_rl.core import Parameter
-from tinygrad_rl.core.calls import call_and_note
-from tinygrad_rl.core.names import LayerName, Scope
+from tinygrad_rl.core.notes.calls import call_and_note
+from tinygrad_rl.core.notes.names import LayerName, Scope
 from tinygrad_rl.core.patches import CountsPatches, Patchable
 from tinygrad_rl.errors import ArgumentError, ShapeError, UnsupportedError
 from tinygrad_rl.nn.strays import refuse_strays

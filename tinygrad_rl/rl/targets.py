@@ -12,9 +12,9 @@ from numpy import ndarray
 
 from tinygrad_rl.arguments import fraction, whole
 from tinygrad_rl.core import Tensor, apply, as_tensor
-from tinygrad_rl.core.names import RESIDUAL_TARGET, TD_TARGET
+from tinygrad_rl.core.notes.names import RESIDUAL_TARGET, TD_TARGET
+from tinygrad_rl.core.notes.unrecorded import Backup
 from tinygrad_rl.core.tensor import new_node
-from tinygrad_rl.core.unrecorded import Backup
 from tinygrad_rl.errors import ShapeError
 from tinygrad_rl.nn.losses import squared_error
 from tinygrad_rl.operation import Value

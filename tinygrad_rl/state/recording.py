@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tinygrad_rl.core import Tensor, apply, as_tensor, enable_grad, intercept
-from tinygrad_rl.core.comparisons import FOLLOWING
 from tinygrad_rl.core.modes import RECORDING
+from tinygrad_rl.core.notes.comparisons import FOLLOWING
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.core.threads import mode_variable
 from tinygrad_rl.errors import ArgumentError

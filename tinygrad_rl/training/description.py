@@ -16,7 +16,7 @@ import numpy as np
 
 from tinygrad_rl import nn
 from tinygrad_rl.core import Parameter
-from tinygrad_rl.core.names import LayerName, Scope
+from tinygrad_rl.core.notes.names import LayerName, Scope
 from tinygrad_rl.errors import ArgumentError
 from tinygrad_rl.state import contents
 from tinygrad_rl.training.code_identity import identity_of, outside_data

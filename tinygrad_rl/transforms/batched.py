@@ -19,8 +19,8 @@ from tinygrad_rl import trees
 from tinygrad_rl.core import Tensor, apply, as_tensor, intercept
 from tinygrad_rl.core.modes import RECORDING
 from tinygrad_rl.core.node import next_order
+from tinygrad_rl.core.notes.unrecorded import note_constant
 from tinygrad_rl.core.tensor import new_node
-from tinygrad_rl.core.unrecorded import note_constant
 from tinygrad_rl.errors import UnsupportedError
 from tinygrad_rl.operation import (
     NO_PARAMS,

@@ -5,9 +5,9 @@ from typing import Any
 from tinygrad_rl import trees
 from tinygrad_rl.core.graph import dependents_of, nodes_of, sources_of
 from tinygrad_rl.core.modes import COPIES
+from tinygrad_rl.core.notes.unrecorded import ValueCopy
 from tinygrad_rl.core.parameter import Parameter
 from tinygrad_rl.core.tensor import Tensor
-from tinygrad_rl.core.unrecorded import ValueCopy
 from tinygrad_rl.errors import UnsupportedError
 
 _WAY_OUT = (

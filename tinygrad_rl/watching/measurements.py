@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_rl.checking.rerun import replay
 from tinygrad_rl.core import Parameter, Tensor
-from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.notes.names import LayerName
 from tinygrad_rl.diagnosis.anatomy import op_name
 from tinygrad_rl.diagnosis.units import idle_by_example
 from tinygrad_rl.operation import Value

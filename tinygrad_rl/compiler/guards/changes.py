@@ -25,7 +25,7 @@ from tinygrad_rl.compiler.guards.links import (
 )
 from tinygrad_rl.compiler.guards.reads import Seen
 from tinygrad_rl.compiler.tracing.generators import HOOKS
-from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.notes.names import LayerName
 
 _SEALED = (
     tuple,

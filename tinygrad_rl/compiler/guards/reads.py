@@ -30,7 +30,7 @@ from tinygrad_rl.compiler.guards.links import (
 from tinygrad_rl.compiler.tracing.origins import is_users
 from tinygrad_rl.compiler.tracing.traced import Traced
 from tinygrad_rl.core import Parameter, Setting, Tensor
-from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.notes.names import LayerName
 from tinygrad_rl.operation import PRIMITIVES, Primitive
 
 #: IPython's autoreload replaces these inside a function that stays the same object.

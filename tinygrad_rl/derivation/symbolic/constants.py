@@ -8,9 +8,9 @@ import numpy as np
 
 from tinygrad_rl import trees
 from tinygrad_rl.core import Parameter, Tensor
-from tinygrad_rl.core.calls import calls_of
-from tinygrad_rl.core.comparisons import COMPARISONS, Compared, may_be_edited
 from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.core.notes.calls import calls_of
+from tinygrad_rl.core.notes.comparisons import COMPARISONS, Compared, may_be_edited
 from tinygrad_rl.derivation.symbolic.simplify import ROWS
 from tinygrad_rl.derivation.symbolic.terms import Term, TermTable
 from tinygrad_rl.errors import UnsupportedError

@@ -13,8 +13,8 @@ import numpy as np
 
 from tinygrad_rl import nn, trees
 from tinygrad_rl.core import Tensor, enable_grad
-from tinygrad_rl.core.calls import NamedCall
 from tinygrad_rl.core.graph import nodes_of
+from tinygrad_rl.core.notes.calls import NamedCall
 from tinygrad_rl.derivation.levels import is_ours
 from tinygrad_rl.derivation.symbolic import numpy_helpers
 from tinygrad_rl.errors import ArgumentError

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor, backpropagate
-from tinygrad_rl.core.calls import calls_of
 from tinygrad_rl.core.graph import nodes_of, sources_of
+from tinygrad_rl.core.notes.calls import calls_of
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.derivation.levels import Level
 from tinygrad_rl.derivation.quantities import values_seen

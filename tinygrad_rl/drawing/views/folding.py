@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.notes.names import LayerName
 from tinygrad_rl.derivation.levels import CallSpan, Opened
 from tinygrad_rl.drawing.views.node_groups import (
     NodeGroup,

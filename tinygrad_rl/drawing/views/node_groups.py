@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from tinygrad_rl.core import Tensor
-from tinygrad_rl.core.calls import NamedCall
 from tinygrad_rl.core.graph import sources_of
+from tinygrad_rl.core.notes.calls import NamedCall
 from tinygrad_rl.derivation.levels import CallSpan, Level
 
 #: A call, a formula and a TD target are steps, which say what they compute. The others are folds.

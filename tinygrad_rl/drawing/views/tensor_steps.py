@@ -9,9 +9,9 @@ import numpy as np
 
 from tinygrad_rl.core import Parameter, Tensor
 from tinygrad_rl.core.backward import pull_back, walk
-from tinygrad_rl.core.calls import NamedCall
 from tinygrad_rl.core.graph import behind_stops, share_of, sources_of
-from tinygrad_rl.core.names import LayerName
+from tinygrad_rl.core.notes.calls import NamedCall
+from tinygrad_rl.core.notes.names import LayerName
 from tinygrad_rl.core.tensor import new_node
 from tinygrad_rl.derivation import ElementGraph
 from tinygrad_rl.derivation.elements import nodes_of_all

@@ -1,7 +1,6 @@
 """The user's level of a graph: which nodes one call of a module or a function made.
 
 A call leaves a note on its result, so that a derivation or a picture can show it as one step.
-Backpropagation reads none of this.
 """
 
 import functools
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 from tinygrad_rl import trees
 from tinygrad_rl.core.modes import INTERCEPTOR, RECORDING, WATCH
 from tinygrad_rl.core.node import GraphNode, next_order
-from tinygrad_rl.core.unrecorded import NotedNode
+from tinygrad_rl.core.notes.unrecorded import NotedNode
 from tinygrad_rl.errors import ArgumentError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_rl.core.node import next_order
+from tinygrad_rl.core.notes.unrecorded import NotedNode
 from tinygrad_rl.core.threads import mode_variable
-from tinygrad_rl.core.unrecorded import NotedNode
 from tinygrad_rl.operation import NO_PARAMS, Operand, Params, Primitive, Value
 from tinygrad_rl.ops.compound import Compound
 from tinygrad_rl.ops.provenance import ORIGINS, Origin, as_noted, followed, with_origin
