@@ -104,6 +104,29 @@ def test_sliding_layers_on_either_layout_of_channels(layer):
     check(passes, normal(5, 6, 9, 19), normal(5, 9, 19, 6))
 
 
+@pytest.mark.parametrize(
+    ("shape", "product", "terms"),
+    [
+        ((500_009, 4), lambda x: x.T @ x, 500_009),
+        ((131_000, 16), lambda x: x.T @ x, 131_000),
+        ((300, 400, 8), lambda x: (x.mT @ x).sum(0), 120_000),
+        (
+            (2, 700, 700),
+            lambda x: (w := sliding_window_view(x, (2, 2), (1, 2)).reshape(-1, 4)).T @ w,
+            2 * 699**2,
+        ),
+    ],
+)
+def test_a_long_float32_product_stays_accurate(shape, product, terms):
+    x = np.full(shape, 0.7, np.float32)
+    np.testing.assert_allclose(tg.jit(product)(x), terms * 0.49, rtol=3e-5)
+
+
+def test_every_term_of_a_long_product_counts_once():
+    a, b = np.round(normal(3, 5, 4999, dtype=np.float32)), np.round(normal(3, 4999, 20, dtype="f"))
+    np.testing.assert_array_equal(tg.jit(lambda a, b: (a @ b).sum(0))(a, b), (a @ b).sum(0))
+
+
 def largest_scratch(step):
     shapes = re.findall(r"# scratch, shape \((.*?),?\)", step.source)
     return max(np.prod([int(n) for n in shape.split(",")]) for shape in shapes)

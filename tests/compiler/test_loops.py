@@ -509,3 +509,11 @@ def mapped_inside(w, h, xs):
 )
 def test_vmap_and_scan_nest_in_both_orders(function):
     assert loops_in(check(function, *ARRAYS, tolerance=1e-10))
+
+
+def test_an_empty_batch_gives_a_shared_weight_a_gradient_of_zero():
+    def loss(w, xs):
+        return tg.scan(lambda h, x: (np.tanh(h @ w @ w + x),) * 2, xs[0], xs)[1].sum()
+
+    gradient = tg.jit(tg.grad(loss))(np.eye(3), np.ones((4, 8, 0, 3)))
+    np.testing.assert_array_equal(gradient, np.zeros((3, 3)))

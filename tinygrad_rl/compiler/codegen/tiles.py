@@ -9,6 +9,9 @@ from tinygrad_rl.compiler.codegen.nests import KernelWriter, position, vector_wi
 from tinygrad_rl.compiler.loops.ir import Op, View, whole
 from tinygrad_rl.compiler.loops.strides import Shape
 
+#: Rounding piles up in a float32 sum of many more terms.
+_MOST_TERMS = 1024
+
 
 class Accumulator(NamedTuple):
     """One register of a tile. It holds part of a row, or the last few columns of several rows."""
@@ -76,7 +79,7 @@ class Tile:
 
     def write_sums(self) -> None:
         """Write the loops, up to where a tile is complete."""
-        code, (a, b) = self._code, self._op.inputs
+        code, a = self._code, self._op.inputs[0]
         *outer, n = self._op.shape
         blocks = list(zip(self._outer, outer, self._sides, strict=True))
         for block in blocks[: self._batch]:
@@ -86,14 +89,44 @@ class Tile:
         code.add("j = left + lane")
         for block in blocks[self._batch :]:
             code.open_blocks(*block)
+        counts = a.shape[len(outer) :]
+        if self._op.dtype.itemsize == 4 and math.prod(counts) > 2 * _MOST_TERMS:
+            self._write_in_blocks(counts)
+            return
+        # If b is read once, start at its end, which other loops leave in cache.
+        is_one_tile = len(self._rows) == math.prod(outer[self._batch :])
+        loops = zip(self._summed, counts, strict=True)
+        self._write_terms([(k, n, f"{n - 1} - {{}}" if is_one_tile else "") for k, n in loops])
+
+    def _write_in_blocks(self, counts: Shape) -> None:
+        """Write a long float32 sum as short ones, which are added up in float64."""
+        code, names = self._code, [total.name for total in self.sums]
+        axis = max(k for k in range(len(counts)) if math.prod(counts[k:]) > _MOST_TERMS)
+        size = _MOST_TERMS // math.prod(counts[axis + 1 :])
+        blocks, rest = divmod(counts[axis], size)
+        loops = [(k, n, "") for k, n in zip(self._summed, counts, strict=True)]
+        code.add(" = ".join(f"all_{name}" for name in names) + " = float64(0)")
+        for k, n, _ in loops[:axis]:
+            code.open(f"for {k} in range({n}):")
+        for turns, count, first in [(blocks, size, 0), (1, rest, blocks * size)][: 1 + bool(rest)]:
+            code.open(f"for block in range({turns}):")
+            block = self._summed[axis], count, f"{size} * block + {{}} + {first}"
+            self._write_terms([block, *loops[axis + 1 :]])
+            for name in names:
+                code.add(f"all_{name} = all_{name} + float64({name})")
+            code.close()
+        code.close(axis)
+        for name in names:
+            code.add(f"{name} = float32(all_{name})")
+
+    def _write_terms(self, loops: list[tuple[str, int, str]]) -> None:
+        """Write sums from 0. A loop has an index, a length, and perhaps the index's formula."""
+        code, (a, b) = self._code, self._op.inputs
         code.add(" = ".join(total.name for total in self.sums) + f" = {self._op.dtype}(0)")
-        for name, count in zip(self._summed, a.shape[len(outer) :], strict=True):
-            # If b is read once, start at its end, which other loops leave in cache.
-            if len(self._rows) == math.prod(outer[self._batch :]):
-                code.open(f"for {name}_from_end in range({count}):")
-                code.add(f"{name} = {count - 1} - {name}_from_end")
-            else:
-                code.open(f"for {name} in range({count}):")
+        for name, count, formula in loops:
+            code.open(f"for {name}{'_turn' * bool(formula)} in range({count}):")
+            if formula:
+                code.add(f"{name} = {formula.format(f'{name}_turn')}")
         for column, total in {total.column: total for total in self.sums}.items():
             code.add(f"b{column} = {self._along(b, 0, total, self._summed)}")
         for r in range(len(self._rows)):
@@ -102,7 +135,7 @@ class Tile:
                 if rows[-1] == r:
                     factor = self._by_row([f"a{row}" for row in rows])
                     code.add(f"{name} = multiply_add({factor}, b{column}, {name})")
-        code.close(len(self._summed))
+        code.close(len(loops))
 
     def element(self, view: View, total: Accumulator) -> str:
         """Return the expression for what a view of the result's shape has in a sum's place."""

@@ -42,7 +42,7 @@ BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 SOURCES = ("given", "literal", "constant", "carry", "row")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)  # a repr would spell out every path to its inputs
 class Op:
     """Something that makes one contiguous array."""
 
@@ -84,7 +84,7 @@ class Carry(NamedTuple):
     following: View
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Block:
     """Ops in order: those of the whole step, or those that a scan repeats."""
 

@@ -27,7 +27,6 @@ def suits_blas(program: LoopProgram, a: View, b: View) -> bool:
     """Tell whether a product is better left to NumPy.
 
     BLAS copies blocks of the matrices into the cache, which pays if even the smallest is large.
-    Its blocks also keep a very long sum accurate.
     """
     if a.dtype.kind != "f" or not (a.size and b.size):
         return True
@@ -36,8 +35,7 @@ def suits_blas(program: LoopProgram, a: View, b: View) -> bool:
     least, middle, most = sorted((m, k, n))
     if least == 1:
         return k > 1 and middle * most > 2**21
-    is_large = (least >= 32 and least * middle >= 2**17) or (k > 2**17 and m * k * n > 2**23)
-    return is_large and _original(program, a) is None
+    return least >= 32 and least * middle >= 2**17 and _original(program, a) is None
 
 
 def lower_product(program: LoopProgram, a: View, b: View, shape: tuple[int, ...]) -> View:

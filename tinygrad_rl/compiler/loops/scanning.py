@@ -6,6 +6,8 @@ puts each op in the innermost block that its inputs come from.
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from tinygrad_rl.compiler.loops.building import LoopProgram
 from tinygrad_rl.compiler.loops.ir import BOOL, Block, Carry, Op, View, whole
 
@@ -32,8 +34,10 @@ def end_scan(program: LoopProgram, block: Block, carries: list[tuple[View, View,
 def stacked(block: Block, x: View) -> View:
     """Return a view of the body at all steps. What is kept already is not stored again."""
     shape = (block.length, *x.shape)
-    if x.op.block is not block or not x.size:
+    if x.op.block is not block:
         return x.broadcast(shape)
+    if not x.size:  # it must not name an op of the body, or what is made of it would go there
+        return whole(Op("constant", shape, x.dtype, (), np.empty(shape, x.dtype), block.parent))
     if x.op.kind == "row":
         (rows,) = x.op.inputs
         return View(rows.op, shape, (rows.strides[0], *x.strides), rows.offset + x.offset)
