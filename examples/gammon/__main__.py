@@ -70,7 +70,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     try:
         options.command(options)
-    except (OSError, tg.CheckpointError) as error:
+    except (OSError, tg.TinygradError) as error:
         parser.exit(1, f"{error}\n")
     except (KeyboardInterrupt, EOFError):
         parser.exit(130, "\n")

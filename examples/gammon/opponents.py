@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from examples.gammon import rules
+from tinygrad_rl import ArgumentError
 
 #: pubeval's inputs for a point: one opposing checker; 1, 2 or more, and 3 of its own; the rest.
 _UNITS = np.array([[n == -1, n == 1, n >= 2, n == 3, max(n - 3, 0) / 2] for n in range(-15, 16)])
@@ -17,8 +18,12 @@ def at_random(rng: np.random.Generator) -> rules.Player:
 
 def pubeval(path: str | Path) -> rules.Player:
     """Read a JSON file with the weights: the lists "race" and "contact", of 122 numbers each."""
-    weights = json.loads(Path(path).read_bytes())
-    race, contact = np.array(weights["race"]), np.array(weights["contact"])
+    try:
+        weights = json.loads(Path(path).expanduser().read_bytes())
+        race, contact = np.array([weights["race"], weights["contact"]], float).reshape(2, 122)
+    except (KeyError, TypeError, ValueError) as error:
+        wanted = 'JSON with the lists "race" and "contact", of 122 numbers each'
+        raise ArgumentError(f"{path} must be {wanted}: {error!r}.") from None
 
     def player(before: np.ndarray, after: np.ndarray) -> np.ndarray:
         points = after[:, 0, 24:0:-1] - after[:, 1, 1:25]

@@ -60,6 +60,15 @@ def test_pubeval_reads_a_point_as_tesauro_does_and_tells_a_race(tmp_path):
     assert player(passed, passed) == -2
 
 
+@pytest.mark.parametrize(
+    "text", ["race: 1", "[1]", '{"race": []}', '{"race": [1], "contact": [1]}']
+)
+def test_a_file_that_is_not_pubevals_weights_is_refused(tmp_path, text):
+    (tmp_path / "w.json").write_text(text)
+    with pytest.raises(ValueError, match=r"w\.json must be JSON with .* 122 numbers"):
+        opponents.pubeval(tmp_path / "w.json")
+
+
 def test_lambda_returns_give_the_step_of_an_eligibility_trace_that_changes_sign():
     rng, is_last = np.random.default_rng(0), np.isin(np.arange(12), [4, 11])
     values, gradients = rng.random(12), rng.normal(size=(12, 3))
