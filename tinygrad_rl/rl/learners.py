@@ -23,8 +23,8 @@ from tinygrad_rl.rl.traces import OnlineLearner, one_value
 class TDLearner(OnlineLearner):
     """TD(λ) for the value V(s) of a state, with the target r + γ V(s').
 
-    >>> from tinygrad_rl import optim
-    >>> v = VTable(3)
+    >>> from tinygrad_rl import optim, rl
+    >>> v = rl.VTable(3)
     >>> TDLearner(v, optim.SGD(v.parameters(), lr=0.5)).update(0, 1.0, 1, False), v(0).item()
     (1.0, 0.5)
     """
@@ -112,8 +112,8 @@ class QLearner(ControlLearner):
     """Watkins's Q(λ), with the target r + γ max_a Q(s', a). An action that is not greedy clears
     the traces, since what follows it says nothing of the greedy policy.
 
-    >>> from tinygrad_rl import optim
-    >>> q = QTable(3, 2)
+    >>> from tinygrad_rl import optim, rl
+    >>> q = rl.QTable(3, 2)
     >>> QLearner(q, optim.SGD(q.parameters(), lr=0.5)).update(0, 1, 1.0, 2, False), q(0).tolist()
     (1.0, [0.0, 0.5])
     """
