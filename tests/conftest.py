@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -13,3 +14,8 @@ _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("quick", max_examples=25, derandomize=True, **_COMMON)
 settings.register_profile("thorough", max_examples=1000, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each full collection would walk through thousands of tests

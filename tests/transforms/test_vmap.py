@@ -65,7 +65,9 @@ def batch_of(data, call):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
-    ("wrap", "examples"), [(lambda f: f, 8), (tg.jit, 3)], ids=["eager", "jit"]
+    ("wrap", "examples"),
+    [(lambda f: f, 8), (tg.jit, 2), pytest.param(tg.jit, 8, marks=pytest.mark.exhaustive)],
+    ids=["eager", "jit", "jit-in-full"],
 )
 @pytest.mark.parametrize("name", REPEATABLE)
 def test_each_primitive_gives_what_a_loop_gives_at_both_orders(name, wrap, examples):
