@@ -370,3 +370,10 @@ def test_the_target_network_copies_counts_and_infinite_masks(jit):
 def test_a_part_that_does_not_fit_is_refused(given, message):
     with pytest.raises(tg.ArgumentError, match=message):
         quick(Corridor(), **given).learn(64)
+
+
+@pytest.mark.parametrize(("cut_returns", "longest"), [(True, 1), (False, 3)])
+def test_a_return_stops_before_a_random_action_only_if_asked(cut_returns, longest):
+    settings = {"n_step": 3, "discount": 0.5, "cut_returns": cut_returns, "warmup": 100}
+    replay = quick(Corridor(length=20), **settings).learn(10).replay  # all at random
+    assert replay.batch(np.array([0])).rewards == -sum(0.5**k for k in range(longest))

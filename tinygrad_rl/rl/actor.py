@@ -16,6 +16,7 @@ class Actor(ScoredAgent):
 
     replay: ReplayBuffer
     exploration: Exploration
+    cut_returns: bool
     _streams: Streams | None = None
 
     def _rejoin(self) -> None:
@@ -71,8 +72,6 @@ class Actor(ScoredAgent):
         """Add a step to the replay, and return whether it has ended its episode."""
         state = episode.state
         reward, terminated, truncated = self._take(episode, action, outcome)
-        after, mask = episode.state, episode.mask
-        self.replay.add(
-            state, action, reward, after, terminated, truncated, exploring, mask, stream
-        )
+        after, mask, cuts = episode.state, episode.mask, exploring and self.cut_returns
+        self.replay.add(state, action, reward, after, terminated, truncated, cuts, mask, stream)
         return terminated or truncated

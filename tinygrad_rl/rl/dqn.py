@@ -72,6 +72,7 @@ class DQN(Actor):
         super().__init__(as_q_function(q), origin, jit, batched=True)
         optimizer, settings = given.make_optimizer(self.q, settings, "lr" in chosen)
         self.settings, self.action_masks = settings, settings.action_masks
+        self.cut_returns = settings.cut_returns
         self.learner = ReplayLearner(self.q, settings, optimizer, given.loss, jit)
         self.q.check_separate(self.learner.target)
         self.replay = given.make_replay(layout, settings)

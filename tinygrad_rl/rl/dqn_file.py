@@ -20,7 +20,13 @@ KIND, VERSION = "dqn", 2
 _PROGRESS = ("planned_steps", "updates")
 _NEW_PROGRESS = {"extra_steps": 0, "has_met_masks": False, "doubt": None}
 #: What the agents of layout 1 did, in the settings that have come since.
-_BEFORE = {"convolutional": False, "scale_rewards": False, "action_masks": False, "huber_delta": 1}
+_BEFORE = {
+    "convolutional": False,
+    "scale_rewards": False,
+    "action_masks": False,
+    "cut_returns": True,
+    "huber_delta": 1,
+}
 
 
 def _objects(agent: Any) -> dict[str, Any]:

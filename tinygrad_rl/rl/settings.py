@@ -15,16 +15,18 @@ from tinygrad_rl.rl import spaces
 #: carry the agent anywhere new.
 _FOR_LABELS = {"n_step": 1, "max_hold": 1, "exploration_fraction": 0.5, "huber_delta": 10}
 #: An update on images costs as much as tens of steps, so there are few, and each must count: a
-#: nearer horizon makes the gaps between actions stand out from the noise of the values.
+#: nearer horizon makes the gaps between actions stand out from the noise of the values. Whole
+#: returns carry a reward further back, and teach the agent to leave room for a wrong move.
 _FOR_IMAGES = {
     "hidden": (64,),
     "discount": 0.97,
+    "cut_returns": False,
     "double": False,
     "lr": 7e-4,
     "huber_delta": 10,
     "batch_size": 32,
-    "updates": 20,
-    "final_epsilon": 0.03,
+    "updates": 10,
+    "final_epsilon": 0.05,
     "exploration_fraction": 0.1,
     "max_hold": 10,
 }
@@ -49,6 +51,7 @@ class DQNSettings:
     # The target
     discount: float = 0.99
     n_step: int = 5
+    cut_returns: bool = True
     double: bool = True
     target_rate: float = 0.01
     target_every: int | None = None
@@ -83,7 +86,8 @@ class DQNSettings:
                     object.__setattr__(self, name, rule(name, value, *args))
 
         check("hidden", layer_sizes)
-        check("convolutional scale_observations scale_rewards action_masks double", flag)
+        check("convolutional scale_observations scale_rewards action_masks", flag)
+        check("cut_returns double", flag)
         check("n_step target_every batch_size replay_size warmup train_every", whole)
         check("updates max_hold schedule_steps evaluation_episodes", whole)
         check("evaluations", whole, 0)
