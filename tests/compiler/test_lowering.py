@@ -119,6 +119,17 @@ def test_products_with_few_columns(rows, k, n):
         check(with_gradients(np.matmul), normal(*rows, k), b)
 
 
+@pytest.mark.usefixtures("any_vectors")
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("rows", "k", "n"), [((115,), 40, 256), ((2, 113), 33, 70), ((113,), 50, 3), ((113,), 2100, 2)]
+)
+def test_products_whose_rows_would_crowd_the_cache(rows, k, n, dtype):
+    a, b = normal(*rows[:-1], k, rows[-1], dtype=dtype), normal(*rows[:-1], k, 256, dtype=dtype)
+    step = check(lambda a, b: np.maximum(a.swapaxes(-1, -2) @ b[..., :n], 0), a, b)
+    assert n < 8 or "panel" in step.source
+
+
 def test_rows_that_meet_one_matrix_share_a_product_unless_one_needs_another():
     def products(x, y, w):
         first = x @ w

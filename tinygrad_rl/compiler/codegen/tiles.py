@@ -7,10 +7,14 @@ from typing import NamedTuple
 
 from tinygrad_rl.compiler.codegen.nests import KernelWriter, position, vector_width
 from tinygrad_rl.compiler.loops.ir import Op, View, whole
-from tinygrad_rl.compiler.loops.strides import Shape
+from tinygrad_rl.compiler.loops.strides import Shape, row_major
 
 #: Rounding piles up in a float32 sum of many more terms.
 _MOST_TERMS = 1024
+#: The first cache's size, and the distance at which addresses compete for the same few lines.
+_CACHE_BYTES, _PERIOD_BYTES = 2**15, 2**12
+#: The most that a product keeps on the stack.
+_PANEL_BYTES = 2**16
 
 
 class Accumulator(NamedTuple):
@@ -76,20 +80,51 @@ class Tile:
                     self.sums.append(Accumulator(f"c{r}_{v}", range(r, r + 1), shift))
                 elif r % 4 == 3:
                     self.sums.append(Accumulator(f"c{r}_{v}", range(r - 3, r + 1), n - self._group))
+        self._is_packed = not shares and self._repays_packing()
+
+    def _repays_packing(self) -> bool:
+        """Tell whether the columns of b that many tiles read would push each other out of cache.
+
+        They do where its rows lie a large power of two apart, as in a layer of 256 units.
+        """
+        op, b, rank = self._op, self._op.inputs[1], len(self._outer)
+        terms, row = math.prod(b.shape[rank:-1]), self._columns * op.dtype.itemsize
+        apart = math.gcd(b.strides[-2] * op.dtype.itemsize, _PERIOD_BYTES)
+        tiles = math.prod(op.shape[self._batch : rank]) // len(self._rows)
+        is_crowded = apart >= 2 * row and terms * apart >= _CACHE_BYTES
+        return is_crowded and tiles >= 8 and terms * row <= _PANEL_BYTES
+
+    def _write_panel(self, counts: Shape) -> None:
+        """Copy those columns to where they lie side by side."""
+        code, b = self._code, self._op.inputs[1]
+        for name, count in zip(self._summed, counts, strict=True):
+            code.open(f"for {name} in range({count}):")
+        for column, total in {total.column: total for total in self.sums}.items():
+            code.add(f"{self._in_panel(column)} = {self._along(b, 0, total, self._summed)}")
+        code.close(len(counts))
+
+    def _in_panel(self, column: int) -> str:
+        shape = (*self._op.inputs[0].shape[len(self._outer) :], self._columns)
+        return f"panel[{position([*self._summed, 'lane'], row_major(shape), column)}]"
 
     def write_sums(self) -> None:
         """Write the loops, up to where a tile is complete."""
         code, a = self._code, self._op.inputs[0]
         *outer, n = self._op.shape
+        counts = a.shape[len(outer) :]
+        if self._is_packed:
+            size = math.prod(counts) * self._columns
+            code.add(f"panel = empty({size}, {self._op.dtype})")
         blocks = list(zip(self._outer, outer, self._sides, strict=True))
         for block in blocks[: self._batch]:
             code.open_blocks(*block)
         code.open(f"for lane in lanes({min(n, self._width)}, {self._width}):")
         code.open_blocks("left", n, self._columns)
         code.add("j = left + lane")
+        if self._is_packed:
+            self._write_panel(counts)
         for block in blocks[self._batch :]:
             code.open_blocks(*block)
-        counts = a.shape[len(outer) :]
         if self._op.dtype.itemsize == 4 and math.prod(counts) > 2 * _MOST_TERMS:
             self._write_in_blocks(counts)
             return
@@ -128,7 +163,8 @@ class Tile:
             if formula:
                 code.add(f"{name} = {formula.format(f'{name}_turn')}")
         for column, total in {total.column: total for total in self.sums}.items():
-            code.add(f"b{column} = {self._along(b, 0, total, self._summed)}")
+            in_b = self._along(b, 0, total, self._summed)
+            code.add(f"b{column} = {self._in_panel(column) if self._is_packed else in_b}")
         for r in range(len(self._rows)):
             code.add(f"a{r} = {code.buffer(a.op)}[{self._place(a, r, self._summed)}]")
             for name, rows, column in self.sums:

@@ -21,6 +21,7 @@ from tinygrad_rl.compiler.codegen.instructions import (
     Pointer,
     Register,
     constant,
+    type_name,
 )
 from tinygrad_rl.compiler.loops import language, math_library
 
@@ -286,6 +287,10 @@ class _Function:
         return result
 
     # The built-ins of the language.
+
+    def _empty(self, size: int, dtype: Any) -> Pointer:
+        room = self.code.emit(f"alloca [{size} x {type_name(np.dtype(dtype))}], align 64", INT64)
+        return Pointer(room.name, np.dtype(dtype))
 
     def _where(self, condition: Register, a: Any, b: Any) -> Register:
         return self.code.select(condition, a, b)

@@ -31,6 +31,11 @@ def lanes(count: int, width: int) -> range:
     return range(count)
 
 
+def empty(size: int, dtype: Any) -> Any:
+    """Return a buffer that lasts until the function returns. It is made outside any loop."""
+    return np.empty(size, dtype)
+
+
 def across(combine: Callable[[Number, Number], Number], total: Number) -> Number:
     """Combine the running totals that the lanes of a loop have kept. Python has one lane."""
     return total
