@@ -7,6 +7,7 @@ Usage: python -m examples.rl.scores [TASK ...] [--seeds N] [--workers N]
 """
 
 import argparse
+import contextlib
 import functools
 import statistics
 import time
@@ -113,8 +114,9 @@ EXTRAS = {"LunarLander": Task("LunarLander-v3", 200_000)} | {  # v0 has all six 
 }
 
 
-def score(name: str, steps: int | None, seed: int) -> tuple[float, float, int, int, float]:
-    """Return the score and its error, the steps without and with evaluations, and the CPU time."""
+def score(name: str, steps: int | None, seed: int) -> tuple[float, bool, float, int, int, float]:
+    """Return the score, whether the run diverged, the score's error, the steps without and with
+    evaluations, and the CPU time. A run that diverges is scored on the weights that it keeps."""
     task = (TASKS | EXTRAS).get(name, Task(name, 100_000))
     if task.env.startswith("MinAtar/") and task.env not in gymnasium.registry:
         from minatar.gym import register_envs
@@ -124,10 +126,13 @@ def score(name: str, steps: int | None, seed: int) -> tuple[float, float, int, i
     if task.factor != 1:
         env = gymnasium.wrappers.TransformReward(env, lambda reward: task.factor * reward)
     start = time.process_time()
-    agent = task.agent(env, seed, **task.settings).learn(steps or task.steps)
+    agent, steps = task.agent(env, seed, **task.settings), steps or task.steps
+    with contextlib.suppress(tg.DivergenceError):
+        agent.learn(steps)
     seconds = time.process_time() - start
     mean, error = task.judge(agent)
-    return mean / task.factor, error / task.factor, agent.steps, agent.total_steps, seconds
+    counts = agent.steps, agent.total_steps
+    return mean / task.factor, agent.steps < steps, error / task.factor, *counts, seconds
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -141,14 +146,14 @@ def main(argv: list[str] | None = None) -> None:
     seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
     grid = {"name": options.tasks or list(TASKS), "steps": options.steps, "seed": seeds}
     tasks = tg.sweep(score, grid, workers=options.workers).grouped("name")
-    print("The last three columns are medians over the seeds.")
+    print("The last three columns are medians over the seeds. A * marks a run that diverged.")
     print("| Task | Steps | Median | Lowest | Highest | Each seed | Error | All steps | Time |")
     print("|---|--:|--:|--:|--:|---|--:|--:|--:|")
     for name, runs in tasks.items():
-        means, *others = zip(*runs.values, strict=True)
+        means, diverged, *others = zip(*runs.values, strict=True)
         error, steps, all_steps, seconds = map(statistics.median, others)
         summary = [f"{f(means):.4g}" for f in (statistics.median, min, max)]
-        each = " ".join(f"{mean:.4g}" for mean in means)
+        each = " ".join(f"{x:.4g}{'*' * bad}" for x, bad in zip(means, diverged, strict=True))
         cells = [name, f"{steps:,.0f}", *summary, each, f"{error:.2g}", f"{all_steps:,.0f}"]
         print(f"| {' | '.join(cells)} | {seconds:.1f} s |")
 
