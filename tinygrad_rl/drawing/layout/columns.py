@@ -16,12 +16,14 @@ import numpy as np
 from tinygrad_rl.drawing.layout.wrapping import SLIDE, bezier
 from tinygrad_rl.drawing.output.dot import sizing_graph
 from tinygrad_rl.drawing.output.render import measure
-from tinygrad_rl.drawing.picture import MOST_ARROWS, Arrow, Box, Picture, Point, Row, refuse_past
+from tinygrad_rl.drawing.picture import MOST_ARROWS, Arrow, Box, Picture, Row, refuse_past
 
 _LEAST_GAP, _LEAST_SPACING, _LANE, _TIP = 70.0, 12.0, 11.0, 8.0
 _MOST_LABELS = 9  # between two columns
 #: Where along its arrow a label may sit.
 _SPOTS = np.linspace(0.2, 0.8, 25)
+#: The widths that a gap is tried at, as multiples of its widest label.
+_STRETCHES = np.array([1.0, 1.4, 1.8, 2.2])
 #: A picture that must shrink below this share to fit a slide is tried narrower.
 _LEGIBLE = 0.82
 #: The lengths past which a narrow layout breaks a row, and the only row of a label.
@@ -202,45 +204,48 @@ class _Placement:
         widest = max((self.sizes[arrow.id][0] for arrow in self.labelled[k]), default=0.0)
         least = _LEAST_GAP if self.narrow else min(_LEAST_GAP + 3 * len(spans), 220)
         margin, price = (46, 4.0) if self.narrow else (70, 1.5)
-        tries = []
-        for stretch in (1.0, 1.4, 1.8, 2.2):
-            width = max(least, widest * stretch + margin)
-            cost, places = self._place_labels(k, spans, width)
-            tries.append((cost + price * stretch, width, places))
-        _, width, places = min(tries, key=lambda entry: entry[0])
-        for arrow, (x, y) in places.items():
-            arrow.label_position = (left + x, y)
+        widths = np.maximum(least, widest * _STRETCHES + margin)
+        costs, places = self._place_labels(k, spans, widths)
+        best = (costs + price * _STRETCHES).argmin()
+        for arrow, (xs, ys) in places.items():
+            if not np.isnan(xs[best]):
+                arrow.label_position = left + float(xs[best]), float(ys[best])
         for span in spans:
-            self._route(span, left, left + width)
-        return width
+            self._route(span, left, left + widths[best])
+        return float(widths[best])
 
     def _place_labels(
-        self, k: int, spans: Sequence[_Span], width: float
-    ) -> tuple[float, dict[Arrow, Point]]:
-        """Put each label where it hides least. One that would cover another is left to hover."""
-        places: dict[Arrow, Point] = {}
-        total = 0.0
+        self, k: int, spans: Sequence[_Span], widths: np.ndarray
+    ) -> tuple[np.ndarray, dict[Arrow, np.ndarray]]:
+        """Put each label where it hides least, for each of some widths of the gap.
+
+        Return each width's cost, and each label's x and y in it. Those are NaN if the label would
+        cover another, and so is left to hover.
+        """
+        places: dict[Arrow, np.ndarray] = {}
+        totals, tries = np.zeros(len(widths)), np.arange(len(widths))
         harm = np.array([3 if s.arrow.highlighted else 0.1 if s.arrow.bundle else 1 for s in spans])
-        weight, xs = min(1, 6 / max(len(spans), 1)), _SPOTS * width
+        weight, xs = min(1, 6 / max(len(spans), 1)), _SPOTS[:, None] * widths
         controls = np.array([span.controls() for span in spans]).reshape(-1, 4).T
-        heights, spots = bezier(controls, _SAMPLES).T, bezier(controls, _SPOTS).T
+        heights, spots = bezier(controls, _SAMPLES), bezier(controls, _SPOTS).T
         for arrow in self.labelled[k]:
             own = next(n for n, span in enumerate(spans) if span.arrow is arrow)
-            (wide, high), ys = self.sizes[arrow.id], spots[own]
-            free = (wide / 2 + 10 <= xs) & (xs <= width - wide / 2 - 18)
+            (wide, high), ys = self.sizes[arrow.id], spots[own][:, None]
+            free = (wide / 2 + 10 <= xs) & (xs <= widths - wide / 2 - 18)
             for other, (x, y) in places.items():
                 across, down = np.add(self.sizes[other.id], (wide, high)) / 2 + 4
-                free &= (np.abs(xs - x) >= across) | (np.abs(ys - y) >= down)
-            near = np.abs(_SAMPLES * width - xs[:, None, None]) < wide / 2
-            hidden = (near & (np.abs(heights - ys[:, None, None]) < high / 2 + 2)).any(axis=2)
-            hidden[:, own] = False  # now by spot and by arrow
+                free &= ~((np.abs(xs - x) < across) & (np.abs(ys - y) < down))
+            near = np.abs(_SAMPLES * widths[:, None] - xs[..., None]) < wide / 2
+            level = np.abs(heights - ys[..., None]) < high / 2 + 2
+            hidden = np.matmul(near, level, dtype=np.float32) > 0  # by spot, width and arrow
+            hidden[..., own] = False
             if arrow.optional and not arrow.highlighted:
-                free &= ~hidden[:, harm >= 1].any(axis=1)
-            costs = np.where(free, weight * (hidden @ harm) + np.abs(_SPOTS - 0.5), 20)
-            if free[best := costs.argmin()]:
-                places[arrow] = float(xs[best]), float(ys[best])
-            total += costs[best]
-        return total, places
+                free &= ~hidden[..., harm >= 1].any(axis=-1)
+            costs = np.where(free, weight * (hidden @ harm) + np.abs(_SPOTS - 0.5)[:, None], 20)
+            best = costs.argmin(axis=0)
+            places[arrow] = np.where(free[best, tries], [xs[best, tries], ys[best, 0]], np.nan)
+            totals += costs[best, tries]
+        return totals, places
 
     def _route(self, span: _Span, left: float, right: float) -> None:
         route = span.arrow.route
@@ -251,4 +256,4 @@ class _Placement:
             tip, direction = points[3].copy(), points[3] - points[2]
             points[3] -= direction / np.hypot(*direction) * _TIP * (not span.arrow.bundle)
             points = np.vstack([points, tip])
-        route += [(x, y) for x, y in points]
+        route += [(x, y) for x, y in points.tolist()]
