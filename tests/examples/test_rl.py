@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import tinygrad_rl as tg
 from examples.rl import (
     baird,
     cliff_walking,
@@ -115,6 +116,19 @@ def test_the_table_and_the_network_both_learn_the_lake():
 def test_each_network_form_beats_a_random_policy():
     for (curve,) in network_forms.main(seeds=1, steps=25_000).values():
         assert max(curve) > 60  # random actions last about 22 steps
+
+
+def test_the_score_table_marks_a_run_that_diverged(capsys, monkeypatch):
+    learn = rl.DQN.learn
+
+    def diverge_halfway(agent, steps):
+        learn(agent, steps // 2)
+        raise tg.DivergenceError("the values ran away")
+
+    monkeypatch.setattr(rl.DQN, "learn", diverge_halfway)
+    scores.main(["CartPole-v1", "--steps", "400", "--seeds", "1", "--workers", "0"])
+    cells = capsys.readouterr().out.splitlines()[-1].split(" | ")
+    assert cells[1] == "200" and cells[5].endswith("*")
 
 
 def test_the_score_table_has_a_row_with_each_seed(capsys):
